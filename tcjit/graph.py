@@ -1,0 +1,36 @@
+"""Walking expression graphs without recursion, visiting a shared node once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol, Self, TypeVar
+
+
+class Node(Protocol):
+    @property
+    def operands(self) -> Sequence[Self]: ...
+
+
+N = TypeVar("N", bound=Node)
+T = TypeVar("T")
+
+
+def walk(roots: Iterable[N], follow: Callable[[N], Sequence[N]] | None = None) -> Iterator[N]:
+    """Every node under `roots`, operands before their users. `follow` narrows the operands."""
+    seen: set[N] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            operands = follow(node) if follow else node.operands
+            stack.extend((operand, False) for operand in reversed(operands))
+
+
+def fold(root: N, visit: Callable[[N, list[T]], T]) -> T:
+    """The value of `root`, where `visit` gives a node's value from those of its operands."""
+    values: dict[N, T] = {}
+    for node in walk([root]):
+        values[node] = visit(node, [values[operand] for operand in node.operands])
+    return values[root]

@@ -1,0 +1,1 @@
+"""The TC language: parsing, checking, range inference and the reference evaluator."""

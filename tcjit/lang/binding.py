@@ -1,0 +1,136 @@
+"""Giving a program its sizes, and the checks that need them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from tcjit.errors import ArgumentError, ShapeError
+from tcjit.graph import fold
+from tcjit.lang import numerics
+from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.program import (
+    Apply,
+    Expr,
+    Index,
+    Literal,
+    Program,
+    SizeValue,
+    Statement,
+    indices_in,
+    reads_in,
+    unguarded_reads,
+)
+
+Shape = tuple[int, ...]
+
+LONGEST = 2**31 - 1
+_MOST_POINTS_TRIED = 1 << 16
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A program at particular sizes."""
+
+    program: Program
+    sizes: Mapping[str, int]
+
+    def box(self, tensor: str) -> tuple[range, ...]:
+        return tuple(dim.evaluate(self.sizes) for dim in self.program.tensors[tensor].box)
+
+    def shape(self, tensor: str) -> Shape:
+        return tuple(map(len, self.box(tensor)))
+
+    def dtype(self, tensor: str) -> DType:
+        return self.program.tensors[tensor].dtype
+
+    def nbytes(self, tensor: str) -> int:
+        return prod(self.shape(tensor)) * self.dtype(tensor).itemsize
+
+    def describe(self, tensor: str) -> str:
+        return f"{self.dtype(tensor)}[{','.join(map(str, self.shape(tensor)))}]"
+
+    def ranges(self, statement: Statement) -> dict[str, range]:
+        return {index: found.evaluate(self.sizes) for index, found in statement.ranges.items()}
+
+    def constant(self, node: Literal | SizeValue) -> Array:
+        if isinstance(node, Literal):
+            return np.array(node.value, node.dtype.numpy)
+        value = node.size.evaluate(self.sizes)
+        return np.array(value, np.int64 if DType.INT64.wrap(value) == value else np.float64)
+
+    def subscript_values(self, subscript: Expr, points: Mapping[str, Array]) -> Array:
+        """A subscript that reads no tensor, at every combination of the points of its indices."""
+        names = indices_in([subscript])
+        grid = dict(zip(names, np.ix_(*(points[name] for name in names)), strict=True))
+
+        def visit(node: Expr, operands: list[Array]) -> Array:
+            if isinstance(node, Literal | SizeValue):
+                return self.constant(node)
+            if isinstance(node, Index):
+                return grid[node.name]
+            assert isinstance(node, Apply)
+            return numerics.apply(node.op, operands, node.dtype)
+
+        return fold(subscript, visit)
+
+
+def bind(program: Program, shapes: Sequence[Shape]) -> Bound:
+    """Raises unless inputs of these shapes fit the program."""
+    bound = Bound(program, _read_sizes(program, shapes))
+    for rule in program.rules:
+        rule.enforce(bound.sizes)
+    for statement in program.statements:
+        ranges = bound.ranges(statement)
+        for index, found in ranges.items():
+            if found.stop - found.start > LONGEST or max(-found.start, found.stop) > 2**62:
+                message = f"'{index}' would run over {found.start}:{found.stop}, and the limit is {LONGEST} values"
+                raise statement.span.error(message, "split it into two indices", ShapeError)
+        if all(ranges.values()):
+            _check_reads(bound, statement, ranges)
+    return bound
+
+
+def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    origins: dict[str, str] = {}
+    for name, shape in zip(program.inputs, shapes, strict=True):
+        tensor, span = program.tensors[name], program.declarations[name]
+        if len(shape) != len(tensor.box):
+            message = f"expected rank {len(tensor.box)} for '{name}', but got shape {shape}"
+            raise span.error(message, f"pass {tensor}", ArgumentError)
+        for dim, (length, declared) in enumerate(zip(shape, tensor.box, strict=True)):
+            place, size = f"dimension {dim} of '{name}'", str(declared.hi)
+            if length > LONGEST:
+                message = f"{place} has length {length}, and the limit is {LONGEST}"
+                raise span.error(message, "reshape it into two dimensions", ShapeError)
+            if declared.hi.constant not in (None, length):
+                raise span.error(f"{place} must have length {size}, but has {length}", f"pass {tensor}", ShapeError)
+            if declared.hi.constant is None and sizes.setdefault(size, length) != length:
+                message = f"size {size} is {sizes[size]} in {origins[size]}, but {length} in {place}"
+                raise span.error(message, "pass equal lengths, or give the two sizes different names", ShapeError)
+            origins.setdefault(size, place)
+    return sizes
+
+
+def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]) -> None:
+    """Looks for a point where an unguarded read is out of range. What this misses is caught while running."""
+    for read in unguarded_reads([statement.value]):
+        for subscript, valid in zip(read.operands, bound.box(read.tensor), strict=True):
+            if reads_in([subscript]):
+                continue
+            used = {index: ranges[index] for index in indices_in([subscript])}
+            everywhere = prod(map(len, used.values())) <= _MOST_POINTS_TRIED
+            points = {
+                index: np.arange(r.start, r.stop) if everywhere else np.array([r[0], r[-1]])
+                for index, r in used.items()
+            }
+            values = bound.subscript_values(subscript, points)
+            for extreme in (int(values.min()), int(values.max())):
+                if extreme not in valid:
+                    raise read.span.error(
+                        f"this read is out of range: a subscript reaches {extreme}, outside {valid.start}:{valid.stop}",
+                        "narrow the range with 'where', or guard the read with '?:'",
+                        ShapeError,
+                    )

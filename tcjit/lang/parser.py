@@ -1,0 +1,203 @@
+"""Text to syntax tree."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken, v_args
+from lark.visitors import Transformer_NonRecursive
+
+from tcjit.errors import Error, ProgramError, ProgramWarning
+from tcjit.lang import syntax
+from tcjit.lang.source import Source, Span
+from tcjit.lang.syntax import Expr, Function, Name, Parameter
+from tcjit.messages import suggest, warn
+
+_TOKEN_WORDS = {"NAME": "a name", "NUMBER": "a number", "TYPE": "a type", "REDUCE": "+=!", "$END": "the end"}
+_STRAY_FIXES = {
+    ";": "remove it: statements need no separator",
+    "[": "subscripts use parentheses, and a range is written 'where k in 0:4'",
+    "&": "write '&&'; there are no bit operators",
+    "|": "write '||'; there are no bit operators",
+    "^": "write pow(x, y); there are no bit operators",
+}
+# Habits from other languages, matched against the text that ends with the unexpected token.
+_TOKEN_FIXES = {
+    r"\*\*$": "write pow(x, y)",
+    r"-=?$": "there is no '-=': write 'y += -x'",
+    r"/=?$": "there is no '/=': write 'y *= 1.0 / x'",
+    r"\d\.\.\d+$": "a range is written 'lo:hi'",
+    r"\b(min|max)$": "'min' and 'max' are reserved; their reductions have no space: 'max=!'",
+}
+_Arguments = tuple[tuple[Expr, ...], Span]
+
+
+@cache
+def _parser() -> Lark:
+    grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", start=["source", "short_form"])
+
+
+def has_header(source: Source) -> bool:
+    """Whether the text is whole functions, as opposed to the short form."""
+    return re.search(r"^[^#\n]*\bdef\b", source.text, re.MULTILINE) is not None
+
+
+def parse_function(source: Source, name: str | None = None) -> Function:
+    """The function called `name`, which may be left out if there is only one."""
+    functions: dict[str, Function] = {}
+    for function in _parse(source, "source"):
+        if functions.setdefault(function.name, function) is not function:
+            message = f"'{function.name}' is defined again; the first definition is used"
+            warn(function.span.describe("warning", message, "rename or remove one of them"), ProgramWarning)
+    if not functions:
+        raise ProgramError(f"{source.filename}: no function found; write 'def f(float(N) x) -> (y) {{ y(i) = x(i) }}'")
+    if name is None and len(functions) > 1:
+        raise ProgramError(f"{source.filename} defines {', '.join(functions)}: give the name of the one to use")
+    if name is not None and name not in functions:
+        hint = suggest(name, functions) or f"it has {', '.join(functions)}"
+        raise ProgramError(f"{source.filename} has no function '{name}'; {hint}")
+    return functions[name or next(iter(functions))]
+
+
+def parse_short_form(source: Source, name: str, inputs: Sequence[str], results: Sequence[str] | None) -> Function:
+    statements: tuple[syntax.Statement, ...] = _parse(source, "short_form")
+    span = statements[0].span.through(statements[-1].span)
+
+    def parameters(names: Sequence[str]) -> tuple[Parameter, ...]:
+        return tuple(Parameter(Name(span, each)) for each in names)
+
+    result_names = results or [statements[-1].target.text]
+    return Function(span, name, parameters(inputs), parameters(result_names), statements, short_form=True)
+
+
+def _parse(source: Source, start: str) -> Any:
+    try:
+        tree = _parser().parse(source.text, start=start)
+    except UnexpectedCharacters as stray:
+        at = stray.pos_in_stream or 0
+        fix = _STRAY_FIXES.get(stray.char, "remove it, or replace it with its plain ASCII form")
+        raise Span(source, at, at + 1).error(f"stray character {stray.char!r}", fix) from None
+    except UnexpectedToken as unexpected:
+        raise _explain(source, unexpected) from None
+    return _TreeBuilder(source).transform(tree)
+
+
+def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
+    token = unexpected.token
+    span = Span(source, token.start_pos or 0, token.end_pos or 0)
+    found = "the end of the program" if token.type == "$END" else f"'{token}'"
+    accepted = set(unexpected.accepts or unexpected.expected)
+    if {"NUMBER", "MINUS"} <= accepted:
+        wanted = ["an expression"]
+    elif "STAR" in accepted:
+        closers = accepted & {"RPAR", "COMMA", "COLON", "RBRACE"}
+        wanted = ["an operator", *sorted(map(_spell, closers))]
+    else:
+        wanted = sorted(map(_spell, accepted))
+    before = source.text[max(span.start - 20, 0) : span.end]
+    fix = next((fix for habit, fix in _TOKEN_FIXES.items() if re.search(habit, before)), "")
+    return span.error(
+        f"expected {' or '.join(wanted)} but found {found}", fix or f"put {wanted[-1]} before it, or remove it"
+    )
+
+
+def _spell(terminal: str) -> str:
+    return _TOKEN_WORDS.get(terminal) or _parser().get_terminal(terminal).pattern.value
+
+
+@v_args(inline=True)
+class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
+    """One method for each rule of the grammar."""
+
+    def __init__(self, text: Source) -> None:
+        super().__init__()
+        self._text = text
+
+    def _span(self, token: Token) -> Span:
+        return Span(self._text, token.start_pos or 0, token.end_pos or 0)
+
+    def _sequence(self, *items: Any) -> tuple[Any, ...]:
+        return items
+
+    source = short_form = parameters = dims = statements = clauses = _sequence
+
+    def function(
+        self,
+        keyword: Token,
+        name: Token,
+        inputs: tuple[Parameter, ...],
+        results: tuple[Parameter, ...],
+        statements: tuple[syntax.Statement, ...],
+        brace: Token,
+    ) -> Function:
+        return Function(self._span(keyword).through(self._span(brace)), str(name), inputs, results, statements)
+
+    def bare_result(self, name: Token) -> tuple[Parameter]:
+        return (self.untyped_parameter(name),)
+
+    def untyped_parameter(self, name: Token) -> Parameter:
+        return Parameter(self.name(name))
+
+    def parameter(self, dtype: Token, dims: tuple[Name | syntax.Number, ...] | None, name: Token) -> Parameter:
+        return Parameter(self.name(name), self.name(dtype), dims)
+
+    def dim(self, token: Token) -> Expr:
+        return self.name(token) if token.type == "NAME" else self.number(token)
+
+    def statement(
+        self,
+        target: Token,
+        subscripts: _Arguments | None,
+        assignment: syntax.Operator,
+        value: Expr,
+        _library_name: Token | None,
+        _library_arguments: _Arguments | None,
+        clauses: tuple[syntax.Clause, ...] | None,
+    ) -> syntax.Statement:
+        last = list(vars(clauses[-1]).values())[-1] if clauses else value
+        span = self._span(target).through(last.span)
+        left = subscripts[0] if subscripts else ()
+        return syntax.Statement(span, self.name(target), left, assignment, value, clauses or ())
+
+    def assignment(self, token: Token) -> Expr:
+        return syntax.Operator(self._span(token), str(token))
+
+    def in_clause(self, index: Token, lo: Expr, hi: Expr) -> syntax.InClause:
+        return syntax.InClause(self.name(index), lo, hi)
+
+    def macro(self, name: Token, value: Expr) -> syntax.Macro:
+        return syntax.Macro(self.name(name), value)
+
+    def exists(self, value: Expr) -> syntax.Exists:
+        return syntax.Exists(value)
+
+    def choice(self, condition: Expr, chosen: Expr, other: Expr) -> Expr:
+        return syntax.Operator(condition.span.through(other.span), "?:", (condition, chosen, other))
+
+    def binary(self, left: Expr, symbol: Token, right: Expr) -> Expr:
+        return syntax.Operator(left.span.through(right.span), str(symbol), (left, right))
+
+    def unary(self, symbol: Token, operand: Expr) -> Expr:
+        return syntax.Operator(self._span(symbol).through(operand.span), str(symbol), (operand,))
+
+    def number(self, token: Token) -> syntax.Number:
+        return syntax.Number(self._span(token), str(token))
+
+    def name(self, token: Token) -> Name:
+        return Name(self._span(token), str(token))
+
+    def length_of(self, token: Token) -> Expr:
+        return syntax.LengthOf(self._span(token), str(token))
+
+    def call(self, name: Token, arguments: _Arguments) -> Expr:
+        return syntax.Call(self._span(name).through(arguments[1]), str(name), arguments[0])
+
+    def parenthesised(self, opening: Token, inner: Expr, closing: Token) -> Expr:
+        return replace(inner, span=self._span(opening).through(self._span(closing)))
+
+    def arguments(self, *items: Any) -> _Arguments:
+        return items[:-1], self._span(items[-1])

@@ -1,0 +1,172 @@
+"""A checked program: every conversion is explicit, and every range is an expression in the sizes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+from tcjit.errors import ProgramWarning, ShapeError
+from tcjit.graph import walk
+from tcjit.lang.dtypes import DType
+from tcjit.lang.sizes import Range, Size
+from tcjit.lang.source import Span
+from tcjit.messages import warn
+
+COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """Arithmetic on sizes and indices has type int64; none has a 16-bit float type or bool."""
+
+    dtype: DType
+    operands: tuple["Expr", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Expr):
+    value: int | float
+
+
+@dataclass(frozen=True, eq=False)
+class SizeValue(Expr):
+    size: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Expr):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Expr):
+    """One element of a tensor. The operands are its subscripts, as int64."""
+
+    tensor: str
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    """A built-in, a comparison, or one of: add sub mul div mod neg and or not select cast."""
+
+    op: str
+
+
+class Reducer(Enum):
+    SUM = "add"
+    PRODUCT = "mul"
+    MIN = "min"
+    MAX = "max"
+
+    def identity(self, dtype: DType) -> int | float:
+        lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+        return {"add": 0, "mul": 1, "min": highest, "max": lowest}[self.value]
+
+
+class Start(Enum):
+    """What a reducing statement combines its terms with."""
+
+    IDENTITY = "identity"
+    CONTENTS = "contents"
+    CALLER = "caller"  # the contents of `out=` if there is one, or else the identity
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: DType
+    box: tuple[Range, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}({', '.join(map(str, self.box))}) {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    span: Span
+    target: str
+    indices: tuple[str, ...]
+    reduced: tuple[str, ...]
+    ranges: Mapping[str, Range]
+    reducer: Reducer | None
+    start: Start
+    value: Expr
+
+    @property
+    def reads(self) -> list[Read]:
+        return reads_in([self.value])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A diagnostic that applies when `excess` is above zero. `message` is filled with `values`."""
+
+    excess: Size
+    span: Span
+    message: str
+    values: tuple[Size, ...]
+    fix: str
+    is_error: bool = True
+
+    def enforce(self, sizes: Mapping[str, int] | None = None) -> None:
+        """Raises or warns. `sizes` may be left out if `excess` is constant."""
+        if self.excess.evaluate(sizes or {}) <= 0:
+            return
+        message = self.message.format(*(value if sizes is None else value.evaluate(sizes) for value in self.values))
+        if not self.is_error:
+            warn(self.span.describe("warning", message, self.fix), ProgramWarning)
+        elif sizes is None:
+            raise self.span.error(message, self.fix)
+        else:
+            raise self.span.error(message, self.fix, ShapeError)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    inputs: tuple[str, ...]
+    results: tuple[str, ...]
+    tensors: Mapping[str, Tensor]
+    statements: tuple[Statement, ...]
+    rules: tuple[Rule, ...]
+    declarations: Mapping[str, Span]
+
+    @property
+    def size_names(self) -> list[str]:
+        lengths = (dim.hi for name in self.inputs for dim in self.tensors[name].box)
+        return list(dict.fromkeys(str(length) for length in lengths if length.constant is None))
+
+    @property
+    def index_tensors(self) -> set[str]:
+        """The tensors whose values, directly or through other tensors, choose what is read."""
+        found: set[str] = set()
+        for statement in reversed(self.statements):
+            reads = statement.reads
+            if statement.target not in found:
+                reads = reads_in(subscript for read in reads for subscript in read.operands)
+            found.update(read.tensor for read in reads)
+        return found
+
+    @property
+    def continued_results(self) -> frozenset[str]:
+        """The results that start from what `out=` holds."""
+        return frozenset(s.target for s in self.statements if s.start is Start.CALLER and s.target in self.results)
+
+
+def reads_in(roots: Iterable[Expr]) -> list[Read]:
+    return [node for node in walk(roots) if isinstance(node, Read)]
+
+
+def indices_in(roots: Iterable[Expr]) -> list[str]:
+    return list(dict.fromkeys(node.name for node in walk(roots) if isinstance(node, Index)))
+
+
+def is_guard(node: Expr) -> bool:
+    """Whether the first operand decides if the others are evaluated."""
+    return isinstance(node, Apply) and node.op in ("select", "and", "or")
+
+
+def unguarded_reads(roots: Iterable[Expr]) -> list[Read]:
+    nodes = walk(roots, lambda node: node.operands[:1] if is_guard(node) else node.operands)
+    return [node for node in nodes if isinstance(node, Read)]

@@ -1,0 +1,119 @@
+"""The typing rules of operators, built-ins and casts."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from tcjit.lang import numerics
+from tcjit.lang.dtypes import DType, promote
+from tcjit.lang.program import Apply, Expr, Literal, SizeValue
+from tcjit.lang.sizes import Size
+
+SIZE_OPERATIONS: dict[str, Callable[..., Size]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "mod": operator.mod,
+    "neg": operator.neg,
+    "min": Size.min,
+    "max": Size.max,
+    "abs": lambda size: size.max(-size),
+}
+
+
+@dataclass(frozen=True)
+class Typed:
+    """An expression, and the type that the language gives it.
+
+    `expr` may be computed in more than `type`: 16-bit floats in float32, float literals in float64,
+    and arithmetic on sizes and indices in int64.
+    """
+
+    expr: Expr
+    type: DType
+    literal: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return self.type is DType.INT32 and self.expr.dtype is DType.INT64
+
+    @property
+    def float_literal(self) -> bool:
+        return self.literal and self.type.is_float
+
+
+def of_size(size: Size, literal: bool = False) -> Typed:
+    return Typed(SizeValue(DType.INT64, (), size), DType.INT32, literal)
+
+
+def of_float(value: float) -> Typed:
+    return Typed(Literal(DType.FLOAT64, (), value), DType.FLOAT32, literal=True)
+
+
+def common_type(values: Sequence[Typed], at_least: DType = DType.BOOL) -> DType:
+    """Float literals, and `at_least`, only count where no operand brings a float type of its own."""
+    dtype = reduce(promote, (value.type for value in values if not value.float_literal), DType.BOOL)
+    if dtype.is_float:
+        return dtype
+    return DType.FLOAT32 if any(value.float_literal for value in values) else promote(dtype, at_least)
+
+
+def convert(expr: Expr, dtype: DType) -> Expr:
+    return expr if expr.dtype is dtype else Apply(dtype, (expr,), "cast")
+
+
+def cast(value: Typed, dtype: DType) -> Typed:
+    return Typed(convert(convert(value.expr, dtype), dtype.computed_as), dtype)
+
+
+def arithmetic(op: str, values: Sequence[Typed], at_least: DType = DType.BOOL) -> Typed:
+    dtype = common_type(values, at_least)
+    literal = all(value.literal for value in values)
+    exprs = [value.expr for value in values]
+    if dtype is DType.INT32 and all(value.exact for value in values):
+        sizes = [expr.size for expr in exprs if isinstance(expr, SizeValue)]
+        if len(sizes) == len(exprs):
+            return of_size(SIZE_OPERATIONS[op](*sizes), literal)
+        return Typed(Apply(DType.INT64, tuple(exprs), op), dtype, literal)
+    if dtype is DType.BOOL:
+        return Typed(convert(_apply(op, exprs, DType.INT32), dtype), dtype, literal)
+    if not (literal and dtype.is_float):
+        return Typed(_apply(op, exprs, dtype.computed_as), dtype, literal)
+    constants = [np.array(constant, np.float64) for expr in exprs if (constant := _constant(expr)) is not None]
+    if len(constants) == len(exprs):
+        return of_float(float(numerics.apply(op, constants, DType.FLOAT64)))
+    return Typed(_apply(op, exprs, DType.FLOAT64), dtype, literal)
+
+
+def compare(op: str, values: Sequence[Typed]) -> Typed:
+    dtype = common_type(values).computed_as
+    operands = [value.expr if value.exact and not dtype.is_float else convert(value.expr, dtype) for value in values]
+    if operands[0].dtype is not operands[1].dtype or dtype is DType.BOOL:
+        operands = [convert(operand, DType.INT64) for operand in operands]
+    return Typed(Apply(DType.BOOL, tuple(operands), op), DType.BOOL, all(value.literal for value in values))
+
+
+def choose(condition: Typed, arms: Sequence[Typed]) -> Typed:
+    dtype = common_type(arms)
+    literal = condition.literal and all(arm.literal for arm in arms)
+    computed = dtype.computed_as
+    if all(arm.exact for arm in arms):
+        computed = DType.INT64
+    elif dtype.is_float and all(arm.literal for arm in arms):
+        computed = DType.FLOAT64  # so that the chosen literal keeps its digits beside double data
+    operands = (condition.expr, *(convert(arm.expr, computed) for arm in arms))
+    return Typed(Apply(computed, operands, "select"), dtype, literal)
+
+
+def _apply(op: str, operands: Sequence[Expr], dtype: DType) -> Expr:
+    return Apply(dtype, tuple(convert(operand, dtype) for operand in operands), op)
+
+
+def _constant(expr: Expr) -> int | float | None:
+    if isinstance(expr, SizeValue):
+        return expr.size.constant
+    return expr.value if isinstance(expr, Literal) else None

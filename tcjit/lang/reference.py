@@ -1,0 +1,241 @@
+"""The reference evaluator: a program's meaning in plain NumPy, sharing nothing with code generation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from tcjit.errors import IndexOutOfRange
+from tcjit.graph import fold
+from tcjit.lang import numerics, rounding
+from tcjit.lang.binding import Bound
+from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.program import (
+    Apply,
+    Expr,
+    Index,
+    Literal,
+    Read,
+    Reducer,
+    SizeValue,
+    Start,
+    Statement,
+    indices_in,
+    is_guard,
+    reads_in,
+)
+from tcjit.lang.rounding import Estimate
+
+Selection = tuple[Array, ...]  # positions along each dimension; every combination of them is meant
+_Points = dict[str, Array]
+_Value = tuple[Estimate, Array | None]  # and where evaluating it reads out of range: which read, from 1
+
+_POINTS_AT_ONCE = 1 << 20
+_UFUNCS: dict[Reducer, np.ufunc] = {
+    Reducer.SUM: np.add,
+    Reducer.PRODUCT: np.multiply,
+    Reducer.MIN: np.minimum,
+    Reducer.MAX: np.maximum,
+}
+
+
+def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Every result, whole. A result among the `inputs` is the caller's data for it."""
+    wanted = {name: everything(bound, name) for name in bound.program.results}
+    found = _Evaluator(bound, inputs, with_errors=False).run(bound.program.statements, wanted)
+    return {name: estimate.value for name, estimate in found.items()}
+
+
+def estimate(
+    bound: Bound,
+    tensors: Mapping[str, Array],
+    wanted: Mapping[str, Selection],
+    statements: Sequence[Statement] | None = None,
+) -> dict[str, Estimate]:
+    """The selected elements, with tolerances, after `statements` (or else all) have run on `tensors`."""
+    return _Evaluator(bound, tensors, with_errors=True).run(statements or bound.program.statements, wanted)
+
+
+def everything(bound: Bound, tensor: str) -> Selection:
+    return tuple(np.arange(length) for length in bound.shape(tensor))
+
+
+def sample(shape: Sequence[int], count: int, rng: np.random.Generator) -> Selection:
+    """About `count` elements, with both ends of every dimension among them."""
+    picks = [min(length, 2) for length in shape]
+    while growable := [dim for dim, length in enumerate(shape) if picks[dim] < length and prod(picks) * 2 <= count]:
+        dim = min(growable, key=picks.__getitem__)
+        picks[dim] = min(picks[dim] * 2, shape[dim])
+    return tuple(
+        np.arange(length)
+        if pick == length
+        else np.sort(np.concatenate([[0, length - 1], 1 + rng.choice(length - 2, pick - 2, replace=False)]))
+        for pick, length in zip(picks, shape, strict=True)
+    )
+
+
+def take(array: Array, selection: Selection) -> Array:
+    return np.asarray(array[np.ix_(*selection)])
+
+
+class _Evaluator:
+    def __init__(self, bound: Bound, tensors: Mapping[str, Array], with_errors: bool) -> None:
+        self.bound = bound
+        self.given = set(tensors)
+        self.values = dict(tensors)
+        self.errors: dict[str, Array] = {}
+        self.with_errors = with_errors
+
+    def run(self, statements: Sequence[Statement], wanted: Mapping[str, Selection]) -> dict[str, Estimate]:
+        for name in {statement.target for statement in statements}:
+            shape, dtype = self.bound.shape(name), self.bound.dtype(name).numpy
+            self.values[name] = np.array(self.values[name]) if name in self.given else np.zeros(shape, dtype)
+            if self.with_errors:
+                self.errors[name] = np.zeros(shape)
+        with np.errstate(all="ignore"):
+            for statement, points in zip(statements, self._needed_points(statements, wanted), strict=True):
+                if points is not None and all(len(points[index]) for index in statement.indices):
+                    self._execute(statement, points)
+        return {name: self._gather(name, np.ix_(*selection)) for name, selection in wanted.items()}
+
+    def _needed_points(self, statements: Sequence[Statement], wanted: Mapping[str, Selection]) -> list[_Points | None]:
+        """Works backwards from the wanted elements to the index values at which each statement must run."""
+        needed = dict(wanted)
+        plan: list[_Points | None] = []
+        for statement in reversed(statements):
+            if statement.target not in needed:
+                plan.append(None)
+                continue
+            points = {index: np.arange(r.start, r.stop) for index, r in self.bound.ranges(statement).items()}
+            box = self.bound.box(statement.target)
+            for index, positions, dim in zip(statement.indices, needed[statement.target], box, strict=True):
+                points[index] = np.intersect1d(points[index], positions + dim.start, assume_unique=True)
+            plan.append(points)
+            for read in statement.reads:
+                if read.tensor not in self.bound.program.inputs:
+                    touched = self._touched(read, points)
+                    needed[read.tensor] = tuple(map(np.union1d, touched, needed.get(read.tensor, touched)))
+        return plan[::-1]
+
+    def _touched(self, read: Read, points: _Points) -> Selection:
+        touched = []
+        for subscript, dim in zip(read.operands, self.bound.box(read.tensor), strict=True):
+            positions = np.arange(len(dim))
+            cheap = prod(len(points[index]) for index in indices_in([subscript])) <= _POINTS_AT_ONCE
+            if cheap and not reads_in([subscript]):
+                positions = np.intersect1d(positions, self.bound.subscript_values(subscript, points) - dim.start)
+            touched.append(positions)
+        return tuple(touched)
+
+    def _execute(self, statement: Statement, points: _Points) -> None:
+        name, reducer = statement.target, statement.reducer
+        dtype = self.bound.dtype(name)
+        inner = {index: points[index] for index in statement.reduced}
+        count = prod(map(len, inner.values()))
+        continues = statement.start is Start.CONTENTS or (statement.start is Start.CALLER and name in self.given)
+        origins = [dim.start for dim in self.bound.box(name)]
+        for outer in _pieces({index: points[index] for index in statement.indices}, _POINTS_AT_ONCE // max(count, 1)):
+            place = np.ix_(*(values - origin for values, origin in zip(outer.values(), origins, strict=True)))
+            if reducer is None:
+                result = self._terms(statement, outer)
+            else:
+                axes = tuple(range(len(outer), len(outer) + len(inner)))
+                parts = [
+                    self._reduce(reducer, self._terms(statement, outer | piece), axes, count, dtype)
+                    for piece in (_pieces(inner, _POINTS_AT_ONCE) if count else ())
+                ]
+                identity = Estimate(np.array(reducer.identity(dtype), dtype.numpy))
+                result = self._combine(reducer, [self._gather(name, place) if continues else identity, *parts], dtype)
+            stored = numerics.cast(result.value, dtype)
+            self.values[name][place] = stored
+            if self.with_errors:
+                rounds = dtype.is_half or (dtype.is_float and reducer in (Reducer.SUM, Reducer.PRODUCT))
+                error = rounding.operation_error("cast", [result], stored, dtype) if rounds else result.error
+                self.errors[name][place] = 0 if error is None else error
+
+    def _reduce(self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Estimate:
+        wide = _widest(dtype)
+        total = np.asarray(_UFUNCS[reducer].reduce(terms.value.astype(wide, copy=False), axes, wide))
+        if not self.with_errors:
+            return Estimate(total)
+        return Estimate(total, rounding.reduction_error(reducer, terms, axes, count, dtype.computed_as))
+
+    def _combine(self, reducer: Reducer, parts: Sequence[Estimate], dtype: DType) -> Estimate:
+        values = np.stack(np.broadcast_arrays(*(part.value.astype(_widest(dtype)) for part in parts)))
+        errors = np.stack([np.broadcast_to(part.slack, values.shape[1:]) for part in parts])
+        return self._reduce(reducer, Estimate(values, errors), (0,), 1, dtype)
+
+    def _terms(self, statement: Statement, points: _Points) -> Estimate:
+        """The right-hand side at every combination of the points."""
+        grid = dict(zip(points, np.ix_(*points.values()), strict=True))
+        reads = statement.reads
+
+        def visit(node: Expr, operands: list[_Value]) -> _Value:
+            estimates, faults = [each[0] for each in operands], [each[1] for each in operands]
+            if isinstance(node, Literal | SizeValue):
+                return Estimate(self.bound.constant(node)), None
+            if isinstance(node, Index):
+                return Estimate(grid[node.name]), None
+            if isinstance(node, Read):
+                found, outside = self._read(node, estimates)
+                return found, _any_fault([*faults, outside * (reads.index(node) + 1) if outside.any() else None])
+            assert isinstance(node, Apply)
+            value = numerics.apply(node.op, [each.value for each in estimates], node.dtype)
+            error = rounding.operation_error(node.op, estimates, value, node.dtype) if self.with_errors else None
+            if is_guard(node):
+                condition = estimates[0].value
+                reached = (True, ~condition) if node.op == "or" else (True, condition, ~condition)
+                faults = [None if f is None else f * mask for f, mask in zip(faults, reached, strict=False)]
+            return Estimate(value, error), _any_fault(faults)
+
+        terms, fault = fold(statement.value, visit)
+        if fault is not None and fault.any():
+            raise IndexOutOfRange(out_of_range_message(statement, reads[int(fault.max()) - 1]))
+        return Estimate(np.broadcast_to(terms.value, tuple(map(len, points.values()))), terms.error)
+
+    def _read(self, read: Read, subscripts: Sequence[Estimate]) -> tuple[Estimate, Array]:
+        box = self.bound.box(read.tensor)
+        if not all(box):
+            return Estimate(np.zeros((), read.dtype.numpy)), np.array(True)
+        outside, place = np.array(False), []
+        for subscript, dim in zip(subscripts, box, strict=True):
+            bad = (subscript.value < dim.start) | (subscript.value >= dim.stop)
+            outside = outside | bad if bad.any() else outside
+            place.append(np.where(bad, 0, subscript.value - dim.start))
+        found = self._gather(read.tensor, tuple(place))
+        for subscript in subscripts:
+            if subscript.error is not None:
+                found = Estimate(found.value, np.where(subscript.error > 0, np.inf, found.slack))
+        return found, outside
+
+    def _gather(self, tensor: str, place: tuple[Array, ...]) -> Estimate:
+        errors = np.asarray(self.errors[tensor][place]) if tensor in self.errors else None
+        return Estimate(np.asarray(self.values[tensor][place]), errors if errors is not None and errors.any() else None)
+
+
+def out_of_range_message(statement: Statement, read: Read) -> str:
+    return read.span.describe(
+        "error",
+        f"a subscript of '{read.tensor}' is out of range in the statement '{statement.span.text}'",
+        "subscripts never wrap: keep the index data within the tensor's length, or guard the read with '?:'",
+    )
+
+
+def _widest(dtype: DType) -> np.dtype[np.generic]:
+    return np.dtype(np.float64) if dtype.is_float else dtype.numpy
+
+
+def _any_fault(faults: Sequence[Array | None]) -> Array | None:
+    present = [np.asarray(fault) for fault in faults if fault is not None]
+    return np.asarray(reduce(np.maximum, present)) if present else None
+
+
+def _pieces(points: _Points, limit: int) -> Iterator[_Points]:
+    """Splits a grid into grids of at most `limit` points."""
+    if prod(map(len, points.values())) <= max(limit, 1):
+        yield points
+        return
+    longest = max(points, key=lambda index: len(points[index]))
+    for half in np.array_split(points[longest], 2):
+        yield from _pieces(points | {longest: half}, limit)

@@ -1,0 +1,119 @@
+"""Reference values together with how far a correct kernel may round away from them.
+
+Each operation passes on the change that its operands' errors could make, and adds its own rounding. So the
+tolerance follows the dtype, the length of a reduction and cancellation, with no figure chosen per program.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tcjit.lang import numerics
+from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.program import Reducer
+
+# The relative error of one rounding, and the least error of one that underflows.
+_ROUNDING = {
+    DType.FLOAT16: (2.0**-11, 2.0**-24),
+    DType.BFLOAT16: (2.0**-8, 2.0**-126),
+    DType.FLOAT32: (2.0**-24, 2.0**-126),
+    DType.FLOAT64: (2.0**-53, 2.0**-1022),
+}
+_EXACT = frozenset("neg abs fabs min max fmin fmax relu copysign floor ceil trunc round logb nextafter".split())
+_BASIC = frozenset("cast add sub mul fma fdim fmod remainder mod".split())
+_WITH_ZEROS = frozenset("j0 j1 y0 y1 lgamma".split())  # only their absolute error is small near a zero
+_LIBRARY_ROUNDINGS = 32
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`error` is None for exact values, and infinite where anything may come out."""
+
+    value: Array
+    error: Array | None = None
+
+    @property
+    def slack(self) -> Array:
+        return np.zeros(()) if self.error is None else self.error
+
+    def mismatches(self, got: Array) -> Array:
+        """True for each element of `got` that no correct kernel would give."""
+        with np.errstate(all="ignore"):
+            distance = _distance(got, self.value)
+            return np.asarray((distance > 2 * self.slack) | ((self.slack == 0) & (got != self.value) & (got == got)))
+
+
+def operation_error(op: str, operands: Sequence[Estimate], result: Array, dtype: DType) -> Array | None:
+    if op == "select":
+        return _choice_error(*operands)
+    values = [operand.value for operand in operands]
+    error = None
+    for position, operand in enumerate(operands):
+        if operand.error is not None:
+            moved = (
+                numerics.apply(op, [*values[:position], end, *values[position + 1 :]], dtype) for end in _ends(operand)
+            )
+            change = np.maximum(*(_distance(each, result) for each in moved))
+            error = (0 if error is None else error) + np.where(np.isinf(operand.error), np.inf, change)
+    widens = op == "cast" and values[0].dtype.itemsize < dtype.itemsize
+    if not dtype.is_float or op in _EXACT or widens:
+        return error
+    size = np.abs(result.astype(np.float64)) + (op in _WITH_ZEROS)
+    own = rounding_error(size, dtype, 1 if op in _BASIC else 4 if op in ("div", "sqrt") else _LIBRARY_ROUNDINGS)
+    return own if error is None else error + own
+
+
+def rounding_error(size: Array, dtype: DType, roundings: float = 1) -> Array:
+    relative, least = _ROUNDING[dtype]
+    return np.where(np.isfinite(size), size * relative * roundings + least, 0)
+
+
+def reduction_error(reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Array:
+    """The error of combining `terms` along `axes` in any order, as part of a reduction of `count` terms."""
+    slack = np.broadcast_to(terms.slack, terms.value.shape)
+    if reducer in (Reducer.MIN, Reducer.MAX):
+        return np.asarray(slack.max(axes, initial=0))
+    if not dtype.is_float:
+        return np.where(slack.any(axes), np.inf, 0)
+    sizes = np.abs(terms.value.astype(np.float64))
+    # Roundings in a long reduction mostly cancel, so their sum grows as a random walk does.
+    own = rounding_error(sizes.sum(axes) if reducer is Reducer.SUM else sizes.prod(axes), dtype, _roundings(count))
+    if reducer is Reducer.SUM:
+        return np.asarray(slack.sum(axes) + own)
+    return np.asarray(_distance((sizes + slack).prod(axes), sizes.prod(axes)) + own)
+
+
+def _roundings(count: int) -> float:
+    return min(count, 8 * math.sqrt(count))
+
+
+def _ends(operand: Estimate) -> list[Array]:
+    """The two values, of the operand's own type, at the ends of its error."""
+    value, error = operand.value, operand.slack
+    if value.dtype.kind == "b":
+        return [value ^ (error > 0)] * 2
+    if value.dtype.kind in "iu":
+        step = np.ceil(np.minimum(error, 100)).astype(value.dtype)
+        return [value - step, value + step]
+    ends = [(value.astype(np.float64) + sign * error).astype(value.dtype) for sign in (-1, 1)]
+    if value.dtype.itemsize == 2:
+        return ends
+    return [
+        np.where((error > 0) & (end == value) & np.isfinite(value), np.nextafter(value, toward), end)
+        for end, toward in zip(ends, np.array([-np.inf, np.inf], value.dtype), strict=True)
+    ]
+
+
+def _choice_error(condition: Estimate, chosen: Estimate, other: Estimate) -> Array | None:
+    if condition.error is None and chosen.error is None and other.error is None:
+        return None
+    either = _distance(chosen.value, other.value) + chosen.slack + other.slack
+    return np.where(condition.slack > 0, either, np.where(condition.value, chosen.slack, other.slack))
+
+
+def _distance(a: Array, b: Array) -> Array:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    gap = np.abs(a - b)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))

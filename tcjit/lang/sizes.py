@@ -1,0 +1,148 @@
+"""Exact integer expressions in a program's sizes."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "/": lambda a, b: a // b if b else 0,
+    "%": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+}
+
+
+@dataclass(frozen=True)
+class _Opaque:
+    """An operation that a polynomial cannot express."""
+
+    operation: str
+    left: "Size"
+    right: "Size"
+
+    def __str__(self) -> str:
+        if self.operation in ("min", "max"):
+            return f"{self.operation}({self.left}, {self.right})"
+        left, right = (f"({side})" if " " in str(side) else str(side) for side in (self.left, self.right))
+        return f"({left} {self.operation} {right})"
+
+
+_Monomial = tuple[str | _Opaque, ...]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A polynomial in size names, kept in a normal form so that equal sizes compare equal."""
+
+    terms: tuple[tuple[_Monomial, int], ...] = ()
+
+    @staticmethod
+    def of(value: "Size | int | str") -> "Size":
+        if isinstance(value, Size):
+            return value
+        return _collect({(value,): 1} if isinstance(value, str) else {(): value})
+
+    @property
+    def constant(self) -> int | None:
+        if any(monomial for monomial, _ in self.terms):
+            return None
+        return sum(coefficient for _, coefficient in self.terms)
+
+    @property
+    def never_negative(self) -> bool:
+        """True only if that is certain, given that no size is negative."""
+        return all(
+            coefficient > 0 and all(isinstance(factor, str) for factor in monomial)
+            for monomial, coefficient in self.terms
+        )
+
+    def evaluate(self, sizes: Mapping[str, int]) -> int:
+        def value(factor: str | _Opaque) -> int:
+            if isinstance(factor, str):
+                return sizes[factor]
+            return _OPERATIONS[factor.operation](factor.left.evaluate(sizes), factor.right.evaluate(sizes))
+
+        return sum(coefficient * prod(map(value, monomial)) for monomial, coefficient in self.terms)
+
+    def __add__(self, other: "Size | int") -> "Size":
+        total = Counter(dict(self.terms))
+        total.update(dict(Size.of(other).terms))
+        return _collect(total)
+
+    def __neg__(self) -> "Size":
+        return self * -1
+
+    def __sub__(self, other: "Size | int") -> "Size":
+        return self + -Size.of(other)
+
+    def __mul__(self, other: "Size | int") -> "Size":
+        total: Counter[_Monomial] = Counter()
+        for left, a in self.terms:
+            for right, b in Size.of(other).terms:
+                total[tuple(sorted(left + right, key=str))] += a * b
+        return _collect(total)
+
+    def __floordiv__(self, other: "Size | int") -> "Size":
+        divisor = Size.of(other).constant
+        if divisor and all(coefficient % divisor == 0 for monomial, coefficient in self.terms if monomial):
+            return _collect({monomial: coefficient // divisor for monomial, coefficient in self.terms})
+        return self._opaque("/", Size.of(other))
+
+    def __mod__(self, other: "Size | int") -> "Size":
+        return self._opaque("%", Size.of(other))
+
+    def min(self, other: "Size | int") -> "Size":
+        ordered = self._ordered(Size.of(other))
+        return ordered[0] if ordered else self._opaque("min", Size.of(other))
+
+    def max(self, other: "Size | int") -> "Size":
+        ordered = self._ordered(Size.of(other))
+        return ordered[1] if ordered else self._opaque("max", Size.of(other))
+
+    def is_positive(self) -> "Size":
+        """1 where this size is above zero, and 0 elsewhere."""
+        return self.max(0).min(1)
+
+    def _ordered(self, other: "Size") -> tuple["Size", "Size"] | None:
+        if (other - self).never_negative:
+            return self, other
+        return (other, self) if (self - other).never_negative else None
+
+    def _opaque(self, operation: str, other: "Size") -> "Size":
+        if self.constant is not None and other.constant is not None:
+            return Size.of(_OPERATIONS[operation](self.constant, other.constant))
+        return _collect({(_Opaque(operation, self, other),): 1})
+
+    def __str__(self) -> str:
+        text = ""
+        for monomial, coefficient in self.terms:
+            factors = [abs(coefficient)] * (abs(coefficient) != 1 or not monomial) + list(monomial)
+            text += (" - " if coefficient < 0 else " + ") + " * ".join(map(str, factors))
+        return text[3:] if text.startswith(" +") else "-" + text[3:] if text else "0"
+
+
+def _collect(terms: Mapping[_Monomial, int]) -> Size:
+    kept = [(monomial, coefficient) for monomial, coefficient in terms.items() if coefficient]
+    return Size(tuple(sorted(kept, key=lambda term: (not term[0], term[1] < 0, list(map(str, term[0]))))))
+
+
+@dataclass(frozen=True)
+class Range:
+    """The integers from `lo` up to, but not including, `hi`."""
+
+    lo: Size
+    hi: Size
+
+    @property
+    def length(self) -> Size:
+        return self.hi - self.lo
+
+    def intersect(self, other: "Range") -> "Range":
+        return Range(self.lo.max(other.lo), self.hi.min(other.hi))
+
+    def evaluate(self, sizes: Mapping[str, int]) -> range:
+        return range(self.lo.evaluate(sizes), self.hi.evaluate(sizes))
+
+    def __str__(self) -> str:
+        return str(self.hi) if self.lo.constant == 0 else f"{self.lo}:{self.hi}"

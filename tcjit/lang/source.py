@@ -1,0 +1,58 @@
+"""Places in a program's text, and the diagnostics that point at them."""
+
+from dataclasses import dataclass
+
+from tcjit.errors import Error, ProgramError
+
+
+@dataclass(frozen=True)
+class Source:
+    """Program text. For a docstring, `first_line` and `file_lines` place it in its Python file."""
+
+    text: str
+    filename: str = "<string>"
+    first_line: int = 1
+    file_lines: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Span:
+    source: Source
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        """The marked text on one line, without comments."""
+        lines = self.source.text[self.start : self.end].split("\n")
+        return " ".join(word for line in lines for word in line.partition("#")[0].split())
+
+    def through(self, last: "Span") -> "Span":
+        return Span(self.source, self.start, last.end)
+
+    def _locate(self) -> tuple[int, int, str, int]:
+        """The line number, the column from 0, that line's text, and the width to mark."""
+        text = self.source.text
+        row = text.count("\n", 0, self.start)
+        column = self.start - (text.rfind("\n", 0, self.start) + 1)
+        line = text.split("\n")[row].rstrip()
+        width = max(1, min(self.end - self.start, len(line) - column))
+        in_file = self.source.file_lines[row] if row < len(self.source.file_lines) else ""
+        if line and line.lstrip() in in_file:
+            column += in_file.index(line.lstrip()) - (len(line) - len(line.lstrip()))
+            line = in_file.rstrip()
+        return self.source.first_line + row, column, line, width
+
+    @property
+    def location(self) -> str:
+        number, column, _, _ = self._locate()
+        return f"{self.source.filename}:{number}:{column + 1}"
+
+    def describe(self, severity: str, message: str, fix: str) -> str:
+        _, column, line, width = self._locate()
+        indent = "".join(c if c == "\t" else " " for c in line[:column].ljust(column))
+        lines = [f"{self.location}: {severity}: {message}", f"  {line}", f"  {indent}{'^' * width}"]
+        return "\n".join([*lines, f"help: {fix}"] if fix else lines)
+
+    def error(self, message: str, fix: str = "", kind: type[Error] = ProgramError) -> Error:
+        return kind(self.describe("error", message, fix))

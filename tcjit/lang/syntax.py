@@ -1,0 +1,113 @@
+"""The syntax tree: a program as it was written."""
+
+import hashlib
+from dataclasses import dataclass
+
+from tcjit.graph import walk
+from tcjit.lang.builtins import ARITY
+from tcjit.lang.dtypes import BY_NAME
+from tcjit.lang.source import Span
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    span: Span
+    text: str
+    operands: tuple["Expr", ...] = ()
+
+
+class Number(Expr):
+    pass
+
+
+class Name(Expr):
+    pass
+
+
+class LengthOf(Expr):
+    """`x.1`."""
+
+
+class Call(Expr):
+    """A read, a built-in or a cast: only the scope can tell which."""
+
+
+class Operator(Expr):
+    """Prefix, binary, or `?:`, by the number of operands."""
+
+
+@dataclass(frozen=True)
+class InClause:
+    index: Name
+    lo: Expr
+    hi: Expr
+
+
+@dataclass(frozen=True)
+class Macro:
+    name: Name
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Exists:
+    value: Expr
+
+
+Clause = InClause | Macro | Exists
+
+
+@dataclass(frozen=True)
+class Statement:
+    span: Span
+    target: Name
+    subscripts: tuple[Expr, ...]
+    assignment: Operator
+    value: Expr
+    clauses: tuple[Clause, ...]
+
+    @property
+    def expressions(self) -> list[Expr]:
+        parts = [part for clause in self.clauses for part in vars(clause).values()]
+        return [self.target, *self.subscripts, self.assignment, self.value, *parts]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: Name
+    type: Name | None = None
+    dims: tuple[Name | Number, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Function:
+    span: Span
+    name: str
+    inputs: tuple[Parameter, ...]
+    results: tuple[Parameter, ...]
+    statements: tuple[Statement, ...]
+    short_form: bool = False
+
+    def fingerprint(self) -> str:
+        """Names the program apart from its own names, spacing and comments.
+
+        Stored tuning results are found by this value, so it must never change.
+        """
+        numbers: dict[str, int] = {}
+
+        def spell(node: Expr) -> str:
+            name, dot, dim = node.text.partition(".")
+            if isinstance(node, Operator | Number):
+                return f"{node.text}/{len(node.operands)}"
+            if isinstance(node, Call) and name not in numbers and (name in ARITY or name in BY_NAME):
+                return f"{BY_NAME.get(name, name)}/{len(node.operands)}"
+            return f"${numbers.setdefault(name, len(numbers))}{dot}{dim}/{len(node.operands)}"
+
+        words = []
+        for parameter in self.inputs + self.results:
+            words.append(str(BY_NAME.get(parameter.type.text)) if parameter.type else "_")
+            words += map(spell, (*(parameter.dims or ()), parameter.name))
+        for statement in self.statements:
+            words += [";", *(type(clause).__name__ for clause in statement.clauses)]
+            words += map(spell, walk(statement.expressions))
+        return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
