@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -16,6 +17,7 @@ from tcjit.lang.program import (
     Index,
     Literal,
     Program,
+    Read,
     SizeValue,
     Statement,
     indices_in,
@@ -36,8 +38,13 @@ class Bound:
     program: Program
     sizes: Mapping[str, int]
 
+    @cached_property
+    def _boxes(self) -> dict[str, tuple[range, ...]]:
+        tensors = self.program.tensors
+        return {name: tuple(dim.evaluate(self.sizes) for dim in tensor.box) for name, tensor in tensors.items()}
+
     def box(self, tensor: str) -> tuple[range, ...]:
-        return tuple(dim.evaluate(self.sizes) for dim in self.program.tensors[tensor].box)
+        return self._boxes[tensor]
 
     def shape(self, tensor: str) -> Shape:
         return tuple(map(len, self.box(tensor)))
@@ -60,8 +67,8 @@ class Bound:
         value = node.size.evaluate(self.sizes)
         return np.array(value, np.int64 if DType.INT64.wrap(value) == value else np.float64)
 
-    def subscript_values(self, subscript: Expr, points: Mapping[str, Array]) -> Array:
-        """A subscript that reads no tensor, at every combination of the points of its indices."""
+    def subscript_values(self, subscript: Expr, points: Mapping[str, Array], data: int = 0) -> Array:
+        """A subscript at every combination of the points of its indices, if any tensor that it reads holds `data`."""
         names = indices_in([subscript])
         grid = dict(zip(names, np.ix_(*(points[name] for name in names)), strict=True))
 
@@ -70,6 +77,8 @@ class Bound:
                 return self.constant(node)
             if isinstance(node, Index):
                 return grid[node.name]
+            if isinstance(node, Read):
+                return numerics.cast(np.array(data), node.dtype)
             assert isinstance(node, Apply)
             return numerics.apply(node.op, operands, node.dtype)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from tcjit.errors import ProgramWarning, ShapeError
 from tcjit.graph import walk
@@ -137,7 +138,7 @@ class Program:
         lengths = (dim.hi for name in self.inputs for dim in self.tensors[name].box)
         return list(dict.fromkeys(str(length) for length in lengths if length.constant is None))
 
-    @property
+    @cached_property
     def index_tensors(self) -> set[str]:
         """The tensors whose values, directly or through other tensors, choose what is read."""
         found: set[str] = set()
@@ -148,7 +149,7 @@ class Program:
             found.update(read.tensor for read in reads)
         return found
 
-    @property
+    @cached_property
     def continued_results(self) -> frozenset[str]:
         """The results that start from what `out=` holds."""
         return frozenset(s.target for s in self.statements if s.start is Start.CALLER and s.target in self.results)

@@ -43,25 +43,30 @@ _UFUNCS: dict[Reducer, np.ufunc] = {
 def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """Every result, whole. A result among the `inputs` is the caller's data for it."""
     wanted = {name: everything(bound, name) for name in bound.program.results}
-    found = _Evaluator(bound, inputs, with_errors=False).run(bound.program.statements, wanted)
-    return {name: estimate.value for name, estimate in found.items()}
+    return {name: found.value for name, found in _Evaluator(bound, wanted).run(inputs, with_errors=False).items()}
 
 
-def estimate(
-    bound: Bound,
-    tensors: Mapping[str, Array],
-    wanted: Mapping[str, Selection],
-    statements: Sequence[Statement] | None = None,
-) -> dict[str, Estimate]:
-    """The selected elements, with tolerances, after `statements` (or else all) have run on `tensors`."""
-    return _Evaluator(bound, tensors, with_errors=True).run(statements or bound.program.statements, wanted)
+def estimate(bound: Bound, inputs: Mapping[str, Array], wanted: Mapping[str, Selection]) -> dict[str, Estimate]:
+    """The selected elements of some results, with tolerances. Only what they depend on is computed."""
+    return _Evaluator(bound, wanted).run(inputs, with_errors=True)
+
+
+def affordable_sample(bound: Bound, most_terms: int, rng: np.random.Generator) -> tuple[dict[str, Selection], int]:
+    """As much of every result as `most_terms` evaluations allow, but at least its corners, and what that takes."""
+    count = most_terms
+    while True:
+        wanted = {name: _sample(bound.shape(name), count, rng) for name in bound.program.results}
+        terms = _Evaluator(bound, wanted).terms
+        if terms <= most_terms or count == 1:
+            return wanted, terms
+        count = max(min(count // 4, count * most_terms // terms), 1)
 
 
 def everything(bound: Bound, tensor: str) -> Selection:
     return tuple(np.arange(length) for length in bound.shape(tensor))
 
 
-def sample(shape: Sequence[int], count: int, rng: np.random.Generator) -> Selection:
+def _sample(shape: Sequence[int], count: int, rng: np.random.Generator) -> Selection:
     """About `count` elements, with both ends of every dimension among them."""
     picks = [min(length, 2) for length in shape]
     while growable := [dim for dim, length in enumerate(shape) if picks[dim] < length and prod(picks) * 2 <= count]:
@@ -80,43 +85,54 @@ def take(array: Array, selection: Selection) -> Array:
 
 
 class _Evaluator:
-    def __init__(self, bound: Bound, tensors: Mapping[str, Array], with_errors: bool) -> None:
-        self.bound = bound
-        self.given = set(tensors)
-        self.values = dict(tensors)
-        self.errors: dict[str, Array] = {}
-        self.with_errors = with_errors
+    """Holds, of each written tensor, only the rows and columns that the wanted elements depend on."""
 
-    def run(self, statements: Sequence[Statement], wanted: Mapping[str, Selection]) -> dict[str, Estimate]:
-        for name in {statement.target for statement in statements}:
-            shape, dtype = self.bound.shape(name), self.bound.dtype(name).numpy
-            self.values[name] = np.array(self.values[name]) if name in self.given else np.zeros(shape, dtype)
-            if self.with_errors:
+    def __init__(self, bound: Bound, wanted: Mapping[str, Selection]) -> None:
+        self.bound, self.wanted = bound, wanted
+        self.held = dict(wanted)
+        self.steps: list[tuple[Statement, _Points]] = []
+        for statement in reversed(bound.program.statements):
+            if statement.target in self.held:
+                self.steps.insert(0, (statement, self._needed_points(statement)))
+        self.terms = sum(prod(map(len, points.values())) for _, points in self.steps)
+        self.given: set[str] = set()
+        self.values: dict[str, Array] = {}
+        self.errors: dict[str, Array] = {}
+        self.with_errors = False
+
+    def run(self, inputs: Mapping[str, Array], with_errors: bool) -> dict[str, Estimate]:
+        self.given, self.values, self.with_errors = set(inputs), dict(inputs), with_errors
+        for name, held in self.held.items():
+            shape, dtype = tuple(map(len, held)), self.bound.dtype(name).numpy
+            self.values[name] = np.array(take(inputs[name], held)) if name in inputs else np.zeros(shape, dtype)
+            if with_errors:
                 self.errors[name] = np.zeros(shape)
         with np.errstate(all="ignore"):
-            for statement, points in zip(statements, self._needed_points(statements, wanted), strict=True):
-                if points is not None and all(len(points[index]) for index in statement.indices):
+            for statement, points in self.steps:
+                if all(len(points[index]) for index in statement.indices):
                     self._execute(statement, points)
-        return {name: self._gather(name, np.ix_(*selection)) for name, selection in wanted.items()}
+        return {name: self._gather(name, np.ix_(*selection)) for name, selection in self.wanted.items()}
 
-    def _needed_points(self, statements: Sequence[Statement], wanted: Mapping[str, Selection]) -> list[_Points | None]:
-        """Works backwards from the wanted elements to the index values at which each statement must run."""
-        needed = dict(wanted)
-        plan: list[_Points | None] = []
-        for statement in reversed(statements):
-            if statement.target not in needed:
-                plan.append(None)
-                continue
-            points = {index: np.arange(r.start, r.stop) for index, r in self.bound.ranges(statement).items()}
-            box = self.bound.box(statement.target)
-            for index, positions, dim in zip(statement.indices, needed[statement.target], box, strict=True):
-                points[index] = np.intersect1d(points[index], positions + dim.start, assume_unique=True)
-            plan.append(points)
-            for read in statement.reads:
-                if read.tensor not in self.bound.program.inputs:
-                    touched = self._touched(read, points)
-                    needed[read.tensor] = tuple(map(np.union1d, touched, needed.get(read.tensor, touched)))
-        return plan[::-1]
+    def _needed_points(self, statement: Statement) -> _Points:
+        """The index values at which a statement must run. What it reads there is needed from earlier ones."""
+        points = {index: np.arange(r.start, r.stop) for index, r in self.bound.ranges(statement).items()}
+        box = self.bound.box(statement.target)
+        for index, positions, dim in zip(statement.indices, self.held[statement.target], box, strict=True):
+            points[index] = np.intersect1d(points[index], positions + dim.start, assume_unique=True)
+        for read in statement.reads:
+            if read.tensor not in self.bound.program.inputs:
+                touched = self._touched(read, points)
+                self.held[read.tensor] = tuple(map(np.union1d, touched, self.held.get(read.tensor, touched)))
+        return points
+
+    def _slots(self, tensor: str, place: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Where the elements at `place` are kept."""
+        if tensor not in self.held:
+            return place
+        dims = zip(place, self.held[tensor], self.bound.shape(tensor), strict=True)
+        return tuple(
+            at if len(held) == n else np.searchsorted(held, at).clip(max=len(held) - 1) for at, held, n in dims
+        )
 
     def _touched(self, read: Read, points: _Points) -> Selection:
         touched = []
@@ -148,11 +164,11 @@ class _Evaluator:
                 identity = Estimate(np.array(reducer.identity(dtype), dtype.numpy))
                 result = self._combine(reducer, [self._gather(name, place) if continues else identity, *parts], dtype)
             stored = numerics.cast(result.value, dtype)
-            self.values[name][place] = stored
+            self.values[name][self._slots(name, place)] = stored
             if self.with_errors:
                 rounds = dtype.is_half or (dtype.is_float and reducer in (Reducer.SUM, Reducer.PRODUCT))
                 error = rounding.operation_error("cast", [result], stored, dtype) if rounds else result.error
-                self.errors[name][place] = 0 if error is None else error
+                self.errors[name][self._slots(name, place)] = 0 if error is None else error
 
     def _reduce(self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Estimate:
         wide = _widest(dtype)
@@ -196,7 +212,7 @@ class _Evaluator:
 
     def _read(self, read: Read, subscripts: Sequence[Estimate]) -> tuple[Estimate, Array]:
         box = self.bound.box(read.tensor)
-        if not all(box):
+        if not self.values[read.tensor].size:
             return Estimate(np.zeros((), read.dtype.numpy)), np.array(True)
         outside, place = np.array(False), []
         for subscript, dim in zip(subscripts, box, strict=True):
@@ -210,6 +226,7 @@ class _Evaluator:
         return found, outside
 
     def _gather(self, tensor: str, place: tuple[Array, ...]) -> Estimate:
+        place = self._slots(tensor, place)
         errors = np.asarray(self.errors[tensor][place]) if tensor in self.errors else None
         return Estimate(np.asarray(self.values[tensor][place]), errors if errors is not None and errors.any() else None)
 

@@ -160,12 +160,14 @@ class StatementChecker:
         if promotion.common_type([value, Typed(value.expr, held)]) is not held:
             raise self.written.value.span.error(
                 f"this value is {value.type}, which is wider than the {dtype} of '{self.name}'",
-                f"convert it with {dtype}(...), or make '{self.name}' {value.type} where it is declared or first written",
+                f"convert it with {dtype}(...), or make '{self.name}' {value.type} from its first write",
                 TypeMismatch,
             )
         if self.reducer is Reducer.SUM and not dtype.is_float and dtype.bits < 32:
             outcome = "only tells whether any term is true" if dtype is DType.BOOL else "wraps"
-            self._warn(f"a sum into {dtype} {outcome}", f"to count in 32 bits, write int32({self.written.value.span.text})")
+            self._warn(
+                f"a sum into {dtype} {outcome}", f"to count in 32 bits, write int32({self.written.value.span.text})"
+            )
         return dtype
 
     def _start(self) -> Start:

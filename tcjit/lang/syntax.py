@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 from tcjit.graph import walk
 from tcjit.lang.builtins import ARITY
@@ -88,10 +89,11 @@ class Function:
     statements: tuple[Statement, ...]
     short_form: bool = False
 
-    def fingerprint(self) -> str:
-        """Names the program apart from its own names, spacing and comments.
+    @cached_property
+    def identity(self) -> tuple[str, tuple[str, ...]]:
+        """A fingerprint that ignores names, spacing and comments, and the names in order of appearance.
 
-        Stored tuning results are found by this value, so it must never change.
+        Stored tuning results are found by the fingerprint, so it must never change.
         """
         numbers: dict[str, int] = {}
 
@@ -110,4 +112,4 @@ class Function:
         for statement in self.statements:
             words += [";", *(type(clause).__name__ for clause in statement.clauses)]
             words += map(spell, walk(statement.expressions))
-        return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
+        return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16], tuple(numbers)

@@ -1,0 +1,3 @@
+from tcjit.cli.main import main
+
+main()

@@ -1,0 +1,89 @@
+"""`tcjit check` and `tcjit show`."""
+
+import json
+import textwrap
+from typing import Any
+
+from tcjit.cli.request import Request, UsageError
+from tcjit.codegen.printer import to_source
+from tcjit.kernel import target_model
+from tcjit.messages import counted, format_bytes
+from tcjit.options.document import dump
+from tcjit.runtime import toolchain
+from tcjit.runtime.compiler import job_for
+
+
+def check(request: Request, as_json: bool) -> None:
+    sizes = request.size_sets()[0]
+    missing = request.missing(sizes)
+    bound = None if missing else request.parsed.bind(request.parsed.describe(request.inputs(sizes)))
+    program = bound.program if bound else request.parsed.declared
+    roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
+    declared = program.tensors if program else {}
+    tensors = [
+        {
+            "name": name,
+            "role": roles.get(name, "temporary"),
+            "dtype": str(tensor.dtype),
+            "ranges": list(map(str, tensor.box)),
+            "shape": list(bound.shape(name)) if bound else None,
+        }
+        for name, tensor in declared.items()
+    ]
+    if as_json:
+        print(json.dumps({"name": request.kernel.name, "sizes": sizes, "tensors": tensors}, indent=1))
+        return
+    print(f"{request.kernel.name}: no errors" + "".join(f", {size}={length}" for size, length in sizes.items()))
+    for row, tensor in zip(tensors, declared.values(), strict=True):
+        print(f"  {row['role']:<10} {tensor!s:<44} {row['shape'] if bound else ''}".rstrip())
+    if missing:
+        print(f"give {', '.join(missing)} with {'--size' if program else '--input'} to check the lengths too")
+
+
+def show(request: Request, target: str, ptx: bool, as_json: bool) -> None:
+    if ptx and target != "cuda":
+        raise UsageError("--ptx needs --target cuda")
+    if ptx:
+        toolchain.cuda_version()
+    inputs = request.parsed.describe(request.inputs(request.size_sets()[0]))
+    plan = request.kernel._plan(inputs, target_model(target))
+    selection = request.kernel._selection(request.options)
+    choice = selection.choice(plan)
+    kernels = plan.lower(choice)
+    report: dict[str, Any] = {
+        "name": request.kernel.name,
+        "device": plan.device.name,
+        "tuned": selection.winner(plan) is not None,
+        "workspace_bytes": plan.workspace(kernels)[1],
+        "schedule": {name: schedule.to_nested() for name, schedule in choice.items()},
+        "kernels": [
+            {
+                "name": kernel.name,
+                "statements": kernel.statements,
+                "blocks": kernel.block.extent,
+                "threads": kernel.thread.extent,
+                "shared_bytes": kernel.shared_bytes,
+                "temporaries": [buffer.name for buffer in plan.temporaries(kernel)],
+                "source": toolchain.to_ptx(job_for(kernel, plan, selection.fast_math))
+                if ptx
+                else to_source(kernel, plan.device, selection.fast_math),
+            }
+            for kernel in kernels
+        ],
+    }
+    print(json.dumps(report, indent=1) if as_json else _as_text(report, "//" if ptx else "#"))
+
+
+def _as_text(report: dict[str, Any], comment: str) -> str:
+    """The plan goes in comments, so that the output is still source code."""
+    launches = counted(len(report["kernels"]), "kernel")
+    lines = [f"{report['name']} for {report['device']}: {launches}, workspace {report['workspace_bytes']} bytes"]
+    for kernel in report["kernels"]:
+        shape = f"{counted(kernel['blocks'], 'block')} of {counted(kernel['threads'], 'thread')}"
+        lines += ["", f"{kernel['name']}: {shape}, {format_bytes(kernel['shared_bytes'])} of shared memory"]
+        lines += [f"  {text}" for text in kernel["statements"]]
+        lines += [f"  workspace: {', '.join(kernel['temporaries'])}"] * bool(kernel["temporaries"])
+    lines += ["", f"The {'tuned' if report['tuned'] else 'untuned'} schedule, as an options file would pin it:"]
+    header = "\n".join(lines) + "\n" + dump({"schedule": report["schedule"]})
+    commented = textwrap.indent(header, f"{comment} ", lambda line: True).replace(" \n", "\n")
+    return "\n\n".join([commented, *(kernel["source"] for kernel in report["kernels"])])

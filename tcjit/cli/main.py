@@ -1,0 +1,167 @@
+"""The commands' flags, and the exit status. The work is in the modules beside this one."""
+
+import sys
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tcjit
+from tcjit.cli import inspecting, machine, running, tuning
+from tcjit.cli.request import Request, UsageError
+from tcjit.errors import Error, ProgramWarning, TuningWarning
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+cache_app = typer.Typer(no_args_is_help=True, help="See or clear compiled kernels and tuning results.")
+app.add_typer(cache_app, name="cache")
+
+
+class Target(StrEnum):
+    CUDA = "cuda"
+    CPU = "cpu"
+
+
+def _option(*names: str, metavar: str | None = None, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+File = Annotated[str, typer.Argument(metavar="FILE", help="A .tc file, or FILE.py:NAME for a decorated kernel.")]
+Name = Annotated[str | None, _option("--name", metavar="F", help="The function, if the file has several.")]
+Sizes = Annotated[list[str] | None, _option("--size", metavar="M=128,K=64", help="The lengths to use.")]
+Inputs = Annotated[
+    list[str] | None,
+    _option("--input", metavar="A=VALUE", help="A .npy file, a number, or random data such as half[128,64]."),
+]
+OptionsFile = Annotated[str | None, _option("--options", metavar="O.yaml", help="An options file, or a preset.")]
+Json = Annotated[bool, _option("--json", help="Print the result as JSON.")]
+Seed = Annotated[int | None, _option("--seed", metavar="N", help="For random inputs, and for the search.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"tcjit {tcjit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Write tensor math in index notation, and get a fast GPU kernel."""
+
+
+@app.command()
+def tune(
+    file: File,
+    gpus: Annotated[str | None, _option(metavar="0,1", help="The GPUs, or 'all'. Default: GPU 0, if any.")] = None,
+    cpu: Annotated[bool, _option("--cpu", help="Tune for the CPU, even if there is a GPU.")] = False,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    name: Name = None,
+    options: OptionsFile = None,
+    output: Annotated[Path | None, _option("-o", "--output", metavar="TUNED.yaml", help="Also save here.")] = None,
+    budget: Annotated[float | None, _option(metavar="S", help="Seconds for each shape. Default: 60.")] = None,
+    pop_size: Annotated[int | None, _option(metavar="N", help="Candidates in a generation.")] = None,
+    generations: Annotated[int | None, _option(metavar="N", help="Stop after this many generations.")] = None,
+    threads: Annotated[int | None, _option(metavar="N", help="Compilations at once.")] = None,
+    seed: Seed = None,
+    as_json: Json = False,
+) -> None:
+    """Search for the fastest schedule, and store it for later runs."""
+    flags = dict(gpus=gpus, budget=budget, pop_size=pop_size, generations=generations, threads=threads, seed=seed)
+    if tuning.tune(Request(file, name, options, size, inputs), flags, cpu, output, as_json):
+        raise typer.Exit(130)
+
+
+@app.command()
+def run(
+    file: File,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    name: Name = None,
+    options: OptionsFile = None,
+    device: Annotated[str | None, _option(metavar="D", help="cpu, cuda or cuda:1. Default: GPU 0, if any.")] = None,
+    output: Annotated[Path | None, _option("-o", "--output", metavar="OUT.npz", help="Save the results.")] = None,
+    check: Annotated[bool, _option("--check", help="Compare the results with the reference evaluator.")] = False,
+    seed: Seed = None,
+    as_json: Json = False,
+) -> None:
+    """Run a program, on random data for the inputs that are not given."""
+    if not running.run(Request(file, name, options, size, inputs), device, output, check, seed or 0, as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def check(
+    file: File,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    name: Name = None,
+    options: OptionsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Report a program's mistakes, and the shapes and types that it gives its tensors."""
+    inspecting.check(Request(file, name, options, size, inputs), as_json)
+
+
+@app.command()
+def show(
+    file: File,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    name: Name = None,
+    options: OptionsFile = None,
+    target: Annotated[Target, typer.Option(help="What to generate code for.")] = Target.CUDA,
+    ptx: Annotated[bool, _option("--ptx", help="Print PTX instead of Python.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print the fusion plan, the schedules and the generated code. Needs no GPU."""
+    inspecting.show(Request(file, name, options, size, inputs), target.value, ptx, as_json)
+
+
+@app.command()
+def devices(as_json: Json = False) -> None:
+    """List the hardware and the tool chain that were found."""
+    machine.devices(as_json)
+
+
+@cache_app.command("list")
+def list_cache(as_json: Json = False) -> None:
+    """List what is stored."""
+    machine.list_cache(as_json)
+
+
+@cache_app.command("clear")
+def clear_cache(compiled: Annotated[bool, _option("--compiled", help="Keep the tuning results.")] = False) -> None:
+    """Delete compiled kernels and stored tuning results."""
+    machine.clear_cache(compiled)
+
+
+@cache_app.command("path")
+def cache_path() -> None:
+    """Print the cache folder, which TCJIT_CACHE_DIR moves."""
+    machine.cache_path()
+
+
+def _plainly(text: str, severity: str) -> None:
+    """A diagnostic already says where it is and how severe."""
+    print(text if f": {severity}: " in text.partition("\n")[0] else f"tcjit: {severity}: {text}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        for category in (ProgramWarning, TuningWarning):
+            warnings.simplefilter("default", category)
+        warnings.showwarning = lambda message, *_, **__: _plainly(str(message), "warning")
+        try:
+            app(arguments, prog_name="tcjit")
+        except Error as mistake:
+            _plainly(str(mistake), "error")
+            sys.exit(2 if isinstance(mistake, UsageError) else 1)
+        except MemoryError as failure:
+            _plainly(f"out of memory on the host. {failure}", "error")
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(130)

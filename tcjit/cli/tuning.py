@@ -1,0 +1,66 @@
+"""`tcjit tune`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tcjit.cli.request import Request, UsageError
+from tcjit.options.options import Options
+from tcjit.options.values import TUNER_SETTINGS
+from tcjit.runtime.gpu import gpu_count
+from tcjit.tune.progress import format_time
+
+
+def tune(request: Request, flags: Mapping[str, Any], cpu: bool, output: Path | None, as_json: bool) -> bool:
+    """Returns whether it was interrupted."""
+    from tcjit.autotuning import autotune
+
+    settings = {key: value for key, value in flags.items() if value is not None}
+    for key, value in settings.items():
+        try:
+            TUNER_SETTINGS[key](value)
+        except ValueError as expected:
+            raise UsageError(f"--{key.replace('_', '-')} must be {expected}, not {value}") from None
+    if cpu and "gpus" in settings:
+        raise UsageError("--cpu and --gpus cannot both be given")
+    if "gpus" not in settings and "gpus" not in request.options.tuner and not cpu and gpu_count():
+        settings["gpus"] = 0
+    if output and output.exists():
+        Options.load(output)  # refuses a file that could not be added to, before any time is spent
+
+    rows, interrupted = [], False
+    for inputs in [request.inputs(sizes) for sizes in request.size_sets()]:
+        tuned = autotune(request.kernel, inputs, request.options, None, True, settings, on_cpu=cpu)
+        if output:
+            tuned.options.save(output)
+        places = [str(path) for path in (output, tuned.stored_at) if path]
+        for winner, outcome in zip(tuned.options.tuned, tuned.outcomes, strict=True):
+            interrupted |= outcome.interrupted
+            rows.append(
+                winner.to_data()
+                | {
+                    "speedup": round(outcome.default_us / outcome.best_us, 3) if outcome.best_us else 1.0,
+                    "measured": outcome.measured,
+                    "failures": outcome.failures,
+                    "checked_against": "the reference" if outcome.has_reference else "the default schedule",
+                    "stored": places,
+                }
+            )
+            if not as_json:
+                _print(rows[-1])
+        if interrupted:
+            break
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    return interrupted
+
+
+def _print(row: Mapping[str, Any]) -> None:
+    failures = "".join(f", {count} {cause}" for cause, count in row["failures"].items())
+    print(f"{row['name']}({', '.join(row['inputs'])}) on {row['device']}")
+    print(f"  default     {format_time(row['default_us'])}")
+    print(f"  best        {format_time(row['best_us'])}, checked against {row['checked_against']}")
+    print(f"  speed-up    {row['speedup']:.2f}x")
+    print(f"  candidates  {row['measured']} measured{failures}")
+    print(f"  stored in   {' and '.join(row['stored']) or 'no file; pass -o to keep it'}", flush=True)

@@ -1,0 +1,112 @@
+"""Deciding which temporaries are computed where they are read, and so never stored."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.cost import instruction_count
+from tcjit.codegen.definitions import Definition
+from tcjit.codegen.expr import Element, Expr, Reduce
+from tcjit.graph import walk
+
+_MOST_NODES = 1500  # in one kernel's expression, to bound compile time
+_MOST_REDUCTIONS = 8
+_DEEPEST_NESTING = 3
+_FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
+_CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
+
+
+@dataclass(frozen=True)
+class _Use:
+    reader: Definition
+    element: Element
+    copies: float  # evaluations for each element of the tensor, if it were inlined here
+    is_reduced: bool  # whether the reader reduces over one of the subscripts
+
+
+def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Definition]:
+    """The definitions that have to be stored. `footprint_bytes` is the size of all inputs and results."""
+    uses: dict[str, list[_Use]] = defaultdict(list)
+    sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
+    live, only_reduced = [], set()
+    for definition in reversed(definitions):
+        own = uses[definition.tensor]
+        if sizes[definition.tensor] and (definition.is_result or own):
+            live.append(definition)
+            for use in _uses_by(definition, sizes):
+                uses[use.element.tensor].append(use)
+            if not definition.is_result and all(use.is_reduced or use.reader.tensor in only_reduced for use in own):
+                only_reduced.add(definition.tensor)
+
+    stored, inlined = [], dict[str, Definition]()
+    for definition in reversed(live):
+        expanded, name = expand(definition, inlined), definition.tensor
+        if not definition.is_result and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes):
+            inlined[name] = expanded
+        else:
+            stored.append(expanded)
+    return stored
+
+
+def expand(definition: Definition, producers: Mapping[str, Definition]) -> Definition:
+    """`definition`, with its reads of `producers` replaced by their values."""
+    statements = set(definition.statements)
+
+    def rule(_: Expr, node: Expr) -> Expr:
+        if isinstance(node, Element) and node.tensor in producers:
+            statements.update(producers[node.tensor].statements)
+            return producers[node.tensor].at(node.operands)
+        return node
+
+    [value] = al.rewrite([definition.value], rule)
+    return replace(definition, value=value, statements=frozenset(statements))
+
+
+def elements(value: Expr) -> list[Element]:
+    return [node for node in walk([value]) if isinstance(node, Element)]
+
+
+def reductions(value: Expr) -> list[Reduce]:
+    return [node for node in walk([value]) if isinstance(node, Reduce)]
+
+
+def _uses_by(reader: Definition, sizes: Mapping[str, int]) -> Iterator[_Use]:
+    scopes = [(set(node.axes), elements(node)) for node in reductions(reader.value)]
+    for element in elements(reader.value):
+        if element.tensor in sizes:
+            reduced = next((axes for axes, inside in scopes if element in inside), set())
+            copies = al.points([*reader.axes, *reduced]) / sizes[element.tensor]
+            yield _Use(reader, element, copies, bool(reduced & al.variables(element.operands)))
+
+
+def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: bool, footprint_bytes: int) -> bool:
+    value, size = definition.value, al.points(definition.axes)
+    inner = reductions(value)
+    if sum(1 for _ in walk([value])) * len(uses) > _MOST_NODES or len(inner) * len(uses) > _MOST_REDUCTIONS:
+        return False
+    if inner and any(len(elements(use.element)) > 1 for use in uses):
+        return False
+
+    # Storing a temporary that outgrows the program's own data would make memory grow faster than the inputs.
+    excess = size * value.dtype.itemsize / max(footprint_bytes, 1)
+    most_copies = max(use.copies for use in uses)
+    oversized = (excess > 1 and most_copies <= 16) or (excess > 32 and size > 1 << 28)
+    once = sum(use.copies for use in uses) <= 1
+
+    if not inner:
+        instructions, loads = instruction_count([value]), len(elements(value))
+        free = instructions <= _FREE_INSTRUCTIONS and loads <= 1
+        cheap = most_copies <= 1 and (
+            only_reduced or (instructions + 8 * loads) * (len(uses) - 1) <= _CHEAP_INSTRUCTIONS
+        )
+        return once or free or cheap or oversized
+    if once and not any(use.is_reduced for use in uses):
+        return True
+    # A reduction inside another cannot be split across blocks, which a few long ones need.
+    few_and_long = size < 1 << 14 and max(al.points(node.axes) for node in inner) > max(size, 1 << 10)
+    return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING
+
+
+def _depth(value: Expr) -> int:
+    return max((1 + _depth(node.operands[0]) for node in reductions(value)), default=0)

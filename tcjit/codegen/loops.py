@@ -1,0 +1,250 @@
+"""The statements of the loop IR, and the builder that schedule families write them with."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.expr import WIDEST_ACCESS_BYTES, Buffer, Const, Expr, Load, Space, Var
+from tcjit.graph import walk
+from tcjit.lang.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Comment:
+    text: str
+
+
+@dataclass(frozen=True)
+class Declare:
+    """A register array, or a part of the block's shared memory."""
+
+    buffer: Buffer
+    offset_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Assign:
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Load
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Move:
+    """Copies `lanes` neighbouring elements between registers and aligned memory, in one access."""
+
+    target: Load
+    source: Load
+    lanes: int
+
+
+@dataclass(frozen=True)
+class For:
+    var: Var
+    start: Expr
+    stop: Expr
+    trips: int  # the most that any block makes
+    unrolled: bool
+    body: tuple["Statement", ...]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: tuple["Statement", ...]
+    otherwise: tuple["Statement", ...] = ()
+
+
+@dataclass(frozen=True)
+class Barrier:
+    pass
+
+
+Statement = Comment | Declare | Assign | Store | Move | For | If | Barrier
+
+# A kernel reports a bad index by writing FIRST_FAULT plus the number of the read to STATUS.
+STATUS = Buffer("!status", DType.INT32, Space.GLOBAL, 1)
+FIRST_FAULT = al.variable("!first_fault", DType.INT32)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`body` runs for every value of `block` and `thread`. On the CPU there is one thread to a block."""
+
+    name: str
+    statements: tuple[str, ...]  # the text of those that it computes
+    block: Var
+    thread: Var
+    body: tuple[Statement, ...]
+    shared_bytes: int
+    live_registers: int  # in arrays, at the busiest point
+    block_traffic_bytes: int
+    resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
+
+    @property
+    def operations(self) -> int:
+        """Roughly how many statements the whole launch runs."""
+
+        def count(body: Sequence[Statement]) -> int:
+            return sum(
+                count(each.body) * getattr(each, "trips", 1) if isinstance(each, For | If) else 1 for each in body
+            )
+
+        return count(self.body) * self.block.extent * self.thread.extent
+
+    @property
+    def has_register_tile(self) -> bool:
+        arrays = (each.buffer for each in statements_in(self.body) if isinstance(each, Declare))
+        return any(buffer.space is Space.REGISTERS and buffer.size > 1 for buffer in arrays)
+
+    @cached_property
+    def parameters(self) -> list[Buffer | Var]:
+        """The global buffers and the scalars that the body uses but does not define."""
+        statements = list(statements_in(self.body))
+        defined = {self.block, self.thread, *(each.var for each in statements if isinstance(each, Assign | For))}
+        nodes = list(walk(expr for statement in statements for expr in expressions_of(statement)))
+        buffers = [node.buffer for node in nodes if isinstance(node, Load) and node.buffer.space is Space.GLOBAL]
+        scalars = [node for node in nodes if isinstance(node, Var) and node not in defined and not node.is_fixed]
+        return [*dict.fromkeys(buffers), *scalars]
+
+
+def statements_in(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For):
+            yield from statements_in(statement.body)
+        elif isinstance(statement, If):
+            yield from statements_in(statement.body + statement.otherwise)
+
+
+def expressions_of(statement: Statement) -> list[Expr]:
+    return [field for field in vars(statement).values() if isinstance(field, Expr)]
+
+
+def only_if(condition: Expr, body: Sequence[Statement]) -> list[Statement]:
+    """Lets only some threads run `body`, while all of them still reach its barriers."""
+    if condition is al.TRUE:
+        return list(body)
+    guarded: list[Statement] = []
+    run: list[Statement] = []
+    for statement in (*body, None):
+        if statement and not any(isinstance(each, Barrier) for each in statements_in([statement])):
+            (guarded if isinstance(statement, Declare) else run).append(statement)
+            continue
+        guarded += [If(condition, tuple(run))] if run else []
+        run = []
+        if isinstance(statement, For):
+            guarded.append(replace(statement, body=tuple(only_if(condition, statement.body))))
+        elif statement:
+            guarded.append(statement)
+    return guarded
+
+
+class Builder:
+    """Collects one kernel's statements. Loops and branches are `with` blocks."""
+
+    def __init__(self, simd: bool) -> None:
+        """With `simd`, the code is for a CPU, whose compiler makes vectors out of scalar statements."""
+        self.simd = simd
+        self._bodies: list[list[Statement]] = [[]]
+        self._uses: Counter[str] = Counter()
+        self._registers = 0
+        self._peak_registers = 0
+        self._shared_bytes = 0
+        self._fault: Load | None = None
+        self.repeats = 1  # how often a thread runs the statements being added
+        self.block_traffic_bytes = 0
+
+    def emit(self, *statements: Statement) -> None:
+        self._bodies[-1].extend(statements)
+
+    def unique(self, name: str) -> str:
+        """A name that no other variable or buffer has. The printer drops the mark where it can."""
+        self._uses[name] += 1
+        return f"{name}@v{self._uses[name]}"
+
+    def counter(self, name: str, extent: int) -> Var:
+        return al.counter(self.unique(name), extent)
+
+    def let(self, name: str, value: Expr) -> Expr:
+        if isinstance(value, Const | Var):
+            return value
+        var = Var(value.dtype, (), value.lo, value.hi, value.multiple, self.unique(name))
+        self.emit(Assign(var, value))
+        return var
+
+    def registers(self, name: str, dtype: DType, size: int) -> Buffer:
+        buffer = Buffer(self.unique(name), dtype, Space.REGISTERS, size)
+        self._registers += size * max(dtype.itemsize // 4, 1)
+        self._peak_registers = max(self._peak_registers, self._registers)
+        self.emit(Declare(buffer))
+        return buffer
+
+    def shared(self, name: str, dtype: DType, size: int) -> Buffer:
+        return self.declare_shared(Buffer(self.unique(name), dtype, Space.SHARED, size))
+
+    def declare_shared(self, buffer: Buffer) -> Buffer:
+        self.emit(Declare(buffer, self._shared_bytes))
+        self._shared_bytes += -(-buffer.nbytes // WIDEST_ACCESS_BYTES) * WIDEST_ACCESS_BYTES
+        return buffer
+
+    @contextmanager
+    def capture(self) -> Iterator[list[Statement]]:
+        """Diverts statements into a list. Register arrays declared meanwhile are dead afterwards."""
+        registers = self._registers
+        self._bodies.append([])
+        yield self._bodies[-1]
+        self._bodies.pop()
+        self._registers = registers
+
+    @contextmanager
+    def loop(self, var: Var, unrolled: bool, start: Expr = al.ZERO, trips: int | None = None) -> Iterator[None]:
+        """Runs `var` through all its values, or through at most `trips` of them from `start`."""
+        if var.extent == 1:
+            yield
+            return
+        trips = trips or var.extent
+        self.repeats *= trips
+        with self.capture() as body:
+            yield
+        self.repeats //= trips
+        self.emit(For(var, start, al.minimum(al.add(start, trips), var.extent), trips, unrolled, tuple(body)))
+
+    @contextmanager
+    def loops(self, counters: Iterable[Var], unrolled: bool = True) -> Iterator[None]:
+        with ExitStack() as nest:
+            for var in counters:
+                nest.enter_context(self.loop(var, unrolled))
+            yield
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        if condition is al.TRUE:
+            yield
+            return
+        with self.capture() as body:
+            yield
+        self.emit(If(condition, tuple(body)))
+
+    def note_fault(self, site: Expr) -> None:
+        """Remembers that the read numbered `site` was out of range, unless that is 0."""
+        if site.hi > 0:
+            self._fault = al.load(Buffer("!fault", DType.INT32, Space.REGISTERS, 1), 0)
+            self.emit(Store(self._fault, al.maximum(self._fault, site)))
+
+    def finish(self, name: str, statements: Sequence[str], block: Var, thread: Var, resident_blocks: int) -> Kernel:
+        [body] = self._bodies
+        if fault := self._fault:
+            none = al.const(0, DType.INT32)
+            report = Store(al.load(STATUS, 0), al.op("add", FIRST_FAULT, fault))
+            body = [Declare(fault.buffer), Store(fault, none), *body, If(al.compare("ne", fault, none), (report,))]
+        resources = self._shared_bytes, self._peak_registers, self.block_traffic_bytes
+        return Kernel(name, tuple(dict.fromkeys(statements)), block, thread, tuple(body), *resources, resident_blocks)

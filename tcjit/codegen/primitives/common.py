@@ -1,0 +1,164 @@
+"""The primitives that are the same on both targets."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from tcjit.lang.builtins import ARITY
+
+inf, nan = math.inf, math.nan
+pointer = types.CPointer
+float32, float64 = types.float32, types.float64
+int8, int16, int32, int64 = types.int8, types.int16, types.int32, types.int64
+uint8, uint16, uint32, uint64 = types.uint8, types.uint16, types.uint32, types.uint64
+
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+
+Emit = Callable[..., Any]
+
+
+def primitive(name: str, arity: int, typing: Callable[..., Any], emit: Emit) -> Any:
+    """A Numba intrinsic. `typing` maps argument types to a signature, and `emit(builder, signature, *values)`."""
+
+    def resolve(*argument_types: Any) -> Any:
+        signature = typing(*argument_types)
+        return signature, lambda _context, builder, _signature, values: emit(builder, signature, *values)
+
+    # Numba reads a fixed list of parameters from the function.
+    definition: Any = [
+        lambda context: resolve(),
+        lambda context, a: resolve(a),
+        lambda context, a, b: resolve(a, b),
+        lambda context, a, b, c: resolve(a, b, c),
+        lambda context, a, b, c, d: resolve(a, b, c, d),
+        lambda context, a, b, c, d, e: resolve(a, b, c, d, e),
+    ][arity]
+    definition.__name__ = name
+    return intrinsic(prefer_literal=True)(definition)
+
+
+def same_type(*argument_types: Any) -> Any:
+    dtype = types.unliteral(argument_types[0])
+    return dtype(*[dtype] * len(argument_types))
+
+
+def lookup(name: str, target: dict[str, Any], built_in: Callable[[str], Emit]) -> Any:
+    """What a target's module does not define itself: a built-in function, or something from this module."""
+    if name in ARITY:
+        return target.setdefault(name, primitive(name, ARITY[name], same_type, built_in(name)))
+    if name.startswith("_") or name not in globals():
+        raise AttributeError(name)
+    return globals()[name]
+
+
+def llvm_type(dtype: Any) -> ir.Type:
+    return {float32: F32, float64: F64}.get(dtype) or ir.IntType(dtype.bitwidth)
+
+
+def call_external(builder: ir.IRBuilder, name: str, result: ir.Type, values: Sequence[ir.Value]) -> ir.Value:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), values)
+
+
+def _registers(builder: ir.IRBuilder, signature: Any, *_: ir.Value) -> ir.Value:
+    element = llvm_type(signature.return_type.dtype)
+    with builder.goto_entry_block():
+        array = builder.alloca(ir.ArrayType(element, signature.args[1].literal_value))
+    return builder.bitcast(array, element.as_pointer())
+
+
+def _unroll(builder: Any, _: Any) -> None:
+    """`#pragma unroll`, as the last statement of a loop's body: the hint goes on the next branch."""
+
+    def branch(target: ir.Block) -> ir.Instruction:
+        del builder.branch
+        jump = builder.branch(target)
+        loop = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+        loop.operands = (loop, builder.module.add_metadata(["llvm.loop.unroll.full"]))
+        jump.set_metadata("llvm.loop", loop)
+        return jump
+
+    builder.branch = branch
+
+
+def _extreme(symbol: str) -> Emit:
+    def emit(builder: ir.IRBuilder, signature: Any, a: ir.Value, b: ir.Value) -> ir.Value:
+        if isinstance(signature.return_type, types.Float):
+            keep = builder.or_(builder.fcmp_ordered(symbol, a, b), builder.fcmp_unordered("uno", a, a))
+        else:
+            keep = (builder.icmp_signed if signature.return_type.signed else builder.icmp_unsigned)(symbol, a, b)
+        return builder.select(keep, a, b)
+
+    return emit
+
+
+def _floor_divmod(builder: ir.IRBuilder, signature: Any, a: ir.Value, b: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Rounds down, gives 0 for a zero divisor, and never traps."""
+    zero, one = a.type(0), a.type(1)
+    by_zero = builder.icmp_signed("==", b, zero)
+    if signature.return_type.signed:
+        negates = builder.icmp_signed("==", b, a.type(-1))
+        divisor = builder.select(builder.or_(by_zero, negates), one, b)
+        quotient, rest = builder.select(negates, builder.neg(a), builder.sdiv(a, divisor)), builder.srem(a, divisor)
+        opposite = builder.icmp_signed("<", builder.xor(rest, b), zero)
+        overshoots = builder.and_(builder.icmp_signed("!=", rest, zero), opposite)
+        quotient = builder.select(overshoots, builder.sub(quotient, one), quotient)
+        rest = builder.select(overshoots, builder.add(rest, b), rest)
+    else:
+        divisor = builder.select(by_zero, one, b)
+        quotient, rest = builder.udiv(a, divisor), builder.urem(a, divisor)
+    return builder.select(by_zero, zero, quotient), rest
+
+
+def _narrow(instruction: str) -> Emit:
+    return lambda builder, _, a, b: builder.zext(
+        getattr(builder, instruction)(builder.trunc(a, I32), builder.trunc(b, I32)), I64
+    )
+
+
+def _saturate(builder: ir.IRBuilder, signature: Any, _: ir.Value, x: ir.Value) -> ir.Value:
+    dtype = signature.return_type
+    result = llvm_type(dtype)
+    low, high = (
+        builder.fcmp_ordered("<", x, x.type(dtype.minval)),
+        builder.fcmp_ordered(">=", x, x.type(dtype.maxval + 1)),
+    )
+    unfit = builder.or_(builder.or_(low, high), builder.fcmp_unordered("uno", x, x))
+    whole = (builder.fptosi if dtype.signed else builder.fptoui)(builder.select(unfit, x.type(0), x), result)
+    return builder.select(low, result(dtype.minval), builder.select(high, result(dtype.maxval), whole))
+
+
+def _to_bfloat16(builder: ir.IRBuilder, _: Any, x: ir.Value) -> ir.Value:
+    bits = builder.bitcast(x, I32)
+    to_even = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
+    rounded = builder.trunc(builder.lshr(builder.add(bits, to_even), I32(16)), I16)
+    return builder.select(builder.fcmp_unordered("uno", x, x), I16(0x7FC0), rounded)
+
+
+registers = primitive("registers", 2, lambda dtype, size: pointer(dtype.dtype)(dtype, size), _registers)
+unroll = primitive("unroll", 0, types.void, _unroll)
+select = primitive(
+    "select",
+    3,
+    lambda _, a, b: types.unliteral(a)(types.boolean, types.unliteral(a), types.unliteral(a)),
+    lambda builder, _, condition, a, b: builder.select(condition, a, b),
+)
+minimum = primitive("minimum", 2, same_type, _extreme("<"))
+maximum = primitive("maximum", 2, same_type, _extreme(">"))
+floor_divide = primitive("floor_divide", 2, same_type, lambda *arguments: _floor_divmod(*arguments)[0])
+floor_modulo = primitive("floor_modulo", 2, same_type, lambda *arguments: _floor_divmod(*arguments)[1])
+divide32 = primitive("divide32", 2, same_type, _narrow("udiv"))
+modulo32 = primitive("modulo32", 2, same_type, _narrow("urem"))
+saturate = primitive("saturate", 2, lambda dtype, x: dtype.dtype(dtype, x), _saturate)
+to_bfloat16 = primitive("to_bfloat16", 1, lambda _: uint16(float32), _to_bfloat16)
+from_bfloat16 = primitive(
+    "from_bfloat16",
+    1,
+    lambda _: float32(uint16),
+    lambda builder, _, bits: builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), F32),
+)

@@ -1,0 +1,146 @@
+"""The primitives of GPU kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from tcjit.codegen.primitives.common import (
+    F32,
+    I16,
+    I32,
+    I64,
+    Emit,
+    call_external,
+    llvm_type,
+    lookup,
+    primitive,
+    same_type,
+)
+
+_SHARED_SPACE = 3
+
+
+def _ptx(builder: ir.IRBuilder, result: ir.Type, text: str, constraints: str, values: Sequence[ir.Value]) -> ir.Value:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    call = builder.call(ir.InlineAsm(signature, text, constraints), values)
+    call.attributes.add("readnone")
+    return call
+
+
+def _special_register(name: str) -> Emit:
+    return lambda builder, _: builder.zext(call_external(builder, f"llvm.nvvm.read.ptx.sreg.{name}.x", I32, []), I64)
+
+
+def _shared(builder: ir.IRBuilder, signature: Any, _: ir.Value, offset_bytes: ir.Value) -> ir.Value:
+    memory = builder.module.globals.get("shared_memory")
+    if memory is None:
+        memory = ir.GlobalVariable(builder.module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", _SHARED_SPACE)
+        memory.linkage, memory.align = "external", 16
+    start = builder.gep(builder.addrspacecast(memory, ir.IntType(8).as_pointer()), [offset_bytes])
+    return builder.bitcast(start, llvm_type(signature.return_type.dtype).as_pointer())
+
+
+def _move_typing(target: Any, _to: Any, source: Any, _from: Any, lanes: Any) -> Any:
+    return types.void(target, types.int64, source, types.int64, lanes)
+
+
+class _Access:
+    """One access to memory. Narrow lanes travel packed in words, or the compiler would split it."""
+
+    def __init__(self, builder: ir.IRBuilder, signature: Any, memory: ir.Value, offset: ir.Value) -> None:
+        dtype, self.lanes = signature.args[0].dtype, signature.args[4].literal_value
+        self.element, self.bits = llvm_type(dtype), dtype.bitwidth
+        self.nbytes = self.bits // 8 * self.lanes
+        self.per_word = min(max(32 // self.bits, 1), self.lanes)
+        self.word = ir.IntType(self.bits * self.per_word) if self.per_word > 1 else self.element
+        self.words = self.lanes // self.per_word
+        self.type = ir.VectorType(self.word, self.words) if self.words > 1 else self.word
+        self.address = builder.bitcast(builder.gep(memory, [offset], inbounds=True), self.type.as_pointer())
+
+
+def _lane(builder: ir.IRBuilder, array: ir.Value, first: ir.Value, lane: int) -> ir.Value:
+    return builder.gep(array, [builder.add(first, I64(lane))], inbounds=True)
+
+
+def _load(unchanging: bool) -> Emit:
+    def emit(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
+        access = _Access(builder, signature, source, origin)
+        loaded = builder.load(access.address, align=access.nbytes)
+        if unchanging:
+            loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
+        for lane in range(access.lanes):
+            number, part = divmod(lane, access.per_word)
+            value = builder.extract_element(loaded, I32(number)) if access.words > 1 else loaded
+            if access.per_word > 1:
+                value = builder.trunc(builder.lshr(value, access.word(part * access.bits)), access.element)
+            builder.store(value, _lane(builder, target, to, lane))
+
+    return emit
+
+
+def _store(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
+    access = _Access(builder, signature, target, to)
+    packed = access.type(ir.Undefined)
+    for number in range(access.words):
+        word, *rest = (
+            builder.load(_lane(builder, source, origin, number * access.per_word + part))
+            for part in range(access.per_word)
+        )
+        for part, value in enumerate(rest, start=1):
+            shifted = builder.shl(builder.zext(value, access.word), access.word(part * access.bits))
+            word = builder.or_(builder.zext(word, access.word), shifted)
+        packed = builder.insert_element(packed, word, I32(number)) if access.words > 1 else word
+    builder.store(packed, access.address, align=access.nbytes)
+
+
+def _shuffle_xor(builder: ir.IRBuilder, signature: Any, value: ir.Value, distance: ir.Value) -> ir.Value:
+    def exchange(word: ir.Value) -> ir.Value:
+        operands = [I32(-1), I32(3), word, builder.trunc(distance, I32), I32(31)]  # all lanes, butterfly
+        pair = call_external(builder, "llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, ir.IntType(1)]), operands)
+        return builder.extract_value(pair, 0)
+
+    whole = ir.IntType(signature.return_type.bitwidth)
+    bits = builder.bitcast(value, whole)
+    if whole.width <= 32:
+        return builder.bitcast(builder.trunc(exchange(builder.zext(bits, I32)), whole), value.type)
+    low, high = (builder.zext(exchange(builder.trunc(half, I32)), I64) for half in (bits, builder.lshr(bits, I64(32))))
+    return builder.bitcast(builder.or_(builder.shl(high, I64(32)), low), value.type)
+
+
+def _libdevice(name: str) -> Emit:
+    return lambda builder, _, *values: call_external(
+        builder, f"__nv_{name}{'f' * (values[0].type == F32)}", values[0].type, values
+    )
+
+
+def _instruction(result: ir.Type, text: str, constraints: str) -> Emit:
+    return lambda builder, _, *values: _ptx(builder, result, text, constraints, values)
+
+
+def _barrier(builder: ir.IRBuilder, _: Any) -> None:
+    call_external(builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
+
+
+block_index = primitive("block_index", 0, types.int64, _special_register("ctaid"))
+thread_index = primitive("thread_index", 0, types.int64, _special_register("tid"))
+barrier = primitive("barrier", 0, types.void, _barrier)
+shared = primitive("shared", 2, lambda dtype, _: types.CPointer(dtype.dtype)(dtype, types.int64), _shared)
+load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
+load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
+store_wide = primitive("store_wide", 5, _move_typing, _store)
+shuffle_xor = primitive("shuffle_xor", 2, lambda value, _: value(value, types.int64), _shuffle_xor)
+min_nan = primitive("min_nan", 2, same_type, _instruction(F32, "min.NaN.f32 $0, $1, $2;", "=f,f,f"))
+max_nan = primitive("max_nan", 2, same_type, _instruction(F32, "max.NaN.f32 $0, $1, $2;", "=f,f,f"))
+to_float16 = primitive(
+    "to_float16", 1, lambda _: types.uint16(types.float32), _instruction(I16, "cvt.rn.f16.f32 $0, $1;", "=h,f")
+)
+from_float16 = primitive(
+    "from_float16", 1, lambda _: types.float32(types.uint16), _instruction(F32, "cvt.f32.f16 $0, $1;", "=f,h")
+)
+fast_exp = primitive("fast_exp", 1, same_type, _libdevice("fast_exp"))
+
+
+def __getattr__(name: str) -> Any:
+    return lookup(name, globals(), _libdevice)

@@ -1,0 +1,264 @@
+"""Loop IR to Python source for Numba, on either target."""
+
+import keyword
+import math
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen import loops
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, Sum, Var
+from tcjit.codegen.stage import label
+from tcjit.graph import walk
+from tcjit.lang.builtins import ARITY
+from tcjit.lang.dtypes import DType
+
+# Python's operator precedence, loosest first.
+_NOT, _COMPARE, _OR, _AND, _SHIFT, _SUM, _PRODUCT, _NEGATE, _ATOM = range(9)
+_INFIX = {
+    "add": ("+", _SUM),
+    "sub": ("-", _SUM),
+    "mul": ("*", _PRODUCT),
+    "div": ("/", _PRODUCT),
+    "and": ("&", _AND),
+    "or": ("|", _OR),
+    "shift_left": ("<<", _SHIFT),
+    "lt": ("<", _COMPARE),
+    "le": ("<=", _COMPARE),
+    "gt": (">", _COMPARE),
+    "ge": (">=", _COMPARE),
+    "eq": ("==", _COMPARE),
+    "ne": ("!=", _COMPARE),
+}
+_PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
+    select minimum maximum min_nan max_nan floor_divide floor_modulo divide32 modulo32 saturate shuffle_xor fast_exp
+    from_float16 to_float16 from_bfloat16 to_bfloat16 inf nan""".split()
+_RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
+_LONGEST_EXPRESSION = 110
+
+_Text = tuple[str, int]  # and how tightly it binds
+
+
+def to_source(kernel: loops.Kernel, device: DeviceModel, fast_math: bool = False) -> str:
+    """A module whose KERNEL takes `kernel.parameters`, and on the CPU then a range of blocks."""
+    return _Printer(kernel, device, fast_math).module()
+
+
+class _Printer:
+    def __init__(self, kernel: loops.Kernel, device: DeviceModel, fast_math: bool) -> None:
+        self.kernel, self.device, self.fast_math = kernel, device, fast_math
+        self.identifiers: dict[str, str] = {}
+        self.taken = set(_RESERVED)
+        self.imports: set[str] = set()
+        self.lines: list[str] = []
+        self.indent = ""
+        self.values = 0
+
+    def module(self) -> str:
+        kernel = self.kernel
+        parameters = [
+            f"{self._name(each.name)}: "
+            + (self._call("pointer", self._type(each.dtype))[0] if isinstance(each, Buffer) else self._type(each.dtype))
+            for each in kernel.parameters
+        ]
+        name, block = self._name(f"compute_{kernel.name}@kernel"), self._name(kernel.block.name)
+        self.indent = "    "
+        if self.device.is_gpu:
+            self._line(f"{block} = {self._call('block_index')[0]}  # of {kernel.block.extent}")
+            self._line(
+                f"{self._name(kernel.thread.name)} = {self._call('thread_index')[0]}  # of {kernel.thread.extent}"
+            )
+            self._body(kernel.body)
+        else:
+            first, stop = self._name("first_block@launch"), self._name("stop_block@launch")
+            parameters += [f"{each}: {self._type(INDEX)}" for each in (first, stop)]
+            self._suite(f"for {block} in range({first}, {stop}):  # of {kernel.block.extent}", kernel.body)
+        imports = textwrap.fill(", ".join(sorted(self.imports)), 116, initial_indent="    ", subsequent_indent="    ")
+        bounds = (kernel.thread.extent, kernel.resident_blocks) if kernel.resident_blocks else kernel.thread.extent
+        return "\n".join(
+            [
+                f"from tcjit.codegen.primitives.{self.device.target} import (\n{imports},\n)\n\n",
+                f"def {name}({', '.join(parameters)}):",
+                *self.lines,
+                f"\n\nKERNEL = {name}",
+                f"LAUNCH_BOUNDS = {bounds}\n" if self.device.is_gpu else "",
+            ]
+        )
+
+    def _name(self, unique: str) -> str:
+        """An identifier that is made only of safe characters, and hides nothing."""
+        if unique not in self.identifiers:
+            stem = re.sub(r"[^A-Za-z0-9_]+", "_", label(unique).lstrip("!"))[:60]
+            name, count = stem, 1
+            while name in self.taken:
+                count += 1
+                name = f"{stem}_{count}"
+            self.taken.add(name)
+            self.identifiers[unique] = name
+        return self.identifiers[unique]
+
+    def _type(self, dtype: DType) -> str:
+        name = "uint16" if dtype.is_half else dtype.label
+        self.imports.add(name)
+        return name
+
+    def _call(self, primitive: str, *arguments: object) -> _Text:
+        self.imports.add(primitive)
+        return f"{primitive}({', '.join(map(str, arguments))})", _ATOM
+
+    def _line(self, text: str) -> None:
+        self.lines.append(self.indent + text)
+
+    def _suite(self, header: str, body: Sequence[loops.Statement], last: str = "") -> None:
+        self._line(header)
+        self.indent += "    "
+        self._body(body)
+        if last or all(isinstance(statement, loops.Comment | loops.Barrier) for statement in body):
+            self._line(last or "pass")
+        self.indent = self.indent[:-4]
+
+    def _body(self, body: Sequence[loops.Statement]) -> None:
+        for statement in body:
+            match statement:
+                case loops.Comment(text):
+                    self._line(f"# {textwrap.shorten(text, 200, placeholder=' ...')}")
+                case loops.Declare(buffer, offset_bytes):
+                    is_shared = buffer.space is Space.SHARED and self.device.is_gpu
+                    arguments = (self._type(buffer.dtype), offset_bytes if is_shared else buffer.size)
+                    declared = self._call("shared" if is_shared else "registers", *arguments)[0]
+                    self._line(f"{self._name(buffer.name)} = {declared}" + f"  # {buffer.size} elements" * is_shared)
+                case loops.Assign(var, value):
+                    self._line(f"{self._name(var.name)} = {self._texts(value)[0]}")
+                case loops.Store(target, Op(name="add", operands=(old, term))) if old is target and old.dtype.is_float:
+                    self._line(" += ".join(self._texts(target, term, places=1)))
+                case loops.Store(target, value):
+                    self._line(" = ".join(self._texts(target, value, places=1)))
+                case loops.Move():
+                    self._move(statement)
+                case loops.For(var, start, stop, _, unrolled, inner):
+                    limits = ", ".join(self._texts(*([] if start is al.ZERO else [start]), stop))
+                    hint = self._call("unroll")[0] if unrolled else ""
+                    self._suite(f"for {self._name(var.name)} in range({limits}):", inner, hint)
+                case loops.If(condition, first, second):
+                    self._suite(f"if {self._texts(condition)[0]}:", first)
+                    if second:
+                        self._suite("else:", second)
+                case loops.Barrier() if self.device.is_gpu:
+                    self._line(self._call("barrier")[0])
+
+    def _move(self, move: loops.Move) -> None:
+        target, source = move.target, move.source
+        # Global loads always go through the primitive, which tells the compiler that the memory does not change.
+        if move.lanes == 1 and not (source.buffer.space is Space.GLOBAL and self.device.is_gpu):
+            self._line(" = ".join(self._texts(target, source, places=1)))
+            return
+        primitive = {Space.GLOBAL: "load_global", Space.SHARED: "load_shared"}.get(source.buffer.space, "store_wide")
+        to, origin = self._texts(target.offset, source.offset)
+        names = self._name(target.buffer.name), self._name(source.buffer.name)
+        self._line(self._call(primitive, names[0], to, names[1], origin, move.lanes)[0])
+
+    def _texts(self, *roots: Expr, places: int = 0) -> list[str]:
+        """Parts that are long, or used twice, are first given lines of their own. The first `places` are targets."""
+        nodes = list(walk(roots))
+        uses = Counter(operand for node in nodes for operand in node.operands)
+        texts: dict[Expr, _Text] = {}
+        for node in nodes:
+            text = self._text(node, [texts[operand] for operand in node.operands])
+            repeated = uses[node] > 1 and isinstance(node, Op) and len(text[0]) > 24
+            if node not in roots[:places] and uses[node] and (repeated or len(text[0]) > _LONGEST_EXPRESSION):
+                self.values += 1
+                name = self._name(f"t{self.values}@value")
+                self._line(f"{name} = {text[0]}")
+                text = name, _ATOM
+            texts[node] = text
+        return [texts[root][0] for root in roots]
+
+    def _text(self, node: Expr, operands: Sequence[_Text]) -> _Text:
+        match node:
+            case Const():
+                return self._constant(node)
+            case Var():
+                return (str(node.lo) if node.is_fixed else self._name(node.name)), _ATOM
+            case Load():
+                return f"{self._name(node.buffer.name)}[{operands[0][0]}]", _ATOM
+            case Sum():
+                return _sum(node, operands)
+            case Op(name="cast"):
+                return self._cast(node.operands[0].dtype, node.dtype, operands[0][0])
+        assert isinstance(node, Op), node
+        dtype, arguments = node.operands[-1].dtype, [text for text, _ in operands]
+        if node.name == "not":
+            return f"not {_wrap(operands[0], _ATOM)}", _NOT
+        if node.name in ("min", "max"):
+            native = dtype is DType.FLOAT32 and self.device.compute_capability >= (8, 0)
+            return self._call(f"{node.name}_nan" if native else f"{node.name}imum", *arguments)
+        if node.name in ("add", "sub", "mul", "div", "mod", "neg") and not dtype.is_float:
+            return self._integer(node, operands)
+        if node.name == "neg":
+            return f"-{_wrap(operands[0], _ATOM)}", _NEGATE
+        if node.name in _INFIX:
+            return _infix(operands[0], *_INFIX[node.name], operands[1])
+        fast = self.fast_math and self.device.is_gpu and node.name == "exp" and dtype is DType.FLOAT32
+        return self._call("fast_exp" if fast else node.name, *arguments)
+
+    def _constant(self, node: Const) -> _Text:
+        if node.dtype is DType.BOOL:
+            return str(bool(node.value)), _ATOM
+        if not node.dtype.is_float:
+            value = node.dtype.wrap(node.lo)
+            if node.dtype is INDEX and value > INDEX.limits[0]:
+                return str(value), _ATOM if value >= 0 else _NEGATE
+            return self._call(self._type(node.dtype), value % 2**64 if node.dtype is INDEX else value)
+        digits = str(np.float32(node.value)) if node.dtype is DType.FLOAT32 else repr(node.value)
+        if not math.isfinite(node.value):
+            self.imports.add(digits.lstrip("-"))
+        return self._call(self._type(node.dtype), digits)
+
+    def _cast(self, source: DType, dtype: DType, text: str) -> _Text:
+        if source.is_half or dtype.is_half:
+            return self._call(f"from_{source}" if source.is_half else f"to_{dtype}", text)
+        if source.is_float and not dtype.is_float:
+            return self._call("saturate", self._type(dtype), text)
+        return self._call(self._type(dtype), text)
+
+    def _integer(self, node: Op, operands: Sequence[_Text]) -> _Text:
+        """Numba computes in 64 bits and assumes that signed numbers never overflow; the language wraps."""
+        if node.name in ("div", "mod"):
+            dividend, divisor = node.operands
+            arguments = [text for text, _ in operands]
+            if node.dtype is INDEX and isinstance(divisor, Const) and 0 < divisor.lo < 2**32:
+                if divisor.lo & (divisor.lo - 1) == 0:
+                    shifted = (">>", _SHIFT, (str(divisor.lo.bit_length() - 1), _ATOM))
+                    masked = ("&", _AND, (str(divisor.lo - 1), _ATOM))
+                    return _infix((_wrap(operands[0], _ATOM), _ATOM), *(shifted if node.name == "div" else masked))
+                if dividend.lo >= 0 and dividend.hi < 2**32:
+                    return self._call("divide32" if node.name == "div" else "modulo32", *arguments)
+            return self._call("floor_divide" if node.name == "div" else "floor_modulo", *arguments)
+        name = "sub" if node.name == "neg" else node.name
+        pair = [self._constant(al.const(0, node.dtype)), *operands][-2:]
+        if node.dtype is INDEX:
+            if (node.lo, node.hi) != INDEX.limits:
+                return _infix(pair[0], *_INFIX[name], pair[1])
+            pair = [self._call(self._type(DType.UINT64), text) for text, _ in pair]
+        return self._call(self._type(node.dtype), _infix(pair[0], *_INFIX[name], pair[1])[0])
+
+
+def _wrap(text: _Text, tightness: int) -> str:
+    return text[0] if text[1] >= tightness else f"({text[0]})"
+
+
+def _infix(left: _Text, symbol: str, tightness: int, right: _Text) -> _Text:
+    return f"{_wrap(left, tightness + (tightness == _COMPARE))} {symbol} {_wrap(right, tightness + 1)}", tightness
+
+
+def _sum(node: Sum, operands: Sequence[_Text]) -> _Text:
+    terms = sorted(zip(operands, node.factors, strict=True), key=lambda term: (term[1] < 0, -abs(term[1])))
+    parts = [(factor < 0, _wrap(text, _PRODUCT) + f" * {abs(factor)}" * (abs(factor) != 1)) for text, factor in terms]
+    parts += [(node.constant < 0, str(abs(node.constant)))] * (node.constant != 0)
+    text = "".join(f" {'-' if negative else '+'} {part}" for negative, part in parts)
+    return text[3:] if text.startswith(" +") else "-" + text[3:], _SUM

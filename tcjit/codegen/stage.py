@@ -1,0 +1,217 @@
+"""A group of definitions as a loop nest over flat memory: what a schedule family is given to lower."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import pairwise
+from math import prod
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.expr import Buffer, Checked, Element, Expr, Load, Op, Reduce, Var
+from tcjit.codegen.footprint import split_offset
+from tcjit.codegen.fusion import Group
+from tcjit.graph import fold, walk
+from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Reducer
+
+NO_FAULT = al.const(0, DType.INT32)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor's elements lie."""
+
+    buffer: Buffer
+    strides: tuple[int, ...]
+    base: Expr = al.ZERO
+
+    def at(self, subscripts: Sequence[Expr]) -> Load:
+        return al.load(self.buffer, al.linear([(self.base, 1), *zip(subscripts, self.strides, strict=True)]))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    result: Var
+    reducer: Reducer
+    term: Expr
+
+
+@dataclass(frozen=True)
+class Write:
+    target: Load
+    value: Expr
+    condition: Expr = al.TRUE
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A pass over some axes. At each point the `inner` sweeps run first, and leave their results in variables.
+
+    The outermost sweep of a stage writes; all the others reduce.
+    """
+
+    axes: tuple[Var, ...]
+    inner: tuple["Sweep", ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+    writes: tuple[Write, ...] = ()
+    fault: Expr = NO_FAULT  # the number of a read that is out of range at this point
+
+    @property
+    def values(self) -> list[Expr]:
+        return [*(each.term for each in self.reductions), *(each.value for each in self.writes), self.fault]
+
+    @property
+    def loads(self) -> list[Load]:
+        return [node for node in walk(self.values) if isinstance(node, Load)]
+
+    def nest(self) -> Iterator["Sweep"]:
+        yield self
+        for sweep in self.inner:
+            yield from sweep.nest()
+
+    def map(self, change: Callable[[Expr], Expr]) -> "Sweep":
+        def target(write: Write) -> Load:
+            return al.load(write.target.buffer, change(write.target.offset))
+
+        return Sweep(
+            self.axes,
+            tuple(sweep.map(change) for sweep in self.inner),
+            tuple(replace(each, term=change(each.term)) for each in self.reductions),
+            tuple(Write(target(each), change(each.value), change(each.condition)) for each in self.writes),
+            change(self.fault),
+        )
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    comments: tuple[str, ...]
+    root: Sweep
+
+    @cached_property
+    def axes(self) -> dict[str, Var]:
+        """Every axis, by the name that schedules use."""
+        axes = [axis for sweep in self.root.nest() for axis in sweep.axes]
+        return dict(zip(_numbered([label(axis.name) for axis in axes]), axes, strict=True))
+
+    @cached_property
+    def operands(self) -> dict[str, Load]:
+        """Every read, by the name that schedules use: its tensor's, numbered if that is read twice."""
+        loads = list(dict.fromkeys(load for sweep in self.root.nest() for load in sweep.loads))
+        return dict(zip(_numbered([label(load.buffer.name) for load in loads]), loads, strict=True))
+
+    @cached_property
+    def mergeable(self) -> set[tuple[Var, Var]]:
+        """The neighbouring axes that every expression uses only as `outer * inner.extent + inner`."""
+        roots = [expr for sweep in self.root.nest() for expr in sweep.values]
+        roots += [expr for write in self.root.writes for expr in (write.target, write.condition)]
+        nodes = list(walk(roots))
+        offsets = [node.offset for node in nodes if isinstance(node, Load)]
+        outside = [operand for node in nodes if isinstance(node, Op) for operand in node.operands]
+        forms = [split_offset(expr) for expr in (*offsets, *outside, *roots) if not expr.dtype.is_float]
+        return {
+            (outer, inner)
+            for sweep in self.root.nest()
+            for outer, inner in pairwise(sweep.axes)
+            if all(form.get(outer, 0) == form.get(inner, 0) * inner.extent for form in forms)
+        }
+
+    def merged(self, pairs: set[tuple[Var, Var]]) -> "Stage":
+        replacements: dict[Var, Expr] = {}
+
+        def merge(sweep: Sweep) -> Sweep:
+            runs: list[list[Var]] = []
+            for axis in sweep.axes:
+                if runs and (runs[-1][-1], axis) in pairs:
+                    runs[-1].append(axis)
+                else:
+                    runs.append([axis])
+            axes = []
+            for run in runs:
+                name = "*".join(label(axis.name) for axis in run) + "@" + run[-1].name.partition("@")[2]
+                axes.append(al.counter(name, al.points(run)))
+                replacements.update(dict.fromkeys(run[:-1], al.ZERO) | {run[-1]: axes[-1]})
+            return replace(sweep, axes=tuple(axes), inner=tuple(map(merge, sweep.inner)))
+
+        return replace(self, root=merge(self.root).map(lambda expr: al.substitute(expr, replacements)))
+
+
+def label(name: str) -> str:
+    """A name without the mark that makes it unique."""
+    return name.partition("@")[0]
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    counts = [names[: at + 1].count(name) for at, name in enumerate(names)]
+    return [name if count == 1 else f"{name}/{count}" for name, count in zip(names, counts, strict=True)]
+
+
+def stored_type(dtype: DType) -> DType:
+    return DType.UINT8 if dtype is DType.BOOL else dtype
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def whole_stage(group: Group, texts: Sequence[str], places: Mapping[str, Place]) -> Stage:
+    point = [al.add(axis) for axis in group.axes]
+    axes = [axis for axis in group.axes if axis.extent > 1]
+    stage = build_stage(group, texts, places, axes, point, lambda name, value: [Write(places[name].at(point), value)])
+    return stage.merged(stage.mergeable)
+
+
+def build_stage(
+    group: Group,
+    texts: Sequence[str],
+    places: Mapping[str, Place],
+    axes: Sequence[Var],
+    point: Sequence[Expr],
+    writes: Callable[[str, Expr], list[Write]],
+) -> Stage:
+    """A sweep over `axes` that computes the group at `point`. `texts` has every statement of the program."""
+
+    def to_load(_: Expr, node: Expr) -> Expr:
+        return al.cast(places[node.tensor].at(node.operands), node.dtype) if isinstance(node, Element) else node
+
+    flat = al.rewrite([output.at(point) for output in group.outputs], to_load)
+    values, inner, fault = _separate([al.cast(value, stored_type(value.dtype)) for value in flat], "")
+    stores = [
+        write for output, value in zip(group.outputs, values, strict=True) for write in writes(output.tensor, value)
+    ]
+    comments = tuple(texts[number] for number in group.statements)
+    return Stage(group.name, comments, Sweep(tuple(axes), inner, (), tuple(stores), fault))
+
+
+def _separate(values: Sequence[Expr], path: str) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
+    """Takes the outermost reductions out into sweeps, and the range checks out into one fault expression."""
+    siblings: dict[tuple[int, ...], list[Reduce]] = {}
+    for node in walk(values, lambda node: () if isinstance(node, Reduce) else node.operands):
+        if isinstance(node, Reduce):
+            siblings.setdefault(tuple(axis.extent for axis in node.axes), []).append(node)
+    results: dict[Expr, Expr] = {}
+    sweeps = []
+    for number, nodes in enumerate(siblings.values()):
+        here = f"{path}s{number}"
+        axes = tuple(al.counter(f"{label(axis.name)}@{here}", axis.extent) for axis in nodes[0].axes)
+        moved = [al.substitute(node.operands[0], dict(zip(node.axes, axes, strict=True))) for node in nodes]
+        terms, inner, fault = _separate(moved, here)
+        reductions = []
+        for node, term in zip(nodes, terms, strict=True):
+            results[node] = result = al.variable(f"{node.reducer.name.lower()}@{here}r{len(results)}", node.dtype)
+            reductions.append(Reduction(result, node.reducer, term))
+        sweeps.append(Sweep(axes, inner, tuple(reductions), (), fault))
+    values = al.rewrite(values, results.get)
+    fault = reduce(al.maximum, (fold(value, _fault) for value in values))
+    *values, fault = al.rewrite([*values, fault], lambda old, new: new.operands[0] if isinstance(new, Checked) else new)
+    return values, tuple(sweeps), fault
+
+
+def _fault(node: Expr, faults: list[Expr]) -> Expr:
+    """The number of a bad read that the language would evaluate. Kernels evaluate both arms of a guard."""
+    if isinstance(node, Checked):
+        faults = [*faults, al.select(node.operands[1], NO_FAULT, al.const(node.site, DType.INT32))]
+    elif isinstance(node, Op) and node.name in ("select", "and", "or") and any(each.hi for each in faults[1:]):
+        arms = {"select": faults[1:], "and": [faults[1], NO_FAULT], "or": [NO_FAULT, faults[1]]}[node.name]
+        faults = [faults[0], al.select(node.operands[0], *arms)]
+    return reduce(al.maximum, dict.fromkeys(faults), NO_FAULT)

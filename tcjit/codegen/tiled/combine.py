@@ -1,0 +1,81 @@
+"""Combining the partial results of a reduction that several threads of a block share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import gcd
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.device import WARP
+from tcjit.codegen.expr import Buffer, Expr
+from tcjit.codegen.loops import Barrier, Builder, Comment, Store
+from tcjit.lang.program import Reducer
+
+
+@dataclass(frozen=True)
+class Team:
+    """`size` threads, `stride` apart among the `threads` of the block."""
+
+    thread: Expr
+    threads: int
+    stride: int
+    size: int
+
+    @property
+    def rank(self) -> Expr:
+        return al.modulo(al.quotient(self.thread, self.stride), self.size)
+
+    @property
+    def number(self) -> Expr:
+        above = al.quotient(self.thread, self.stride * self.size)
+        return al.linear([(above, self.stride), (al.modulo(self.thread, self.stride), 1)])
+
+    @property
+    def in_one_warp(self) -> int:
+        """How many neighbouring members can exchange values by shuffles."""
+        whole_warps = self.threads % WARP == 0 and WARP % self.stride == 0
+        return gcd(self.size, WARP // self.stride) if whole_warps else 1
+
+
+def combine_in_team(builder: Builder, team: Team, partials: Sequence[tuple[Reducer, Buffer]]) -> None:
+    """Leaves the totals in the registers of each team's first thread. The order is fixed, so results repeat."""
+    if team.size > 1:
+        builder.emit(Comment(f"Combine the partial results of {team.size} threads."))
+    if team.in_one_warp > 1:
+        for reducer, registers in partials:
+            each, level = (
+                al.counter("i0@loop", registers.size),
+                al.counter("level@loop", team.in_one_warp.bit_length() - 1),
+            )
+            own = al.load(registers, each)
+            with builder.loops([level, each]):
+                distance = al.op("shift_left", al.const(team.stride), al.add(level))
+                builder.emit(Store(own, al.op(reducer.value, own, al.op("shuffle_xor", own, distance))))
+    if team.size > team.in_one_warp:
+        _combine_through_shared_memory(builder, team, partials)
+
+
+def _combine_through_shared_memory(builder: Builder, team: Team, partials: Sequence[tuple[Reducer, Buffer]]) -> None:
+    senders, teams = team.size // team.in_one_warp - 1, team.threads // team.size
+    rank, number = builder.let("rank", team.rank), builder.let("team", team.number)
+    scratch = [builder.shared("partials", each.dtype, each.size * senders * teams) for _, each in partials]
+    counters = [al.counter("i0@loop", registers.size) for _, registers in partials]
+
+    sends = al.both(al.compare("gt", rank, 0), al.compare("eq", al.modulo(rank, team.in_one_warp), 0))
+    with builder.when(sends):
+        sender = al.sub(al.quotient(rank, team.in_one_warp), 1)
+        for (_, registers), shared, each in zip(partials, scratch, counters, strict=True):
+            with builder.loops([each]):
+                place = al.load(shared, al.flatten([number, sender, each], [teams, senders]))
+                builder.emit(Store(place, al.load(registers, each)))
+    builder.emit(Barrier())
+
+    other = al.counter("other@loop", senders)
+    few = senders * sum(registers.size for _, registers in partials) <= 256
+    with builder.when(al.compare("eq", rank, 0)), builder.loops([other], unrolled=few):
+        for (reducer, registers), shared, each in zip(partials, scratch, counters, strict=True):
+            own = al.load(registers, each)
+            with builder.loops([each]):
+                theirs = al.load(shared, al.flatten([number, other, each], [teams, senders]))
+                builder.emit(Store(own, al.op(reducer.value, own, theirs)))
+    if builder.repeats > 1:
+        builder.emit(Barrier())

@@ -1,0 +1,303 @@
+"""One block of a tiled stage, as loop IR.
+
+Tails need no masked loads. The last tile of an axis is moved back until it ends at the edge, and so is a run
+that would stick out of a short axis, so every thread works on valid points. Only the points that a tile repeats
+are masked: out of its stores, and out of its reductions.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
+from tcjit.codegen.footprint import footprint
+from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store
+from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
+from tcjit.codegen.tiled import fragments
+from tcjit.codegen.tiled.combine import Team, combine_in_team
+from tcjit.codegen.tiled.staging import SharedTile
+from tcjit.codegen.tiled.tiling import Tile, Tiling, ceil_div
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The variables that place a thread's points along one axis."""
+
+    name: str
+    tile: Tile
+    coordinate: Expr  # of this thread
+    run: Var
+    lane: Var
+    origin: Var  # stands for the first point of the current tile
+    inside: Var  # stands for a point's distance from that
+
+    @property
+    def counters(self) -> list[Var]:
+        return [var for var in (self.run, self.lane) if var.extent > 1]
+
+    @property
+    def run_start(self) -> Expr:
+        return al.linear([(self.run, self.tile.threads * self.tile.width), (self.coordinate, self.tile.width)])
+
+    @property
+    def local(self) -> Expr:
+        return al.add(al.minimum(self.run_start, self.tile.span - self.tile.width), self.lane)
+
+    def is_new(self, index: Expr | None) -> Expr:
+        """Whether no other thread has this point, nor, given the index of this tile, the tile before."""
+        unshared = al.compare("ge", self.local, self.run_start)
+        return unshared if index is None else al.both(unshared, al.compare("ge", self.local, self.tile.repeated(index)))
+
+
+@dataclass(frozen=True)
+class _Accumulator:
+    reduction: Reduction
+    registers: Buffer
+    counters: tuple[Var, ...]  # the first varies fastest
+
+    @property
+    def current(self) -> Load:
+        return al.load(self.registers, al.flatten(self.counters, [var.extent for var in self.counters]))
+
+
+def partial_result(buffer: Buffer, root: Sweep, part: Expr) -> Load:
+    """Where one part of a split reduction leaves its result for the current point."""
+    return al.load(buffer, al.flatten([*root.axes[::-1], part], [axis.extent for axis in root.axes[::-1]]))
+
+
+class TiledLowering:
+    def __init__(self, builder: Builder, tiling: Tiling, thread: Expr) -> None:
+        self.builder, self.tiling, self.thread = builder, tiling, thread
+        self.order = tiling.thread_order
+        coordinates = al.unflatten(thread, [tiling.tiles[axis].threads for axis in self.order])
+        self.axes = {axis: self._axis(axis, at) for axis, at in zip(self.order, coordinates, strict=True)}
+        self.origins: dict[Var, Expr] = {}
+        self.results: dict[Var, Expr] = {}
+
+    def _axis(self, axis: Var, coordinate: Expr) -> _Axis:
+        builder, tile, name = self.builder, self.tiling.tiles[axis], label(axis.name)
+        origin = tile.origin(al.counter("tile", tile.count))
+        return _Axis(
+            name,
+            tile,
+            builder.let(f"{name}_thread", coordinate),
+            builder.counter(f"{name}_run", tile.repeat),
+            builder.counter(f"{name}_lane", tile.width),
+            Var(axis.dtype, (), 0, origin.hi, origin.multiple, builder.unique(f"{name}_origin")),
+            builder.counter(f"{name}_inside", tile.span),
+        )
+
+    def lower(self, block: Expr, partials: Mapping[Var, Buffer] | None = None) -> None:
+        """With a split reduction, each result goes to its buffer in `partials`, and the stage's writes are left out."""
+        root, tiling = self.tiling.stage.root, self.tiling
+        tile, part = al.unflatten(block, [tiling.steps(root), tiling.split])
+        indices = self._enter_tile(root, tile)
+        part = self.builder.let("part", part)
+        for sweep in root.inner:
+            self._reduce(sweep, root.axes, part if partials else None)
+        if partials:
+            writes = tuple(Write(partial_result(buffer, root, part), result) for result, buffer in partials.items())
+            root = replace(root, writes=writes, fault=NO_FAULT)
+        self._write(root, indices)
+
+    def _tile_indices(self, sweep: Sweep, number: Expr) -> dict[Var, Expr]:
+        axes = sweep.axes[::-1]
+        return dict(zip(axes, al.unflatten(number, [self.axes[axis].tile.count for axis in axes]), strict=True))
+
+    def _tile_origins(self, indices: Mapping[Var, Expr], suffix: str) -> dict[Var, Expr]:
+        axes = [(self.axes[axis], index) for axis, index in reversed(list(indices.items()))]
+        return {axis.origin: self.builder.let(axis.name + suffix, axis.tile.origin(index)) for axis, index in axes}
+
+    def _enter_tile(self, sweep: Sweep, number: Expr) -> dict[Var, Expr]:
+        indices = self._tile_indices(sweep, number)
+        for axis, index in indices.items():
+            if self.axes[axis].tile.extent % self.axes[axis].tile.span:
+                indices[axis] = self.builder.let(f"{self.axes[axis].name}_tile", index)
+        self.origins |= self._tile_origins(indices, "_origin")
+        return indices
+
+    def _counters(self, axes: Sequence[Var]) -> list[Var]:
+        """The register loops of some axes, outermost first."""
+        ordered = sorted(axes, key=lambda axis: axis is self.tiling.lanes)
+        return [var for axis in ordered for var in self.axes[axis].counters]
+
+    def _in_tile(self, expr: Expr, scope: Sequence[Var]) -> Expr:
+        return al.substitute(expr, {axis: al.add(self.axes[axis].origin, self.axes[axis].inside) for axis in scope})
+
+    def _for_thread(self, values: Sequence[Expr], scope: Sequence[Var], staged: Mapping[Expr, Expr]) -> list[Expr]:
+        """The values at the point that this thread's register loops are at."""
+        locals_ = {self.axes[axis].inside: self.axes[axis].local for axis in scope}
+        table: dict[Expr, Expr] = {load: al.substitute(tile, locals_) for load, tile in staged.items()}
+        table.update(self.results.items())
+        for axis in scope:
+            table[axis] = al.add(self.origins[self.axes[axis].origin], self.axes[axis].local)
+        return al.rewrite(values, table.get)
+
+    def _shared_tiles(self, sweep: Sweep, scope: Sequence[Var], slots: int) -> dict[Expr, SharedTile]:
+        tiles: dict[Expr, SharedTile] = {}
+        for load in sweep.loads:
+            if load in self.tiling.shared:
+                contiguous = self.axes[self.tiling.shared[load]]
+                box = footprint(self._moved(load, scope), [self.axes[axis].inside for axis in scope], join_rows=False)
+                tiles[load] = SharedTile(
+                    self.builder, box, contiguous.inside, contiguous.tile.width, self.thread, self.tiling.threads, slots
+                )
+        return tiles
+
+    def _moved(self, access: Load, scope: Sequence[Var]) -> Load:
+        return al.load(access.buffer, self._in_tile(access.offset, scope))
+
+    def _count_traffic(self, accesses: Sequence[Load], scope: Sequence[Var], steps: int) -> None:
+        moving = [self.axes[axis].inside for axis in scope]
+        for access in accesses:
+            if access.buffer.space is Space.GLOBAL:
+                touched = footprint(self._moved(access, scope), moving, join_rows=True).traffic_bytes
+                self.builder.block_traffic_bytes += touched * steps * self.builder.repeats
+
+    def _copy(self, tiles: Mapping[Expr, SharedTile], origins: Mapping[Var, Expr], slot: Expr) -> None:
+        with self.builder.capture() as copy:
+            for tile in tiles.values():
+                tile.fetch(origins)
+            for tile in tiles.values():
+                tile.stash(slot)
+        self.builder.emit(*copy, *[Barrier()] * bool(tiles))
+
+    def _leads(self, sweeps: Sequence[Sweep]) -> Expr:
+        """Whether this thread ends up with the totals of these sweeps."""
+        axes = [axis for sweep in sweeps for inner in sweep.nest() for axis in inner.axes]
+        return al.both(*(al.compare("eq", self.axes[axis].coordinate, 0) for axis in axes))
+
+    def _write(self, root: Sweep, indices: Mapping[Var, Expr]) -> None:
+        builder, scope = self.builder, root.axes
+        self._count_traffic([*root.loads, *(write.target for write in root.writes)], scope, 1)
+        tiles = self._shared_tiles(root, scope, slots=1)
+        self._copy(tiles, self.origins, al.ZERO)
+        counters = self._counters(scope)
+        # Repeated points get the same values again, and on the CPU a mask would stop the stores from vectorising.
+        is_new = al.both(*(self.axes[axis].is_new(indices[axis]) for axis in scope if not builder.simd))
+        with builder.when(self._leads(root.inner)):
+            values = self._for_thread(root.values, scope, {load: tile.read(al.ZERO) for load, tile in tiles.items()})
+            *values, fault = fragments.load_fragments(builder, values, counters)
+            for write, value in zip(root.writes, values, strict=True):
+                offset, condition = self._for_thread([write.target.offset, write.condition], scope, {})
+                target = al.load(write.target.buffer, offset)
+                fragments.store(builder, Write(target, value, al.both(is_new, condition)), counters)
+            self._note_fault(fault, counters)
+        if tiles and builder.repeats > 1:
+            builder.emit(Barrier())
+
+    def _note_fault(self, fault: Expr, counters: Sequence[Var]) -> None:
+        if fault is not NO_FAULT:
+            used = al.variables([fault])
+            with self.builder.loops(var for var in counters if var in used):
+                self.builder.note_fault(fault)
+
+    def _reduce(self, sweep: Sweep, outer: Sequence[Var], part: Expr | None = None) -> None:
+        builder, tiling, scope = self.builder, self.tiling, (*outer, *sweep.axes)
+        builder.emit(Comment(f"Reduce over {', '.join(self.axes[axis].name for axis in sweep.axes)}."))
+        # SIMD needs a partial result for each lane.
+        lanes = self.axes[tiling.lanes].lane if builder.simd and tiling.lanes in sweep.axes else None
+        accumulators = [self._accumulator(each, sweep, outer, lanes) for each in sweep.reductions]
+
+        step = builder.counter("step", tiling.steps(sweep))
+        trips = step.extent if part is None else ceil_div(step.extent, tiling.split)
+        first = al.ZERO if part is None else al.scale(part, trips)
+        self._count_traffic(sweep.loads, scope, trips)
+        overlapped = tiling.double_buffer and trips > 1 and any(load in tiling.shared for load in sweep.loads)
+        tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
+        if overlapped:
+            origins = self._tile_origins(self._tile_indices(sweep, first), "_first")
+            self._copy(tiles, self.origins | origins, al.modulo(first, 2))
+        with builder.loop(step, unrolled=False, start=first, trips=trips):
+            indices = self._enter_tile(sweep, al.add(step))
+            slot = builder.let("slot", al.modulo(step, 2)) if overlapped else al.ZERO
+            if overlapped:
+                upcoming = builder.let("next_step", al.minimum(al.add(step, 1), step.hi))
+                origins = self._tile_origins(self._tile_indices(sweep, upcoming), "_next")
+                for tile in tiles.values():
+                    tile.fetch(self.origins | origins)
+            else:
+                self._copy(tiles, self.origins, slot)
+            for inner in sweep.inner:
+                self._reduce(inner, scope)
+            staged = {load: tile.read(slot) for load, tile in tiles.items()}
+            self._accumulate_tile(sweep, outer, self._for_thread(sweep.values, scope, staged), accumulators, indices)
+            if overlapped:
+                for tile in tiles.values():
+                    tile.stash(al.sub(1, slot))
+            if tiles and builder.repeats > 1:
+                builder.emit(Barrier())
+
+        if lanes and lanes.extent > 1:
+            accumulators = [self._fold_lanes(each) for each in accumulators]
+        stride = prod(self.axes[axis].tile.threads for axis in self.order[: min(map(self.order.index, sweep.axes))])
+        team = Team(self.thread, tiling.threads, stride, prod(self.axes[axis].tile.threads for axis in sweep.axes))
+        combine_in_team(builder, team, [(each.reduction.reducer, each.registers) for each in accumulators])
+        self.results |= {each.reduction.result: each.current for each in accumulators}
+
+    def _accumulator(self, reduction: Reduction, sweep: Sweep, outer: Sequence[Var], lanes: Var | None) -> _Accumulator:
+        used = al.variables(
+            [reduction.term, *(v for inner in sweep.inner for each in inner.nest() for v in each.values)]
+        )
+        counters = self._counters([axis for axis in outer if axis in used])
+        return self._start(reduction, [*counters, lanes] if lanes and lanes.extent > 1 else counters)
+
+    def _start(self, reduction: Reduction, counters: Sequence[Var]) -> _Accumulator:
+        dtype, each = reduction.result.dtype, al.counter("i0@loop", al.points(counters))
+        registers = self.builder.registers(f"{label(reduction.result.name)}_acc", dtype, each.extent)
+        with self.builder.loops([each]):
+            self.builder.emit(
+                Store(al.load(registers, al.add(each)), al.const(reduction.reducer.identity(dtype), dtype))
+            )
+        return _Accumulator(reduction, registers, tuple(reversed(counters)))
+
+    def _fold_lanes(self, wide: _Accumulator) -> _Accumulator:
+        narrow = self._start(wide.reduction, wide.counters[:0:-1])
+        with self.builder.loops(reversed(wide.counters)):
+            self.builder.emit(Store(narrow.current, al.op(wide.reduction.reducer.value, narrow.current, wide.current)))
+        return narrow
+
+    def _accumulate_tile(
+        self,
+        sweep: Sweep,
+        outer: Sequence[Var],
+        values: Sequence[Expr],
+        accumulators: Sequence[_Accumulator],
+        indices: Mapping[Var, Expr],
+    ) -> None:
+        """Only the last tile of an axis repeats points, so the others get a copy of the loops with no mask."""
+        axes = [(self.axes[axis], indices[axis]) for axis in sweep.axes]
+        uneven = [(axis, index) for axis, index in axes if axis.tile.extent % axis.tile.span]
+        with self.builder.capture() as interior:
+            self._accumulate(sweep, outer, values, accumulators, al.both(*(axis.is_new(None) for axis, _ in axes)))
+        if not uneven:
+            self.builder.emit(*interior)
+            return
+        with self.builder.capture() as edge:
+            self._accumulate(sweep, outer, values, accumulators, al.both(*(axis.is_new(at) for axis, at in axes)))
+        is_interior = al.both(*(al.compare("lt", index, axis.tile.count - 1) for axis, index in uneven))
+        self.builder.emit(If(is_interior, tuple(interior), tuple(edge)))
+
+    def _accumulate(
+        self,
+        sweep: Sweep,
+        outer: Sequence[Var],
+        values: Sequence[Expr],
+        accumulators: Sequence[_Accumulator],
+        counts: Expr,
+    ) -> None:
+        builder = self.builder
+        runs = [self.axes[axis].run for axis in sweep.axes]
+        lanes = [self.axes[axis].lane for axis in sweep.axes if self.axes[axis].lane.extent > 1]
+        with builder.loops(runs, unrolled=self.tiling.unroll or bool(sweep.inner)):
+            moving = lanes + self._counters(outer)
+            *terms, fault = fragments.load_fragments(builder, values, moving)
+            for accumulator, term in zip(accumulators, terms, strict=True):
+                own = accumulator.current
+                kept = accumulator.counters[::-1]
+                with builder.loops([*(var for var in lanes if var not in kept), *kept]):
+                    combined = al.op(accumulator.reduction.reducer.value, own, term)
+                    builder.emit(Store(own, al.select(counts, combined, own)))
+            if fault is not NO_FAULT:
+                self._note_fault(al.select(self._leads(sweep.inner), fault, NO_FAULT), moving)

@@ -1,0 +1,177 @@
+"""A tiled schedule, read against the stage that it is for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.expr import Expr, Load, Space, Var
+from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
+from tcjit.codegen.stage import Stage, Sweep
+from tcjit.errors import ScheduleError
+
+_MOST_UNROLLED_POINTS = 8192
+_MOST_NESTED_LOOPS = 14  # Python compiles at most 20, and lowering adds a few of its own
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Each of `threads` threads takes `repeat` interleaved runs of `width` neighbouring points."""
+
+    extent: int
+    threads: int
+    repeat: int
+    width: int
+
+    @property
+    def span(self) -> int:
+        """The points that a block takes at a time."""
+        return min(self.threads * self.repeat * self.width, self.extent)
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.extent, self.span)
+
+    def origin(self, index: Expr) -> Expr:
+        """Where a tile starts. The last one is moved back, to end at the edge."""
+        return al.minimum(al.scale(index, self.span), self.extent - self.span)
+
+    def repeated(self, index: Expr) -> Expr:
+        """How many of a tile's first points the one before it also has."""
+        overlap = -self.extent % self.span
+        return al.select(al.compare("eq", index, self.count - 1), al.const(overlap), al.ZERO) if overlap else al.ZERO
+
+
+class Tiling:
+    def __init__(self, stage: Stage, schedule: Schedule) -> None:
+        self.stage = stage
+        self.tiles = {axis: _tile(schedule, name, axis) for name, axis in stage.axes.items()}
+        last = stage.root.axes[-1:] or list(self.tiles)[-1:]
+        self.lanes = stage.axes.get(str(schedule.get(("lanes",)))) or next(iter(last), None)
+        self.shared = {
+            load: axis
+            for name, load in stage.operands.items()
+            if (axis := stage.axes.get(str(schedule.under("shared").get((name,))))) in staging_axes(stage, load)
+        }
+        self.double_buffer = bool(schedule.get(("double_buffer",))) and bool(self.shared) and bool(stage.root.inner)
+        self.unroll = bool(schedule.get(("unroll",), True))
+        self.resident_blocks = schedule.number("resident_blocks", default=0)
+        steps = self.steps(stage.root.inner[0]) if len(stage.root.inner) == 1 else 1
+        self.split = ceil_div(steps, ceil_div(steps, schedule.number("split")))
+
+    def steps(self, sweep: Sweep) -> int:
+        return prod(self.tiles[axis].count for axis in sweep.axes)
+
+    @property
+    def blocks(self) -> int:
+        return self.steps(self.stage.root) * self.split
+
+    @property
+    def threads(self) -> int:
+        return prod(tile.threads for tile in self.tiles.values())
+
+    @property
+    def thread_order(self) -> list[Var]:
+        """The axes from the one that varies fastest across threads. A sweep's axes stay together."""
+        sweeps = sorted(self.stage.root.nest(), key=lambda sweep: self.lanes not in sweep.axes)
+        return [axis for sweep in sweeps for axis in sorted(sweep.axes[::-1], key=lambda a: a is not self.lanes)]
+
+    def to_schedule(self, knobs: list[Knob]) -> Schedule:
+        names = {axis: name for name, axis in self.stage.axes.items()}
+        settings: dict[Path, Setting] = {
+            (level, names[axis]): getattr(tile, level) for axis, tile in self.tiles.items() for level in LEVELS
+        }
+        for name, load in self.stage.operands.items():
+            settings["shared", name] = names[self.shared[load]] if load in self.shared else False
+        settings[("lanes",)] = names[self.lanes] if self.lanes else False
+        settings |= {(name,): getattr(self, name) for name in ("double_buffer", "unroll", "split", "resident_blocks")}
+        return Schedule({knob.path: settings[knob.path] for knob in knobs})
+
+    def check(self, device: DeviceModel) -> None:
+        """The limits that are known before lowering."""
+        if self.threads > device.most_threads:
+            raise ScheduleError(f"it has {self.threads} threads in a block, and the limit is {device.most_threads}")
+        if self.split > 1 and self.blocks > 64 * max(device.processors, 16):
+            raise ScheduleError(f"it splits a reduction over {self.blocks} blocks, far more than the device runs")
+        for path in paths(self.stage.root):
+            tiles = [self.tiles[axis] for sweep in path for axis in sweep.axes]
+            rolled = [self.tiles[axis].repeat for axis in path[-1].axes if len(path) > 1 and not self.unroll]
+            unrolled = prod(tile.repeat * tile.width for tile in tiles) // prod(rolled)
+            if unrolled > _MOST_UNROLLED_POINTS:
+                raise ScheduleError(f"it unrolls {unrolled} points, and the limit is {_MOST_UNROLLED_POINTS}")
+            if (loops := sum((tile.repeat > 1) + (tile.width > 1) for tile in tiles)) > _MOST_NESTED_LOOPS:
+                raise ScheduleError(f"it nests {loops} loops, and the limit is {_MOST_NESTED_LOOPS}")
+
+
+LEVELS = ("threads", "repeat", "width")
+
+
+def _tile(schedule: Schedule, name: str, axis: Var) -> Tile:
+    width = min(schedule.number("width", name), axis.extent)
+    threads = min(schedule.number("threads", name), next_power_of_two(ceil_div(axis.extent, width)))
+    repeat = min(schedule.number("repeat", name), ceil_div(axis.extent, threads * width))
+    return Tile(axis.extent, threads, repeat, width)
+
+
+def paths(sweep: Sweep) -> Iterator[tuple[Sweep, ...]]:
+    """Each chain of sweeps from this one to an innermost one."""
+    if not sweep.inner:
+        yield (sweep,)
+    for inner in sweep.inner:
+        yield from ((sweep, *path) for path in paths(inner))
+
+
+def staging_axes(stage: Stage, load: Load) -> list[Var]:
+    """The axes that a read could have contiguous in shared memory. None if it cannot be staged."""
+    used = al.variables([load.offset])
+    results = {each.result for sweep in stage.root.nest() for each in sweep.reductions}
+    if load.buffer.space is not Space.GLOBAL or used & results:
+        return []
+    return [axis for axis in stage.axes.values() if axis in used]
+
+
+def knobs_of(stage: Stage, device: DeviceModel, in_one_block: bool = False) -> list[Knob]:
+    knobs = []
+    for level in LEVELS if device.is_gpu else LEVELS[1:]:
+        for name, axis in stage.axes.items():
+            most = {"threads": 1024, "repeat": 64, "width": 16 if device.is_gpu else 64}[level]
+            factor_of = (("tile", name), ("threads",) if level == "threads" else ("registers",))
+            knobs.append(Knob((level, name), _factors(axis.extent, most), factor_of))
+    if stage.axes:
+        knobs.append(Knob(("lanes",), tuple(stage.axes)))
+    if device.is_gpu:
+        names = {axis: name for name, axis in stage.axes.items()}
+        for name, load in stage.operands.items():
+            if axes := staging_axes(stage, load):
+                knobs.append(Knob(("shared", name), (False, *(names[axis] for axis in axes))))
+        if stage.root.inner:
+            knobs.append(Knob(("double_buffer",), (False, True)))
+    if stage.root.inner:
+        knobs.append(Knob(("unroll",), (False, True)))
+    if len(stage.root.inner) == 1 and not in_one_block:
+        fills = {ceil_div(device.processors * waves, share) for waves in (1, 2, 4, 8) for share in (1, 2, 4, 8)}
+        splits = {*_factors(al.points(stage.root.inner[0].axes), 16), *(2**power for power in range(12)), *fills}
+        knobs.append(Knob(("split",), tuple(sorted(splits)), (("threads",),)))
+    if device.is_gpu and not in_one_block:
+        knobs.append(RESIDENT_BLOCKS)
+    return knobs
+
+
+RESIDENT_BLOCKS = Knob(("resident_blocks",), (0, 1, 2, 3, 4, 6, 8))
+
+
+def _factors(extent: int, most: int) -> tuple[int, ...]:
+    """Powers of two, and the numbers that cut `extent` into equal parts, or nearly."""
+    top = min(next_power_of_two(extent), most)
+    even = {size for size in range(1, top + 1) if extent % size == 0 or (size < 4 and size < extent)}
+    nearly = {ceil_div(extent, parts) for parts in (2, 3, 4, 8, 32)}
+    return tuple(sorted(size for size in even | nearly | {2**power for power in range(11)} if size <= top))

@@ -1,0 +1,149 @@
+"""A parsed function, and the checked programs that its arguments select."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tcjit.errors import ArgumentError, ProgramError
+from tcjit.graph import walk
+from tcjit.lang import syntax
+from tcjit.lang.binding import Bound, Shape, bind
+from tcjit.lang.check import InputType, check, check_untyped
+from tcjit.lang.dtypes import DType
+from tcjit.lang.parser import has_header, parse_function, parse_short_form
+from tcjit.lang.program import Program
+from tcjit.lang.source import Source
+from tcjit.messages import counted, suggest
+from tcjit.runtime.arguments import Argument, check_dtypes, input_type, read_argument
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """An input of which only the shape is given, and perhaps the dtype."""
+
+    shape: Shape
+    dtype: DType | None = None
+
+
+Described = Argument | Placeholder
+
+
+class Comprehension:
+    def __init__(self, function: syntax.Function, defaults: Mapping[str, Any] | None = None, warn: bool = True) -> None:
+        self.function, self.defaults = function, dict(defaults or {})
+        self.inputs = tuple(parameter.name.text for parameter in function.inputs)
+        self._programs: dict[tuple[InputType, ...] | None, Program] = {}
+        self._bound: dict[tuple[Program, tuple[Shape, ...]], Bound] = {}
+        if function.short_form:
+            check_untyped(function)
+        else:
+            self._programs[None] = check(function, warn=warn)
+
+    @property
+    def declared(self) -> Program | None:
+        """The program, unless its types depend on the arguments."""
+        return self._programs.get(None)
+
+    def in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        if not named and len(positional) == len(self.inputs):
+            return positional
+        rest = self.inputs[len(positional) :]
+        for name in named:
+            if name not in rest:
+                problem = (
+                    "is given twice" if name in self.inputs else f"is not one of its inputs; {suggest(name, rest)}"
+                )
+                raise ArgumentError(f"{self.function.name}: '{name}' {problem}".rstrip("; "))
+        known = self.defaults | dict(named)
+        if len(positional) > len(self.inputs) or any(name not in known for name in rest):
+            expected = f"{counted(len(self.inputs), 'input')} ({', '.join(self.inputs)})"
+            raise ArgumentError(f"{self.function.name}: expected {expected}, but got {len(positional) + len(named)}")
+        return [*positional, *(known[name] for name in rest)]
+
+    def describe(self, values: Sequence[Any]) -> list[Described]:
+        """The inputs of a call that runs nothing on them, so that shape tuples will do."""
+
+        def one(name: str, value: Any) -> Described:
+            if not isinstance(value, tuple):
+                return value if isinstance(value, Placeholder) else read_argument(name, value)
+            if not all(hasattr(length, "__index__") and length >= 0 for length in value):
+                raise ArgumentError(f"the shape of '{name}' must be whole numbers from 0, not {value}")
+            return Placeholder(tuple(map(int, value)))
+
+        return list(map(one, self.inputs, values))
+
+    def bind(self, inputs: Sequence[Described]) -> Bound:
+        program = self.declared or self._typed(tuple(map(self._input_type, self.inputs, inputs)))
+        check_dtypes(program, inputs)
+        key = program, tuple(each.shape for each in inputs)
+        return self._bound.get(key) or self._bound.setdefault(key, bind(*key))
+
+    def _typed(self, types: tuple[InputType, ...]) -> Program:
+        return self._programs.get(types) or self._programs.setdefault(types, check(self.function, types))
+
+    def _input_type(self, name: str, given: Described) -> InputType:
+        if not isinstance(given, Placeholder):
+            return input_type(given)
+        return InputType(given.dtype or (DType.INT32 if self._is_subscript(name) else DType.FLOAT32), len(given.shape))
+
+    def _is_subscript(self, name: str) -> bool:
+        statements = self.function.statements
+        tensors = {*self.inputs, *(statement.target.text for statement in statements)}
+        nodes = walk(expr for statement in statements for expr in statement.expressions)
+        subscripts = [operand for node in nodes if node.text in tensors for operand in node.operands]
+        bare = walk(subscripts, lambda node: node.operands if isinstance(node, syntax.Operator) else ())
+        return any(node.text == name for node in bare)
+
+
+def from_text(text: str, filename: str, name: str | None, constants: Mapping[str, Any] | None) -> Comprehension:
+    return Comprehension(parse_function(Source(_fill(text, constants), filename), name))
+
+
+def from_docstring(
+    python: Callable[..., Any], name: str | None, results: Sequence[str] | None, constants: Mapping[str, Any] | None
+) -> Comprehension:
+    if not python.__doc__ or not python.__doc__.strip():
+        raise ProgramError(f"{python.__name__} has no docstring to hold its program (python -OO removes them)")
+    source = Source(_fill(python.__doc__, constants), *_docstring_place(python))
+    if has_header(source):
+        if results is not None:
+            raise ArgumentError("results= is for the short form; this program lists its results after '->'")
+        return Comprehension(parse_function(source, name))
+    parameters = inspect.signature(python).parameters.values()
+    if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
+        raise ArgumentError(f"{python.__name__}: give each input its own parameter, without * or **")
+    function = parse_short_form(source, name or python.__name__, [each.name for each in parameters], results)
+    return Comprehension(function, {each.name: each.default for each in parameters if each.default is not each.empty})
+
+
+def _fill(text: str, constants: Mapping[str, Any] | None) -> str:
+    try:
+        return text.format(**constants) if constants else text
+    except (KeyError, IndexError, ValueError, AttributeError) as failure:
+        fix = "give every {field} a value, and write the body's own braces as {{ and }}"
+        raise ProgramError(f"cannot fill in constants= ({type(failure).__name__}: {failure}): {fix}") from None
+
+
+def _docstring_place(python: Callable[..., Any]) -> tuple[str, int, tuple[str, ...]]:
+    """The file, the docstring's first line in it, and the file's text from there on."""
+    try:
+        lines, first = inspect.getsourcelines(python)
+        indented = lines[0][:1].isspace()
+        tree = ast.parse("if True:\n" * indented + "".join(lines))
+        definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    except (OSError, TypeError, SyntaxError, StopIteration):
+        return f"<docstring of {python.__name__}>", 1, ()
+    skipped = definition.body[0].lineno - 1 - indented
+    return inspect.getfile(python), first + skipped, tuple(lines[skipped:])
+
+
+def program_text(function: syntax.Function) -> str:
+    span = function.span
+    column = span.start - span.source.text.rfind("\n", 0, span.start) - 1
+    first, _, rest = span.source.text[span.start : span.end].partition("\n")
+    if function.short_form or not column:
+        return f"{first}\n{textwrap.dedent(rest) if function.short_form else rest}".rstrip()
+    return textwrap.dedent(" " * column + f"{first}\n{rest}").strip()

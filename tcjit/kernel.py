@@ -1,0 +1,243 @@
+"""The Kernel class: a program that can be called, tuned and inspected."""
+
+import sys
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tcjit import comprehension
+from tcjit.codegen.device import TYPICAL_GPU, DeviceModel
+from tcjit.codegen.plan import Plan, Variant
+from tcjit.codegen.printer import to_source
+from tcjit.comprehension import Comprehension, Described, Placeholder
+from tcjit.errors import ArgumentError, OptionsError, TuningWarning
+from tcjit.files import StrPath
+from tcjit.lang import reference
+from tcjit.lang.binding import Bound
+from tcjit.lang.dtypes import Array
+from tcjit.messages import warn
+from tcjit.options.options import Options, OptionsLike, as_options, cache_file
+from tcjit.options.winners import Winner, merged
+from tcjit.runtime import warm
+from tcjit.runtime.arguments import Argument, Number, read_argument, read_outputs, scalar_value
+from tcjit.runtime.arrays.transfer import to_host
+from tcjit.runtime.arrays.view import View
+from tcjit.runtime.call import Call, Executable
+from tcjit.runtime.compiler import compile_plan
+from tcjit.runtime.gpu import gpu, gpu_count
+from tcjit.runtime.launch_cpu import CpuExecutable, cpu_model
+from tcjit.runtime.launch_gpu import GpuExecutable
+from tcjit.runtime.placement import choose_device
+from tcjit.selection import Selection
+
+_CALL_KEYWORDS = ("out", "outputs", "options", "device", "cache")
+
+
+class Kernel:
+    """Made by `tcjit.define` and `tcjit.load`. It compiles once for each set of shapes, layouts and device."""
+
+    def __init__(self, parsed: Comprehension, options: OptionsLike = None) -> None:
+        self._comprehension = parsed
+        self._options = Options().updated_with(as_options(options))
+        self._winners: list[Winner] = []
+        self._executables: dict[Hashable, Executable] = {}
+        self._warm: dict[Hashable, warm.WarmCall] = {}
+        self._has_warned = False
+
+    @property
+    def name(self) -> str:
+        return self._comprehension.function.name
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        """Runs the program. Gives one result bare, and several as a tuple.
+
+        Inputs may be given by name. The other keywords are:
+
+        - `out` (or `outputs`): an array for each result, to be filled wherever it lives.
+        - `options`: Options, a YAML file, a dict or a preset name.
+        - `device`: "cpu", "cuda", "cuda:1" or a GPU's number. Otherwise the call runs where its inputs are.
+        - `cache`: the prefix that `autotune` was given.
+        """
+        if not keywords:
+            key, values = warm.signature(inputs)
+            if (call := self._warm.get(key)) and (results := call(values)) is not NotImplemented:
+                return results
+        return self._call(inputs, keywords)
+
+    def _call(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        own = [name for name in _CALL_KEYWORDS if name not in self._unfilled(positional)]
+        given = {name: value for name in own if (value := keywords.pop(name, None)) is not None}
+        inputs = self._comprehension.in_order(positional, keywords)
+        if not given and inputs is not positional:
+            return self(*inputs)
+        if "outputs" in given:
+            given.setdefault("out", given.pop("outputs"))
+        results = self._run(inputs, **given)
+        return results[0] if len(results) == 1 else results
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        out: Any = None,
+        options: OptionsLike = None,
+        device: Any = None,
+        cache: StrPath | None = None,
+    ) -> tuple[Any, ...]:
+        count = len(self._comprehension.function.results)
+        supplied = [None] * count if out is None else list(out) if isinstance(out, list | tuple) else [out]
+        _refuse_gradients(self.name, [*inputs, *supplied])
+        arguments = list(map(read_argument, self._comprehension.inputs, inputs))
+        bound = self._comprehension.bind(arguments)
+        outputs = read_outputs(bound, supplied)
+        ordinal = choose_device(bound.program, arguments, outputs, device)
+        selection = self._selection(options, cache)
+
+        call = Call(bound, arguments, outputs, ordinal)
+        made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, selection))
+        if all(each is None for each in (out, options, device, cache)) and not call.copied:
+            repeat, (key, _) = warm.prepare(bound, inputs, executable), warm.signature(inputs)
+            if repeat and key is not None:
+                self._warm[key] = repeat
+        return tuple(new if old is None else _written(old) for new, old in zip(made, supplied, strict=True))
+
+    def _unfilled(self, positional: Sequence[Any]) -> Sequence[str]:
+        return self._comprehension.inputs[len(positional) :]
+
+    def _selection(self, options: OptionsLike, cache: StrPath | None = None) -> Selection:
+        tuned = Options()
+        tuned.tuned = self._winners
+        effective = self._options.updated_with(tuned)
+        if cache and cache_file(cache).exists():
+            effective = effective.updated_with(as_options(cache_file(cache)))
+        return Selection(self._comprehension.function, effective.updated_with(as_options(options)))
+
+    def _executable(self, bound: Bound, variant: Variant, ordinal: int | None, selection: Selection) -> Executable:
+        key = bound, variant.key, ordinal, selection.options.key
+        if key not in self._executables:
+            device = None if ordinal is None else gpu(ordinal)
+            plan = Plan(bound, variant, device.model if device else cpu_model())
+            self._warn_of_unused_tuning(plan, selection)
+            recipe = compile_plan(plan, selection.choice(plan), selection.fast_math, device)
+            self._executables[key] = GpuExecutable(recipe, device) if device else CpuExecutable(recipe)
+        return self._executables[key]
+
+    def _warn_of_unused_tuning(self, plan: Plan, selection: Selection) -> None:
+        winners, used = selection.winners(plan), selection.winner(plan)
+        if self._has_warned or not winners:
+            return
+        if not plan.device.is_gpu and all(winner.problem.target == "cuda" for winner in winners):
+            message = "was tuned on a GPU, but this call runs on the CPU: pass device='cuda', or GPU arrays"
+        elif used and used.problem.device != plan.device.name:
+            message = f"was tuned on {used.problem.device}; tune it again to get the most from {plan.device.name}"
+        else:
+            return
+        self._has_warned = True
+        warn(f"{self.name} {message}", TuningWarning)
+
+    def autotune(
+        self,
+        /,
+        *inputs: Any,
+        options: OptionsLike = None,
+        cache: StrPath | bool | None = None,
+        progress: bool | None = None,
+        **keywords: Any,
+    ) -> Options:
+        """Searches for the fastest schedules, which later calls then use, and returns them.
+
+        Inputs are arrays on any device, or shape tuples. They are never written. The tuner's keywords are:
+
+        - `gpus`: "0,1", a list or "all". Otherwise the inputs' GPU, or the CPU for host arrays.
+        - `budget`: wall-clock seconds; 60 unless `generations` is given.
+        - `pop_size`, `generations`, `crossover_rate`, `mutation_rate`, `number_elites`, `seed`: the search.
+        - `threads`: how many compilations run at once.
+
+        `cache` is the prefix of a YAML file to save to. `progress` is on by default only in a terminal.
+        """
+        from tcjit.autotuning import autotune
+
+        return autotune(self, inputs, options, cache, progress, keywords).options
+
+    def _adopt(self, winners: Sequence[Winner]) -> None:
+        self._winners = merged(self._winners, winners)
+        self._warm = {}
+
+    def _plan(self, inputs: Sequence[Described], device: DeviceModel) -> Plan:
+        """The plan of a call on these inputs, if its results are newly allocated."""
+        named = list(zip(self._comprehension.inputs, inputs, strict=True))
+        in_place = [(name, each) for name, each in named if isinstance(each, View) and each.is_aligned]
+        layouts = {
+            name: layout
+            for name, view in in_place
+            if (view.gpu is not None) == device.is_gpu and (layout := view.layout(device.is_gpu))
+        }
+        scalars = frozenset(name for name, each in named if isinstance(each, Number))
+        return Plan(self._comprehension.bind(inputs), Variant(layouts, scalars), device)
+
+    def source(self, /, *inputs: Any, target: str | None = None, options: OptionsLike = None, **named: Any) -> str:
+        """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU."""
+        described = self._comprehension.describe(self._comprehension.in_order(inputs, named))
+        plan, selection = self._plan(described, target_model(target, described)), self._selection(options)
+        kernels = plan.lower(selection.choice(plan))
+        return "\n\n".join(to_source(kernel, plan.device, selection.fast_math) for kernel in kernels)
+
+    def reference(self, /, *inputs: Any, **named: Any) -> Any:
+        """The results as NumPy arrays, from a slow evaluator that shares nothing with code generation."""
+        arguments = list(map(read_argument, self._comprehension.inputs, self._comprehension.in_order(inputs, named)))
+        bound = self._comprehension.bind(arguments)
+        results = tuple(reference.evaluate(bound, host_values(bound, arguments, bound.program.inputs)).values())
+        return results[0] if len(results) == 1 else results
+
+    def __str__(self) -> str:
+        return comprehension.program_text(self._comprehension.function)
+
+    def __repr__(self) -> str:
+        return f"<tcjit.Kernel {self.name}({', '.join(self._comprehension.inputs)})>"
+
+    def __reduce__(self) -> Any:
+        parsed = self._comprehension
+        return _unpickle, (parsed.function, parsed.defaults, self._options, self._winners)
+
+
+def _unpickle(function: Any, defaults: Mapping[str, Any], options: Options, winners: Sequence[Winner]) -> Kernel:
+    kernel = Kernel(Comprehension(function, defaults, warn=False), options)
+    kernel._adopt(winners)
+    return kernel
+
+
+def target_model(target: str | None, inputs: Sequence[Described] = ()) -> DeviceModel:
+    ordinals = [each.gpu for each in inputs if isinstance(each, View) and each.gpu is not None]
+    if target not in (None, "cpu", "cuda"):
+        raise OptionsError(f"the target must be 'cuda' or 'cpu', not {target!r}")
+    if target == "cpu" or (target is None and not ordinals):
+        return cpu_model()
+    return gpu(ordinals[0] if ordinals else 0).model if gpu_count() else TYPICAL_GPU
+
+
+def host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]) -> dict[str, Array]:
+    """Those of the named inputs that have values, as NumPy arrays."""
+
+    def value(name: str, argument: Argument) -> Array:
+        if isinstance(argument, View):
+            return to_host(argument)
+        return np.array(scalar_value(name, argument.value, bound.dtype(name)), bound.dtype(name).numpy)
+
+    pairs = zip(bound.program.inputs, inputs, strict=True)
+    return {name: value(name, each) for name, each in pairs if name in names and not isinstance(each, Placeholder)}
+
+
+def _refuse_gradients(name: str, arrays: Sequence[Any]) -> None:
+    torch = sys.modules.get("torch")
+    if torch and torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays):
+        raise ArgumentError(
+            f"{name} cannot pass gradients back: call it under torch.no_grad(), or detach its arguments"
+        )
+
+
+def _written(array: Any) -> Any:
+    """Autograd must know when a tensor that it saved has been overwritten."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor) and not array.is_inference():
+        torch.autograd.graph.increment_version(array)
+    return array

@@ -1,0 +1,140 @@
+"""The Options class."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tcjit.errors import FileError, OptionsError
+from tcjit.files import StrPath, read_text, write_atomically
+from tcjit.messages import suggest
+from tcjit.options import document, schema, winners
+from tcjit.options.winners import Winner
+from tcjit.runtime import cache
+
+# All but the first are Tensor Comprehensions' names. They ask for nothing here: the schedule follows the program.
+PRESETS = ("default", "naive", "pointwise", "mlp", "conv", "group_conv", "single_thread")
+
+_LOCK_WAIT_S = 60
+
+
+class Options:
+    """What an options file holds, as plain data.
+
+    The preset `default` ignores every stored winner.
+    """
+
+    def __init__(self, preset: str | None = None) -> None:
+        if preset is not None and preset not in PRESETS:
+            hint = suggest(str(preset), PRESETS) or f"the presets are {', '.join(PRESETS)}"
+            raise OptionsError(f"unknown preset {preset!r}; {hint}")
+        self.preset = preset
+        self.sizes: list[dict[str, int]] = []
+        self.tuner: dict[str, Any] = {}
+        self.precision: dict[str, bool] = {}
+        self.schedule: dict[str, Any] = {}
+        self.tuned: list[Winner] = []
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Options":
+        return cls._from_document(document.parse(read_text(path), str(path)))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Options":
+        return cls._from_document(document.Document(data))
+
+    @classmethod
+    def _from_document(cls, parsed: document.Document) -> "Options":
+        options = cls()
+        vars(options).update(schema.read_sections(parsed))
+        return options
+
+    def to_dict(self) -> dict[str, Any]:
+        sections = {
+            "version": schema.VERSION,
+            "sizes": self.sizes[0] if len(self.sizes) == 1 else self.sizes,
+            "tuner": {key: list(value) if isinstance(value, tuple) else value for key, value in self.tuner.items()},
+            "precision": self.precision,
+            "schedule": self.schedule,
+            "tuned": [winner.to_data() for winner in self.tuned],
+        }
+        return copy.deepcopy({key: value for key, value in sections.items() if value})
+
+    def save(self, path: StrPath) -> None:
+        """An existing file keeps its comments, and every entry that these options do not replace."""
+        from filelock import FileLock, Timeout
+
+        lock = Path(tempfile.gettempdir()) / f"tcjit-{cache.key_of(os.path.realpath(path), Path.home())}.lock"
+        try:
+            with FileLock(lock, timeout=_LOCK_WAIT_S):
+                text = read_text(path) if os.path.exists(path) else ""
+                parsed = document.parse(text, str(path))
+                before = self._from_document(parsed)
+                old, new = before.to_dict(), before.updated_with(self).to_dict()
+                changes = {
+                    key: value for key, value in new.items() if key not in (parsed.data or {}) or value != old.get(key)
+                }
+                write_atomically(path, document.updated(text, changes).encode())
+        except Timeout:
+            raise FileError(f"cannot write {path}: another process has held it for {_LOCK_WAIT_S} s") from None
+
+    def updated_with(self, newer: "Options") -> "Options":
+        """New options, in which whatever `newer` sets wins."""
+        both = Options(newer.preset if newer.preset or newer.tuned else self.preset)
+        both.sizes = self.sizes + [sizes for sizes in newer.sizes if sizes not in self.sizes]
+        both.tuner, both.precision = self.tuner | newer.tuner, self.precision | newer.precision
+        both.schedule = newer.schedule or self.schedule
+        both.tuned = winners.merged(self.tuned, newer.tuned)
+        return both
+
+    @property
+    def key(self) -> Hashable:
+        """Changes whenever anything that affects generated code does."""
+        winners = tuple((each.problem, each.names, *each.schedules.items()) for each in self.tuned)
+        return self.preset, tuple(self.precision.items()), repr(self.schedule), winners
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Options) and vars(self) == vars(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return document.dump(self.to_dict())
+
+    def __repr__(self) -> str:
+        return f"Options({self.preset!r})" if self.preset else f"Options.from_dict({self.to_dict()})"
+
+
+OptionsLike = Options | Mapping[str, Any] | StrPath | None
+
+
+def as_options(value: OptionsLike) -> Options:
+    """The result must not be changed: it may be the caller's own, or a file's that is kept for next time."""
+    if value is None or isinstance(value, Options):
+        return value or Options()
+    if isinstance(value, Mapping):
+        return Options.from_dict(value)
+    if not isinstance(value, str | os.PathLike):
+        raise OptionsError(f"options must be Options, a YAML file, a dict or a preset name, not {type(value).__name__}")
+    if value in PRESETS:
+        return Options(str(value))
+    try:
+        status = os.stat(value)
+    except OSError as failure:
+        hint = suggest(str(value), PRESETS)
+        raise FileError(f"cannot read {value}: {failure.strerror}" + f"; {hint}" * bool(hint)) from None
+    return _load_unchanged(os.fspath(value), status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+@lru_cache(maxsize=64)
+def _load_unchanged(path: str, *_identity: int) -> Options:
+    return Options.load(path)
+
+
+def cache_file(prefix: StrPath) -> Path:
+    """The file that `cache=` names: as upstream, it is a prefix, unless it ends like a YAML file."""
+    path = os.fspath(prefix)
+    return Path(path if path.endswith((".yaml", ".yml")) else f"{path}.yaml")

@@ -1,0 +1,108 @@
+"""Checking the contents of an options file."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tcjit.messages import suggest
+from tcjit.options import values
+from tcjit.options.document import Document, Place
+from tcjit.options.winners import FIELD_TYPES, Winner
+
+VERSION = 1
+_SECTIONS = ("version", "sizes", "tuner", "precision", "schedule", "tuned")
+
+
+def read_sections(document: Document) -> dict[str, Any]:
+    """Every section but the version, in its checked form."""
+    data = _mapping(document, (), document.data)
+    version = data.get("version", VERSION)
+    if str(version) != str(VERSION):
+        raise document.error(
+            ("version",), f"this tcjit reads version {VERSION}, not {version!r}; a newer one may read it"
+        )
+    _known_keys(document, (), data, _SECTIONS)
+    return {
+        "sizes": _sizes(document, data.get("sizes")),
+        "tuner": _settings(document, "tuner", data.get("tuner"), values.TUNER_SETTINGS),
+        "precision": _settings(document, "precision", data.get("precision"), values.PRECISION_SETTINGS),
+        "schedule": _schedule(document, ("schedule",), data.get("schedule")),
+        "tuned": _winners(document, data.get("tuned")),
+    }
+
+
+def _mapping(document: Document, place: Place, value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        what = f"'{place[-1]}'" if place and isinstance(place[-1], str) else "this"
+        raise document.error(place, f"{what} must hold 'key: value' pairs, not {str(value)[:60]!r}")
+    return {str(key): each for key, each in value.items()}
+
+
+def _known_keys(document: Document, place: Place, data: Mapping[str, Any], known: Iterable[str]) -> None:
+    for key in data:
+        if key not in known:
+            hint = suggest(key, known) or f"the keys here are {', '.join(known)}"
+            raise document.error((*place, key), f"unknown key '{key}'; {hint}")
+
+
+def _value(document: Document, place: Place, value: Any, read: Callable[[Any], Any]) -> Any:
+    try:
+        return read(value)
+    except ValueError as expected:
+        raise document.error(place, f"'{place[-1]}' must be {expected}, not {value!r}") from None
+
+
+def _settings(
+    document: Document, section: str, value: Any, readers: Mapping[str, Callable[[Any], Any]]
+) -> dict[str, Any]:
+    data = _mapping(document, (section,), value)
+    _refuse_split_values(document, (section,), data)
+    _known_keys(document, (section,), data, readers)
+    return {key: _value(document, (section, key), each, readers[key]) for key, each in data.items() if each is not None}
+
+
+def _refuse_split_values(document: Document, place: Place, data: Mapping[str, Any]) -> None:
+    for key, value in data.items():
+        if key.isdigit() and value is None:
+            fix = "write 1024 for 1,024, and [0, 1] for a list"
+            raise document.error((*place, key), f"inside braces, the comma before {key} starts a new entry: {fix}")
+
+
+def _sizes(document: Document, value: Any) -> list[dict[str, int]]:
+    entries = {("sizes", at): each for at, each in enumerate(value)} if isinstance(value, list) else {("sizes",): value}
+    found = []
+    for place, entry in entries.items():
+        data = _mapping(document, place, entry)
+        _refuse_split_values(document, place, data)
+        found.append({name: _value(document, (*place, name), each, values.whole_number) for name, each in data.items()})
+    return [sizes for sizes in found if sizes]
+
+
+def _schedule(document: Document, place: Place, value: Any) -> dict[str, Any]:
+    """Knobs depend on the program, so here only the shape of the data is checked."""
+    data = _mapping(document, place, value)
+    for key, each in data.items():
+        if isinstance(each, Mapping):
+            data[key] = _schedule(document, (*place, key), each)
+        elif not isinstance(each, int | str):
+            raise document.error((*place, key), f"'{key}' must be a whole number, a name, true or false, not {each!r}")
+    return data
+
+
+def _winners(document: Document, value: Any) -> list[Winner]:
+    if not isinstance(value, list | None):
+        raise document.error(("tuned",), "'tuned' must be a list, as the tuner writes it")
+    winners = []
+    for at, entry in enumerate(value or ()):
+        place: Place = ("tuned", at)
+        data = _mapping(document, place, entry)
+        _known_keys(document, place, data, FIELD_TYPES)
+        for key, kind in FIELD_TYPES.items():
+            if not isinstance(data.get(key), kind):
+                raise document.error((*place, key), f"this winner lacks a valid '{key}'; remove it, or tune again")
+        data["schedule"] = {
+            name: _schedule(document, (*place, "schedule", name), each) for name, each in data["schedule"].items()
+        }
+        winners.append(Winner.from_data(data))
+    return winners

@@ -1,0 +1,86 @@
+"""What tuning found, and finding it again."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tcjit.codegen.plan import Choice
+from tcjit.codegen.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a winner is the winner of."""
+
+    program: str  # a fingerprint
+    inputs: tuple[str, ...]  # such as float32[128,64]
+    precision: tuple[str, ...]  # the switches that are on
+    target: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Winner:
+    problem: Problem
+    name: str
+    names: tuple[str, ...]  # the program's own, in order of appearance
+    schedules: Mapping[str, Schedule]
+    default_us: float
+    best_us: float
+
+    def choice_for(self, names: Iterable[str]) -> Choice:
+        """The schedules, for the same program written with other names."""
+        renamed = dict(zip(self.names, names, strict=False))
+
+        def rename(text: str) -> str:
+            return re.sub(r"(?<![\w.])[A-Za-z_]\w*", lambda match: renamed.get(match[0], match[0]), text)
+
+        def rename_knobs(schedule: Schedule, is_fused: bool) -> Schedule:
+            # A path is the stage's name if there are several, then the kind of knob, then an axis or an operand.
+            return Schedule(
+                {
+                    tuple(
+                        key if at == int(is_fused and len(path) > 1) else rename(key) for at, key in enumerate(path)
+                    ): (rename(value) if isinstance(value, str) else value)
+                    for path, value in schedule.items()
+                }
+            )
+
+        return {rename(name): rename_knobs(schedule, "+" in name) for name, schedule in self.schedules.items()}
+
+    def to_data(self) -> dict[str, Any]:
+        problem = self.problem
+        return {
+            "name": self.name,
+            "program": problem.program,
+            "names": list(self.names),
+            "inputs": list(problem.inputs),
+            "precision": list(problem.precision),
+            "target": problem.target,
+            "device": problem.device,
+            "default_us": self.default_us,
+            "best_us": self.best_us,
+            "schedule": {name: schedule.to_nested() for name, schedule in self.schedules.items()},
+        }
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any]) -> "Winner":
+        inputs, precision, names = (tuple(map(str, data[key])) for key in ("inputs", "precision", "names"))
+        problem = Problem(str(data["program"]), inputs, precision, data["target"], data["device"])
+        schedules = {name: Schedule.from_nested(nested) for name, nested in data["schedule"].items()}
+        return Winner(problem, data["name"], names, schedules, data["default_us"], data["best_us"])
+
+
+FIELD_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("name", "target", "device"), str),
+    "program": str | int,
+    **dict.fromkeys(("names", "inputs", "precision"), list),
+    **dict.fromkeys(("default_us", "best_us"), int | float),
+    "schedule": dict,
+}
+
+
+def merged(*groups: Iterable[Winner]) -> list[Winner]:
+    """One winner for each problem. Later ones replace earlier ones."""
+    return list({winner.problem: winner for group in groups for winner in group}.values())

@@ -1,0 +1,1 @@
+"""Compiling, caching, placing arrays and launching."""

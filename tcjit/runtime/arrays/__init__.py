@@ -1,0 +1,1 @@
+"""Arrays of any library, on any device, as plain descriptions of memory."""

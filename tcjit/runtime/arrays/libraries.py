@@ -1,0 +1,165 @@
+"""Recognising arrays, and making new ones of the same kind. A library is used only if it is already imported."""
+
+import sys
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tcjit.errors import ArgumentError
+from tcjit.lang.binding import Shape
+from tcjit.lang.dtypes import DType
+from tcjit.runtime.arrays import dlpack
+from tcjit.runtime.arrays.device_array import DeviceArray
+from tcjit.runtime.arrays.memory import PLAIN, host_out_of_memory, numpy_view
+from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
+from tcjit.runtime.driver import LEGACY_STREAM, driver
+from tcjit.runtime.gpu import gpu
+
+
+def view_of(array: Any) -> View:
+    """Raises an ArgumentError whose message continues "cannot use this argument: "."""
+    if isinstance(array, DeviceArray):
+        return array._view
+    if _is(array, "torch", "Tensor"):
+        return TORCH.view(array)
+    if _is(array, "cupy", "ndarray"):
+        return CUPY.view(array)
+    if _is(array, "jax", "Array"):
+        return _Jax.view(array)
+    if hasattr(array, "__cuda_array_interface__"):
+        from_numba = hasattr(array, "__cuda_ndarray__")
+        return _interface_view(array, _Numba(array.stream) if from_numba else _Foreign(_namespace(array)))
+    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+        return dlpack.view_of(array, _Foreign(_namespace(array)))
+    if not hasattr(array, "__array__"):
+        raise ArgumentError(f"it is a {type(array).__name__}; pass an array, or a number for a scalar")
+    host = np.asarray(array)
+    if host.dtype.isnative:
+        return replace(numpy_view(host), writable=isinstance(array, np.ndarray) and host.flags.writeable)
+    return replace(numpy_view(host.astype(host.dtype.newbyteorder("="))), writable=False)
+
+
+def _is(array: Any, module: str, kind: str) -> bool:
+    return isinstance(array, getattr(sys.modules.get(module), kind, ()))
+
+
+def _namespace(array: Any) -> Any:
+    return array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+
+
+def _interface_view(array: Any, library: Library) -> View:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise ArgumentError("it has a mask, which tcjit cannot honour")
+    (pointer, read_only), shape = interface["data"], tuple(map(int, interface["shape"]))
+    dtype = dtype_named(np.dtype(interface["typestr"]).name)
+    strides = tuple(map(int, interface.get("strides") or byte_strides(shape, dtype)))
+    stream = LEGACY_STREAM if interface.get("stream") in (None, 1) else int(interface["stream"])
+    ordinal, is_known = driver().locate(pointer) if all(shape) else (0, True)
+    if not is_known:
+        raise ArgumentError("the CUDA driver does not know its memory; it may have been freed")
+    if ordinal is None and interface.get("stream"):  # pinned host memory that a kernel may still be writing
+        driver().call("cuStreamSynchronize", stream)
+    return View(pointer or 0, shape, strides, dtype, ordinal, stream, library, array, not read_only)
+
+
+class _Torch:
+    frees_in_stream_order = True
+
+    def view(self, tensor: Any) -> View:
+        torch = sys.modules["torch"]
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.device.type not in ("cpu", "cuda"):
+            raise ArgumentError(f"it is a {tensor.layout} tensor on {tensor.device}; pass a dense one on cpu or cuda")
+        dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
+        plain = tensor.resolve_neg()
+        strides = tuple(stride * dtype.itemsize for stride in plain.stride())
+        ordinal = plain.device.index if plain.is_cuda else None
+        stream = LEGACY_STREAM if ordinal is None else torch.cuda.current_stream(ordinal).cuda_stream
+        return View(plain.data_ptr(), tuple(plain.shape), strides, dtype, ordinal, stream, self, plain, plain is tensor)
+
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+        torch, nbytes = sys.modules["torch"], prod(shape) * dtype.itemsize
+        if ordinal is not None:
+            with gpu(ordinal).allocating(nbytes):
+                return self.view(torch.empty(shape, dtype=getattr(torch, dtype.label), device=f"cuda:{ordinal}"))
+        try:
+            return self.view(torch.empty(shape, dtype=getattr(torch, dtype.label), device="cpu"))
+        except RuntimeError:
+            raise host_out_of_memory(nbytes) from None
+
+    def finish(self, view: View) -> Any:
+        return view.owner
+
+
+class _CuPy:
+    frees_in_stream_order = True
+
+    def view(self, array: Any) -> View:
+        ordinal = driver().locate(array.data.ptr)[0] if array.size else array.device.id
+        with array.device:
+            stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+        dtype = dtype_named(array.dtype.name)
+        return View(array.data.ptr, array.shape, array.strides, dtype, ordinal, stream, self, array)
+
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+        if ordinal is None:
+            return PLAIN.empty(shape, dtype, ordinal, stream)
+        cupy = sys.modules["cupy"]
+        with cupy.cuda.Device(ordinal), gpu(ordinal).allocating(prod(shape) * dtype.itemsize):
+            return self.view(cupy.empty(shape, dtype.numpy))
+
+    def finish(self, view: View) -> Any:
+        return view.owner
+
+
+@dataclass(frozen=True)
+class _Numba:
+    stream: Any
+    frees_in_stream_order = True  # it frees with cuMemFree, which waits
+
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+        if ordinal is None:
+            return PLAIN.empty(shape, dtype, ordinal, stream)
+        with gpu(ordinal).current(), gpu(ordinal).allocating(prod(shape) * dtype.itemsize):
+            array = sys.modules["numba.cuda"].device_array(shape, dtype.numpy, stream=self.stream)
+        pointer = array.__cuda_array_interface__["data"][0] or 0
+        return View(pointer, shape, byte_strides(shape, dtype), dtype, ordinal, stream, self, array)
+
+    def finish(self, view: View) -> Any:
+        return view.owner
+
+
+@dataclass(frozen=True)
+class _Foreign:
+    """A library with no allocator to call. Results are made here, and it takes them over if it can."""
+
+    namespace: Any
+    frees_in_stream_order = False
+
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+        return replace(PLAIN.empty(shape, dtype, ordinal, stream), library=self)
+
+    def finish(self, view: View) -> Any:
+        own = PLAIN.finish(replace(view, library=PLAIN))
+        return self.namespace.from_dlpack(own) if hasattr(self.namespace, "from_dlpack") else own
+
+
+class _Jax(_Foreign):
+    @staticmethod
+    def view(array: Any) -> View:
+        jax = sys.modules["jax"]
+        if isinstance(array, jax.core.Tracer) or len(array.devices()) > 1:
+            raise ArgumentError("it is traced or sharded; call the kernel outside jax.jit, on an array on one device")
+        library = _Jax(jax.numpy)
+        [device] = array.devices()
+        view = numpy_view(np.asarray(array), library) if device.platform == "cpu" else dlpack.view_of(array, library)
+        return replace(view, writable=False)
+
+    def finish(self, view: View) -> Any:
+        jax = sys.modules["jax"]
+        return jax.device_put(view.owner, jax.devices("cpu")[0]) if view.gpu is None else super().finish(view)
+
+
+TORCH, CUPY = _Torch(), _CuPy()

@@ -1,0 +1,67 @@
+"""Arrays that tcjit allocates itself: NumPy's on the host, and plain memory on a GPU."""
+
+import weakref
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tcjit.errors import OutOfMemory
+from tcjit.lang.binding import Shape
+from tcjit.lang.dtypes import Array, DType
+from tcjit.messages import format_bytes
+from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
+from tcjit.runtime.driver import LEGACY_STREAM
+from tcjit.runtime.gpu import Gpu, gpu
+
+
+class Allocation:
+    """GPU memory that is freed in the order of its stream."""
+
+    def __init__(self, device: Gpu, nbytes: int, stream: int) -> None:
+        self.pointer = device.allocate(nbytes, stream) if nbytes else 0
+        self._exports: list[bool] = []
+        if nbytes:
+            weakref.finalize(self, _free, device, self.pointer, stream, self._exports).atexit = False
+
+    def mark_exported(self) -> None:
+        self._exports[:] = [True]
+
+
+def _free(device: Gpu, pointer: int, stream: int, exports: list[bool]) -> None:
+    device.free(pointer, stream, wait=bool(exports))
+
+
+def host_empty(shape: Shape, dtype: DType) -> Array:
+    try:
+        return np.empty(shape, dtype.numpy)
+    except (MemoryError, ValueError):
+        raise host_out_of_memory(prod(shape) * dtype.itemsize) from None
+
+
+def host_out_of_memory(nbytes: int) -> OutOfMemory:
+    return OutOfMemory(f"out of memory on the host: {format_bytes(nbytes)} more was needed")
+
+
+def numpy_view(array: Array, library: Library | None = None) -> View:
+    pointer, read_only = array.__array_interface__["data"]
+    dtype = dtype_named(array.dtype.name)
+    return View(pointer, array.shape, array.strides, dtype, None, LEGACY_STREAM, library or PLAIN, array, not read_only)
+
+
+class PlainMemory:
+    frees_in_stream_order = True
+
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+        if ordinal is None:
+            return numpy_view(host_empty(shape, dtype), self)
+        memory = Allocation(gpu(ordinal), prod(shape) * dtype.itemsize, stream)
+        return View(memory.pointer, shape, byte_strides(shape, dtype), dtype, ordinal, stream, self, memory)
+
+    def finish(self, view: View) -> Any:
+        from tcjit.runtime.arrays.device_array import DeviceArray  # which prints by running copies
+
+        return view.owner if view.gpu is None else DeviceArray(view)
+
+
+PLAIN = PlainMemory()

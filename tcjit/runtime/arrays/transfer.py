@@ -1,0 +1,124 @@
+"""Copying between any two views, wherever they are and however they are laid out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from math import gcd
+
+import numpy as np
+
+from tcjit.codegen.plan import Layout, Plan, Variant
+from tcjit.codegen.schedule import Schedule
+from tcjit.lang.binding import Shape, bind
+from tcjit.lang.check import InputType, check
+from tcjit.lang.dtypes import BY_NAME, Array, DType
+from tcjit.lang.parser import parse_short_form
+from tcjit.lang.source import Source
+from tcjit.runtime.arrays.memory import PLAIN, host_empty, numpy_view
+from tcjit.runtime.arrays.view import View
+from tcjit.runtime.compiler import compile_plan
+from tcjit.runtime.gpu import Gpu, gpu
+from tcjit.runtime.launch_gpu import GpuExecutable
+
+
+@contextmanager
+def borrowed(views: Sequence[View], ordinal: int | None, stream: int) -> Iterator[None]:
+    """Makes it safe to queue work on `stream` that uses those of the arrays that are on its GPU.
+
+    The work comes after what their own streams hold and before what those get next, and an array whose library
+    could free it meanwhile is kept alive.
+    """
+    if ordinal is None:
+        yield
+        return
+    device, resident = gpu(ordinal), [view for view in views if view.gpu == ordinal]
+    others = {view.stream for view in resident} - {stream}
+    for other in others:
+        device.order(other, stream)
+    try:
+        yield
+    finally:
+        for other in others:
+            device.order(stream, other)
+        if owners := [view.owner for view in resident if not view.library.frees_in_stream_order]:
+            device.hold(owners, stream)
+
+
+def copy(target: View, source: View) -> None:
+    """Ordered on the stream of the side that is on a GPU: the target's, if both are on the same one.
+
+    Host memory is finished with when this returns. Between two GPUs, the data goes by way of the host.
+    """
+    if not target.size:
+        return
+    if target.gpu is None:
+        if source.gpu is None or not target.is_contiguous:
+            np.copyto(target.as_numpy(), to_host(source))
+        else:
+            _download(gpu(source.gpu), target, source)
+    elif source.gpu == target.gpu:
+        _copy_on_gpu(gpu(target.gpu), target, source)
+    elif target.is_contiguous:
+        _upload(gpu(target.gpu), target, np.ascontiguousarray(to_host(source)))
+    else:
+        staged = _scratch_like(target)
+        copy(staged, source)
+        copy(target, staged)
+
+
+def to_host(view: View) -> Array:
+    if view.gpu is None:
+        return view.as_numpy()
+    result = host_empty(view.shape, view.dtype)
+    copy(numpy_view(result), view)
+    return result
+
+
+def _scratch_like(view: View) -> View:
+    library = view.library if view.library.frees_in_stream_order else PLAIN
+    return library.empty(view.shape, view.dtype, view.gpu, view.stream)
+
+
+def _upload(device: Gpu, target: View, source: Array) -> None:
+    with device.current():
+        device.driver.call("cuMemcpyHtoDAsync_v2", target.pointer, source.ctypes.data, target.nbytes, target.stream)
+        # The driver has staged ordinary memory by now, but reads pinned memory only when the stream gets there.
+        if device.driver.locate(source.ctypes.data)[1] and not device.driver.is_capturing(target.stream):
+            device.driver.call("cuStreamSynchronize", target.stream)
+
+
+def _download(device: Gpu, target: View, source: View) -> None:
+    if not source.is_contiguous:
+        compact = _scratch_like(source)
+        copy(compact, source)
+        source = compact
+    with device.current():
+        device.driver.call("cuMemcpyDtoHAsync_v2", target.pointer, source.pointer, target.nbytes, source.stream)
+        device.driver.call("cuStreamSynchronize", source.stream)
+
+
+def _copy_on_gpu(device: Gpu, target: View, source: View) -> None:
+    if target.is_contiguous and source.is_contiguous:
+        with device.current():
+            device.driver.call("cuMemcpyDtoDAsync_v2", target.pointer, source.pointer, target.nbytes, target.stream)
+        return
+    word = gcd(target.dtype.itemsize, target.pointer, source.pointer, *target.strides, *source.strides)
+    into, out_of = _as_words(target, word), _as_words(source, word)
+    copier = _copier(device, into.shape, into.dtype, into.layout(for_gpu=True), out_of.layout(for_gpu=True))
+    copier.run([source.pointer, target.pointer], 0, target.stream)
+
+
+def _as_words(view: View, word: int) -> View:
+    """Each element as a row of unsigned integers, narrow enough to be aligned."""
+    shape = (*view.shape, view.dtype.itemsize // word)
+    return replace(view, shape=shape, strides=(*view.strides, word), dtype=BY_NAME[f"uint{8 * word}"])
+
+
+@lru_cache(maxsize=256)
+def _copier(device: Gpu, shape: Shape, dtype: DType, target: Layout | None, source: Layout | None) -> GpuExecutable:
+    indices = ", ".join(f"i{dim}" for dim in range(len(shape)))
+    function = parse_short_form(Source(f"target({indices}) = source({indices})"), "copy", ["source"], None)
+    layouts = {name: layout for name, layout in (("target", target), ("source", source)) if layout}
+    plan = Plan(bind(check(function, [InputType(dtype, len(shape))]), [shape]), Variant(layouts), device.model)
+    return GpuExecutable(compile_plan(plan, plan.choose(Schedule()), False, device), device)

@@ -1,0 +1,111 @@
+"""Running a recipe on the CPU: object code is loaded with llvmlite, and threads take ranges of blocks."""
+
+import ctypes
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.loops import FIRST_FAULT, STATUS
+from tcjit.errors import IndexOutOfRange, OptionsError
+from tcjit.runtime import toolchain
+from tcjit.runtime.capsules import capsule_name, capsule_pointer
+from tcjit.runtime.compiler import Launch, Recipe
+
+_OPERATIONS_WORTH_A_THREAD = 400_000
+_SPECIAL_SIGNATURE = b"double (double, int __pyx_skip_dispatch)"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def cpu_model() -> DeviceModel:
+    threads = os.environ.get("TCJIT_THREADS") or str(usable_cores())
+    if not threads.isdecimal() or int(threads) < 1:
+        raise OptionsError(f"TCJIT_THREADS must be a whole number from 1, not {threads!r}")
+    return DeviceModel("cpu", f"CPU ({toolchain.host_cpu()[0]})", int(threads))
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cpu_model().processors, thread_name_prefix="tcjit")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+class CpuExecutable:
+    def __init__(self, recipe: Recipe) -> None:
+        self.workspace_bytes, self._faults = recipe.workspace_bytes, recipe.faults
+        self._offsets = list(recipe.temporaries.values())
+        names = [*recipe.arguments, *recipe.temporaries, STATUS.name, FIRST_FAULT.name]
+        types: dict[str, Any] = {FIRST_FAULT.name: ctypes.c_int32}
+        types |= {name: np.ctypeslib.as_ctypes_type(dtype.numpy) for name, dtype in recipe.arguments.items() if dtype}
+        self._engines: list[Any] = []
+        self._launches = [
+            (
+                self._load(launch, [types.get(name, ctypes.c_void_p) for name in launch.parameters]),
+                [names.index(name) for name in launch.parameters],
+                launch.blocks,
+                min(cpu_model().processors, launch.blocks, launch.operations // _OPERATIONS_WORTH_A_THREAD),
+            )
+            for launch in recipe.launches
+        ]
+
+    def _load(self, launch: Launch, types: Sequence[Any]) -> Callable[..., None]:
+        import llvmlite.binding as llvm
+
+        with toolchain.compiling:
+            for name in set(re.findall(rb"scipy\.(\w+)\0", launch.binary.code)):
+                llvm.add_symbol(f"scipy.{name.decode()}", _special_function(name.decode()))
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), toolchain.host_machine())
+            engine.add_object_file(llvm.ObjectFileRef.from_data(launch.binary.code))
+            engine.finalize_object()
+            self._engines.append(engine)
+            address = engine.get_function_address(launch.binary.entry)
+        return ctypes.CFUNCTYPE(None, *types, ctypes.c_int64, ctypes.c_int64)(address)
+
+    def run(self, arguments: Sequence[int | float], workspace: int, only: slice | None = None) -> None:
+        if self._offsets:
+            arguments = [*arguments, *[workspace + offset for offset in self._offsets]]
+        if self._faults:
+            status = ctypes.c_int32()
+            arguments = [*arguments, ctypes.addressof(status), 0]
+        for function, slots, blocks, threads in self._launches[only] if only else self._launches:
+            own = [arguments[slot] for slot in slots]
+            if threads > 1:
+                _in_parallel(function, own, blocks, threads)
+            else:
+                function(*own, 0, blocks)
+        if self._faults and status.value:
+            raise IndexOutOfRange(self._faults[status.value - 1])
+
+
+def _in_parallel(function: Callable[..., None], arguments: Sequence[int | float], blocks: int, threads: int) -> None:
+    mine, *others = pairwise(blocks * part // threads for part in range(threads + 1))
+    running = []
+    try:
+        for share in others:
+            running.append(_pool().submit(function, *arguments, *share))
+        function(*arguments, *mine)
+        wait(running)
+    except BaseException:
+        wait(running)  # after Ctrl-C too, the arrays must outlive the threads that write them
+        raise
+
+
+def _special_function(name: str) -> int:
+    from scipy.special import cython_special
+
+    for exported, capsule in cython_special.__pyx_capi__.items():
+        if re.fullmatch(rf"(__pyx_fuse_\d+)?{name}", exported) and capsule_name(capsule) == _SPECIAL_SIGNATURE:
+            return capsule_pointer(capsule)
+    raise LookupError(f"this SciPy does not export {name}")

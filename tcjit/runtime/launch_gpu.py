@@ -1,0 +1,79 @@
+"""Running a recipe on a GPU."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import byref, c_void_p
+
+from tcjit.codegen.loops import FIRST_FAULT, STATUS
+from tcjit.runtime.compiler import Launch, Recipe
+from tcjit.runtime.driver import LaunchConfig
+from tcjit.runtime.faults import faults
+from tcjit.runtime.gpu import Gpu
+
+_SLOT_BYTES = 8
+_MOST_DYNAMIC_SHARED_BYTES = 8  # the function attribute
+_SHARED_BYTES_WITHOUT_ASKING = 48 * 1024
+
+
+class GpuExecutable:
+    """Every parameter has a slot in one block of memory, which a call fills once for all its launches.
+
+    Modules stay loaded unless `unload` is called, because a captured graph may outlive this object.
+    """
+
+    def __init__(self, recipe: Recipe, gpu: Gpu) -> None:
+        self.gpu, self.workspace_bytes = gpu, recipe.workspace_bytes
+        self._offsets = list(recipe.temporaries.values())
+        names = [*recipe.arguments, *recipe.temporaries, STATUS.name, FIRST_FAULT.name]
+        self._slots = (ctypes.c_uint64 * len(names))()
+        formats = [
+            f"{dtype.numpy.char}{_SLOT_BYTES - dtype.itemsize}x" if dtype else "Q"
+            for dtype in recipe.arguments.values()
+        ]
+        self._pack = struct.Struct("@" + "".join(formats) + "Q" * len(self._offsets)).pack_into
+        if recipe.faults:
+            self._slots[-2:] = faults.register(gpu, recipe.faults)
+        addresses = {name: ctypes.addressof(self._slots) + _SLOT_BYTES * at for at, name in enumerate(names)}
+        self._modules: list[int] = []
+        with gpu.current():
+            self._launches = [self._load(launch, addresses) for launch in recipe.launches]
+        self._lock = threading.Lock()
+        self._context, self._current = gpu.context, c_void_p()
+        self._current_reference = byref(self._current)
+        self._get_current, self._launch = gpu.driver.library.cuCtxGetCurrent, gpu.driver.library.cuLaunchKernelEx
+
+    def _load(self, launch: Launch, addresses: dict[str, int]) -> tuple[LaunchConfig, tuple[object, ...]]:
+        driver = self.gpu.driver
+        self._modules.append(driver.handle("cuModuleLoadData", launch.binary.code))
+        function = driver.handle("cuModuleGetFunction", self._modules[-1], launch.binary.entry.encode())
+        if launch.shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
+            driver.call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
+        config = LaunchConfig((launch.blocks, 1, 1), (launch.threads, 1, 1), launch.shared_bytes)
+        parameters = (c_void_p * len(launch.parameters))(*(addresses[name] for name in launch.parameters))
+        return config, (byref(config), c_void_p(function), parameters, None)
+
+    def run(self, arguments: Sequence[int | float], workspace: int, stream: int, only: slice | None = None) -> None:
+        if self._offsets:
+            arguments = [*arguments, *[workspace + offset for offset in self._offsets]]
+        with self._lock:
+            self._pack(self._slots, 0, *arguments)
+            self._get_current(self._current_reference)
+            if self._current.value == self._context:
+                self._launch_all(stream, only)
+            else:
+                with self.gpu.current():
+                    self._launch_all(stream, only)
+
+    def _launch_all(self, stream: int, only: slice | None) -> None:
+        for config, arguments in self._launches[only] if only else self._launches:
+            config.stream = stream
+            if status := self._launch(*arguments):
+                self.gpu.driver.check(status, f"a launch on {self.gpu}")
+
+    def unload(self) -> None:
+        self._launches.clear()
+        with self.gpu.current():
+            while self._modules:
+                self.gpu.driver.call("cuModuleUnload", self._modules.pop())

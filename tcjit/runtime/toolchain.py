@@ -1,0 +1,192 @@
+"""Generated source to machine code. No GPU is needed, and nothing heavy is imported until something compiles."""
+
+import contextlib
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tcjit.codegen.device import DeviceModel
+from tcjit.errors import DeviceError
+
+# LLVM is not thread-safe, and a child forked in the middle of a compilation would inherit its locks.
+compiling = threading.RLock()
+os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that decides a kernel's machine code, beside the installed tool chain."""
+
+    source: str
+    compute_capability: tuple[int, int] | None  # None for this machine's CPU
+    fast_math: bool = False
+
+    @staticmethod
+    def of(source: str, device: DeviceModel, fast_math: bool) -> "Job":
+        return Job(source, device.compute_capability if device.is_gpu else None, fast_math)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A cubin, or an object file for the CPU."""
+
+    code: bytes
+    entry: str
+
+
+def build(job: Job) -> Binary:
+    if job.compute_capability is None:
+        return _to_object(job)
+    ptx = to_ptx(job)
+    entry = re.search(r"\.entry (\w+)", ptx)
+    assert entry
+    return Binary(_to_cubin(ptx, job.compute_capability), entry[1])
+
+
+def _execute(job: Job) -> tuple[dict[str, Any], Any]:
+    from numba import types
+
+    module: dict[str, Any] = {"__name__": "tcjit_generated"}
+    exec(compile(job.source, "<tcjit kernel>", "exec", dont_inherit=True), module)
+    return module, types.void(*module["KERNEL"].__annotations__.values())
+
+
+def to_ptx(job: Job) -> str:
+    with compiling, _row_stack_restored(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cuda = _numba_cuda()
+        module, signature = _execute(job)
+        ptx, _ = cuda.compile(
+            module["KERNEL"],
+            signature,
+            device=False,
+            abi="numba",
+            cc=job.compute_capability,
+            fastmath=job.fast_math,
+            launch_bounds=module["LAUNCH_BOUNDS"],
+        )
+    return str(ptx)
+
+
+def _to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:
+    """The driver is never given PTX, which it refuses from a tool chain newer than itself."""
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*compute_capability)])
+    try:
+        text = ptx.encode() + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    except nvjitlink.nvJitLinkError as failure:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise RuntimeError(f"nvJitLink failed: {log.decode(errors='replace').strip(chr(0))}") from failure
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)
+
+
+@contextlib.contextmanager
+def _row_stack_restored() -> Iterator[None]:
+    """numba-cuda 0.30 registers `np.row_stack`, which NumPy 2.5 removed."""
+    if "row_stack" in vars(np):
+        yield
+        return
+
+    def row_stack(tup: Any) -> Any:
+        return np.vstack(tup)
+
+    vars(np)["row_stack"] = row_stack
+    try:
+        yield
+    finally:
+        del vars(np)["row_stack"]
+
+
+INSTALL = "in tcjit's folder, run pip install '.[cu{major}]'"
+_MISSING_CUDA = "the CUDA tool chain is not installed: " + INSTALL
+
+
+def _numba_cuda(driver_major: int = 13) -> Any:
+    with compiling, _row_stack_restored():
+        try:
+            import numba_cuda  # noqa: F401  (Numba itself still ships an older numba.cuda)
+            from numba import cuda
+        except ImportError:
+            raise DeviceError(_MISSING_CUDA.format(major=driver_major)) from None
+    return cuda
+
+
+@cache
+def cuda_version(driver_major: int = 13) -> tuple[int, int]:
+    """The CUDA release of the libraries that compile. Raises if any is missing."""
+    _numba_cuda(driver_major)
+    try:
+        from cuda.bindings import nvjitlink
+        from numba.cuda.cudadrv import nvvm
+
+        nvvm.NVVM()
+        major, minor = nvjitlink.version()
+    except Exception:  # each library has its own way to say that it is missing
+        raise DeviceError(_MISSING_CUDA.format(major=driver_major)) from None
+    return major, minor
+
+
+def host_machine() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_default_triple().create_target_machine(*host_cpu(), opt=3, jit=True)
+
+
+@cache
+def host_cpu() -> tuple[str, str]:
+    """The processor's name, and the features that kernels use.
+
+    AVX-512 is left out: LLVM 22 miscompiles selects on the lanes of a short vector mask with it.
+    """
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:
+        return "generic", ""
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10", "amx"))})
+    return llvm.get_host_cpu_name(), features.flatten()
+
+
+def _to_object(job: Job) -> Binary:
+    """Numba leaves straight-line code scalar, so its output is optimised once more with that vectoriser on."""
+    import llvmlite.binding as llvm
+    import numba
+
+    with compiling:
+        module, signature = _execute(job)
+        flags = {"contract", "arcp", "afn", "reassoc"} if job.fast_math else {"contract"}
+        compiled = numba.cfunc(signature, error_model="numpy", fastmath=flags)(module["KERNEL"])
+        ir = llvm.parse_assembly(compiled.inspect_llvm(), llvm.create_context())
+        for function in ir.functions:
+            if not function.is_declaration and function.name != compiled.native_name:
+                function.linkage = "internal"
+        machine = host_machine()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+        tuning.slp_vectorization = True
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(ir, passes)
+        return Binary(machine.emit_object(ir), compiled.native_name)
+
+
+def warm_up(compute_capability: tuple[int, int] | None) -> None:
+    """Numba loads most of itself during its first compilation, so a worker gets that over with early."""
+    source = "from tcjit.codegen.primitives.common import int64\ndef KERNEL(x: int64): pass\nLAUNCH_BOUNDS = 1"
+    build(Job(source, compute_capability))

@@ -1,0 +1,59 @@
+"""Which schedules a call gets, given its options and all that tuning has found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tcjit.codegen.plan import Choice, Plan
+from tcjit.codegen.schedule import Schedule
+from tcjit.lang.syntax import Function
+from tcjit.options import store
+from tcjit.options.options import Options
+from tcjit.options.winners import Problem, Winner
+from tcjit.runtime.compiler import remembered_choice
+
+
+@dataclass(frozen=True)
+class Selection:
+    function: Function
+    options: Options  # the kernel's, updated with its own tuning and then with the call's
+
+    @property
+    def pins(self) -> Schedule:
+        return Schedule.from_nested(self.options.schedule)
+
+    @property
+    def fast_math(self) -> bool:
+        return self.options.precision.get("fast_math", False)
+
+    def problem(self, plan: Plan) -> Problem:
+        inputs = tuple(map(plan.bound.describe, plan.bound.program.inputs))
+        precision = tuple(sorted(switch for switch, is_on in self.options.precision.items() if is_on))
+        return Problem(self.function.identity[0], inputs, precision, plan.device.target, plan.device.name)
+
+    def winners(self, plan: Plan) -> Sequence[Winner]:
+        """Those for these inputs on any device, the most authoritative first."""
+        if self.options.preset == "default":
+            return []
+        wanted = self.problem(plan)
+        known = [*reversed(self.options.tuned), *store.winners_in(store.path_of(wanted.program))]
+        same = (wanted.program, wanted.inputs, wanted.precision)
+        return [each for each in known if (each.problem.program, each.problem.inputs, each.problem.precision) == same]
+
+    def winner(self, plan: Plan) -> Winner | None:
+        """This device's own, or else one from a file that the user gave, for another device of its kind."""
+        usable = [
+            each
+            for each in self.winners(plan)
+            if each.problem.target == plan.device.target
+            and (each.problem.device == plan.device.name or each in self.options.tuned)
+        ]
+        return min(usable, key=lambda each: each.problem.device != plan.device.name, default=None)
+
+    def tuned_choice(self, plan: Plan) -> Choice:
+        winner = self.winner(plan)
+        return winner.choice_for(self.function.identity[1]) if winner else {}
+
+    def choice(self, plan: Plan) -> Choice:
+        if tuned := self.tuned_choice(plan):
+            return plan.choose(self.pins, tuned)
+        return remembered_choice(plan, self.pins, lambda: plan.choose(self.pins))

@@ -1,0 +1,1 @@
+"""Searching for fast schedules by measuring them, in worker processes."""

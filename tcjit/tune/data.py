@@ -1,0 +1,61 @@
+"""Random inputs on which a program stays in range."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+
+import numpy as np
+
+from tcjit.lang import numerics
+from tcjit.lang.binding import LONGEST, Bound
+from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.program import indices_in, reads_in
+from tcjit.runtime.arrays.memory import host_empty
+
+_LARGEST_INTEGER = 8  # small enough for long sums and products to stay informative
+
+
+def random_inputs(bound: Bound, given: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+    """Every input: the given ones as they are, and random values for the rest."""
+    return {name: given[name] if name in given else _random(bound, name, rng) for name in bound.program.inputs}
+
+
+def _random(bound: Bound, name: str, rng: np.random.Generator) -> Array:
+    shape, dtype = bound.shape(name), bound.dtype(name)
+    values = host_empty(shape, dtype if dtype is DType.FLOAT64 else DType.FLOAT32)
+    if name in bound.program.index_tensors:
+        allowed = _index_values(bound, name)
+        return numerics.cast(np.asarray(rng.integers(allowed.start, allowed.stop, shape)), dtype)
+    rng.random(dtype=values.dtype, out=values)
+    if dtype is DType.BOOL:
+        return np.asarray(values < 0.5)
+    largest = 1 if dtype.is_float else _LARGEST_INTEGER
+    if not dtype.is_unsigned:
+        values *= 2
+        values -= 1
+    if largest != 1:
+        values *= largest
+    return values.astype(dtype.numpy, copy=False)
+
+
+def _index_values(bound: Bound, name: str) -> range:
+    """The values that keep every subscript that reads this tensor in range, taking them to be monotonic in it."""
+    uses, lengths = [], []
+    for statement in bound.program.statements:
+        corners = {index: np.array([r.start, r.stop - 1]) for index, r in bound.ranges(statement).items()}
+        for read in statement.reads:
+            for subscript, valid in zip(read.operands, bound.box(read.tensor), strict=True):
+                direct = {inner.tensor for inner in reads_in([subscript])}
+                lengths += [len(valid)] * bool(direct)
+                if name in direct:
+                    uses.append((subscript, {index: corners[index] for index in indices_in([subscript])}, valid))
+
+    def fits(value: int) -> bool:
+        found = [(bound.subscript_values(subscript, corners, value), valid) for subscript, corners, valid in uses]
+        return all(valid.start <= values.min() and values.max() < valid.stop for values, valid in found)
+
+    dtype = bound.dtype(name)
+    most = min(2 ** (8 if dtype.is_half else 24) if dtype.is_float else dtype.limits[1], LONGEST)
+    start = next((value for value in (0, *(2**power for power in range(31))) if value <= most and fits(value)), 0)
+    # A subscript such as `x(i) % n` fits any value, so the longest dimension sets the scale.
+    candidates = range(start, min(start + 4 * max(lengths, default=1) if uses else min(lengths, default=1), most + 1))
+    return range(start, start + max(bisect_left(candidates, True, key=lambda value: not fits(value)), 1))

@@ -1,0 +1,80 @@
+"""Random programs at odd sizes, in random layouts, under random legal schedules, against the reference."""
+
+import random
+
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+import tcjit as tc
+from tcjit.codegen.schedule import Schedule
+from tcjit.runtime import compiler, toolchain
+from tcjit.runtime.gpu import gpu
+from tcjit.runtime.launch_cpu import cpu_model
+from tests.support.cases import (
+    SMALL_GPU,
+    as_options,
+    assert_matches_reference,
+    interpret,
+    on_gpu,
+    plan_for,
+    random_case,
+    random_choice,
+)
+
+randoms = st.randoms(use_true_random=True)
+
+
+def draw(source, device):
+    case = random_case(source)
+    note(case)
+    kernel = case.kernel
+    plan = plan_for(kernel, case.inputs, device)
+    choice = random_choice(source, plan)
+    note(choice)
+    return case, kernel, plan, choice
+
+
+@settings(max_examples=500)
+@given(randoms)
+def test_gpu_code_under_random_schedules(source):
+    case, kernel, plan, choice = draw(source, SMALL_GPU)
+    assert_matches_reference(kernel, case.inputs, interpret(plan, choice, case.inputs))
+
+
+@settings(max_examples=80)
+@given(randoms, st.booleans())
+def test_gpu_code_under_default_schedules_fused_and_not(source, fuse):
+    case = random_case(source)
+    plan = plan_for(case.kernel, case.inputs, SMALL_GPU)
+    choice = plan.choose(Schedule({("fuse",): fuse}))
+    assert_matches_reference(case.kernel, case.inputs, interpret(plan, choice, case.inputs))
+
+
+@settings(max_examples=50)
+@given(randoms)
+def test_cpu_code_under_random_schedules(source):
+    case, kernel, _, choice = draw(source, cpu_model())
+    assert_matches_reference(kernel, case.inputs, kernel(*case.inputs, options=as_options(choice)))
+
+
+@settings(max_examples=20)
+@given(randoms)
+def test_gpu_code_compiles(source):
+    pytest.importorskip("numba_cuda")
+    _, _, plan, choice = draw(source, SMALL_GPU)
+    for kernel in plan.lower(choice):
+        assert toolchain.build(compiler.job_for(kernel, plan, fast_math=False)).code.startswith(b"\x7fELF")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(160))
+def test_on_a_gpu_under_random_schedules(seed):
+    source = random.Random(seed)
+    case = random_case(source)
+    kernel = case.kernel
+    options = as_options(random_choice(source, plan_for(kernel, case.inputs, gpu(0).model)))
+    inputs = [on_gpu(array) for array in case.inputs]
+    first, again = (kernel._run(inputs, options=options, device=0) for _ in range(2))
+    assert_matches_reference(kernel, case.inputs, first)
+    assert [tc.to_numpy(each).tobytes() for each in first] == [tc.to_numpy(each).tobytes() for each in again]

@@ -1,0 +1,23 @@
+"""The programs in examples/, at sizes that tests can afford."""
+
+from pathlib import Path
+
+import numpy as np
+
+import tcjit as tc
+from tcjit.tune.data import random_inputs
+from tests.support.cases import bind
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted((ROOT / "examples").glob("*.tc"))
+
+
+def small_example(path):
+    """The kernel, and random inputs of odd sizes."""
+    kernel = tc.load(path)
+    program = kernel._comprehension.declared
+    lengths = {
+        name: 2 if name in ("KH", "KW") else (5, 3, 7, 6, 4)[at % 5] for at, name in enumerate(program.size_names)
+    }
+    shapes = [tuple(dim.hi.evaluate(lengths) for dim in program.tensors[name].box) for name in program.inputs]
+    return kernel, list(random_inputs(bind(kernel, shapes), {}, np.random.default_rng(0)).values())
