@@ -37,9 +37,10 @@ _INFIX = {
 }
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min_nan max_nan floor_divide floor_modulo divide32 modulo32 saturate shuffle_xor fast_exp
-    from_float16 to_float16 from_bfloat16 to_bfloat16 inf nan""".split()
+    from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _LONGEST_EXPRESSION = 110
+_MOST_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
 
 _Text = tuple[str, int]  # and how tightly it binds
 
@@ -167,9 +168,18 @@ class _Printer:
         nodes = list(walk(roots))
         uses = Counter(operand for node in nodes for operand in node.operands)
         texts: dict[Expr, _Text] = {}
+        diamonds: dict[Expr, int] = {}
         for node in nodes:
             text = self._text(node, [texts[operand] for operand in node.operands])
             repeated = uses[node] > 1 and isinstance(node, Op) and len(text[0]) > 24
+            diamonds[node] = max((diamonds[operand] for operand in node.operands), default=0) + (uses[node] > 1)
+            if (
+                diamonds[node] > _MOST_DIAMONDS
+                and node.dtype.bits > 16
+                and node.dtype.is_float
+                and not self.device.is_gpu
+            ):
+                text, diamonds[node] = self._call("fence", text[0]), 0
             if node not in roots[:places] and uses[node] and (repeated or len(text[0]) > _LONGEST_EXPRESSION):
                 self.values += 1
                 name = self._name(f"t{self.values}@value")

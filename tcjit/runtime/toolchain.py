@@ -15,6 +15,8 @@ import numpy as np
 from tcjit.codegen.device import DeviceModel
 from tcjit.errors import DeviceError
 
+_CPU_ENTRY = "kernel"
+
 # LLVM is not thread-safe, and a child forked in the middle of a compilation would inherit its locks.
 compiling = threading.RLock()
 os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
@@ -166,24 +168,44 @@ def host_cpu() -> tuple[str, str]:
 
 
 def _to_object(job: Job) -> Binary:
-    """Numba leaves straight-line code scalar, so its output is optimised once more with that vectoriser on."""
+    """Numba only translates. Its own optimiser leaves straight-line code scalar, and would also load the result."""
     import llvmlite.binding as llvm
-    import numba
 
     with compiling:
-        module, signature = _execute(job)
-        flags = {"contract", "arcp", "afn", "reassoc"} if job.fast_math else {"contract"}
-        compiled = numba.cfunc(signature, error_model="numpy", fastmath=flags)(module["KERNEL"])
-        ir = llvm.parse_assembly(compiled.inspect_llvm(), llvm.create_context())
-        for function in ir.functions:
-            if not function.is_declaration and function.name != compiled.native_name:
-                function.linkage = "internal"
-        machine = host_machine()
+        machine, module = host_machine(), llvm.parse_assembly(_to_llvm(job), llvm.create_context())
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
         tuning.slp_vectorization = True
         passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(ir, passes)
-        return Binary(machine.emit_object(ir), compiled.native_name)
+        passes.getModulePassManager().run(module, passes)
+        return Binary(machine.emit_object(module), _CPU_ENTRY)
+
+
+def _to_llvm(job: Job) -> str:
+    from llvmlite import ir
+    from numba.core import compiler, cpu, registry, target_extension
+
+    module, signature = _execute(job)
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+    flags.fastmath = cpu.FastMathOptions({"contract", "arcp", "afn", "reassoc"} if job.fast_math else {"contract"})
+    typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
+    library, translated = target.codegen().create_library("kernel"), list[Any]()
+    library.add_ir_module = translated.append
+    with target_extension.target_override("cpu"):
+        result = compiler.compile_extra(
+            typing, target, module["KERNEL"], signature.args, signature.return_type, flags, {}, library
+        )
+
+    # Numba's calling convention has two more parameters in front, for the result and for exceptions.
+    [unit] = translated
+    inner = unit.globals[result.fndesc.llvm_func_name]
+    inner.linkage = "internal"
+    outer = ir.Function(unit, ir.FunctionType(ir.VoidType(), [each.type for each in inner.args[2:]]), _CPU_ENTRY)
+    builder = ir.IRBuilder(outer.append_basic_block())
+    builder.call(inner, [*(builder.alloca(each.type.pointee) for each in inner.args[:2]), *outer.args])
+    builder.ret_void()
+    return str(unit)
 
 
 def warm_up(compute_capability: tuple[int, int] | None) -> None:

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import tcjit as tc
 from tests.support.cases import bind, define_quietly
 
+pytestmark = pytest.mark.filterwarnings("ignore::tcjit.ProgramWarning")
+
 HEADER = "def f(float(L) sig, float(T) taps, int32(T) pick) -> (y)"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from tcjit.codegen.primitives.common import F32, F64, I16, I32, Emit, call_external, lookup, primitive
+from tcjit.codegen.primitives.common import F32, F64, I16, I32, Emit, call_external, lookup, primitive, same_type
 
 _LLVM = {name: name for name in "ceil copysign fabs floor fma round sqrt trunc".split()} | {
     "fmax": "maxnum",
@@ -105,6 +105,12 @@ def _to_float16(builder: ir.IRBuilder, _: Any, x: ir.Value) -> ir.Value:
     return builder.trunc(builder.or_(result, builder.and_(builder.lshr(bits, I32(16)), I32(0x8000))), I16)
 
 
+fence = primitive(
+    "fence",
+    1,
+    same_type,
+    lambda builder, _, x: call_external(builder, f"llvm.arithmetic.fence.{x.type.intrinsic_name}", x.type, [x]),
+)
 from_float16 = primitive("from_float16", 1, lambda _: types.float32(types.uint16), _from_float16)
 to_float16 = primitive("to_float16", 1, lambda _: types.uint16(types.float32), _to_float16)
 

@@ -1,0 +1,136 @@
+import json
+
+import numpy as np
+import pytest
+
+import tcjit as tc
+from tcjit.cli.main import main
+from tcjit.runtime.gpu import gpu_count
+from tests.support.examples import EXAMPLES, ROOT
+
+MATMUL = ROOT / "examples/matmul.tc"
+
+
+@pytest.fixture
+def tcjit(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, checks its exit status, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_every_example_runs_at_its_own_sizes(path, device, tcjit):
+    assert "check passed" in tcjit("run", path, "--check", "--device", device).out
+
+
+def test_run_reads_and_writes_files(tcjit):
+    a, b = np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([[1], [10], [100]])
+    np.save("a.npy", np.asfortranarray(a))
+    np.save("b b.npy", b.astype(">f4"))
+    inputs = ["--input", "A=a.npy", "--input", "B=b b.npy"]
+    tcjit("run", MATMUL, *inputs, "--output", "out.npz")
+    assert np.load("out.npz")["C"].tolist() == [[321], [654]]
+    report = json.loads(tcjit("run", MATMUL, *inputs, "--json", "--check").out)
+    assert report["results"]["C"]["values"] == [[321], [654]]
+    assert report["check"] == {"elements": 2, "compared": 2, "wrong": 0}
+
+
+def test_a_failed_check_is_status_1(tcjit, monkeypatch):
+    monkeypatch.setattr(tc.Kernel, "_run", lambda *_, **__: (np.zeros((2, 2), np.float32),))
+    assert "FAILED: 4 differ" in tcjit("run", MATMUL, "--size", "M=2,K=2,N=2", "--check", status=1).out
+
+
+def test_a_decorated_kernel(tcjit):
+    target = f"{ROOT}/examples/quickstart.py:matmul"
+    assert "C: float16[4,6]" in tcjit("run", target, "--input", "A=half[4,5]", "--input", "B=half[5,6]", "--check").out
+    assert "--input 'A=float" in tcjit("run", target, status=2).err
+
+
+def test_sizes_come_from_flags_then_options_then_the_comment(tcjit, tmp_path):
+    (tmp_path / "o.yaml").write_text("sizes: {M: 5, K: 6}")
+    report = json.loads(tcjit("check", MATMUL, "--options", "o.yaml", "--size", "M=2", "--json").out)
+    assert report["sizes"] == {"M": 2, "K": 6, "N": 1024}
+    assert report["tensors"][-1] == dict(name="C", role="result", dtype="float32", ranges=["M", "N"], shape=[2, 1024])
+
+
+def test_check_gives_symbolic_shapes_and_warnings_without_sizes(tcjit, tmp_path):
+    (tmp_path / "f.tc").write_text("def f(float(L) x, float(T) w) -> y {\n  y(p) += x(p + t) * w(t)\n}")
+    printed = tcjit("check", "f.tc")
+    assert "float32(L - T + 1) y" in printed.out
+    assert printed.err.startswith("f.tc:2:8: warning:")
+
+
+def test_show_prints_the_plan_and_code_whose_schedule_can_be_pinned(tcjit, tmp_path):
+    softmax = ROOT / "examples/softmax.tc"
+    shown = tcjit("show", softmax).out
+    assert "1 kernel, workspace 0 bytes" in shown
+    compile(shown, "shown", "exec")
+    schedule = json.loads(tcjit("show", softmax, "--json").out)["schedule"]
+    tc.Options.from_dict({"schedule": schedule}).save(tmp_path / "pins.yaml")
+    assert tcjit("show", softmax, "--options", "pins.yaml").out == shown
+    (tmp_path / "apart.yaml").write_text("schedule: {fuse: false}")
+    assert (
+        "3 kernels, workspace 32768 bytes" in tcjit("show", softmax, "--options", "apart.yaml", "--target", "cpu").out
+    )
+
+
+def test_show_ptx(tcjit):
+    pytest.importorskip("numba_cuda")
+    assert "fma.rn.f32" in tcjit("show", MATMUL, "--ptx").out
+
+
+def test_tune_with_the_example_options_then_the_cache_commands(tcjit, own_cache, device):
+    where = ["--cpu"] if device == "cpu" else ["--gpus", "0"]
+    flags = ["--options", ROOT / "examples/options.yaml", "--generations", 1, "--pop-size", 3, "--threads", 2]
+    printed = tcjit("tune", MATMUL, *flags, *where, "-o", "tuned.yaml")
+    assert printed.out.count("speed-up") == 2
+    assert "tuning matmul" in printed.err
+    winners = tc.Options.load("tuned.yaml").tuned
+    assert [winner.schedules["C"]["width", "n"] for winner in winners] == [4, 4]
+    assert tcjit("cache", "path").out == f"{own_cache}\n"
+    assert "matmul(float32[32,1024], float32[1024,512])" in tcjit("cache", "list").out
+    tcjit("cache", "clear")
+    listed = json.loads(tcjit("cache", "list", "--json").out)
+    assert (listed["tuned"], listed["compiled"]["entries"]) == ([], 0)
+
+
+def test_devices(tcjit, fake_cuda):
+    assert "GPU 1: Fake GPU, compute capability 8.0" in tcjit("devices").out
+
+
+def test_with_no_gpu_there_is_one_clear_line(tcjit):
+    if gpu_count():
+        pytest.skip("needs a machine with no GPU")
+    [line] = tcjit("tune", MATMUL, "--gpus", "0", status=1).err.splitlines()
+    assert "no NVIDIA GPU" in line
+    assert "--cpu" in line
+    assert "no NVIDIA GPU" in tcjit("devices").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["run", "missing.tc"], 1, "cannot read missing.tc"),
+        (["run", MATMUL, "--size", "M=1,024"], 2, "write 1024"),
+        (["run", MATMUL, "--size", "m=4"], 2, "did you mean 'M'"),
+        (["run", MATMUL, "--input", "Z=z.npy"], 2, "the inputs are A, B"),
+        (["run", MATMUL, "--input", "A=half[2,2]"], 1, "expected type float32"),
+        (["run", MATMUL, "--input", f"A={MATMUL}"], 1, "not a whole .npy file"),
+        (["run", MATMUL, "--device", "tpu"], 2, "unknown device"),
+        (["run", MATMUL, "--size", "M=1e9,K=1e9"], 1, "out of memory"),
+        (["tune", MATMUL, "--gpus", "zero"], 2, "--gpus must be"),
+        (["tune", MATMUL, "--gpus", "0", "--cpu"], 2, "cannot both"),
+        (["tune", MATMUL, "-o", MATMUL], 1, "matmul.tc"),
+        (["show", MATMUL, "--target", "metal"], 2, "metal"),
+    ],
+)
+def test_mistakes_get_a_message_and_a_status(arguments, status, words, tcjit):
+    assert words in tcjit(*arguments, status=status).err
