@@ -29,7 +29,7 @@ def to_device(x: Any, gpu: int | str = 0) -> DeviceArray:
     source, ordinal = _view(x), parse_device(gpu)
     if ordinal is None:
         raise PlacementError("to_device copies to a GPU; use to_numpy for the host")
-    target = PLAIN.empty(source.shape, source.dtype, ordinal, LEGACY_STREAM)
+    target = PLAIN.empty(source.shape, source.dtype, ordinal)
     with borrowed([source], ordinal, LEGACY_STREAM):
         copy(target, source)
     return DeviceArray(target)

@@ -61,16 +61,14 @@ class Kernel:
         """
         if not keywords:
             key, values = warm.signature(inputs)
-            if (call := self._warm.get(key)) and (results := call(values)) is not NotImplemented:
-                return results
+            if (repeat := self._warm.get(key)) and (results := repeat(values)):
+                return results[0] if len(results) == 1 else tuple(results)
         return self._call(inputs, keywords)
 
     def _call(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        own = [name for name in _CALL_KEYWORDS if name not in self._unfilled(positional)]
-        given = {name: value for name in own if (value := keywords.pop(name, None)) is not None}
+        unfilled = self._unfilled(positional)
+        given = {name: keywords.pop(name) for name in list(keywords) if name in _CALL_KEYWORDS and name not in unfilled}
         inputs = self._comprehension.in_order(positional, keywords)
-        if not given and inputs is not positional:
-            return self(*inputs)
         if "outputs" in given:
             given.setdefault("out", given.pop("outputs"))
         results = self._run(inputs, **given)
@@ -84,22 +82,30 @@ class Kernel:
         device: Any = None,
         cache: StrPath | None = None,
     ) -> tuple[Any, ...]:
-        count = len(self._comprehension.function.results)
-        supplied = [None] * count if out is None else list(out) if isinstance(out, list | tuple) else [out]
+        supplied = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
+        own = _call_options(options, cache)
+        # What the call asks for, beside its arrays. A plain call has only their signature as its key.
+        asked = (
+            None
+            if out is None and device is None and own is None
+            else (len(supplied), str(device), own.key if own else None)
+        )
+        key, values = warm.signature([*inputs, *supplied])
+        repeat = self._warm.get((key, asked) if asked else key)
+        if repeat and all(map(_is_writable, supplied)) and (made := repeat(values)) is not None:
+            return tuple(made or map(_written, supplied))
+
         _refuse_gradients(self.name, [*inputs, *supplied])
         arguments = list(map(read_argument, self._comprehension.inputs, inputs))
         bound = self._comprehension.bind(arguments)
-        outputs = read_outputs(bound, supplied)
+        given = [None] * len(bound.program.results) if out is None else supplied
+        outputs = read_outputs(bound, given)
         ordinal = choose_device(bound.program, arguments, outputs, device)
-        selection = self._selection(options, cache)
-
         call = Call(bound, arguments, outputs, ordinal)
-        made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, selection))
-        if all(each is None for each in (out, options, device, cache)) and not call.copied:
-            repeat, (key, _) = warm.prepare(bound, inputs, executable), warm.signature(inputs)
-            if repeat and key is not None:
-                self._warm[key] = repeat
-        return tuple(new if old is None else _written(old) for new, old in zip(made, supplied, strict=True))
+        made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, self._selection(own)))
+        if prepared := warm.prepare(call, [*inputs, *supplied], executable):
+            self._warm[(prepared[0], asked) if asked else prepared[0]] = prepared[1]
+        return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
 
     def _unfilled(self, positional: Sequence[Any]) -> Sequence[str]:
         return self._comprehension.inputs[len(positional) :]
@@ -107,10 +113,8 @@ class Kernel:
     def _selection(self, options: OptionsLike, cache: StrPath | None = None) -> Selection:
         tuned = Options()
         tuned.tuned = self._winners
-        effective = self._options.updated_with(tuned)
-        if cache and cache_file(cache).exists():
-            effective = effective.updated_with(as_options(cache_file(cache)))
-        return Selection(self._comprehension.function, effective.updated_with(as_options(options)))
+        effective = self._options.updated_with(tuned).updated_with(as_options(_call_options(options, cache)))
+        return Selection(self._comprehension.function, effective)
 
     def _executable(self, bound: Bound, variant: Variant, ordinal: int | None, selection: Selection) -> Executable:
         key = bound, variant.key, ordinal, selection.options.key
@@ -198,6 +202,16 @@ class Kernel:
     def __reduce__(self) -> Any:
         parsed = self._comprehension
         return _unpickle, (parsed.function, parsed.defaults, self._options, self._winners)
+
+
+def _call_options(options: OptionsLike, cache: StrPath | None) -> Options | None:
+    if cache and cache_file(cache).exists():
+        return as_options(cache_file(cache)).updated_with(as_options(options))
+    return None if options is None else as_options(options)
+
+
+def _is_writable(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) or array.flags.writeable
 
 
 def _unpickle(function: Any, defaults: Mapping[str, Any], options: Options, winners: Sequence[Winner]) -> Kernel:

@@ -27,7 +27,8 @@ def const(value: float, dtype: DType = INDEX) -> Const:
 
 
 ZERO = const(0)
-TRUE, FALSE = const(1, DType.BOOL), const(0, DType.BOOL)
+TRUE: Expr = const(1, DType.BOOL)
+FALSE: Expr = const(0, DType.BOOL)
 
 
 def _expr(value: Operand) -> Expr:

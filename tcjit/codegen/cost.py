@@ -1,6 +1,6 @@
 """A rough model of how long a kernel takes on a GPU. It only ranks schedules; the tuner measures them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -109,7 +109,7 @@ class _Warp:
                     self._access(work, target, lanes)
                     self._access(work, source, lanes)
                     if source.buffer.space is Space.GLOBAL:
-                        chain = sum(isinstance(node, Load) for node in walk([source]))
+                        chain = sum(isinstance(node, Load) for node in walk([source.offset])) + 1
                         work.loading = max(work.loading, min(chain, 2))
                 case For(unrolled=True):
                     work.add(self.run(statement.body), statement.trips)
@@ -159,7 +159,7 @@ def _is_shuffle(node: Expr) -> bool:
     return isinstance(node, Op) and node.name == "shuffle_xor"
 
 
-_INDEX_OPERATIONS = {
+_INDEX_OPERATIONS: dict[str, Callable[..., Array]] = {
     "div": np.floor_divide,
     "mod": np.mod,
     "min": np.minimum,

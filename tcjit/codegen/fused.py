@@ -98,8 +98,11 @@ class FusedFamily:
         own = Schedule({path: value for path, value in schedule.under(leader.name).items() if path != ("split",)})
         if stage is not leader:
             names = dict(zip(names_in_row_order(leader), names_in_row_order(stage), strict=True))
-            tiles = {(level, new): own.number(level, old) for level in LEVELS for old, new in names.items()}
-            own |= {**tiles, ("lanes",): names.get(str(own.get(("lanes",))), False)}
+            tiles: dict[Path, Setting] = {
+                (level, new): own.number(level, old) for level in LEVELS for old, new in names.items()
+            }
+            tiles[("lanes",)] = names.get(str(own.get(("lanes",))), False)
+            own |= tiles
         return Tiling(stage, own)
 
     def _kernel(self, schedule: Schedule, included: Sequence[int]) -> Kernel:

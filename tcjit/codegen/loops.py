@@ -161,7 +161,8 @@ class Builder:
         self._shared_bytes = 0
         self._fault: Load | None = None
         self.repeats = 1  # how often a thread runs the statements being added
-        self.block_traffic_bytes = 0
+        self._traffic_bytes = 0
+        self._loaded_once: set[tuple[Buffer, int]] = set()
 
     def emit(self, *statements: Statement) -> None:
         self._bodies[-1].extend(statements)
@@ -234,6 +235,13 @@ class Builder:
             yield
         self.emit(If(condition, tuple(body)))
 
+    def count_traffic(self, buffer: Buffer, nbytes: int, times: int) -> None:
+        """What a block loads outside any loop stays in registers, so loading it again is free."""
+        if times * self.repeats > 1:
+            self._traffic_bytes += nbytes * times * self.repeats
+        else:
+            self._loaded_once.add((buffer, nbytes))
+
     def note_fault(self, site: Expr) -> None:
         """Remembers that the read numbered `site` was out of range, unless that is 0."""
         if site.hi > 0:
@@ -246,5 +254,9 @@ class Builder:
             none = al.const(0, DType.INT32)
             report = Store(al.load(STATUS, 0), al.op("add", FIRST_FAULT, fault))
             body = [Declare(fault.buffer), Store(fault, none), *body, If(al.compare("ne", fault, none), (report,))]
-        resources = self._shared_bytes, self._peak_registers, self.block_traffic_bytes
+        resources = (
+            self._shared_bytes,
+            self._peak_registers,
+            self._traffic_bytes + sum(nbytes for _, nbytes in self._loaded_once),
+        )
         return Kernel(name, tuple(dict.fromkeys(statements)), block, thread, tuple(body), *resources, resident_blocks)

@@ -140,7 +140,7 @@ class Plan:
         for part in self.parts:
             alternatives = self.alternatives(part, pins)
             reused = (self._reuse(families, winners or {}, by_family) for families in alternatives)
-            choice |= next(filter(None, reused), None) or self._default(alternatives, by_family)
+            choice.update(next((each for each in reused if each), {}) or self._default(alternatives, by_family))
         return choice
 
     def _reuse(

@@ -17,6 +17,7 @@ from tcjit.codegen.stage import label
 from tcjit.graph import walk
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import DType
+from tcjit.lang.program import COMPARISONS
 
 # Python's operator precedence, loosest first.
 _NOT, _COMPARE, _OR, _AND, _SHIFT, _SUM, _PRODUCT, _NEGATE, _ATOM = range(9)
@@ -36,8 +37,8 @@ _INFIX = {
     "ne": ("!=", _COMPARE),
 }
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
-    select minimum maximum min_nan max_nan floor_divide floor_modulo divide32 modulo32 saturate shuffle_xor fast_exp
-    from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan""".split()
+    select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
+    saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _LONGEST_EXPRESSION = 110
 _MOST_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
@@ -70,10 +71,8 @@ class _Printer:
         name, block = self._name(f"compute_{kernel.name}@kernel"), self._name(kernel.block.name)
         self.indent = "    "
         if self.device.is_gpu:
-            self._line(f"{block} = {self._call('block_index')[0]}  # of {kernel.block.extent}")
-            self._line(
-                f"{self._name(kernel.thread.name)} = {self._call('thread_index')[0]}  # of {kernel.thread.extent}"
-            )
+            for index, primitive in ((kernel.block, "block_index"), (kernel.thread, "thread_index")):
+                self._line(f"{self._name(index.name)} = {self._call(primitive, index.extent)[0]}")
             self._body(kernel.body)
         else:
             first, stop = self._name("first_block@launch"), self._name("stop_block@launch")
@@ -204,6 +203,11 @@ class _Printer:
         dtype, arguments = node.operands[-1].dtype, [text for text, _ in operands]
         if node.name == "not":
             return f"not {_wrap(operands[0], _ATOM)}", _NOT
+        if self.device.is_gpu and all(map(_fits_32_bits, node.operands)):  # GPUs compare 64 bits in two steps
+            if node.name in ("min", "max"):
+                return self._call(f"{node.name}32", *arguments)
+            if node.name in COMPARISONS:
+                operands = [self._call(self._type(DType.INT32), text) for text in arguments]
         if node.name in ("min", "max"):
             native = dtype is DType.FLOAT32 and self.device.compute_capability >= (8, 0)
             return self._call(f"{node.name}_nan" if native else f"{node.name}imum", *arguments)
@@ -256,6 +260,10 @@ class _Printer:
                 return _infix(pair[0], *_INFIX[name], pair[1])
             pair = [self._call(self._type(DType.UINT64), text) for text, _ in pair]
         return self._call(self._type(node.dtype), _infix(pair[0], *_INFIX[name], pair[1])[0])
+
+
+def _fits_32_bits(index: Expr) -> bool:
+    return index.dtype is INDEX and index.lo >= -(2**31) and index.hi < 2**31
 
 
 def _wrap(text: _Text, tightness: int) -> str:

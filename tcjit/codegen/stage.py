@@ -14,7 +14,7 @@ from tcjit.graph import fold, walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 
-NO_FAULT = al.const(0, DType.INT32)
+NO_FAULT: Expr = al.const(0, DType.INT32)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _numpy_dtype(label: str) -> np.dtype[Any]:
     if label == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        label = ml_dtypes.bfloat16
     return np.dtype(label)
 
 

@@ -1,6 +1,6 @@
 """Subscripts as sums of scaled indices and quotients, which can be bounded and inverted symbolically."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tcjit.graph import fold
@@ -120,7 +120,8 @@ def _visit(node: Expr, operands: list[Form | None]) -> Form | None:
 
 
 # Conditions on sizes are the sizes 0 and 1.
-_CONSTANT_OPERATIONS = SIZE_OPERATIONS | {
+_CONSTANT_OPERATIONS: dict[str, Callable[..., Size]] = {
+    **SIZE_OPERATIONS,
     "lt": lambda a, b: (b - a).is_positive(),
     "le": lambda a, b: (b - a + 1).is_positive(),
     "gt": lambda a, b: (a - b).is_positive(),

@@ -44,6 +44,11 @@ def _special(name: str) -> Callable[[Array], Any]:
     return function
 
 
+def _dying_out(name: str) -> Callable[[Array], Any]:
+    """SciPy gives NaN at infinity. The Y functions have no value below zero."""
+    return lambda x: np.where((np.abs(x) if name[0] == "j" else x) == np.inf, 0, _special(name)(x))
+
+
 def _round(x: Array) -> Any:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -75,7 +80,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         for name in """abs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2 expm1 fabs
         floor fmax fmin fmod hypot log log10 log1p log2 mod nextafter pow sin sinh sqrt tan tanh trunc""".split()
     },
-    **{name: _special(name) for name in "erf erfc erfcinv erfcx erfinv exp10 j0 j1 y0 y1".split()},
+    **{name: _special(name) for name in "erf erfc erfcinv erfcx erfinv exp10".split()},
+    **{name: _dying_out(name) for name in "j0 j1 y0 y1".split()},
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

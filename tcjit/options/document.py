@@ -69,7 +69,7 @@ def _plain_spaces(text: str) -> str:
 
 def dump(data: Mapping[str, Any]) -> str:
     """A block of keys, with the innermost collections on one line each."""
-    node = _Representer(default_flow_style=None, sort_keys=False).represent_data(dict(data))
+    node = _Representer(default_flow_style=None, sort_keys=False).represent_data(dict(data))  # type: ignore[arg-type]
     assert isinstance(node, yaml.MappingNode)
     node.flow_style = False
     return str(yaml.serialize(node, width=118))

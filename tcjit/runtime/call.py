@@ -30,9 +30,9 @@ class Call:
         self.bound, self.inputs, self.outputs, self.ordinal = bound, inputs, outputs, ordinal
         self.gpu = None if ordinal is None else gpu(ordinal)
         self.resident = [each for each in (*inputs, *outputs) if isinstance(each, View) and each.gpu == ordinal]
-        leader = self.resident[0] if self.resident and self.gpu else None
-        self.stream = leader.stream if leader else LEGACY_STREAM
-        self.allocator = leader.library if leader and leader.library.frees_in_stream_order else PLAIN
+        leads = self.gpu and self.resident and self.resident[0].library.frees_in_stream_order
+        self.stream = self.resident[0].stream if leads else LEGACY_STREAM
+        self.allocator = self.resident[0].library if leads else PLAIN
         self.copied = False  # whether any array had to be moved
 
     def run(self, executable_for: Callable[[Variant], Executable]) -> tuple[list[Any], Executable]:
@@ -89,11 +89,11 @@ class Call:
     def _new_result(self, name: str) -> View:
         model, shape, dtype = model_for_results(self.inputs), self.bound.shape(name), self.bound.dtype(name)
         if model is None:
-            return PLAIN.empty(shape, dtype, None, LEGACY_STREAM)
-        return model.library.empty(shape, dtype, model.gpu, model.stream)
+            return PLAIN.empty(shape, dtype, None)
+        return model.library.empty(shape, dtype, model.gpu)
 
     def _temporary(self, shape: Shape, dtype: DType) -> View:
-        return self.allocator.empty(shape, dtype, self.ordinal, self.stream)
+        return self.allocator.empty(shape, dtype, self.ordinal)
 
     def _on_our_stream(self, view: View) -> View:
         if self.gpu and view.gpu == self.ordinal:

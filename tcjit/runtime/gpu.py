@@ -10,7 +10,7 @@ from typing import Any
 from tcjit.codegen.device import DeviceModel
 from tcjit.errors import DeviceError, OutOfMemory
 from tcjit.messages import counted, format_bytes
-from tcjit.runtime.driver import Attribute, driver, is_usable
+from tcjit.runtime.driver import LEGACY_STREAM, Attribute, driver, is_usable
 
 _EVENT_WITHOUT_TIMING = 2
 
@@ -66,10 +66,10 @@ class Gpu:
     def _has_pools(self) -> bool:
         return bool(self._attribute(Attribute.HAS_MEMORY_POOLS))
 
-    def allocate(self, nbytes: int, stream: int) -> int:
+    def allocate(self, nbytes: int) -> int:
         with self.current(), self.allocating(nbytes):
             if self._has_pools:
-                return self.driver.handle("cuMemAllocAsync", nbytes, stream)
+                return self.driver.handle("cuMemAllocAsync", nbytes, LEGACY_STREAM)
             return self.driver.handle("cuMemAlloc_v2", nbytes)
 
     @contextmanager
@@ -88,14 +88,14 @@ class Gpu:
             f"out of memory on {self}: {format_bytes(nbytes)} more was needed, and it has {total} in all"
         )
 
-    def free(self, pointer: int, stream: int, wait: bool) -> None:
+    def free(self, pointer: int, wait: bool) -> None:
         """With `wait`, work on streams that tcjit knows nothing about may still be using the memory."""
         if is_usable():
             with self.current():
                 if wait:
                     self.driver.call("cuCtxSynchronize")
                 self.driver.call(
-                    *(("cuMemFreeAsync", pointer, stream) if self._has_pools else ("cuMemFree_v2", pointer))
+                    *(("cuMemFreeAsync", pointer, LEGACY_STREAM) if self._has_pools else ("cuMemFree_v2", pointer))
                 )
 
     def _mark(self, stream: int) -> int:

@@ -34,7 +34,7 @@ class GpuExecutable:
         ]
         self._pack = struct.Struct("@" + "".join(formats) + "Q" * len(self._offsets)).pack_into
         if recipe.faults:
-            self._slots[-2:] = faults.register(gpu, recipe.faults)
+            self._slots[-2:] = list(faults.register(gpu, recipe.faults))
         addresses = {name: ctypes.addressof(self._slots) + _SLOT_BYTES * at for at, name in enumerate(names)}
         self._modules: list[int] = []
         with gpu.current():
@@ -54,23 +54,19 @@ class GpuExecutable:
         parameters = (c_void_p * len(launch.parameters))(*(addresses[name] for name in launch.parameters))
         return config, (byref(config), c_void_p(function), parameters, None)
 
-    def run(self, arguments: Sequence[int | float], workspace: int, stream: int, only: slice | None = None) -> None:
-        if self._offsets:
-            arguments = [*arguments, *[workspace + offset for offset in self._offsets]]
+    def run(self, given: Sequence[int | float], workspace: int, stream: int, only: slice | None = None) -> None:
+        arguments = [*given, *[workspace + offset for offset in self._offsets]] if self._offsets else given
         with self._lock:
             self._pack(self._slots, 0, *arguments)
             self._get_current(self._current_reference)
             if self._current.value == self._context:
-                self._launch_all(stream, only)
-            else:
-                with self.gpu.current():
-                    self._launch_all(stream, only)
-
-    def _launch_all(self, stream: int, only: slice | None) -> None:
-        for config, arguments in self._launches[only] if only else self._launches:
-            config.stream = stream
-            if status := self._launch(*arguments):
-                self.gpu.driver.check(status, f"a launch on {self.gpu}")
+                for config, parameters in self._launches[only] if only else self._launches:
+                    config.stream = stream
+                    if status := self._launch(*parameters):
+                        self.gpu.driver.check(status, f"a launch on {self.gpu}")
+                return
+        with self.gpu.current():
+            self.run(given, workspace, stream, only)
 
     def unload(self) -> None:
         self._launches.clear()

@@ -1,6 +1,7 @@
 """Generated source to machine code. No GPU is needed, and nothing heavy is imported until something compiles."""
 
 import contextlib
+import gc
 import os
 import re
 import threading
@@ -43,6 +44,19 @@ class Binary:
     entry: str
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes objects by the million, and each pass over them also walks all of the user's framework."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def build(job: Job) -> Binary:
     if job.compute_capability is None:
         return _to_object(job)
@@ -129,6 +143,7 @@ def _numba_cuda(driver_major: int = 13) -> Any:
 
 
 @cache
+@_collector_paused()
 def cuda_version(driver_major: int = 13) -> tuple[int, int]:
     """The CUDA release of the libraries that compile. Raises if any is missing."""
     _numba_cuda(driver_major)

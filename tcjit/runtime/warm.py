@@ -11,14 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.lang.binding import Bound, Shape
+from tcjit.codegen.stage import contiguous_strides
+from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import DType
 from tcjit.runtime.arguments import scalar_value
-from tcjit.runtime.call import Executable
+from tcjit.runtime.arrays.view import View
+from tcjit.runtime.call import Call, Executable
 from tcjit.runtime.faults import faults
 from tcjit.runtime.launch_gpu import GpuExecutable
 
-WarmCall = Callable[[list[Any]], Any]
+# Takes the values from `signature`, and gives the new results: none if out= was given. It gives None to leave
+# anything unusual, an error included, to the general path.
+WarmCall = Callable[[list[Any]], list[Any] | None]
 
 _NUMBERS = (float, int, bool)
 _tensor_types: set[type] = set()
@@ -32,19 +36,19 @@ def _address(array: Any) -> int:
     return _word_at(id(array) + _DATA_OFFSET).value
 
 
-def signature(inputs: Sequence[Any]) -> tuple[Hashable, list[Any]]:
-    """A key, which is None if an input is of another kind, and the address or value of each input."""
+def signature(arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
+    """A key, which is None if an argument is of another kind, and the address or value of each."""
     key: list[Any] = []
     values = []
-    for each in inputs:
+    for each in arguments:
         kind = type(each)
         if kind in _tensor_types:
             try:
                 address = each.data_ptr()
-                key += each.shape, each.stride(), each.dtype, each.device, address & 15, each.is_neg()
+                key += each.shape, each.stride(), each.dtype, each.device, address & 15
             except RuntimeError:  # no dense storage
                 return None, []
-            if each.requires_grad and sys.modules["torch"].is_grad_enabled():
+            if each.is_neg() or (each.requires_grad and sys.modules["torch"].is_grad_enabled()):
                 return None, []
         elif kind is np.ndarray:
             address = _address(each)
@@ -58,50 +62,38 @@ def signature(inputs: Sequence[Any]) -> tuple[Hashable, list[Any]]:
     return tuple(key), values
 
 
-def prepare(bound: Bound, inputs: Sequence[Any], executable: Executable) -> WarmCall | None:
-    """For a call that has just run with no copies."""
-    torch = sys.modules.get("torch")
-    if torch:
+def prepare(call: Call, arguments: Sequence[Any], executable: Executable) -> tuple[Hashable, WarmCall] | None:
+    """For a call that has just run. `arguments` are its inputs, and then its out= arrays if it had any."""
+    if torch := sys.modules.get("torch"):
         _tensor_types.update((torch.Tensor, torch.nn.Parameter))
-    arrays = [each for each in inputs if type(each) not in _NUMBERS]
-    if any(type(each) is not np.ndarray and (type(each) not in _tensor_types or each.is_neg()) for each in arrays):
+    key, _ = signature(arguments)
+    if key is None or call.copied or any(type(each) is np.ndarray and not each.dtype.isnative for each in arguments):
         return None
-    if any(isinstance(each, np.ndarray) and not each.dtype.isnative for each in arrays):
-        return None
-    program = bound.program
-    specs = [(bound.shape(name), bound.dtype(name)) for name in program.results]
-    scalars = [
-        (at, name, bound.dtype(name))
-        for at, (name, each) in enumerate(zip(program.inputs, inputs, strict=True))
-        if type(each) in _NUMBERS
-    ]
-    if torch and arrays and type(arrays[0]) in _tensor_types:
-        device = arrays[0].device
-
-        def allocator(shape: Shape, dtype: DType) -> Callable[[], Any]:
-            return partial(torch.empty, shape, dtype=getattr(torch, dtype.label), device=device)
-
-        return _warm_call(executable, allocator, torch.Tensor.data_ptr, specs, scalars)
-    return _warm_call(executable, lambda shape, dtype: partial(np.empty, shape, dtype.numpy), _address, specs, scalars)
-
-
-def _warm_call(
-    executable: Executable,
-    allocator: Callable[[Shape, DType], Callable[[], Any]],
-    address_of: Callable[[Any], int],
-    specs: Sequence[tuple[Shape, DType]],
-    scalars: Sequence[tuple[int, str, DType]],
-) -> WarmCall:
-    """It returns NotImplemented to leave anything unusual, an error included, to the general path."""
-    makers = [allocator(*spec) for spec in specs]
+    bound, program = call.bound, call.bound.program
+    views = {at: each for at, each in enumerate((*call.inputs, *call.outputs)) if isinstance(each, View)}
+    first = arguments[min(views)] if views else None
+    allocator, address_of = _numpy_allocator, _address
+    if torch and type(first) in _tensor_types:
+        allocator, address_of = partial(_torch_allocator, first.device), torch.Tensor.data_ptr  # type: ignore[union-attr]
+    fresh = [name for name, out in zip(program.results, call.outputs, strict=True) if out is None]
+    makers = [allocator(bound.shape(name), bound.dtype(name)) for name in fresh]
     make_workspace = allocator((executable.workspace_bytes,), DType.UINT8) if executable.workspace_bytes else None
+    scalars = [(at, name, bound.dtype(name)) for at, name in enumerate(program.inputs) if at not in views]
+    clashes = [
+        (out, other, _distances_that_overlap(views[out], views[other]))
+        for out in views
+        for other in views
+        if out >= len(program.inputs) and other < out
+    ]
     run: Callable[..., None] = executable.run
     current_stream = _stream_getter(executable.gpu.ordinal) if isinstance(executable, GpuExecutable) else None
-    is_single = len(makers) == 1
 
-    def call(values: list[Any]) -> Any:
+    def repeat(values: list[Any]) -> list[Any] | None:
         if faults.flag.value:
-            return NotImplemented
+            return None
+        for out, other, distances in clashes:
+            if values[out] - values[other] in distances:
+                return None
         for at, name, dtype in scalars:
             values[at] = scalar_value(name, values[at], dtype)
         results = []
@@ -109,16 +101,39 @@ def _warm_call(
             for make in makers:
                 results.append(result := make())
                 values.append(address_of(result))
-            workspace = make_workspace() if make_workspace else None
+            workspace = address_of(scratch := make_workspace()) if make_workspace else 0  # noqa: F841 (kept alive)
         except (MemoryError, RuntimeError):
-            return NotImplemented
+            return None
         if current_stream:
-            run(values, 0 if workspace is None else address_of(workspace), current_stream())
+            run(values, workspace, current_stream())
         else:
-            run(values, 0 if workspace is None else address_of(workspace))
-        return results[0] if is_single else tuple(results)
+            run(values, workspace)
+        return results
 
-    return call
+    return key, repeat
+
+
+def _distances_that_overlap(a: View, b: View) -> range:
+    """The values of `a.pointer - b.pointer` at which arrays laid out like these may share memory."""
+    apart = a.pointer - b.pointer
+    return range(b.span.start - a.span.stop + apart + 1, b.span.stop - a.span.start + apart)
+
+
+def _numpy_allocator(shape: Shape, dtype: DType) -> Callable[[], Any]:
+    return partial(np.empty, shape, dtype.numpy)
+
+
+def _torch_allocator(device: Any, shape: Shape, dtype: DType) -> Callable[[], Any]:
+    torch = sys.modules["torch"]
+    public = partial(torch.empty, shape, dtype=getattr(torch, dtype.label), device=device)
+    # Inductor's allocator skips the dispatcher, and takes a third of the time. It uses the current device.
+    direct = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
+    if direct is None or device.type != "cuda" or 0 in shape:
+        return public
+    quick = partial(direct, shape, contiguous_strides(shape), getattr(torch, dtype.label))
+    if torch.cuda.device_count() == 1:
+        return quick
+    return lambda: quick() if torch.cuda.current_device() == device.index else public()
 
 
 def _stream_getter(ordinal: int) -> Callable[[], int]:

@@ -140,6 +140,6 @@ class Bench:
         words = result.reshape(-1).view(f"u{result.itemsize}")
         pattern = int.from_bytes(bytes([poison]) * result.itemsize)
         if among is not None:
-            return among[words[among] == pattern]
+            return np.asarray(among[words[among] == pattern])
         pieces = range(0, max(words.size, 1), _SCAN_ELEMENTS)
         return np.concatenate([at + np.flatnonzero(words[at : at + _SCAN_ELEMENTS] == pattern) for at in pieces])

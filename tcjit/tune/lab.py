@@ -97,8 +97,9 @@ class Lab:
         stored = [self._store(file, name, values) for name, values in inputs.items()]
         file.flush()
         results = {name: (bound.shape(name), bound.dtype(name)) for name in program.results}
-        locks = {ordinal: threading.Lock() for ordinal in [gpu.ordinal for gpu in self.task.gpus] or [None]}
-        for ordinal in [gpu.ordinal for gpu in self.task.gpus] or [None]:
+        ordinals: Sequence[int | None] = [gpu.ordinal for gpu in self.task.gpus] if self._gpu else [None]
+        locks = {ordinal: threading.Lock() for ordinal in ordinals}
+        for ordinal in ordinals:
             worker = self._worker(("setup", Setup(ordinal, file.fileno(), stored, results)), [file.fileno()])
             self._cards[worker] = "CPU" if ordinal is None else f"GPU {ordinal}", locks[ordinal]
         self.benches = Pool(list(self._cards))

@@ -19,6 +19,10 @@ Timer = Callable[[], float]
 _TIMED_US = 400
 
 
+def _bytes_at(address: int, nbytes: int) -> Array:
+    return np.frombuffer(memoryview((ctypes.c_uint8 * nbytes).from_address(address)), np.uint8)
+
+
 class CpuRig:
     def __init__(self) -> None:
         self._blocks: dict[int, Array] = {}
@@ -38,7 +42,7 @@ class CpuRig:
         ctypes.memset(address, byte, nbytes)
 
     def read(self, address: int, nbytes: int) -> Array:
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        return _bytes_at(address, nbytes)
 
     @contextmanager
     def loaded(self, recipe: Recipe, arguments: Sequence[int | float], workspace: int) -> Iterator[Callable[..., None]]:
@@ -84,7 +88,7 @@ class GpuRig:
         self.driver.call("cuMemcpyDtoHAsync_v2", self._pinned, address, nbytes, self.stream)
         self.driver.call("cuStreamSynchronize", self.stream)
         faults.raise_pending()
-        return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(self._pinned), np.uint8)
+        return _bytes_at(self._pinned, nbytes)
 
     @contextmanager
     def loaded(self, recipe: Recipe, arguments: Sequence[int | float], workspace: int) -> Iterator[Callable[..., None]]:

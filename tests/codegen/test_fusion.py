@@ -83,4 +83,4 @@ def test_dead_temporaries_share_the_workspace():
 def test_nearest_neighbours_among_a_million_points():
     inputs = list(np.random.default_rng(0).random((2, 10**6, 3), np.float32))
     kernel = pairwise("nearest")
-    assert_matches_reference(kernel, inputs, kernel(*inputs, device="cuda"))
+    assert_matches_reference(kernel, inputs, kernel(*inputs, device="cuda"), most_terms=10**6)

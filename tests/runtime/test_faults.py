@@ -99,5 +99,5 @@ def test_a_missing_cuda_extra_gets_one_line(monkeypatch):
 
 def test_every_launch_is_checked(fake_cuda):
     fake_cuda._LaunchKernelEx = lambda *_: 701
-    with pytest.raises(tc.DeviceError, match="a launch on GPU 0 .* failed with FAKE_ERROR_701"):
+    with pytest.raises(tc.DeviceError, match=r"a launch on GPU 0 .* failed with FAKE_ERROR_701"):
         lookup()(TABLE, GOOD, device="cuda")

@@ -104,6 +104,7 @@ def test_a_device_array_exports_itself(fake_cuda):
         assert (exported.gpu, exported.dtype.label) == (1, values.dtype.name)
         np.testing.assert_array_equal(tc.to_numpy(tc.DeviceArray(exported)), values.T)
     del exported
+    tc.synchronize()
     gc.collect()
     assert not fake_cuda.blocks
 
@@ -151,10 +152,13 @@ def test_torch_reads_a_device_array_in_place(torch):
 @pytest.mark.gpu
 def test_work_follows_torchs_current_stream(torch):
     kernel, x = centring(), torch.zeros(256, 256, device="cuda")
-    kernel(x)
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):  # loading a kernel, or growing a stream's pool, waits for the GPU
+        torch.cuda._sleep(1), x.normal_(), kernel(x), kernel(x)
     for keywords in ({}, {"device": "cuda"}):
+        result = None
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
             torch.cuda._sleep(400_000_000)
             x.normal_()
             result = kernel(x, **keywords)

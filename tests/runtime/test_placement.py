@@ -136,5 +136,11 @@ def test_a_gpu_call_never_falls_back_to_the_cpu():
 def test_work_is_ordered_between_the_streams_of_its_arrays(fake_cuda):
     kernel, (a, b) = small_example(ROOT / "examples/matmul.tc")
     kernel(fake_cuda.array(a, 0, stream=70), fake_cuda.array(b, 0, stream=80))
-    assert fake_cuda.launches == [(0, 70)]
-    assert fake_cuda.waits == [(70, 80), (80, 70)]
+    assert fake_cuda.launches == [(0, 0)]
+    assert [set(fake_cuda.waits[:2]), set(fake_cuda.waits[2:])] == [{(0, 70), (0, 80)}, {(70, 0), (80, 0)}]
+
+
+def test_a_result_outlives_the_stream_of_its_input(fake_cuda):
+    kernel, (a, b) = small_example(ROOT / "examples/matmul.tc")
+    result = kernel(fake_cuda.array(a, 0, stream=70), b)
+    assert view_of(result).stream == 0

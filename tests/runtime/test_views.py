@@ -73,11 +73,20 @@ def test_a_strided_out_leaves_its_neighbours_alone(place):
 def test_an_out_that_overlaps_an_input(place):
     values = rng.random((40, 40))
     x = place(values.copy())
-    permutation((1, 0))(x, out=x)
+    transpose = permutation((1, 0))
+    transpose(x, out=place(values.copy()))  # the next call is warm, and must still notice
+    transpose(x, out=x)
     np.testing.assert_array_equal(tc.to_numpy(x), values.T)
     line = place(np.arange(5000.0))
     permutation((0,))(line[:-1], out=line[1:])
     np.testing.assert_array_equal(tc.to_numpy(line)[1:], np.arange(4999))
+
+
+def test_a_warm_call_still_refuses_a_read_only_out():
+    kernel, x = scaled_rows(), np.ones((2, 2), np.float32)
+    assert kernel(x, out=x.copy()).tolist() == kernel(x, out=x.copy()).tolist() == [[2, 2], [2, 2]]
+    with pytest.raises(tc.ArgumentError, match="cannot be written"):
+        kernel(x, out=read_only(x.copy()))
 
 
 def test_big_endian_inputs():

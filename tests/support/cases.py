@@ -264,10 +264,12 @@ def assert_matches_reference(kernel, inputs, results, most_terms=10**7):
     results = results if isinstance(results, list | tuple) else [results]
     wanted, _ = reference.affordable_sample(bound, most_terms, np.random.default_rng(0))
     expected = reference.estimate(bound, dict(zip(bound.program.inputs, hosts, strict=True)), wanted)
+    complaints = []
     for (name, want), result in zip(expected.items(), map(tc.to_numpy, results), strict=True):
         assert (result.shape, result.dtype) == (bound.shape(name), bound.dtype(name).numpy)
         got = reference.take(result, wanted[name])
-        wrong = want.mismatches(got)
-        assert not wrong.any(), (
-            f"{name}: {wrong.sum()} of {wrong.size} are wrong: {got[wrong][:4]} for {want.value[wrong][:4]}"
-        )
+        if (wrong := want.mismatches(got)).any():
+            complaints.append(
+                f"{name}: {wrong.sum()} of {wrong.size}, such as {got[wrong][:4]} for {want.value[wrong][:4]}"
+            )
+    assert not complaints, "\n".join(complaints)

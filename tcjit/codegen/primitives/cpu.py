@@ -1,7 +1,6 @@
 """The primitives of CPU kernels."""
 
 import math
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -37,10 +36,14 @@ def _scipy(name: str) -> Emit:
     return lambda builder, x: call_external(builder, f"scipy.{_SCIPY[name]}", F64, [x, I32(0)])
 
 
-def _bessel_i(name: str, at_infinity: Callable[[ir.Value], ir.Value]) -> Emit:
+def _bessel(name: str, at_infinity: float, at_minus_infinity: float) -> Emit:
+    """SciPy gives NaN at both."""
+
     def emit(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-        infinite = builder.fcmp_ordered("==", _library(builder, "fabs", x), F64(math.inf))
-        return builder.select(infinite, at_infinity(x), _scipy(name)(builder, x))
+        result = builder.select(
+            builder.fcmp_ordered("==", x, F64(math.inf)), F64(at_infinity), _scipy(name)(builder, x)
+        )
+        return builder.select(builder.fcmp_ordered("==", x, F64(-math.inf)), F64(at_minus_infinity), result)
 
     return emit
 
@@ -67,8 +70,10 @@ def _cospi(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 _COMPOSED: dict[str, Emit] = {
     "cospi": _cospi,
-    "cyl_bessel_i0": _bessel_i("cyl_bessel_i0", lambda _: F64(math.inf)),
-    "cyl_bessel_i1": _bessel_i("cyl_bessel_i1", lambda x: x),
+    "cyl_bessel_i0": _bessel("cyl_bessel_i0", math.inf, math.inf),
+    "cyl_bessel_i1": _bessel("cyl_bessel_i1", math.inf, -math.inf),
+    **{name: _bessel(name, 0, 0) for name in ("j0", "j1")},
+    **{name: _bessel(name, 0, math.nan) for name in ("y0", "y1")},
     "norm3d": _norm,
     "norm4d": _norm,
     "rcbrt": _reciprocal("cbrt"),

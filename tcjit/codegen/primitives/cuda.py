@@ -30,7 +30,23 @@ def _ptx(builder: ir.IRBuilder, result: ir.Type, text: str, constraints: str, va
 
 
 def _special_register(name: str) -> Emit:
-    return lambda builder, _: builder.zext(call_external(builder, f"llvm.nvvm.read.ptx.sreg.{name}.x", I32, []), I64)
+    """The argument is how many values it takes. Knowing that, the compiler drops most tests for tails."""
+
+    def emit(builder: ir.IRBuilder, signature: Any, _: ir.Value) -> ir.Value:
+        count = signature.args[0].literal_value
+        index = call_external(builder, f"llvm.nvvm.read.ptx.sreg.{name}.x", I32, [])
+        index.set_metadata("range", builder.module.add_metadata([I32(0), I32(count)]))
+        return builder.zext(index, I64)
+
+    return emit
+
+
+def _extreme32(symbol: str) -> Emit:
+    def emit(builder: ir.IRBuilder, _: Any, *values: ir.Value) -> ir.Value:
+        a, b = (builder.trunc(value, I32) for value in values)
+        return builder.sext(builder.select(builder.icmp_signed(symbol, a, b), a, b), I64)
+
+    return emit
 
 
 def _shared(builder: ir.IRBuilder, signature: Any, _: ir.Value, offset_bytes: ir.Value) -> ir.Value:
@@ -123,14 +139,16 @@ def _barrier(builder: ir.IRBuilder, _: Any) -> None:
     call_external(builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
 
 
-block_index = primitive("block_index", 0, types.int64, _special_register("ctaid"))
-thread_index = primitive("thread_index", 0, types.int64, _special_register("tid"))
+block_index = primitive("block_index", 1, types.int64, _special_register("ctaid"))
+thread_index = primitive("thread_index", 1, types.int64, _special_register("tid"))
 barrier = primitive("barrier", 0, types.void, _barrier)
 shared = primitive("shared", 2, lambda dtype, _: types.CPointer(dtype.dtype)(dtype, types.int64), _shared)
 load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
 load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
 store_wide = primitive("store_wide", 5, _move_typing, _store)
 shuffle_xor = primitive("shuffle_xor", 2, lambda value, _: value(value, types.int64), _shuffle_xor)
+min32 = primitive("min32", 2, same_type, _extreme32("<"))
+max32 = primitive("max32", 2, same_type, _extreme32(">"))
 min_nan = primitive("min_nan", 2, same_type, _instruction(F32, "min.NaN.f32 $0, $1, $2;", "=f,f,f"))
 max_nan = primitive("max_nan", 2, same_type, _instruction(F32, "max.NaN.f32 $0, $1, $2;", "=f,f,f"))
 to_float16 = primitive(

@@ -2,7 +2,8 @@
 
 Tails need no masked loads. The last tile of an axis is moved back until it ends at the edge, and so is a run
 that would stick out of a short axis, so every thread works on valid points. Only the points that a tile repeats
-are masked: out of its stores, and out of its reductions.
+are masked: out of its stores, and out of its reductions. Where moving a run would misalign its reads from shared
+memory, the shared tile is padded with copies of the last point instead.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store
 from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.tiled import fragments
 from tcjit.codegen.tiled.combine import Team, combine_in_team
-from tcjit.codegen.tiled.staging import SharedTile
+from tcjit.codegen.tiled.staging import SharedLayout, SharedTile
 from tcjit.codegen.tiled.tiling import Tile, Tiling, ceil_div
 
 
@@ -31,6 +32,7 @@ class _Axis:
     lane: Var
     origin: Var  # stands for the first point of the current tile
     inside: Var  # stands for a point's distance from that
+    padding: int  # points past the end, which exist only in shared memory
 
     @property
     def counters(self) -> list[Var]:
@@ -42,10 +44,18 @@ class _Axis:
 
     @property
     def local(self) -> Expr:
+        if self.padding:
+            return al.minimum(self.in_shared, self.tile.span - 1)
         return al.add(al.minimum(self.run_start, self.tile.span - self.tile.width), self.lane)
+
+    @property
+    def in_shared(self) -> Expr:
+        return al.add(self.run_start, self.lane) if self.padding else self.local
 
     def is_new(self, index: Expr | None) -> Expr:
         """Whether no other thread has this point, nor, given the index of this tile, the tile before."""
+        if self.padding:
+            return al.compare("ge", self.tile.span - 1, self.in_shared)
         unshared = al.compare("ge", self.local, self.run_start)
         return unshared if index is None else al.both(unshared, al.compare("ge", self.local, self.tile.repeated(index)))
 
@@ -86,6 +96,7 @@ class TiledLowering:
             builder.counter(f"{name}_lane", tile.width),
             Var(axis.dtype, (), 0, origin.hi, origin.multiple, builder.unique(f"{name}_origin")),
             builder.counter(f"{name}_inside", tile.span),
+            self.tiling.padding(axis),
         )
 
     def lower(self, block: Expr, partials: Mapping[Var, Buffer] | None = None) -> None:
@@ -127,7 +138,7 @@ class TiledLowering:
 
     def _for_thread(self, values: Sequence[Expr], scope: Sequence[Var], staged: Mapping[Expr, Expr]) -> list[Expr]:
         """The values at the point that this thread's register loops are at."""
-        locals_ = {self.axes[axis].inside: self.axes[axis].local for axis in scope}
+        locals_ = {self.axes[axis].inside: self.axes[axis].in_shared for axis in scope}
         table: dict[Expr, Expr] = {load: al.substitute(tile, locals_) for load, tile in staged.items()}
         table.update(self.results.items())
         for axis in scope:
@@ -140,9 +151,9 @@ class TiledLowering:
             if load in self.tiling.shared:
                 contiguous = self.axes[self.tiling.shared[load]]
                 box = footprint(self._moved(load, scope), [self.axes[axis].inside for axis in scope], join_rows=False)
-                tiles[load] = SharedTile(
-                    self.builder, box, contiguous.inside, contiguous.tile.width, self.thread, self.tiling.threads, slots
-                )
+                padding = {self.axes[axis].inside: self.axes[axis].padding for axis in scope}
+                layout = SharedLayout(box, padding, contiguous.inside, contiguous.tile.width)
+                tiles[load] = SharedTile(self.builder, layout, self.thread, self.tiling.threads, slots)
         return tiles
 
     def _moved(self, access: Load, scope: Sequence[Var]) -> Load:
@@ -150,10 +161,12 @@ class TiledLowering:
 
     def _count_traffic(self, accesses: Sequence[Load], scope: Sequence[Var], steps: int) -> None:
         moving = [self.axes[axis].inside for axis in scope]
-        for access in accesses:
+        # Reads that differ only by a constant, as a stencil's do, find each other's data in the cache.
+        distinct = {(each.buffer, al.sub(each.offset, al.terms_of(each.offset)[1])): each for each in accesses}
+        for access in distinct.values():
             if access.buffer.space is Space.GLOBAL:
                 touched = footprint(self._moved(access, scope), moving, join_rows=True).traffic_bytes
-                self.builder.block_traffic_bytes += touched * steps * self.builder.repeats
+                self.builder.count_traffic(access.buffer, touched, steps)
 
     def _copy(self, tiles: Mapping[Expr, SharedTile], origins: Mapping[Var, Expr], slot: Expr) -> None:
         with self.builder.capture() as copy:
@@ -183,12 +196,15 @@ class TiledLowering:
                 offset, condition = self._for_thread([write.target.offset, write.condition], scope, {})
                 target = al.load(write.target.buffer, offset)
                 fragments.store(builder, Write(target, value, al.both(is_new, condition)), counters)
-            self._note_fault(fault, counters)
+            self._note_fault(fault, al.TRUE, scope, counters)
         if tiles and builder.repeats > 1:
             builder.emit(Barrier())
 
-    def _note_fault(self, fault: Expr, counters: Sequence[Var]) -> None:
+    def _note_fault(self, fault: Expr, has_totals: Expr, scope: Sequence[Var], counters: Sequence[Var]) -> None:
+        """Only real points can be at fault: not padding, and not threads that are left with partial results."""
         if fault is not NO_FAULT:
+            real = (self.axes[axis].is_new(None) for axis in scope if self.axes[axis].padding)
+            fault = al.select(al.both(has_totals, *real), fault, NO_FAULT)
             used = al.variables([fault])
             with self.builder.loops(var for var in counters if var in used):
                 self.builder.note_fault(fault)
@@ -299,5 +315,4 @@ class TiledLowering:
                 with builder.loops([*(var for var in lanes if var not in kept), *kept]):
                     combined = al.op(accumulator.reduction.reducer.value, own, term)
                     builder.emit(Store(own, al.select(counts, combined, own)))
-            if fault is not NO_FAULT:
-                self._note_fault(al.select(self._leads(sweep.inner), fault, NO_FAULT), moving)
+            self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), moving)

@@ -113,7 +113,11 @@ def _along_reduction(stage: Stage, s: Structure, block_threads: int | None) -> I
     lanes = leader.lanes if leader else 1
     pieces, most = ceil_div(al.points(s.reduced), lanes), block_threads or 512
     runs = 4 if lanes > 1 else 8
-    for team in dict.fromkeys(min(size, most) for size in (next_power_of_two(ceil_div(pieces, runs)), 256, WARP)):
+    teams = [next_power_of_two(ceil_div(pieces, runs)), 256, WARP]
+    if block_threads:  # the team that leaves no thread of the block idle; a row that streams needs no other
+        filling = min(max(block_threads // next_power_of_two(al.points(s.outer)), 1), next_power_of_two(pieces))
+        teams = [filling] if s.is_streaming else [filling, *teams]
+    for team in dict.fromkeys(min(size, most) for size in teams):
         draft = _Draft(stage, order[0])
         draft.fill("width", order[:1], lanes)
         if len(order) > 1 and team > 2 * WARP:  # a power of two that divides the inner axis wastes no thread
@@ -141,7 +145,7 @@ def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterat
         return sorted((axis for axis in s.outer if axis in strides), key=lambda axis: abs(strides[axis]))
 
     inward, outward = by_stride(turned[0].load), by_stride(s.write.load)
-    for out_points, in_points, lanes in [(32, 32, 1), (64, 64, 1), (32, 96, 1), (64, 64, s.write.lanes)]:
+    for out_points, in_points, lanes in [(32, 32, 1), (64, 64, 1), (32, 96, 1), (128, 32, 1), (64, 64, s.write.lanes)]:
         draft = _Draft(stage, s.outer[0])
         draft.fill("width", outward[:1], lanes)
         across = min(out_points // lanes, WARP)
@@ -198,6 +202,9 @@ def _register_tiles(stage: Stage, s: Structure, block_threads: int | None) -> It
 _CONTRACTION_TILES = [
     (16, 16, 8, 8, 1, 16),
     (8, 16, 8, 8, 1, 16),
+    (16, 16, 8, 16, 1, 8),
+    (8, 16, 16, 8, 1, 8),
+    (16, 16, 8, 8, 1, 8),
     (16, 16, 4, 4, 1, 16),
     (8, 8, 8, 8, 2, 32),
     (8, 8, 4, 4, 4, 64),
@@ -227,7 +234,7 @@ def _shared_tiles(stage: Stage, s: Structure, block_threads: int | None) -> Iter
             if len(own) == 1 and read.axes & set(s.reduced):
                 draft.share(read.load, own[0])
         if rows * columns >= 64 and not block_threads and len(stage.root.inner[0].reductions) == 1:
-            draft.settings[("resident_blocks",)] = 512 // (prod(threads) * team)
+            draft.settings[("resident_blocks",)] = 512 * 64 // (rows * columns * prod(threads) * team)
         yield draft
 
 

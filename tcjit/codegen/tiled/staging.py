@@ -1,11 +1,12 @@
 """Copying the box that a block reads of one operand into shared memory."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import gcd, prod
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Var
-from tcjit.codegen.footprint import Footprint
+from tcjit.codegen.footprint import Footprint, split_offset
 from tcjit.codegen.loops import Builder, Move, Store
 from tcjit.codegen.stage import label
 from tcjit.codegen.tiled.tiling import ceil_div
@@ -13,73 +14,84 @@ from tcjit.codegen.tiled.tiling import ceil_div
 _BANK_BYTES = 4
 
 
+class SharedLayout:
+    """Where a box's elements lie in shared memory. The dimension that `contiguous` moves along comes first."""
+
+    def __init__(self, box: Footprint, padding: Mapping[Var, int], contiguous: Var, read_lanes: int) -> None:
+        self.box = box
+        self.sizes = [
+            dim.size + sum(step * padding[var] for var, step in split_offset(dim.coordinate).items())
+            for dim in box.dims
+        ]
+        self.copy_lanes = gcd(box.aligned_lanes, box.run, *self.sizes[:1])
+        order = sorted(range(len(box.dims)), key=lambda at: contiguous not in box.dims[at].variables)
+        self.transposed = bool(order) and order[0] != 0
+        self.strides, size = [0] * len(order), 1
+        for at in order:
+            self.strides[at] = size
+            size *= self.sizes[at]
+            if at == order[0] and len(order) > 1:
+                size = self._row_pitch(size, read_lanes)
+        self.size = ceil_div(size, 16) * 16
+
+    def _row_pitch(self, row: int, read_lanes: int) -> int:
+        """An odd number of accesses to a row sends the rows of a column to different banks."""
+        itemsize = self.box.buffer.dtype.itemsize
+        unit = max(gcd(read_lanes, 16 // itemsize), 1 if self.transposed else self.copy_lanes, _BANK_BYTES // itemsize)
+        return (ceil_div(row, unit) | 1) * unit
+
+    def offset(self, coordinates: Sequence[Expr], slot: Expr) -> Expr:
+        return al.linear([(slot, self.size), *zip(coordinates, self.strides, strict=True)])
+
+
 class SharedTile:
     """The copy has two halves, `fetch` into registers and `stash` from them, so that work can go in between.
 
-    `box` is in terms of variables for the tile's origin, which `fetch` is given the values of.
+    The layout's box is in terms of variables for the tile's origin, which `fetch` is given the values of.
     """
 
-    def __init__(
-        self, builder: Builder, box: Footprint, contiguous: Var, read_lanes: int, thread: Expr, threads: int, slots: int
-    ) -> None:
-        self.builder, self.box = builder, box
-        self.lanes = gcd(box.aligned_lanes, box.run)
-        order = sorted(range(len(box.dims)), key=lambda at: contiguous not in box.dims[at].variables)
-        self.transposed = bool(order) and order[0] != 0
-        self.strides = [0] * len(order)
-        self.slot_size = 1
-        for at in order:
-            self.strides[at] = self.slot_size
-            self.slot_size *= box.dims[at].size
-            if at == order[0] and len(order) > 1:
-                self.slot_size = self._padded(self.slot_size, read_lanes)
-        self.slot_size = ceil_div(self.slot_size, 16) * 16
-        name = label(box.buffer.name)
-        self.buffer = builder.shared(f"{name}_tile", box.buffer.dtype, self.slot_size * slots)
-
-        counts = [size // self.lanes if at == 0 else size for at, size in enumerate(box.sizes)]
+    def __init__(self, builder: Builder, layout: SharedLayout, thread: Expr, threads: int, slots: int) -> None:
+        self.builder, self.layout, self.box = builder, layout, layout.box
+        self.name, self.lanes = label(self.box.buffer.name), layout.copy_lanes
+        self.buffer = builder.shared(f"{self.name}_tile", self.box.buffer.dtype, layout.size * slots)
+        steps = [self.lanes if at == 0 else 1 for at in range(len(layout.sizes))]
+        counts = [size // step for size, step in zip(layout.sizes, steps, strict=True)]
         self.rounds, pieces, self.has_piece = _deal(counts, thread, threads)
-        self.coordinates = [al.scale(piece, self.lanes if at == 0 else 1) for at, piece in enumerate(pieces)]
+        self.coordinates = list(map(al.scale, pieces, steps))
+        ends = [size - step for size, step in zip(self.box.sizes, steps, strict=True)]
+        self.source = self.box.at(list(map(al.minimum, self.coordinates, ends)))
         self.first_lane = al.scale(al.flatten(self.rounds, [var.extent for var in self.rounds]), self.lanes)
         self.in_flight: Buffer | None = None
 
-    def _padded(self, row: int, read_lanes: int) -> int:
-        """An odd number of accesses to a row sends the rows of a column to different banks."""
-        dtype = self.box.buffer.dtype
-        unit = max(gcd(read_lanes, 16 // dtype.itemsize), 1 if self.transposed else self.lanes)
-        unit = max(unit, _BANK_BYTES // dtype.itemsize)
-        return (ceil_div(row, unit) | 1) * unit
-
-    def _element(self, coordinates: Sequence[Expr], slot: Expr) -> Load:
-        return al.load(self.buffer, al.linear([(slot, self.slot_size), *zip(coordinates, self.strides, strict=True)]))
-
     def read(self, slot: Expr) -> Load:
-        return self._element([dim.coordinate for dim in self.box.dims], slot)
+        return al.load(self.buffer, self.layout.offset([dim.coordinate for dim in self.box.dims], slot))
 
     def fetch(self, origins: Mapping[Var, Expr]) -> None:
-        name, size = label(self.box.buffer.name), al.points(self.rounds) * self.lanes
-        self.in_flight = self.builder.registers(f"{name}_fetched", self.buffer.dtype, size)
-        source = al.load(self.box.buffer, al.substitute(self.box.at(self.coordinates).offset, origins))
-        with self.builder.loops(self.rounds[::-1]):
-            self.builder.emit(Move(al.load(self.in_flight, self.first_lane), source, self.lanes))
+        builder = self.builder
+        self.in_flight = builder.registers(
+            f"{self.name}_fetched", self.buffer.dtype, al.points(self.rounds) * self.lanes
+        )
+        source = al.load(self.box.buffer, al.substitute(self.source.offset, origins))
+        with builder.loops(self.rounds[::-1]):
+            builder.emit(Move(al.load(self.in_flight, self.first_lane), source, self.lanes))
 
     def stash(self, slot: Expr) -> None:
         assert self.in_flight
-        builder, target, first = self.builder, self._element(self.coordinates, slot), self.first_lane
+        builder, start = self.builder, self.layout.offset(self.coordinates, slot)
         with builder.loops(self.rounds[::-1]), builder.when(self.has_piece):
-            if self.lanes > 1 and not self.transposed:
-                builder.emit(Move(target, al.load(self.in_flight, first), self.lanes))
+            if self.lanes > 1 and not self.layout.transposed:
+                builder.emit(Move(al.load(self.buffer, start), al.load(self.in_flight, self.first_lane), self.lanes))
                 return
             lane = al.counter("lane@loop", self.lanes)
-            offset = al.linear([(target.offset, 1), *zip([lane], self.strides, strict=False)])
+            target = al.load(self.buffer, al.linear([(start, 1), *zip([lane], self.layout.strides, strict=False)]))
             with builder.loops([lane]):
-                builder.emit(Store(al.load(self.buffer, offset), al.load(self.in_flight, al.add(first, lane))))
+                builder.emit(Store(target, al.load(self.in_flight, al.add(self.first_lane, lane))))
 
 
 def _deal(counts: Sequence[int], thread: Expr, threads: int) -> tuple[list[Var], list[Expr], Expr]:
     """Shares out a box of pieces: the loops, this thread's piece in them, and whether it has one.
 
-    A thread with no piece still gets valid coordinates, so that loads need no mask.
+    A thread with no piece gets coordinates past the end.
     """
     shape: list[int] = []
     for count in counts:
@@ -96,6 +108,4 @@ def _deal(counts: Sequence[int], thread: Expr, threads: int) -> tuple[list[Var],
         rounds, active = [al.counter("i1@loop", dense_trips)], al.TRUE
         flat = al.linear([(rounds[0], threads), (thread, 1)])
         pieces = [*al.unflatten(flat, counts[:-1]), al.quotient(flat, prod(counts[:-1]))]
-    pairs = list(zip(pieces, counts, strict=True))
-    has_piece = al.both(active, *(al.compare("lt", piece, count) for piece, count in pairs))
-    return rounds, [al.minimum(piece, count - 1) for piece, count in pairs], has_piece
+    return rounds, pieces, al.both(active, *map(partial(al.compare, "lt"), pieces, counts))

@@ -7,6 +7,7 @@ from math import prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Expr, Load, Space, Var
+from tcjit.codegen.footprint import split_offset
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Stage, Sweep
 from tcjit.errors import ScheduleError
@@ -71,6 +72,14 @@ class Tiling:
     def steps(self, sweep: Sweep) -> int:
         return prod(self.tiles[axis].count for axis in sweep.axes)
 
+    def padding(self, axis: Var) -> int:
+        """How far shared tiles reach past a short axis, so that runs along it stay aligned."""
+        tile = self.tiles[axis]
+        forwards = all(split_offset(load.offset).get(axis, 0) >= 0 for load in self.shared)
+        if axis in self.shared.values() and tile.span % tile.width and forwards:
+            return tile.threads * tile.repeat * tile.width - tile.span
+        return 0
+
     @property
     def blocks(self) -> int:
         return self.steps(self.stage.root) * self.split
@@ -83,7 +92,7 @@ class Tiling:
     def thread_order(self) -> list[Var]:
         """The axes from the one that varies fastest across threads. A sweep's axes stay together."""
         sweeps = sorted(self.stage.root.nest(), key=lambda sweep: self.lanes not in sweep.axes)
-        return [axis for sweep in sweeps for axis in sorted(sweep.axes[::-1], key=lambda a: a is not self.lanes)]
+        return sorted((axis for sweep in sweeps for axis in sweep.axes[::-1]), key=lambda axis: axis is not self.lanes)
 
     def to_schedule(self, knobs: list[Knob]) -> Schedule:
         names = {axis: name for name, axis in self.stage.axes.items()}

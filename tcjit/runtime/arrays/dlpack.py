@@ -77,7 +77,7 @@ def view_of(array: Any, library: Library) -> View:
 def export(view: View, max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, since its deleter is C and can run at any time; only the labels are changed."""
     bits = replace(view, dtype=BY_NAME["uint16"]) if view.dtype is DType.BFLOAT16 else view
-    capsule = bits.as_numpy().__dlpack__(**({"max_version": max_version} if max_version else {}))
+    capsule = bits.as_numpy().__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
     tensor.data, tensor.device_type, tensor.device_id = view.pointer, CUDA, view.gpu
     if view.dtype is DType.BFLOAT16:

@@ -79,7 +79,7 @@ class _Torch:
         stream = LEGACY_STREAM if ordinal is None else torch.cuda.current_stream(ordinal).cuda_stream
         return View(plain.data_ptr(), tuple(plain.shape), strides, dtype, ordinal, stream, self, plain, plain is tensor)
 
-    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
         torch, nbytes = sys.modules["torch"], prod(shape) * dtype.itemsize
         if ordinal is not None:
             with gpu(ordinal).allocating(nbytes):
@@ -103,9 +103,9 @@ class _CuPy:
         dtype = dtype_named(array.dtype.name)
         return View(array.data.ptr, array.shape, array.strides, dtype, ordinal, stream, self, array)
 
-    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
         if ordinal is None:
-            return PLAIN.empty(shape, dtype, ordinal, stream)
+            return PLAIN.empty(shape, dtype, ordinal)
         cupy = sys.modules["cupy"]
         with cupy.cuda.Device(ordinal), gpu(ordinal).allocating(prod(shape) * dtype.itemsize):
             return self.view(cupy.empty(shape, dtype.numpy))
@@ -119,13 +119,12 @@ class _Numba:
     stream: Any
     frees_in_stream_order = True  # it frees with cuMemFree, which waits
 
-    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
         if ordinal is None:
-            return PLAIN.empty(shape, dtype, ordinal, stream)
+            return PLAIN.empty(shape, dtype, ordinal)
         with gpu(ordinal).current(), gpu(ordinal).allocating(prod(shape) * dtype.itemsize):
             array = sys.modules["numba.cuda"].device_array(shape, dtype.numpy, stream=self.stream)
-        pointer = array.__cuda_array_interface__["data"][0] or 0
-        return View(pointer, shape, byte_strides(shape, dtype), dtype, ordinal, stream, self, array)
+        return replace(_interface_view(array, self), gpu=ordinal)
 
     def finish(self, view: View) -> Any:
         return view.owner
@@ -138,8 +137,8 @@ class _Foreign:
     namespace: Any
     frees_in_stream_order = False
 
-    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
-        return replace(PLAIN.empty(shape, dtype, ordinal, stream), library=self)
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
+        return replace(PLAIN.empty(shape, dtype, ordinal), library=self)
 
     def finish(self, view: View) -> Any:
         own = PLAIN.finish(replace(view, library=PLAIN))

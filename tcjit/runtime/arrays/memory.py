@@ -16,20 +16,20 @@ from tcjit.runtime.gpu import Gpu, gpu
 
 
 class Allocation:
-    """GPU memory that is freed in the order of its stream."""
+    """GPU memory that is freed in the order of the default stream, since any other may be destroyed before it."""
 
-    def __init__(self, device: Gpu, nbytes: int, stream: int) -> None:
-        self.pointer = device.allocate(nbytes, stream) if nbytes else 0
+    def __init__(self, device: Gpu, nbytes: int) -> None:
+        self.pointer = device.allocate(nbytes) if nbytes else 0
         self._exports: list[bool] = []
         if nbytes:
-            weakref.finalize(self, _free, device, self.pointer, stream, self._exports).atexit = False
+            weakref.finalize(self, _free, device, self.pointer, self._exports).atexit = False
 
     def mark_exported(self) -> None:
         self._exports[:] = [True]
 
 
-def _free(device: Gpu, pointer: int, stream: int, exports: list[bool]) -> None:
-    device.free(pointer, stream, wait=bool(exports))
+def _free(device: Gpu, pointer: int, exports: list[bool]) -> None:
+    device.free(pointer, wait=bool(exports))
 
 
 def host_empty(shape: Shape, dtype: DType) -> Array:
@@ -52,11 +52,11 @@ def numpy_view(array: Array, library: Library | None = None) -> View:
 class PlainMemory:
     frees_in_stream_order = True
 
-    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> View:
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
         if ordinal is None:
             return numpy_view(host_empty(shape, dtype), self)
-        memory = Allocation(gpu(ordinal), prod(shape) * dtype.itemsize, stream)
-        return View(memory.pointer, shape, byte_strides(shape, dtype), dtype, ordinal, stream, self, memory)
+        memory = Allocation(gpu(ordinal), prod(shape) * dtype.itemsize)
+        return View(memory.pointer, shape, byte_strides(shape, dtype), dtype, ordinal, LEGACY_STREAM, self, memory)
 
     def finish(self, view: View) -> Any:
         from tcjit.runtime.arrays.device_array import DeviceArray  # which prints by running copies

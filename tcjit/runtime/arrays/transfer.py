@@ -1,7 +1,7 @@
 """Copying between any two views, wherever they are and however they are laid out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from math import gcd
@@ -18,6 +18,7 @@ from tcjit.lang.source import Source
 from tcjit.runtime.arrays.memory import PLAIN, host_empty, numpy_view
 from tcjit.runtime.arrays.view import View
 from tcjit.runtime.compiler import compile_plan
+from tcjit.runtime.driver import LEGACY_STREAM
 from tcjit.runtime.gpu import Gpu, gpu
 from tcjit.runtime.launch_gpu import GpuExecutable
 
@@ -52,6 +53,18 @@ def copy(target: View, source: View) -> None:
     """
     if not target.size:
         return
+    with ExitStack() as stack:
+        _copy(*(_adopted(view, stack) for view in (target, source)))
+
+
+def _adopted(view: View, stack: ExitStack) -> View:
+    if view.library.frees_in_stream_order:
+        return view
+    stack.enter_context(borrowed([view], view.gpu, LEGACY_STREAM))
+    return replace(view, stream=LEGACY_STREAM, library=PLAIN)
+
+
+def _copy(target: View, source: View) -> None:
     if target.gpu is None:
         if source.gpu is None or not target.is_contiguous:
             np.copyto(target.as_numpy(), to_host(source))
@@ -76,8 +89,7 @@ def to_host(view: View) -> Array:
 
 
 def _scratch_like(view: View) -> View:
-    library = view.library if view.library.frees_in_stream_order else PLAIN
-    return library.empty(view.shape, view.dtype, view.gpu, view.stream)
+    return view.library.empty(view.shape, view.dtype, view.gpu)
 
 
 def _upload(device: Gpu, target: View, source: Array) -> None:

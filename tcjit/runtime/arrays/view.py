@@ -21,9 +21,12 @@ class Library(Protocol):
 
     @property
     def frees_in_stream_order(self) -> bool:
-        """Whether an array may be dropped while work on its own stream still uses it."""
+        """Whether its arrays may be dropped while work on their stream still uses them.
 
-    def empty(self, shape: Shape, dtype: DType, ordinal: int | None, stream: int) -> "View": ...
+        If not, tcjit works on them from the default stream, with temporaries of its own.
+        """
+
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> "View": ...
 
     def finish(self, view: "View") -> Any:
         """What the caller gets for a view from `empty`, once the work that fills it is queued."""
