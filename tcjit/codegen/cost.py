@@ -19,6 +19,7 @@ _LIBRARY_INSTRUCTIONS = 24
 
 _LAUNCH_US = 1.2
 _LINE_BYTES, _BANKS = 128, 32
+_RAGGED_STORE_BYTES = 160  # what a sector costs in memory time when two blocks write parts of it
 _SCHEDULERS = 4
 _SPARE_REGISTERS = 24
 _CACHE_BYTES_PER_CYCLE = 28  # from L2 to one multiprocessor
@@ -73,6 +74,7 @@ def _cycles(kernel: Kernel, device: DeviceModel) -> float:
     data_bytes = sum(each.nbytes for each in kernel.parameters if isinstance(each, Buffer))
     data_bytes = min(data_bytes, kernel.block_traffic_bytes * kernel.block.extent)
     cached = data_bytes < device.cache_bytes * 0.6
+    data_bytes += kernel.ragged_stores * kernel.block.extent * _RAGGED_STORE_BYTES
     spill = max(wanted - 8 - registers, 0) / registers
     issue = blocks * warps * work.instructions * (1 + 4 * spill) / _SCHEDULERS
     latency = work.waits * (_CACHE_CYCLES if cached else _MEMORY_CYCLES) + work.stalls + _BLOCK_START_CYCLES

@@ -47,13 +47,26 @@ class Footprint:
         return gcd(widest_lanes(self.buffer), self.base.multiple, *strides)
 
     @property
-    def traffic_bytes(self) -> int:
+    def _stretches(self) -> tuple[int, int]:
+        """The length of each contiguous stretch, and how many there are."""
         run, rest = 1, 1
         for dim in self.dims:
             run, rest = (run * dim.size, rest) if dim.stride == run else (run, rest * dim.size)
+        return run, rest
+
+    @property
+    def traffic_bytes(self) -> int:
+        run, rest = self._stretches
         nbytes = run * self.buffer.dtype.itemsize
         straddles = self.base.multiple * self.buffer.dtype.itemsize % SECTOR_BYTES != 0 and run > 1
         return rest * (max(nbytes, SECTOR_BYTES) + straddles * SECTOR_BYTES // 2)
+
+    @property
+    def ragged_rows(self) -> int:
+        """How many separate stretches of memory the box has, if they start or end in the middle of a sector."""
+        run, rest = self._stretches
+        steps = [self.base.multiple, run, *(dim.stride or 0 for dim in self.dims if (dim.stride or 0) > run)]
+        return rest if gcd(*steps) * self.buffer.dtype.itemsize % SECTOR_BYTES else 0
 
     @property
     def size(self) -> int:

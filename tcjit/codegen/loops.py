@@ -87,6 +87,7 @@ class Kernel:
     shared_bytes: int
     live_registers: int  # in arrays, at the busiest point
     block_traffic_bytes: int
+    ragged_stores: int  # stretches that a block writes, which share a sector with another block's
     resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
 
     @property
@@ -161,6 +162,7 @@ class Builder:
         self._shared_bytes = 0
         self._fault: Load | None = None
         self.repeats = 1  # how often a thread runs the statements being added
+        self.ragged_stores = 0
         self._traffic_bytes = 0
         self._loaded_once: set[tuple[Buffer, int]] = set()
 
@@ -259,4 +261,13 @@ class Builder:
             self._peak_registers,
             self._traffic_bytes + sum(nbytes for _, nbytes in self._loaded_once),
         )
-        return Kernel(name, tuple(dict.fromkeys(statements)), block, thread, tuple(body), *resources, resident_blocks)
+        return Kernel(
+            name,
+            tuple(dict.fromkeys(statements)),
+            block,
+            thread,
+            tuple(body),
+            *resources,
+            self.ragged_stores,
+            resident_blocks,
+        )

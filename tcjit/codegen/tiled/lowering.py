@@ -2,8 +2,9 @@
 
 Tails need no masked loads. The last tile of an axis is moved back until it ends at the edge, and so is a run
 that would stick out of a short axis, so every thread works on valid points. Only the points that a tile repeats
-are masked: out of its stores, and out of its reductions. Where moving a run would misalign its reads from shared
-memory, the shared tile is padded with copies of the last point instead.
+are masked: out of its stores, and out of its reductions. Where runs do not divide an axis that is contiguous in shared
+memory, threads take interleaved points instead, which the copy puts side by side: reads from shared memory stay wide,
+and accesses to global memory coalesce.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ from math import prod
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
-from tcjit.codegen.footprint import footprint
+from tcjit.codegen.footprint import Footprint, footprint
 from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store
 from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.tiled import fragments
@@ -32,7 +33,7 @@ class _Axis:
     lane: Var
     origin: Var  # stands for the first point of the current tile
     inside: Var  # stands for a point's distance from that
-    padding: int  # points past the end, which exist only in shared memory
+    interleaved: bool  # a run is every `threads`-th point, and its points are neighbours only in shared memory
 
     @property
     def counters(self) -> list[Var]:
@@ -43,21 +44,24 @@ class _Axis:
         return al.linear([(self.run, self.tile.threads * self.tile.width), (self.coordinate, self.tile.width)])
 
     @property
-    def local(self) -> Expr:
-        if self.padding:
-            return al.minimum(self.in_shared, self.tile.span - 1)
-        return al.add(al.minimum(self.run_start, self.tile.span - self.tile.width), self.lane)
+    def padding(self) -> int:
+        """Points past the end of a short axis, which exist only in shared memory."""
+        return self.interleaved * (self.tile.threads * self.tile.repeat * self.tile.width - self.tile.span)
 
     @property
     def in_shared(self) -> Expr:
-        return al.add(self.run_start, self.lane) if self.padding else self.local
+        if self.interleaved:
+            return al.flatten([self.coordinate, self.lane, self.run], [self.tile.threads, self.tile.width])
+        return al.add(al.minimum(self.run_start, self.tile.span - self.tile.width), self.lane)
+
+    @property
+    def local(self) -> Expr:
+        return al.minimum(self.in_shared, self.tile.span - 1)
 
     def is_new(self, index: Expr | None) -> Expr:
         """Whether no other thread has this point, nor, given the index of this tile, the tile before."""
-        if self.padding:
-            return al.compare("ge", self.tile.span - 1, self.in_shared)
-        unshared = al.compare("ge", self.local, self.run_start)
-        return unshared if index is None else al.both(unshared, al.compare("ge", self.local, self.tile.repeated(index)))
+        own = al.compare("ge", self.local, self.in_shared if self.interleaved else self.run_start)
+        return own if index is None else al.both(own, al.compare("ge", self.local, self.tile.repeated(index)))
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class TiledLowering:
             builder.counter(f"{name}_lane", tile.width),
             Var(axis.dtype, (), 0, origin.hi, origin.multiple, builder.unique(f"{name}_origin")),
             builder.counter(f"{name}_inside", tile.span),
-            self.tiling.padding(axis),
+            self.tiling.interleaves(axis),
         )
 
     def lower(self, block: Expr, partials: Mapping[Var, Buffer] | None = None) -> None:
@@ -133,13 +137,12 @@ class TiledLowering:
         ordered = sorted(axes, key=lambda axis: axis is self.tiling.lanes)
         return [var for axis in ordered for var in self.axes[axis].counters]
 
-    def _in_tile(self, expr: Expr, scope: Sequence[Var]) -> Expr:
-        return al.substitute(expr, {axis: al.add(self.axes[axis].origin, self.axes[axis].inside) for axis in scope})
-
-    def _for_thread(self, values: Sequence[Expr], scope: Sequence[Var], staged: Mapping[Expr, Expr]) -> list[Expr]:
+    def _for_thread(
+        self, values: Sequence[Expr], scope: Sequence[Var], tiles: Mapping[Expr, SharedTile], slot: Expr = al.ZERO
+    ) -> list[Expr]:
         """The values at the point that this thread's register loops are at."""
-        locals_ = {self.axes[axis].inside: self.axes[axis].in_shared for axis in scope}
-        table: dict[Expr, Expr] = {load: al.substitute(tile, locals_) for load, tile in staged.items()}
+        points = {self.axes[axis].inside: self.axes[axis].in_shared for axis in scope}
+        table: dict[Expr, Expr] = {load: tile.read(points, slot) for load, tile in tiles.items()}
         table.update(self.results.items())
         for axis in scope:
             table[axis] = al.add(self.origins[self.axes[axis].origin], self.axes[axis].local)
@@ -150,22 +153,24 @@ class TiledLowering:
         for load in sweep.loads:
             if load in self.tiling.shared:
                 contiguous = self.axes[self.tiling.shared[load]]
-                box = footprint(self._moved(load, scope), [self.axes[axis].inside for axis in scope], join_rows=False)
+                box = self._box(load, scope, join_rows=False)
                 padding = {self.axes[axis].inside: self.axes[axis].padding for axis in scope}
-                layout = SharedLayout(box, padding, contiguous.inside, contiguous.tile.width)
+                layout = SharedLayout(box, padding, contiguous.inside, contiguous.tile, contiguous.interleaved)
                 tiles[load] = SharedTile(self.builder, layout, self.thread, self.tiling.threads, slots)
         return tiles
 
-    def _moved(self, access: Load, scope: Sequence[Var]) -> Load:
-        return al.load(access.buffer, self._in_tile(access.offset, scope))
+    def _box(self, access: Load, scope: Sequence[Var], join_rows: bool) -> Footprint:
+        """What the block touches in the current tile of every axis."""
+        points = {axis: al.add(self.axes[axis].origin, self.axes[axis].inside) for axis in scope}
+        moved = al.load(access.buffer, al.substitute(access.offset, points))
+        return footprint(moved, [self.axes[axis].inside for axis in scope], join_rows)
 
     def _count_traffic(self, accesses: Sequence[Load], scope: Sequence[Var], steps: int) -> None:
-        moving = [self.axes[axis].inside for axis in scope]
         # Reads that differ only by a constant, as a stencil's do, find each other's data in the cache.
         distinct = {(each.buffer, al.sub(each.offset, al.terms_of(each.offset)[1])): each for each in accesses}
         for access in distinct.values():
             if access.buffer.space is Space.GLOBAL:
-                touched = footprint(self._moved(access, scope), moving, join_rows=True).traffic_bytes
+                touched = self._box(access, scope, join_rows=True).traffic_bytes
                 self.builder.count_traffic(access.buffer, touched, steps)
 
     def _copy(self, tiles: Mapping[Expr, SharedTile], origins: Mapping[Var, Expr], slot: Expr) -> None:
@@ -184,13 +189,16 @@ class TiledLowering:
     def _write(self, root: Sweep, indices: Mapping[Var, Expr]) -> None:
         builder, scope = self.builder, root.axes
         self._count_traffic([*root.loads, *(write.target for write in root.writes)], scope, 1)
+        for write in root.writes:
+            if write.target.buffer.space is Space.GLOBAL:
+                builder.ragged_stores += self._box(write.target, scope, join_rows=True).ragged_rows * builder.repeats
         tiles = self._shared_tiles(root, scope, slots=1)
         self._copy(tiles, self.origins, al.ZERO)
         counters = self._counters(scope)
         # Repeated points get the same values again, and on the CPU a mask would stop the stores from vectorising.
         is_new = al.both(*(self.axes[axis].is_new(indices[axis]) for axis in scope if not builder.simd))
         with builder.when(self._leads(root.inner)):
-            values = self._for_thread(root.values, scope, {load: tile.read(al.ZERO) for load, tile in tiles.items()})
+            values = self._for_thread(root.values, scope, tiles)
             *values, fault = fragments.load_fragments(builder, values, counters)
             for write, value in zip(root.writes, values, strict=True):
                 offset, condition = self._for_thread([write.target.offset, write.condition], scope, {})
@@ -237,8 +245,9 @@ class TiledLowering:
                 self._copy(tiles, self.origins, slot)
             for inner in sweep.inner:
                 self._reduce(inner, scope)
-            staged = {load: tile.read(slot) for load, tile in tiles.items()}
-            self._accumulate_tile(sweep, outer, self._for_thread(sweep.values, scope, staged), accumulators, indices)
+            self._accumulate_tile(
+                sweep, outer, self._for_thread(sweep.values, scope, tiles, slot), accumulators, indices
+            )
             if overlapped:
                 for tile in tiles.values():
                     tile.stash(al.sub(1, slot))

@@ -157,6 +157,16 @@ def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterat
         for read in turned[:3]:
             draft.share(read.load, read.contiguous or inward[0])
         yield draft
+    # Rows of the output that are not aligned need long stretches, since blocks share a sector at each end.
+    for most_across, down in [(256, 4), (128, 4)] if not block_threads else []:
+        draft = _Draft(stage, s.outer[0])
+        stretch = ceil_div(outward[0].extent, ceil_div(outward[0].extent, most_across))
+        draft.settings["threads", draft.names[outward[0]]] = ceil_div(stretch, WARP) * WARP
+        draft.fill("threads", inward, down, whole_warps=True)
+        draft.fill("repeat", inward, 20 * 4 // turned[0].load.dtype.itemsize // len(turned[:3]))
+        for read in turned[:3]:
+            draft.share(read.load, read.contiguous or inward[0])
+        yield draft
 
 
 def _unroll_window(draft: _Draft, s: Structure, most_points: int) -> None:

@@ -9,7 +9,7 @@ from tcjit.codegen.expr import Buffer, Expr, Load, Var
 from tcjit.codegen.footprint import Footprint, split_offset
 from tcjit.codegen.loops import Builder, Move, Store
 from tcjit.codegen.stage import label
-from tcjit.codegen.tiled.tiling import ceil_div
+from tcjit.codegen.tiled.tiling import Tile, ceil_div
 
 _BANK_BYTES = 4
 
@@ -17,13 +17,16 @@ _BANK_BYTES = 4
 class SharedLayout:
     """Where a box's elements lie in shared memory. The dimension that `contiguous` moves along comes first."""
 
-    def __init__(self, box: Footprint, padding: Mapping[Var, int], contiguous: Var, read_lanes: int) -> None:
-        self.box = box
+    def __init__(
+        self, box: Footprint, padding: Mapping[Var, int], contiguous: Var, tile: Tile, interleaved: bool
+    ) -> None:
+        self.box, self._tile = box, tile
+        self._shuffled = [interleaved and dim.coordinate is contiguous for dim in box.dims]
         self.sizes = [
             dim.size + sum(step * padding[var] for var, step in split_offset(dim.coordinate).items())
             for dim in box.dims
         ]
-        self.copy_lanes = gcd(box.aligned_lanes, box.run, *self.sizes[:1])
+        self.copy_lanes = 1 if any(self._shuffled[:1]) else gcd(box.aligned_lanes, box.run, *self.sizes[:1])
         order = sorted(range(len(box.dims)), key=lambda at: contiguous not in box.dims[at].variables)
         self.transposed = bool(order) and order[0] != 0
         self.strides, size = [0] * len(order), 1
@@ -31,7 +34,7 @@ class SharedLayout:
             self.strides[at] = size
             size *= self.sizes[at]
             if at == order[0] and len(order) > 1:
-                size = self._row_pitch(size, read_lanes)
+                size = self._row_pitch(size, tile.width)
         self.size = ceil_div(size, 16) * 16
 
     def _row_pitch(self, row: int, read_lanes: int) -> int:
@@ -41,7 +44,14 @@ class SharedLayout:
         return (ceil_div(row, unit) | 1) * unit
 
     def offset(self, coordinates: Sequence[Expr], slot: Expr) -> Expr:
-        return al.linear([(slot, self.size), *zip(coordinates, self.strides, strict=True)])
+        places = [self._by_thread(at) if flag else at for at, flag in zip(coordinates, self._shuffled, strict=True)]
+        return al.linear([(slot, self.size), *zip(places, self.strides, strict=True)])
+
+    def _by_thread(self, coordinate: Expr) -> Expr:
+        """Brings together the points of each thread's run."""
+        threads, width = self._tile.threads, self._tile.width
+        thread, lane = al.unflatten(coordinate, [threads, width])
+        return al.flatten([lane, thread, al.quotient(coordinate, threads * width)], [width, threads])
 
 
 class SharedTile:
@@ -63,8 +73,9 @@ class SharedTile:
         self.first_lane = al.scale(al.flatten(self.rounds, [var.extent for var in self.rounds]), self.lanes)
         self.in_flight: Buffer | None = None
 
-    def read(self, slot: Expr) -> Load:
-        return al.load(self.buffer, self.layout.offset([dim.coordinate for dim in self.box.dims], slot))
+    def read(self, points: Mapping[Var, Expr], slot: Expr) -> Load:
+        coordinates = [al.substitute(dim.coordinate, points) for dim in self.box.dims]
+        return al.load(self.buffer, self.layout.offset(coordinates, slot))
 
     def fetch(self, origins: Mapping[Var, Expr]) -> None:
         builder = self.builder

@@ -72,13 +72,9 @@ class Tiling:
     def steps(self, sweep: Sweep) -> int:
         return prod(self.tiles[axis].count for axis in sweep.axes)
 
-    def padding(self, axis: Var) -> int:
-        """How far shared tiles reach past a short axis, so that runs along it stay aligned."""
-        tile = self.tiles[axis]
+    def interleaves(self, axis: Var) -> bool:
         forwards = all(split_offset(load.offset).get(axis, 0) >= 0 for load in self.shared)
-        if axis in self.shared.values() and tile.span % tile.width and forwards:
-            return tile.threads * tile.repeat * tile.width - tile.span
-        return 0
+        return axis in self.shared.values() and axis.extent % self.tiles[axis].width != 0 and forwards
 
     @property
     def blocks(self) -> int:
