@@ -44,6 +44,7 @@ class Move:
     target: Load
     source: Load
     lanes: int
+    is_early: bool = False  # a load that must be issued here, ahead of a barrier and of its use
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ _INFIX = {
 }
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
-    saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan""".split()
+    prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _LONGEST_EXPRESSION = 110
 _MOST_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
@@ -158,6 +158,7 @@ class _Printer:
             self._line(" = ".join(self._texts(target, source, places=1)))
             return
         primitive = {Space.GLOBAL: "load_global", Space.SHARED: "load_shared"}.get(source.buffer.space, "store_wide")
+        primitive = "prefetch" if move.is_early else primitive
         to, origin = self._texts(target.offset, source.offset)
         names = self._name(target.buffer.name), self._name(source.buffer.name)
         self._line(self._call(primitive, names[0], to, names[1], origin, move.lanes)[0])

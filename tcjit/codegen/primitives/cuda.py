@@ -144,6 +144,7 @@ thread_index = primitive("thread_index", 1, types.int64, _special_register("tid"
 barrier = primitive("barrier", 0, types.void, _barrier)
 shared = primitive("shared", 2, lambda dtype, _: types.CPointer(dtype.dtype)(dtype, types.int64), _shared)
 load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
+prefetch = primitive("prefetch", 5, _move_typing, _load(unchanging=False))  # may not cross a barrier
 load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
 store_wide = primitive("store_wide", 5, _move_typing, _store)
 shuffle_xor = primitive("shuffle_xor", 2, lambda value, _: value(value, types.int64), _shuffle_xor)

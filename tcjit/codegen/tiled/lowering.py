@@ -173,13 +173,18 @@ class TiledLowering:
                 touched = self._box(access, scope, join_rows=True).traffic_bytes
                 self.builder.count_traffic(access.buffer, touched, steps)
 
-    def _copy(self, tiles: Mapping[Expr, SharedTile], origins: Mapping[Var, Expr], slot: Expr) -> None:
+    def _copy(self, tiles: Mapping[Expr, SharedTile]) -> None:
         with self.builder.capture() as copy:
             for tile in tiles.values():
-                tile.fetch(origins)
+                tile.fetch(self.origins)
             for tile in tiles.values():
-                tile.stash(slot)
+                tile.stash(al.ZERO)
         self.builder.emit(*copy, *[Barrier()] * bool(tiles))
+
+    def _prefetch(self, sweep: Sweep, tiles: Mapping[Expr, SharedTile], step: Expr, suffix: str) -> None:
+        origins = self.origins | self._tile_origins(self._tile_indices(sweep, step), suffix)
+        for tile in tiles.values():
+            tile.fetch(origins, is_early=True)
 
     def _leads(self, sweeps: Sequence[Sweep]) -> Expr:
         """Whether this thread ends up with the totals of these sweeps."""
@@ -193,7 +198,7 @@ class TiledLowering:
             if write.target.buffer.space is Space.GLOBAL:
                 builder.ragged_stores += self._box(write.target, scope, join_rows=True).ragged_rows * builder.repeats
         tiles = self._shared_tiles(root, scope, slots=1)
-        self._copy(tiles, self.origins, al.ZERO)
+        self._copy(tiles)
         counters = self._counters(scope)
         # Repeated points get the same values again, and on the CPU a mask would stop the stores from vectorising.
         is_new = al.both(*(self.axes[axis].is_new(indices[axis]) for axis in scope if not builder.simd))
@@ -231,28 +236,26 @@ class TiledLowering:
         overlapped = tiling.double_buffer and trips > 1 and any(load in tiling.shared for load in sweep.loads)
         tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
         if overlapped:
-            origins = self._tile_origins(self._tile_indices(sweep, first), "_first")
-            self._copy(tiles, self.origins | origins, al.modulo(first, 2))
+            self._prefetch(sweep, tiles, first, "_first")
         with builder.loop(step, unrolled=False, start=first, trips=trips):
             indices = self._enter_tile(sweep, al.add(step))
             slot = builder.let("slot", al.modulo(step, 2)) if overlapped else al.ZERO
             if overlapped:
-                upcoming = builder.let("next_step", al.minimum(al.add(step, 1), step.hi))
-                origins = self._tile_origins(self._tile_indices(sweep, upcoming), "_next")
+                # Loading before the barrier keeps the compiler from putting the loads off until they are needed.
                 for tile in tiles.values():
-                    tile.fetch(self.origins | origins)
+                    tile.stash(slot)
+                self._prefetch(sweep, tiles, builder.let("next_step", al.minimum(al.add(step, 1), step.hi)), "_next")
+                builder.emit(Barrier())
             else:
-                self._copy(tiles, self.origins, slot)
+                self._copy(tiles)
             for inner in sweep.inner:
                 self._reduce(inner, scope)
-            self._accumulate_tile(
-                sweep, outer, self._for_thread(sweep.values, scope, tiles, slot), accumulators, indices
-            )
-            if overlapped:
-                for tile in tiles.values():
-                    tile.stash(al.sub(1, slot))
-            if tiles and builder.repeats > 1:
+            values = self._for_thread(sweep.values, scope, tiles, slot)
+            self._accumulate_tile(sweep, outer, values, accumulators, indices)
+            if tiles and not overlapped and builder.repeats > 1:
                 builder.emit(Barrier())
+        if overlapped and builder.repeats > 1:
+            builder.emit(Barrier())
 
         if lanes and lanes.extent > 1:
             accumulators = [self._fold_lanes(each) for each in accumulators]

@@ -77,14 +77,13 @@ class SharedTile:
         coordinates = [al.substitute(dim.coordinate, points) for dim in self.box.dims]
         return al.load(self.buffer, self.layout.offset(coordinates, slot))
 
-    def fetch(self, origins: Mapping[Var, Expr]) -> None:
+    def fetch(self, origins: Mapping[Var, Expr], is_early: bool = False) -> None:
         builder = self.builder
-        self.in_flight = builder.registers(
-            f"{self.name}_fetched", self.buffer.dtype, al.points(self.rounds) * self.lanes
-        )
+        size = al.points(self.rounds) * self.lanes
+        self.in_flight = self.in_flight or builder.registers(f"{self.name}_fetched", self.buffer.dtype, size)
         source = al.load(self.box.buffer, al.substitute(self.source.offset, origins))
         with builder.loops(self.rounds[::-1]):
-            builder.emit(Move(al.load(self.in_flight, self.first_lane), source, self.lanes))
+            builder.emit(Move(al.load(self.in_flight, self.first_lane), source, self.lanes, is_early))
 
     def stash(self, slot: Expr) -> None:
         assert self.in_flight
