@@ -64,10 +64,11 @@ def autotune(
     settings = Settings(**{key: value for key, value in chosen.items() if key != "gpus"})
 
     result = Options()
-    result.precision, result.schedule = dict(selection.options.precision), dict(selection.options.schedule)
+    result.precision = dict(selection.options.precision)
     outcomes = []
     for done, gpus in enumerate(pools):
         plan = kernel._plan(inputs, gpus[0].model if gpus else cpu_model())
+        selection.check_pins(plan)
         given = partial(host_values, plan.bound, inputs)
         task = Task(plan, selection.pins, selection.tuned_choice(plan), selection.fast_math, gpus, given, str(kernel))
         left_s = settings.budget and (settings.budget - (time.monotonic() - started)) / (len(pools) - done)
@@ -76,14 +77,16 @@ def autotune(
             outcome = tune(task, replace(settings, budget=left_s), show)
         outcomes.append(outcome)
         times = round(outcome.default_us, 2), round(outcome.best_us, 2)
-        result.tuned.append(
-            Winner(selection.problem(plan), kernel.name, parsed.function.identity[1], outcome.choice, *times)
-        )
+        winner = Winner(selection.problem(plan), kernel.name, parsed.function.identity[1], outcome.choice, *times)
+        # A stored winner that this run did not measure again is kept, unless it has been beaten.
+        stored = [each for each in store.winners_in(selection.store_path) if each.problem == winner.problem]
+        unbeaten = [each for each in stored if each.best_us < winner.best_us]
+        result.tuned.append(unbeaten[0] if unbeaten and (outcome.interrupted or not task.earlier) else winner)
         if outcome.interrupted:
             break
 
     kernel._adopt(result.tuned)
-    stored_at = store.remember(parsed.function.identity[0], result.tuned)
+    stored_at = store.remember(selection.store_path, result.tuned)
     if prefix:
         result.save(cache_file(prefix))
     return Tuned(result, outcomes, stored_at)

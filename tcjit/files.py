@@ -31,9 +31,16 @@ def read_text(path: StrPath) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_writable(path: StrPath) -> None:
+    """For finding out before long work, not after it."""
+    folder = next((parent for parent in Path(os.path.realpath(path)).parents if parent.exists()), Path("/"))
+    if os.path.isdir(path) or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise FileError(f"cannot write {path}: it is a folder, or its folder cannot be written")
+
+
 def write_atomically(path: StrPath, data: bytes) -> None:
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

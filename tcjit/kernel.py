@@ -204,8 +204,8 @@ class Kernel:
         return _unpickle, (parsed.function, parsed.defaults, self._options, self._winners)
 
 
-def _call_options(options: OptionsLike, cache: StrPath | None) -> Options | None:
-    if cache and cache_file(cache).exists():
+def _call_options(options: OptionsLike, cache: StrPath | bool | None) -> Options | None:
+    if cache and cache is not True and cache_file(cache).exists():
         return as_options(cache_file(cache)).updated_with(as_options(options))
     return None if options is None else as_options(options)
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tcjit.codegen.plan import Choice, Plan
 from tcjit.codegen.schedule import Schedule
+from tcjit.errors import ScheduleError
 from tcjit.lang.syntax import Function
 from tcjit.options import store
 from tcjit.options.options import Options
@@ -25,6 +27,18 @@ class Selection:
     def fast_math(self) -> bool:
         return self.options.precision.get("fast_math", False)
 
+    @property
+    def store_path(self) -> Path:
+        return store.path_of(self.function.identity[0], self.pins)
+
+    def check_pins(self, plan: Plan) -> None:
+        """Knobs depend on the program, so a file's mistakes in them come to light only now."""
+        for path, value in self.pins.items():
+            try:
+                plan.read_pins(Schedule({path: value}))
+            except ScheduleError as mistake:
+                raise ScheduleError(str(self.options.origin.error(("schedule", *path), str(mistake)))) from None
+
     def problem(self, plan: Plan) -> Problem:
         inputs = tuple(map(plan.bound.describe, plan.bound.program.inputs))
         precision = tuple(sorted(switch for switch, is_on in self.options.precision.items() if is_on))
@@ -35,7 +49,8 @@ class Selection:
         if self.options.preset == "default":
             return []
         wanted = self.problem(plan)
-        known = [*reversed(self.options.tuned), *store.winners_in(store.path_of(wanted.program))]
+        paths = dict.fromkeys([self.store_path, store.path_of(wanted.program)])
+        known = [*reversed(self.options.tuned), *(each for path in paths for each in store.winners_in(path))]
         same = (wanted.program, wanted.inputs, wanted.precision)
         return [each for each in known if (each.problem.program, each.problem.inputs, each.problem.precision) == same]
 
@@ -54,6 +69,7 @@ class Selection:
         return winner.choice_for(self.function.identity[1]) if winner else {}
 
     def choice(self, plan: Plan) -> Choice:
+        self.check_pins(plan)
         if tuned := self.tuned_choice(plan):
             return plan.choose(self.pins, tuned)
         return remembered_choice(plan, self.pins, lambda: plan.choose(self.pins))

@@ -17,6 +17,9 @@ def check(request: Request, as_json: bool) -> None:
     sizes = request.size_sets()[0]
     missing = request.missing(sizes)
     bound = None if missing else request.parsed.bind(request.parsed.describe(request.inputs(sizes)))
+    if bound and request.options.schedule:
+        plan = request.kernel._plan(request.parsed.describe(request.inputs(sizes)), target_model("cuda"))
+        request.kernel._selection(request.options).check_pins(plan)
     program = bound.program if bound else request.parsed.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
     declared = program.tensors if program else {}

@@ -53,7 +53,7 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
         report["check"] = _check(bound, inputs, results, rng)
     if as_json:
         for name, values in results.items() if not output else ():
-            report["results"][name]["values"] = _portable(values).tolist()
+            report["results"][name]["values"] = _for_json(_portable(values))
         print(json.dumps(report))
     else:
         _print(bound, report, results)
@@ -63,6 +63,12 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
 def _portable(values: Array) -> Array:
     """NumPy's files have no name for bfloat16, and float32 holds it exactly."""
     return values.astype(np.float32) if values.dtype.name == DType.BFLOAT16.label else values
+
+
+def _for_json(values: Array) -> Any:
+    """JSON has no number for NaN or infinity, so those are text."""
+    odd = ~np.isfinite(values)
+    return (np.where(odd, values.astype(str).astype(object), values.astype(object)) if odd.any() else values).tolist()
 
 
 def _save(path: Path, results: Mapping[str, Array]) -> None:

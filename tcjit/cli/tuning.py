@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tcjit.cli.request import Request, UsageError
+from tcjit.files import check_writable
 from tcjit.options.options import Options
 from tcjit.options.values import TUNER_SETTINGS
 from tcjit.runtime.gpu import gpu_count
@@ -26,8 +27,10 @@ def tune(request: Request, flags: Mapping[str, Any], cpu: bool, output: Path | N
         raise UsageError("--cpu and --gpus cannot both be given")
     if "gpus" not in settings and "gpus" not in request.options.tuner and not cpu and gpu_count():
         settings["gpus"] = 0
-    if output and output.exists():
-        Options.load(output)  # refuses a file that could not be added to, before any time is spent
+    if output:  # a file that could not be added to is refused before any time is spent
+        check_writable(output)
+        if output.exists():
+            Options.load(output)
 
     rows, interrupted = [], False
     for inputs in [request.inputs(sizes) for sizes in request.size_sets()]:
@@ -40,7 +43,7 @@ def tune(request: Request, flags: Mapping[str, Any], cpu: bool, output: Path | N
             rows.append(
                 winner.to_data()
                 | {
-                    "speedup": round(outcome.default_us / outcome.best_us, 3) if outcome.best_us else 1.0,
+                    "speedup": round(winner.default_us / winner.best_us, 3) if winner.best_us else 1.0,
                     "measured": outcome.measured,
                     "failures": outcome.failures,
                     "checked_against": "the reference" if outcome.has_reference else "the default schedule",

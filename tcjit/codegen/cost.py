@@ -72,16 +72,18 @@ def _cycles(kernel: Kernel, device: DeviceModel) -> float:
     resident = max(min(*room, (device.shared_bytes + 1024) // (kernel.shared_bytes + 1024), blocks), 1)
 
     data_bytes = sum(each.nbytes for each in kernel.parameters if isinstance(each, Buffer))
-    data_bytes = min(data_bytes, kernel.block_traffic_bytes * kernel.block.extent)
+    data_bytes = min(data_bytes, kernel.traffic.nbytes * kernel.block.extent)
     cached = data_bytes < device.cache_bytes * 0.6
-    data_bytes += kernel.ragged_stores * kernel.block.extent * _RAGGED_STORE_BYTES
+    data_bytes += kernel.traffic.ragged_stores * kernel.block.extent * _RAGGED_STORE_BYTES
+    if kernel.traffic.reread_bytes * resident * device.processors > device.cache_bytes:
+        data_bytes += kernel.traffic.reread_bytes * kernel.block.extent
     spill = max(wanted - 8 - registers, 0) / registers
     issue = blocks * warps * work.instructions * (1 + 4 * spill) / _SCHEDULERS
     latency = work.waits * (_CACHE_CYCLES if cached else _MEMORY_CYCLES) + work.stalls + _BLOCK_START_CYCLES
     bounds = [
         issue,
         blocks * warps * work.wavefronts,
-        blocks * kernel.block_traffic_bytes / _CACHE_BYTES_PER_CYCLE,
+        blocks * kernel.traffic.nbytes / _CACHE_BYTES_PER_CYCLE,
         0 if cached else data_bytes * device.clock_mhz / (device.bandwidth_gb_s * 1000),
         ceil(blocks / resident) * (latency + 1.5 * work.instructions),
     ]

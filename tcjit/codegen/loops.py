@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import WIDEST_ACCESS_BYTES, Buffer, Const, Expr, Load, Space, Var
+from tcjit.codegen.traffic import Traffic
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 
@@ -87,8 +88,7 @@ class Kernel:
     body: tuple[Statement, ...]
     shared_bytes: int
     live_registers: int  # in arrays, at the busiest point
-    block_traffic_bytes: int
-    ragged_stores: int  # stretches that a block writes, which share a sector with another block's
+    traffic: Traffic
     resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
 
     @property
@@ -163,9 +163,7 @@ class Builder:
         self._shared_bytes = 0
         self._fault: Load | None = None
         self.repeats = 1  # how often a thread runs the statements being added
-        self.ragged_stores = 0
-        self._traffic_bytes = 0
-        self._loaded_once: set[tuple[Buffer, int]] = set()
+        self.traffic = Traffic()
 
     def emit(self, *statements: Statement) -> None:
         self._bodies[-1].extend(statements)
@@ -238,13 +236,6 @@ class Builder:
             yield
         self.emit(If(condition, tuple(body)))
 
-    def count_traffic(self, buffer: Buffer, nbytes: int, times: int) -> None:
-        """What a block loads outside any loop stays in registers, so loading it again is free."""
-        if times * self.repeats > 1:
-            self._traffic_bytes += nbytes * times * self.repeats
-        else:
-            self._loaded_once.add((buffer, nbytes))
-
     def note_fault(self, site: Expr) -> None:
         """Remembers that the read numbered `site` was out of range, unless that is 0."""
         if site.hi > 0:
@@ -257,18 +248,5 @@ class Builder:
             none = al.const(0, DType.INT32)
             report = Store(al.load(STATUS, 0), al.op("add", FIRST_FAULT, fault))
             body = [Declare(fault.buffer), Store(fault, none), *body, If(al.compare("ne", fault, none), (report,))]
-        resources = (
-            self._shared_bytes,
-            self._peak_registers,
-            self._traffic_bytes + sum(nbytes for _, nbytes in self._loaded_once),
-        )
-        return Kernel(
-            name,
-            tuple(dict.fromkeys(statements)),
-            block,
-            thread,
-            tuple(body),
-            *resources,
-            self.ragged_stores,
-            resident_blocks,
-        )
+        resources = self._shared_bytes, self._peak_registers, self.traffic
+        return Kernel(name, tuple(dict.fromkeys(statements)), block, thread, tuple(body), *resources, resident_blocks)

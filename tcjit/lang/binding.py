@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from tcjit.errors import ArgumentError, ShapeError
-from tcjit.graph import fold
+from tcjit.graph import fold, walk
 from tcjit.lang import numerics
 from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.program import (
@@ -97,6 +97,7 @@ def bind(program: Program, shapes: Sequence[Shape]) -> Bound:
                 message = f"'{index}' would run over {found.start}:{found.stop}, and the limit is {LONGEST} values"
                 raise statement.span.error(message, "split it into two indices", ShapeError)
         if all(ranges.values()):
+            _check_sizes_fit(bound, statement)
             _check_reads(bound, statement, ranges)
     return bound
 
@@ -121,6 +122,16 @@ def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
                 raise span.error(message, "pass equal lengths, or give the two sizes different names", ShapeError)
             origins.setdefault(size, place)
     return sizes
+
+
+def _check_sizes_fit(bound: Bound, statement: Statement) -> None:
+    """Only a conversion to a float can take a value beyond 64 bits."""
+    for node in walk([statement.value]):
+        sizes = [each for each in node.operands if isinstance(each, SizeValue)]
+        if not node.dtype.is_float and any(bound.constant(each).dtype.kind == "f" for each in sizes):
+            raise statement.span.error(
+                "arithmetic on sizes goes beyond 64 bits here", "compute it in double", ShapeError
+            )
 
 
 def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]) -> None:

@@ -89,7 +89,23 @@ class Form:
 
 def form_of(expr: Expr) -> Form | None:
     """None if the expression is not monotonic in its indices by construction."""
-    return fold(expr, _visit)
+    form = fold(expr, _visit)
+    if form is None or all(len(_directions(form, index)) == 1 for index in form.indices):
+        return form
+    merged = form._as_one_quotient()
+    return merged if merged and all(len(_directions(merged, index)) == 1 for index in merged.indices) else None
+
+
+def _directions(form: Form, index: str) -> set[int | Size]:
+    """Which ways the parts move as `index` grows: 1, -1, or a size whose sign decides."""
+    found: set[int | Size] = set()
+    for part, coefficient in form.parts:
+        if index in _indices(part):
+            scale = coefficient if isinstance(part, str) else coefficient * part.divisor
+            for inner in {1} if isinstance(part, str) else _directions(part.dividend, index):
+                slope = scale * inner
+                found.add(1 if slope.never_negative else -1 if (-slope).never_negative else slope)
+    return found
 
 
 def _visit(node: Expr, operands: list[Form | None]) -> Form | None:

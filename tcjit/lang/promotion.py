@@ -9,7 +9,7 @@ import numpy as np
 
 from tcjit.lang import numerics
 from tcjit.lang.dtypes import DType, promote
-from tcjit.lang.program import Apply, Expr, Literal, SizeValue
+from tcjit.lang.program import Apply, Expr, Literal, SizeValue, reads_in
 from tcjit.lang.sizes import Size
 
 SIZE_OPERATIONS: dict[str, Callable[..., Size]] = {
@@ -46,12 +46,20 @@ class Typed:
         return self.literal and self.type.is_float
 
 
+@dataclass(frozen=True, eq=False)
+class _FloatLiteral(Literal):
+    """Beside double data it is `value`. Everywhere else it is `single`, which was worked out in 32 bits."""
+
+    single: float
+
+
 def of_size(size: Size, literal: bool = False) -> Typed:
     return Typed(SizeValue(DType.INT64, (), size), DType.INT32, literal)
 
 
-def of_float(value: float) -> Typed:
-    return Typed(Literal(DType.FLOAT64, (), value), DType.FLOAT32, literal=True)
+def of_float(value: float, single: float | None = None) -> Typed:
+    rounded = float(numerics.cast(np.array(value), DType.FLOAT32)) if single is None else single
+    return Typed(_FloatLiteral(DType.FLOAT64, (), value, rounded), DType.FLOAT32, literal=True)
 
 
 def common_type(values: Sequence[Typed], at_least: DType = DType.BOOL) -> DType:
@@ -63,6 +71,8 @@ def common_type(values: Sequence[Typed], at_least: DType = DType.BOOL) -> DType:
 
 
 def convert(expr: Expr, dtype: DType) -> Expr:
+    if isinstance(expr, _FloatLiteral) and dtype is not DType.FLOAT64:
+        expr = Literal(DType.FLOAT32, (), expr.single)
     return expr if expr.dtype is dtype else Apply(dtype, (expr,), "cast")
 
 
@@ -83,9 +93,8 @@ def arithmetic(op: str, values: Sequence[Typed], at_least: DType = DType.BOOL) -
         return Typed(convert(_apply(op, exprs, DType.INT32), dtype), dtype, literal)
     if not (literal and dtype.is_float):
         return Typed(_apply(op, exprs, dtype.computed_as), dtype, literal)
-    constants = [np.array(constant, np.float64) for expr in exprs if (constant := _constant(expr)) is not None]
-    if len(constants) == len(exprs):
-        return of_float(float(numerics.apply(op, constants, DType.FLOAT64)))
+    if all(isinstance(expr, SizeValue | _FloatLiteral) for expr in exprs):
+        return of_float(*(_fold(op, exprs, width) for width in (DType.FLOAT64, DType.FLOAT32)))
     return Typed(_apply(op, exprs, DType.FLOAT64), dtype, literal)
 
 
@@ -101,7 +110,7 @@ def choose(condition: Typed, arms: Sequence[Typed]) -> Typed:
     dtype = common_type(arms)
     literal = condition.literal and all(arm.literal for arm in arms)
     computed = dtype.computed_as
-    if all(arm.exact for arm in arms):
+    if all(arm.exact for arm in arms) and not reads_in([condition.expr]):
         computed = DType.INT64
     elif dtype.is_float and all(arm.literal for arm in arms):
         computed = DType.FLOAT64  # so that the chosen literal keeps its digits beside double data
@@ -113,7 +122,11 @@ def _apply(op: str, operands: Sequence[Expr], dtype: DType) -> Expr:
     return Apply(dtype, tuple(convert(operand, dtype) for operand in operands), op)
 
 
-def _constant(expr: Expr) -> int | float | None:
-    if isinstance(expr, SizeValue):
-        return expr.size.constant
-    return expr.value if isinstance(expr, Literal) else None
+def _fold(op: str, constants: Sequence[Expr], dtype: DType) -> float:
+    def value(expr: Expr) -> float:
+        if isinstance(expr, SizeValue):
+            return float(expr.size.evaluate({}))
+        assert isinstance(expr, _FloatLiteral)
+        return expr.value if dtype is DType.FLOAT64 else expr.single
+
+    return float(numerics.apply(op, [numerics.cast(np.array(value(expr)), dtype) for expr in constants], dtype))

@@ -7,7 +7,7 @@ from functools import reduce
 from tcjit.graph import walk
 from tcjit.lang.monotonic import Form, form_of
 from tcjit.lang.program import Expr, Read, Rule, Tensor, indices_in, is_guard, reads_in, unguarded_reads
-from tcjit.lang.sizes import Range
+from tcjit.lang.sizes import Range, Size
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,17 @@ def _round(subscripts: Sequence[_Subscript], resolved: Mapping[str, Range]) -> d
 def _narrowing_rules(index: str, found: Mapping[_Subscript, Range], tested: bool) -> Iterator[Rule]:
     """A guard looks as if it kept a read from shrinking the range, but it does not."""
     unguarded = [bound for subscript, bound in found.items() if not subscript.guarded]
+    narrow = reduce(Range.intersect, found.values())
     for subscript, bound in found.items():
         if subscript.guarded and (unguarded or tested):
-            wide = reduce(Range.intersect, unguarded or [subscript.valid])
+            wide = reduce(Range.intersect, unguarded) if unguarded else subscript.valid
+            if not unguarded and len(found) > 1:  # the guards share the range out, as in a concatenation
+                wide = Range(wide.lo, reduce(Size.max, (each.hi for each in found.values())))
             yield Rule(
                 (bound.lo - wide.lo).max(wide.hi - bound.hi),
                 subscript.read.span,
                 f"this read is guarded, but still narrows the range of '{index}' to {{}}:{{}}",
-                (bound.lo.max(wide.lo), bound.hi.min(wide.hi)),
+                (narrow.lo, narrow.hi),
                 f"to keep every element, add 'where {index} in {wide.lo}:{wide.hi}'",
                 is_error=False,
             )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -21,11 +22,18 @@ class _Opaque:
     left: "Size"
     right: "Size"
 
-    def __str__(self) -> str:
+    @cached_property
+    def _text(self) -> str:
         if self.operation in ("min", "max"):
             return f"{self.operation}({self.left}, {self.right})"
-        left, right = (f"({side})" if " " in str(side) else str(side) for side in (self.left, self.right))
+        left, right = (f"({side})" if " " in side else side for side in map(str, (self.left, self.right)))
         return f"({left} {self.operation} {right})"
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
 
 _Monomial = tuple[str | _Opaque, ...]
@@ -52,10 +60,13 @@ class Size:
     @property
     def never_negative(self) -> bool:
         """True only if that is certain, given that no size is negative."""
-        return all(
-            coefficient > 0 and all(isinstance(factor, str) for factor in monomial)
-            for monomial, coefficient in self.terms
-        )
+        if all(c > 0 and all(isinstance(factor, str) for factor in monomial) for monomial, c in self.terms):
+            return True
+        # a / c - b / c + k, which pooling leaves behind, is not negative if a + k * c - b is not.
+        match [(*monomial, coefficient) for monomial, coefficient in self.terms if monomial]:
+            case [(_Opaque("/", a, c), 1), (_Opaque("/", b, divisor), -1)] if c == divisor and (c.constant or 0) > 0:
+                return (a - b + c * dict(self.terms).get((), 0)).never_negative
+        return False
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         def value(factor: str | _Opaque) -> int:
@@ -93,21 +104,22 @@ class Size:
         return self._opaque("%", Size.of(other))
 
     def min(self, other: "Size | int") -> "Size":
-        ordered = self._ordered(Size.of(other))
-        return ordered[0] if ordered else self._opaque("min", Size.of(other))
+        return self._extreme("min", Size.of(other))
 
     def max(self, other: "Size | int") -> "Size":
-        ordered = self._ordered(Size.of(other))
-        return ordered[1] if ordered else self._opaque("max", Size.of(other))
+        return self._extreme("max", Size.of(other))
 
     def is_positive(self) -> "Size":
         """1 where this size is above zero, and 0 elsewhere."""
         return self.max(0).min(1)
 
-    def _ordered(self, other: "Size") -> tuple["Size", "Size"] | None:
-        if (other - self).never_negative:
-            return self, other
-        return (other, self) if (self - other).never_negative else None
+    def _extreme(self, operation: str, other: "Size") -> "Size":
+        for smaller, larger in ((self, other), (other, self)):
+            if (larger - smaller).never_negative:
+                return smaller if operation == "min" else larger
+        # What both sides share comes out in front, or it would double with every statement of a long chain.
+        shared = Size(tuple(t for t in self.terms if t in other.terms and any(isinstance(f, _Opaque) for f in t[0])))
+        return shared + (self - shared)._opaque(operation, other - shared)
 
     def _opaque(self, operation: str, other: "Size") -> "Size":
         if self.constant is not None and other.constant is not None:

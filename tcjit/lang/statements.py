@@ -217,6 +217,6 @@ class StatementChecker:
                     self.expressions.indices[index],
                     f"'{self.name}' does not start at 0: position 0 holds {index} = {{}}",
                     (found.lo,),
-                    f"shift the subscripts that use '{index}', or add 'where {index} in 0:{found.hi}'",
+                    f"to start at 0, write '{index} + {found.lo}' for {index} on the right".replace("+ -", "- "),
                     is_error=False,
                 )

@@ -37,6 +37,7 @@ class Options:
         self.precision: dict[str, bool] = {}
         self.schedule: dict[str, Any] = {}
         self.tuned: list[Winner] = []
+        self.origin = document.Document(None)  # where `schedule` was written, for errors
 
     @classmethod
     def load(cls, path: StrPath) -> "Options":
@@ -49,7 +50,7 @@ class Options:
     @classmethod
     def _from_document(cls, parsed: document.Document) -> "Options":
         options = cls()
-        vars(options).update(schema.read_sections(parsed))
+        vars(options).update(schema.read_sections(parsed), origin=parsed)
         return options
 
     def to_dict(self) -> dict[str, Any]:
@@ -73,6 +74,7 @@ class Options:
                 text = read_text(path) if os.path.exists(path) else ""
                 parsed = document.parse(text, str(path))
                 before = self._from_document(parsed)
+                self._refuse_to_strand(before, path)
                 old, new = before.to_dict(), before.updated_with(self).to_dict()
                 changes = {
                     key: value for key, value in new.items() if key not in (parsed.data or {}) or value != old.get(key)
@@ -81,12 +83,18 @@ class Options:
         except Timeout:
             raise FileError(f"cannot write {path}: another process has held it for {_LOCK_WAIT_S} s") from None
 
+    def _refuse_to_strand(self, before: "Options", path: StrPath) -> None:
+        """A winner is used only under its own precision, and a file has one precision for all its programs."""
+        changed = [key for key, value in self.precision.items() if value != before.precision.get(key, False)]
+        if changed and {each.problem for each in before.tuned} - {each.problem for each in self.tuned}:
+            raise OptionsError(f"{path} holds winners for another '{changed[0]}'; save these options to another file")
+
     def updated_with(self, newer: "Options") -> "Options":
         """New options, in which whatever `newer` sets wins."""
         both = Options(newer.preset if newer.preset or newer.tuned else self.preset)
         both.sizes = self.sizes + [sizes for sizes in newer.sizes if sizes not in self.sizes]
         both.tuner, both.precision = self.tuner | newer.tuner, self.precision | newer.precision
-        both.schedule = newer.schedule or self.schedule
+        both.schedule, both.origin = (newer.schedule, newer.origin) if newer.schedule else (self.schedule, self.origin)
         both.tuned = winners.merged(self.tuned, newer.tuned)
         return both
 
@@ -97,7 +105,7 @@ class Options:
         return self.preset, tuple(self.precision.items()), repr(self.schedule), winners
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Options) and vars(self) == vars(other)
+        return isinstance(other, Options) and (self.preset, self.to_dict()) == (other.preset, other.to_dict())
 
     __hash__ = None  # type: ignore[assignment]
 

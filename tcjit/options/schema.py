@@ -15,8 +15,8 @@ _SECTIONS = ("version", "sizes", "tuner", "precision", "schedule", "tuned")
 def read_sections(document: Document) -> dict[str, Any]:
     """Every section but the version, in its checked form."""
     data = _mapping(document, (), document.data)
-    version = data.get("version", VERSION)
-    if str(version) != str(VERSION):
+    version = data.get("version")
+    if version is not None and str(version) != str(VERSION):
         raise document.error(
             ("version",), f"this tcjit reads version {VERSION}, not {version!r}; a newer one may read it"
         )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tcjit.codegen.schedule import Schedule
 from tcjit.errors import Error, TuningWarning
 from tcjit.messages import warn
 from tcjit.options.options import Options, as_options
@@ -18,8 +19,10 @@ def files() -> list[Path]:
     return sorted(_folder().glob("*.yaml"))
 
 
-def path_of(fingerprint: str) -> Path:
-    return _folder() / f"{fingerprint}.yaml"
+def path_of(fingerprint: str, pins: Schedule | None = None) -> Path:
+    """What wins under pins need not beat even the default without them, so it is kept apart."""
+    suffix = f"-{cache.key_of(sorted(pins.items()))[:8]}" if pins else ""
+    return _folder() / f"{fingerprint}{suffix}.yaml"
 
 
 def winners_in(path: Path) -> list[Winner]:
@@ -30,12 +33,12 @@ def winners_in(path: Path) -> list[Winner]:
         return []
 
 
-def remember(fingerprint: str, winners: Sequence[Winner]) -> Path | None:
+def remember(path: Path, winners: Sequence[Winner]) -> Path | None:
     options = Options()
     options.tuned = list(winners)
     try:
-        options.save(path_of(fingerprint))
+        options.save(path)
     except (Error, OSError) as failure:
         warn(f"later processes will not find this tuning result: {failure}", TuningWarning)
         return None
-    return path_of(fingerprint)
+    return path

@@ -94,7 +94,10 @@ def _in_parallel(function: Callable[..., None], arguments: Sequence[int | float]
     running = []
     try:
         for share in others:
-            running.append(_pool().submit(function, *arguments, *share))
+            try:
+                running.append(_pool().submit(function, *arguments, *share))
+            except RuntimeError:  # the pool closes when the main thread ends, and other threads may go on
+                function(*arguments, *share)
         function(*arguments, *mine)
         wait(running)
     except BaseException:

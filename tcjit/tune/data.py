@@ -2,9 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
+from tcjit.codegen.expr import WIDEST_ACCESS_BYTES
+from tcjit.codegen.plan import Layout
 from tcjit.lang import numerics
 from tcjit.lang.binding import LONGEST, Bound
 from tcjit.lang.dtypes import Array, DType
@@ -12,6 +15,29 @@ from tcjit.lang.program import indices_in, reads_in
 from tcjit.runtime.arrays.memory import host_empty
 
 _LARGEST_INTEGER = 8  # small enough for long sums and products to stay informative
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """`values` is a view of the bytes in `memory`, with its first element at `first`."""
+
+    values: Array
+    memory: Array
+    first: int
+
+
+def lay_out(values: Array, layout: Layout | None) -> LaidOut:
+    """With the strides and alignment that kernels were made for. Elements that then share memory become equal."""
+    if layout is None:
+        return LaidOut(values, np.ascontiguousarray(values).reshape(-1).view(np.uint8), 0)
+    strides = [stride * values.itemsize for stride in layout.strides]
+    reaches = [stride * max(length - 1, 0) for stride, length in zip(strides, values.shape, strict=True)]
+    first = -sum(reach for reach in reaches if reach < 0)
+    first += (layout.alignment_bytes - first) % WIDEST_ACCESS_BYTES
+    memory = np.zeros(first + sum(reach for reach in reaches if reach > 0) + values.itemsize, np.uint8)
+    view: Array = np.ndarray(values.shape, values.dtype, memory, first, strides)
+    view[...] = values
+    return LaidOut(view, memory, first)
 
 
 def random_inputs(bound: Bound, given: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:

@@ -12,7 +12,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from tcjit.codegen.expr import WIDEST_ACCESS_BYTES
 from tcjit.codegen.loops import Kernel
 from tcjit.codegen.plan import Choice, Plan
 from tcjit.codegen.schedule import Schedule
@@ -25,7 +24,7 @@ from tcjit.runtime.gpu import Gpu
 from tcjit.runtime.launch_cpu import usable_cores
 from tcjit.runtime.toolchain import Binary, Job
 from tcjit.tune.bench import Expected, Setup, Stored, Trial
-from tcjit.tune.data import random_inputs
+from tcjit.tune.data import LaidOut, lay_out, random_inputs
 from tcjit.tune.workers import Failure, Pool, Worker
 
 _COMPILE_TIMEOUT_S, _MEASURE_TIMEOUT_S, _FIRST_MEASURE_TIMEOUT_S = 120, 10, 3600
@@ -83,18 +82,17 @@ class Lab:
         bound, program = plan.bound, plan.bound.program
         self._wanted, terms = reference.affordable_sample(bound, _USUAL_TERMS, rng)
         self.has_reference = terms <= _MOST_TERMS
-        inputs = random_inputs(bound, self.task.users_inputs(program.index_tensors | plan.variant.scalars), rng)
+        laid_out = self._inputs(program.index_tensors | plan.variant.scalars, rng)
         try:
-            found = reference.estimate(bound, inputs, self._wanted) if self.has_reference else {}
+            found = self._estimate(laid_out)
         except IndexOutOfRange:  # other data decides which reads happen
-            inputs = random_inputs(bound, self.task.users_inputs(program.inputs), rng)
-            found = reference.estimate(bound, inputs, self._wanted)
+            found = self._estimate(laid_out := self._inputs(program.inputs, rng))
         self.expected = {name: (self._wanted[name], each) for name, each in found.items()}
 
         # An unlinked file rather than shared memory, of which containers have little.
         file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         file.write(b"\0")
-        stored = [self._store(file, name, values) for name, values in inputs.items()]
+        stored = [self._store(file, name, each) for name, each in laid_out.items()]
         file.flush()
         results = {name: (bound.shape(name), bound.dtype(name)) for name in program.results}
         ordinals: Sequence[int | None] = [gpu.ordinal for gpu in self.task.gpus] if self._gpu else [None]
@@ -104,22 +102,21 @@ class Lab:
             self._cards[worker] = "CPU" if ordinal is None else f"GPU {ordinal}", locks[ordinal]
         self.benches = Pool(list(self._cards))
 
-    def _store(self, file: IO[bytes], name: str, values: Array) -> Stored | int | float:
-        """Writes an input with the strides and alignment that the kernels were made for."""
-        variant = self.task.plan.variant
-        if name in variant.scalars:
-            return float(values) if self.task.plan.bound.dtype(name).is_float else int(values)
-        first, memory = 0, np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        if layout := variant.layouts.get(name):
-            strides = [stride * values.itemsize for stride in layout.strides]
-            reaches = [stride * max(length - 1, 0) for stride, length in zip(strides, values.shape, strict=True)]
-            first = -sum(reach for reach in reaches if reach < 0)
-            first += (layout.alignment_bytes - first) % WIDEST_ACCESS_BYTES
-            memory = np.zeros(first + sum(reach for reach in reaches if reach > 0) + values.itemsize, np.uint8)
-            np.ndarray(values.shape, values.dtype, memory, first, strides)[...] = values
+    def _inputs(self, kept: Container[str], rng: np.random.Generator) -> dict[str, LaidOut]:
+        plan = self.task.plan
+        inputs = random_inputs(plan.bound, self.task.users_inputs(kept), rng)
+        return {name: lay_out(values, plan.variant.layouts.get(name)) for name, values in inputs.items()}
+
+    def _estimate(self, inputs: Mapping[str, LaidOut]) -> dict[str, Estimate]:
+        values = {name: each.values for name, each in inputs.items()}
+        return reference.estimate(self.task.plan.bound, values, self._wanted) if self.has_reference else {}
+
+    def _store(self, file: IO[bytes], name: str, laid_out: LaidOut) -> Stored | int | float:
+        if name in self.task.plan.variant.scalars:
+            return float(laid_out.values) if self.task.plan.bound.dtype(name).is_float else int(laid_out.values)
         start = file.tell()
-        file.write(memory.data)
-        return Stored(start, memory.size, first)
+        file.write(laid_out.memory.data)
+        return Stored(start, laid_out.memory.size, laid_out.first)
 
     def _binary(self, job: Job) -> Binary:
         mine: Future[Binary] = Future()

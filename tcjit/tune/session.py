@@ -52,6 +52,7 @@ class _Line:
 
     search: Search
     context: Choice
+    required: set[Schedule]  # the default and an earlier winner, which are measured however short the budget
     team: list["_Line"] = field(default_factory=list)  # computes one part of the program, this line included
     rivals: list[list["_Line"]] = field(default_factory=list)  # every team for that part
     sources: set[tuple[Job, ...]] = field(default_factory=set)
@@ -115,9 +116,10 @@ class _Session:
             context = elsewhere | {name: self.default.get(name, ranked[0]) for name, ranked in seeds.items()}
             team: list[_Line] = []
             for family in families:
-                start = [context[family.name], earlier.get(family.name, context[family.name]), *seeds[family.name]]
+                start = [earlier.get(family.name, context[family.name]), context[family.name], *seeds[family.name]]
+                required = {each[family.name] for each in (self.default, earlier) if family.name in each}
                 search = Search(family, start, pins.get(family.name, Schedule()), self.settings)
-                team.append(_Line(search, context, team, teams))
+                team.append(_Line(search, context, required, team, teams))
             teams.append(team)
         return teams
 
@@ -169,10 +171,8 @@ class _Session:
     def _search(self) -> None:
         most = self.settings.pop_size * (self.settings.generations or math.inf)
         while True:
-            # However short the budget, the default schedules are measured.
-            defaults = [line for line in self.lines if line.name in self.default]
-            waiting = any(line in defaults and each.choice == self.default for line, each in self.running.values())
-            eligible = [line for line in defaults if not line.proposed]
+            waiting = any(each.choice[line.name] in line.required for line, each in self.running.values())
+            eligible = [line for line in self.lines if line.proposed < len(line.required) and not line.is_exhausted]
             if not eligible and self._seconds_left() > 0 and sum(line.proposed for line in self.lines) < most:
                 eligible = [line for line in self.lines if not line.is_exhausted]
             if eligible and len(self.running) < self.capacity:
@@ -196,7 +196,8 @@ class _Session:
                 if not self._is_plausible(line, schedule):
                     continue
                 candidate = self._candidate(line.context | {line.name: schedule}, line.name)
-                if (sources := tuple(candidate.jobs[candidate.timed])) not in line.sources:
+                sources = tuple(candidate.jobs[candidate.timed])
+                if sources not in line.sources or schedule in line.required:
                     line.sources.add(sources)
                     line.proposed += 1
                     measuring = self.threads.submit(self.lab.measure, candidate, lambda: line.search.best_us)

@@ -43,6 +43,11 @@ def test_run_reads_and_writes_files(tcjit):
     assert report["check"] == {"elements": 2, "compared": 2, "wrong": 0}
 
 
+def test_json_stays_valid_with_nan_and_infinity(tcjit, tmp_path):
+    (tmp_path / "f.tc").write_text("def f() -> y { y(i) = log(i - 1) where i in 0:3 }")
+    assert json.loads(tcjit("run", "f.tc", "--json").out)["results"]["y"]["values"] == ["nan", "-inf", 0]
+
+
 def test_a_failed_check_is_status_1(tcjit, monkeypatch):
     monkeypatch.setattr(tc.Kernel, "_run", lambda *_, **__: (np.zeros((2, 2), np.float32),))
     assert "FAILED: 4 differ" in tcjit("run", MATMUL, "--size", "M=2,K=2,N=2", "--check", status=1).out
@@ -87,6 +92,7 @@ def test_show_ptx(tcjit):
     assert "fma.rn.f32" in tcjit("show", MATMUL, "--ptx").out
 
 
+@pytest.mark.graph
 def test_tune_with_the_example_options_then_the_cache_commands(tcjit, own_cache, device):
     where = ["--cpu"] if device == "cpu" else ["--gpus", "0"]
     flags = ["--options", ROOT / "examples/options.yaml", "--generations", 1, "--pop-size", 3, "--threads", 2]
@@ -129,6 +135,8 @@ def test_with_no_gpu_there_is_one_clear_line(tcjit):
         (["tune", MATMUL, "--gpus", "zero"], 2, "--gpus must be"),
         (["tune", MATMUL, "--gpus", "0", "--cpu"], 2, "cannot both"),
         (["tune", MATMUL, "-o", MATMUL], 1, "matmul.tc"),
+        (["tune", MATMUL, "-o", MATMUL / "tuned.yaml"], 1, "cannot write"),
+        (["run", MATMUL, "--size", "M=1,K=1,N=1", "-o", "."], 1, "cannot write"),
         (["show", MATMUL, "--target", "metal"], 2, "metal"),
     ],
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tcjit as tc
+from tests.support.cases import bind
 
 F32 = np.ones(4, np.float32)
 
@@ -104,6 +105,7 @@ def test_an_error_in_a_docstring_points_into_the_python_file():
         ([F32, F32], {}, TypeError, "expected type int32"),
         ([F32, np.ones((4, 4), np.int32)], {}, TypeError, "expected rank 1"),
         ([F32[:3], np.ones(4, np.int32)], {}, ValueError, "must have length 4"),
+        ([np.ma.array(F32), F32], {}, TypeError, "has a mask"),
         ([F32, [1, 2]], {}, TypeError, "'n': it is a list"),
         ([F32, np.ones(4, np.complex64)], {}, TypeError, "complex64"),
         ([F32], {"m": F32}, TypeError, "'m' is not one of its inputs"),
@@ -130,7 +132,8 @@ def test_one_size_with_two_lengths():
     ("source", "words"),
     [
         (in_function("y(i) += m(i, k)"), r"\+=! instead of \+="),
-        (in_function("y(i) = x(i + 2)"), "does not start at 0"),
+        (in_function("y(i) = x(i + 2)"), r"does not start at 0(.|\n)*'i - 2'"),
+        (in_function("t(i) = i < N ? x(i) : z(i - N)  y +=! t(i)", "float(N) x, float(M) z"), r"in 0:M \+ N"),
         (in_function("y +=! b(i)", "uint8(N) b"), r"wraps(.|\n)*int32\(b\(i\)\)"),
         (in_function("y +=! x(i) > 0"), "a sum into bool"),
         (in_function("t(i) = i > 0 ? x(i - 1) : 0  y +=! t(i)"), "where i in 0:N"),
@@ -140,4 +143,8 @@ def test_one_size_with_two_lengths():
 )
 def test_warnings_say_how_to_fix(source, words):
     with pytest.warns(tc.ProgramWarning, match=words):
-        tc.define(source)
+        kernel = tc.define(source)
+        bind(
+            kernel,
+            [(3,) * len(kernel._comprehension.declared.tensors[name].box) for name in kernel._comprehension.inputs],
+        )

@@ -38,6 +38,8 @@ def box_of(statement, lengths=(10, 3)):
         ("y(p) = sig(T * p)", 0, 4),
         ("y(p) = sig((1 - T) * p)", -4, 1),
         ("y(p) = sig(p + p / 2)", 0, 7),
+        ("y(p) +=! sig(p + k - k / 2) where k in 0:4", 0, 8),
+        ("y(p) = sig(p) + taps(p - 2 * (p / 2))", 0, 10),
         ("y(p) = p where exists sig(p)", 0, 10),
         ("y(p) = v where q = 2 * p, v = sig(q)", 0, 5),
         ("y(p) = 1 where p in min(L, T):max(L, T)", 3, 10),
@@ -58,6 +60,7 @@ def test_inferred_range(statement, lo, hi):
         ("y(p) +=! sig(p + t)", "cannot infer the range of 'p', 't'"),
         ("y(p) +=! taps(p + t) * sig(t)", "negative length"),
         ("y(p) = sig(p) + taps(p % 4)", "reaches 3"),
+        ("y(p) = sig(p) + (L * 1000000000000 * 1000000000000 + p) % 7", "beyond 64 bits"),
         ("y = sig(-1)", "reaches -1"),
         ("y(p) = taps(p)  y(p) = 1 where p in 0:L", "outside the 0:3"),
         ("y(p) = 1 where p in 0:L * 1000000000", "the limit is 2147483647"),
@@ -66,6 +69,17 @@ def test_inferred_range(statement, lo, hi):
 def test_range_errors(statement, words):
     with pytest.raises(tc.Error, match=words):
         box_of(statement)
+
+
+@pytest.mark.parametrize(
+    ("layer", "length"),
+    [("{1}(i) = {0}(2 * i) + {0}(2 * i + 1)", 2**6), ("{1}(i) +=! {0}(i + k) * w(k)  {1}(i) += {0}(i)", 2**30 - 48)],
+)
+def test_ranges_in_a_long_chain_do_not_grow_exponentially(layer, length):
+    layers = " ".join(layer.format(f"t{level}", f"t{level + 1}") for level in range(24))
+    bound = bind(tc.define(f"def f(float(N) t0, float(K) w) -> t24 {{ {layers} }}"), [(2**30,), (3,)])
+    assert bound.shape("t24") == (length,)
+    assert len(str(bound.program.tensors["t24"])) < 2000
 
 
 def test_ranges_stay_symbolic():

@@ -153,6 +153,18 @@ def test_literals_keep_their_digits_beside_double_data(device):
     assert [each.item() for each in run(source, np.ones(1), device=device)] == [0.1, 1 / 3]
 
 
+def test_literals_are_32_bits_everywhere_else(device):
+    source = "def f() -> (a, b, c) { a = int32(0.29 * 100)  b = int32(16777217.0)  c = nextafter(1.0, 2.0) }"
+    assert run(source, device=device) == (29, 16777216, 1 + 2**-23)
+
+
+def test_a_choice_made_by_data_wraps_like_data(device):
+    assert (
+        run("def f(float(N) x) -> y { y(i) = (x(i) > 0 ? 2000000000 : 0) * 2 / 2 }", f32(1), device=device)
+        == -147483648
+    )
+
+
 def test_nan_wins_in_min_and_max_but_not_in_fmax(device):
     source = """def f(float(N) x) -> (a, b, c, d, e) {
         a max=! x(i)  b min=! x(i)  c(i) = max(0, x(i))  d(i) = relu(x(i))  e(i) = fmax(x(i), 0) }"""

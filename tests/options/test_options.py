@@ -122,9 +122,20 @@ def test_saving_never_overwrites_a_file_it_cannot_read(tmp_path):
     assert (tmp_path / "notes.yaml").read_text() == "shopping: [eggs]\n"
 
 
+def test_saving_never_changes_the_precision_under_other_winners(tmp_path):
+    tc.Options.load(VERSION_1).save(tmp_path / "o.yaml")
+    with pytest.raises(tc.OptionsError, match="winners for another 'fast_math'"):
+        tc.Options.from_dict({"precision": {"fast_math": True}}).save(tmp_path / "o.yaml")
+
+
+def test_an_unknown_knob_gives_its_line(load):
+    with pytest.raises(tc.ScheduleError, match=r"o.yaml:3: .* did you mean 'width.n'"):
+        tc.define(MATMUL).source(*SHAPES, options=load("schedule:\n  unroll: true\n  widht: {n: 4}"))
+
+
 def test_writers_at_the_same_time_lose_nothing(own_cache):
     winner = tc.Options.load(VERSION_1).tuned[0]
     winners = [replace(winner, problem=replace(winner.problem, device=f"GPU {number}")) for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        [path] = set(pool.map(lambda each: store.remember("f", [each]), winners))
+        [path] = set(pool.map(lambda each: store.remember(store.path_of("f"), [each]), winners))
     assert len(store.winners_in(path)) == 8

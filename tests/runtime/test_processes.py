@@ -77,6 +77,11 @@ def test_code_for_another_processor_or_tool_chain_is_never_loaded(fake_cuda, mon
     assert compiler.cached_binary(gpu_job, gpu(0)) is None
 
 
+def test_a_thread_may_call_after_the_main_one_has_ended():
+    later = "import threading as t; t.Thread(target=lambda: (t.main_thread().join(), print(kernel(x)[0]))).start()"
+    assert run_python("-c", CALL + later, "cpu").splitlines()[-1] == "1000.0"
+
+
 def test_after_fork_the_cpu_works_and_the_gpu_says_why_not(device):
     script = f"""{CALL}
 import os

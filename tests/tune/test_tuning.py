@@ -1,5 +1,6 @@
 import os
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tests.support.cases import assert_matches_reference
 from tests.support.examples import ROOT, small_example
 from tests.support.processes import run_python
 
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = [pytest.mark.usefixtures("own_cache"), pytest.mark.graph]
 QUICK = {"pop_size": 4, "generations": 2, "threads": 2}
 
 
@@ -35,6 +36,7 @@ def test_tuning_stores_a_winner_that_later_calls_and_processes_use(device, tmp_p
     assert winner.problem.target == device
     assert tc.Options.load(tmp_path / "f.tc.yaml").tuned == best.tuned
     assert not (tmp_path / "f.tc").exists()
+    assert not best.schedule
     np.testing.assert_equal((a, b), saved)
     np.testing.assert_allclose(kernel(a, b, device=device), a @ b, rtol=1e-4)
     shown = run_python(
@@ -114,6 +116,29 @@ def test_a_broken_candidate_is_recorded_and_never_wins(old, new, cause, monkeypa
     if cause == "wrong answer":
         assert "a bug in tcjit" in str(recwarn.pop(tc.TuningWarning).message)
         assert tc.Options.load(next(own_cache.glob("bugs/*.yaml"))).schedule["C"]
+
+
+def test_inputs_whose_elements_share_memory():
+    windows = np.lib.stride_tricks.sliding_window_view(np.ones(40, np.float32), 9)
+    inputs = windows, np.broadcast_to(np.ones(7, np.float32), (9, 7))
+    [outcome] = autotune(example("matmul")[0], inputs, None, None, False, QUICK | {"generations": 1}).outcomes
+    assert (outcome.measured, outcome.failures) == (4, {})
+
+
+def test_a_hasty_or_pinned_run_does_not_displace_a_better_winner(monkeypatch):
+    kernel, shapes = example("matmul")[0], [(128, 128)] * 2
+    good = kernel.source(*shapes)
+    slow = {"schedule": {"width": {"m": 1, "n": 1, "k": 1}}}
+    kernel.autotune(*shapes, budget=0.01, options=slow)
+    assert example("matmul")[0].source(*shapes) == good
+
+    [winner] = example("matmul")[0].autotune(*shapes, budget=0.01).tuned
+    measured, measure = [], session.Lab.measure
+    monkeypatch.setattr(session.Lab, "measure", lambda *given: measured.append(given[1].choice) or measure(*given))
+    earlier = tc.Options()
+    earlier.tuned = [replace(winner, schedules={"C": winner.schedules["C"] | {("repeat", "k"): 2}})]
+    example("matmul")[0].autotune(*shapes, budget=0.01, options=earlier)
+    assert earlier.tuned[0].schedules in measured
 
 
 def test_the_callers_bad_indices_are_their_own_error():

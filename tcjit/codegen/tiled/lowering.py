@@ -165,13 +165,13 @@ class TiledLowering:
         moved = al.load(access.buffer, al.substitute(access.offset, points))
         return footprint(moved, [self.axes[axis].inside for axis in scope], join_rows)
 
-    def _count_traffic(self, accesses: Sequence[Load], scope: Sequence[Var], steps: int) -> None:
+    def _count_reads(self, accesses: Sequence[Load], scope: Sequence[Var], steps: int) -> None:
         # Reads that differ only by a constant, as a stencil's do, find each other's data in the cache.
         distinct = {(each.buffer, al.sub(each.offset, al.terms_of(each.offset)[1])): each for each in accesses}
         for access in distinct.values():
             if access.buffer.space is Space.GLOBAL:
-                touched = self._box(access, scope, join_rows=True).traffic_bytes
-                self.builder.count_traffic(access.buffer, touched, steps)
+                box = self._box(access, scope, join_rows=True)
+                self.builder.traffic.read(self.tiling.stage.name, box, steps * self.builder.repeats)
 
     def _copy(self, tiles: Mapping[Expr, SharedTile]) -> None:
         with self.builder.capture() as copy:
@@ -193,10 +193,10 @@ class TiledLowering:
 
     def _write(self, root: Sweep, indices: Mapping[Var, Expr]) -> None:
         builder, scope = self.builder, root.axes
-        self._count_traffic([*root.loads, *(write.target for write in root.writes)], scope, 1)
+        self._count_reads(root.loads, scope, 1)
         for write in root.writes:
             if write.target.buffer.space is Space.GLOBAL:
-                builder.ragged_stores += self._box(write.target, scope, join_rows=True).ragged_rows * builder.repeats
+                builder.traffic.write(self._box(write.target, scope, join_rows=True), builder.repeats)
         tiles = self._shared_tiles(root, scope, slots=1)
         self._copy(tiles)
         counters = self._counters(scope)
@@ -232,7 +232,7 @@ class TiledLowering:
         step = builder.counter("step", tiling.steps(sweep))
         trips = step.extent if part is None else ceil_div(step.extent, tiling.split)
         first = al.ZERO if part is None else al.scale(part, trips)
-        self._count_traffic(sweep.loads, scope, trips)
+        self._count_reads(sweep.loads, scope, trips)
         overlapped = tiling.double_buffer and trips > 1 and any(load in tiling.shared for load in sweep.loads)
         tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
         if overlapped:

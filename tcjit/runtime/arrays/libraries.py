@@ -17,6 +17,8 @@ from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
 from tcjit.runtime.driver import LEGACY_STREAM, driver
 from tcjit.runtime.gpu import gpu
 
+_MASKED = "it has a mask, which tcjit cannot honour; fill it first"
+
 
 def view_of(array: Any) -> View:
     """Raises an ArgumentError whose message continues "cannot use this argument: "."""
@@ -35,6 +37,8 @@ def view_of(array: Any) -> View:
         return dlpack.view_of(array, _Foreign(_namespace(array)))
     if not hasattr(array, "__array__"):
         raise ArgumentError(f"it is a {type(array).__name__}; pass an array, or a number for a scalar")
+    if _is(array, "numpy.ma", "MaskedArray"):
+        raise ArgumentError(_MASKED)
     host = np.asarray(array)
     if host.dtype.isnative:
         return replace(numpy_view(host), writable=isinstance(array, np.ndarray) and host.flags.writeable)
@@ -52,7 +56,7 @@ def _namespace(array: Any) -> Any:
 def _interface_view(array: Any, library: Library) -> View:
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
-        raise ArgumentError("it has a mask, which tcjit cannot honour")
+        raise ArgumentError(_MASKED)
     (pointer, read_only), shape = interface["data"], tuple(map(int, interface["shape"]))
     dtype = dtype_named(np.dtype(interface["typestr"]).name)
     strides = tuple(map(int, interface.get("strides") or byte_strides(shape, dtype)))

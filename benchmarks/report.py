@@ -1,0 +1,104 @@
+"""Writes the tables in docs/performance.md, and its chart, from results.json and latency.json."""
+
+import json
+import re
+from pathlib import Path
+from statistics import geometric_mean
+
+import matplotlib.pyplot as plt
+
+HERE = Path(__file__).parent
+DOCS = HERE.parent / "docs"
+RESULTS = json.loads((HERE / "results.json").read_text())
+
+# Calculated for an H100: the largest of bytes at 3.0 TB/s, float32 instructions at 33.4 T/s, 16-bit matrix work at
+# 798 TFLOP/s, and 2 us for a launch.
+FLOORS_US = dict(
+    tmm_small=2, tmm_medium=4, tmm_large=257, tbmm=3, gconv_14=10, gconv_56=33, two_lookups=2, mlp1=2, mlp3=2,
+    kronecker=13, moments=50, group_norm=101, gated_conv=2, softmax=89, rms_norm=89, permute=157, column_sum=87,
+    jacobi=179, gather_planes=39, min_plus=64, nearest_l1=64, depthwise=57, sgemm=2057, linear_relu_half=172,
+    conv_half=37, attention_half=86,
+)  # fmt: skip
+COLOURS = {"paper": "#2a6fb0", "memory": "#6b7a88", "custom": "#d9822b", "dense": "#3d9970"}
+
+
+def figure(name: str, side: str, sizes: str = "usual", key: str = "us") -> float | None:
+    return RESULTS[name].get(sizes, {}).get(side, {}).get(key)
+
+
+def speedup(name: str, side: str) -> float:
+    return min(filter(None, (figure(name, peer) for peer in ("eager", "compile")))) / figure(name, side)
+
+
+TUNED = [name for name in FLOORS_US if figure(name, "tuned")]
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---"] + ["--:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def groups() -> str:
+    members = {group: [name for name in TUNED if RESULTS[name]["group"] == group] for group in COLOURS}
+    members |= {"all": TUNED}
+    rows = [
+        [f"{group} ({len(names)})"]
+        + [f"{geometric_mean(speedup(name, side) for name in names):.2f}x" for side in ("default", "tuned")]
+        for group, names in members.items()
+    ]
+    return table(["group", "default", "tuned"], rows)
+
+
+def workloads() -> str:
+    rows = []
+    for name, floor_us in FLOORS_US.items():
+        times = [figure(name, side) for side in ("eager", "compile", "default", "tuned")]
+        side = "tuned" if name in TUNED else "default"
+        ratios = [f"{speedup(name, side):.2f}x", f"{floor_us / figure(name, side):.0%}"]
+        rows.append([f"`{name}`", RESULTS[name]["group"], *(f"{us:.1f}" if us else "" for us in times), *ratios])
+    return table(["workload", "group", "eager", "compile", "default", "tuned", "speed-up", "of floor"], rows)
+
+
+def scaling() -> str:
+    def ratio(name: str, side: str, sizes: str, key: str = "us") -> str:
+        other = figure(name, side, sizes, key)
+        return f"{other / figure(name, side, key=key):.2f}" if other else ""
+
+    rows = [
+        [f"`{name}`", *(ratio(name, side, "off_by_one") for side in ("default", "tuned"))]
+        + [ratio(name, "default", "tenfold", key) for key in ("us", "allocated_bytes")]
+        for name in TUNED
+    ]
+    return table(["workload", "off by one, default", "off by one, tuned", "tenfold, time", "tenfold, memory"], rows)
+
+
+def latency() -> str:
+    figures = json.loads((HERE / "latency.json").read_text())
+    return table(["what", "measured"], [[name, f"{value:.3g}"] for name, value in figures.items()])
+
+
+def chart() -> None:
+    names = sorted(TUNED, key=lambda name: speedup(name, "tuned"))
+    ratios, colours = [speedup(name, "tuned") for name in names], [COLOURS[RESULTS[name]["group"]] for name in names]
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tcjit"})
+    _, axes = plt.subplots(figsize=(7.5, 5.6), layout="constrained")
+    axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2fx", padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.set_xlabel(f"Speed-up over the faster of PyTorch eager and torch.compile\n{RESULTS[names[0]]['gpu']}, tuned")
+    axes.legend([plt.Rectangle((0, 0), 1, 1, color=colour) for colour in COLOURS.values()], COLOURS, frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(x=0.08, y=0.01)
+    plt.savefig(DOCS / "speedups.svg", metadata={"Date": None})
+
+
+def main() -> None:
+    page = (DOCS / "performance.md").read_text()
+    for make in (groups, workloads, scaling, latency):
+        marker = f"<!-- {make.__name__} -->\n"
+        page = re.sub(re.escape(marker) + r"(\|.*\n)*", f"{marker}{make()}\n", page)
+    (DOCS / "performance.md").write_text(page)
+    chart()
+
+
+if __name__ == "__main__":
+    main()
