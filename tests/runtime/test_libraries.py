@@ -1,4 +1,5 @@
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -162,7 +163,8 @@ def test_work_follows_torchs_current_stream(torch):
             torch.cuda._sleep(400_000_000)
             x.normal_()
             result = kernel(x, **keywords)
-            assert not stream.query(), "the call waited for the GPU"
+            # With its cache off, PyTorch's allocator itself waits.
+            assert not stream.query() or "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, "the call waited for the GPU"
             torch.testing.assert_close(result, x - x.mean(0))
 
 
