@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# Reproduces every figure in docs/performance.md, on GPU 0. BUDGET is the tuning time for each workload.
+# Reproduces every figure in docs/performance.md, on GPU 0, and writes them there.
 set -euo pipefail
 cd "$(dirname "$0")"
 python=${PYTHON:-python3}
-targeted=(--only paper memory custom sgemm)
-measure=("$python" measure.py --jobs "${JOBS:-12}" --budget "${BUDGET:-12}" --json results.json)
+measure=("$python" measure.py --jobs "${JOBS:-12}" --json results.json)
 
-rm -f results.json
-"${measure[@]}" "${targeted[@]}"
+rm -f results.json shapes.json
+"${measure[@]}" --only paper memory custom --budget 12
+"${measure[@]}" --only sgemm --budget 45
 "${measure[@]}" --only linear_relu_half conv_half attention_half --sides eager default
-"${measure[@]}" "${targeted[@]}" --sizes off_by_one --sides default tuned
-"${measure[@]}" "${targeted[@]}" --sizes tenfold --sides default
+"${measure[@]}" --only paper memory custom sgemm --sizes off_by_one --sides default tuned --budget 8
+"${measure[@]}" --only paper memory custom sgemm --sizes tenfold --sides default
+"${measure[@]}" --suite shapes --sides eager default --json shapes.json
 "$python" latency.py --jobs 6 --json latency.json
 "$python" report.py

@@ -1,4 +1,4 @@
-"""Writes the tables in docs/performance.md, and its chart, from results.json and latency.json."""
+"""Writes the tables in docs/performance.md, and its chart, from the JSON files that all.sh leaves here."""
 
 import json
 import re
@@ -42,7 +42,7 @@ def groups() -> str:
     members = {group: [name for name in TUNED if RESULTS[name]["group"] == group] for group in COLOURS}
     members |= {"all": TUNED}
     rows = [
-        [f"{group} ({len(names)})"]
+        [f"{group} ({len(names)})" if len(names) > 1 else f"`{names[0]}`"]
         + [f"{geometric_mean(speedup(name, side) for name in names):.2f}x" for side in ("default", "tuned")]
         for group, names in members.items()
     ]
@@ -72,6 +72,14 @@ def scaling() -> str:
     return table(["workload", "off by one, default", "off by one, tuned", "tenfold, time", "tenfold, memory"], rows)
 
 
+def shapes() -> str:
+    rows = []
+    for name, entry in json.loads((HERE / "shapes.json").read_text()).items():
+        eager, default = (entry["usual"][side]["us"] for side in ("eager", "default"))
+        rows.append([f"`{name}`", f"{eager:.1f}", f"{default:.1f}", f"{eager / default:.2f}x"])
+    return table(["workload", "eager", "default", "speed-up"], rows)
+
+
 def latency() -> str:
     figures = json.loads((HERE / "latency.json").read_text())
     return table(["what", "measured"], [[name, f"{value:.3g}"] for name, value in figures.items()])
@@ -88,12 +96,12 @@ def chart() -> None:
     axes.legend([plt.Rectangle((0, 0), 1, 1, color=colour) for colour in COLOURS.values()], COLOURS, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.08, y=0.01)
-    plt.savefig(DOCS / "speedups.svg", metadata={"Date": None})
+    plt.savefig(DOCS / "speedups.svg", metadata={"Date": None}, facecolor="white")
 
 
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
-    for make in (groups, workloads, scaling, latency):
+    for make in (groups, workloads, scaling, shapes, latency):
         marker = f"<!-- {make.__name__} -->\n"
         page = re.sub(re.escape(marker) + r"(\|.*\n)*", f"{marker}{make()}\n", page)
     (DOCS / "performance.md").write_text(page)

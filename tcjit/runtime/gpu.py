@@ -1,5 +1,6 @@
 """One GPU: what it is, its context, its memory and its streams."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ class Gpu:
         try:
             yield
         except Exception as failure:
-            if isinstance(failure, MemoryError) or "outofmemory" in repr(failure).lower().replace("_", ""):
+            if isinstance(failure, MemoryError) or "outofmemory" in re.sub("[_ ]", "", repr(failure).lower()):
                 raise self.out_of_memory(nbytes) from None
             raise
 

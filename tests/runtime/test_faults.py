@@ -6,7 +6,7 @@ import pytest
 import tcjit as tc
 from tcjit.runtime import driver, toolchain
 from tcjit.runtime.driver import Attribute
-from tcjit.runtime.gpu import synchronize_all
+from tcjit.runtime.gpu import gpu, synchronize_all
 
 TABLE, GOOD = np.float32([10, 20, 30]), np.int64([2, 0])
 MESSAGE = r"'table' is out of range in the statement 'y\(i\) = table\(ids\(i\)\)'"
@@ -68,6 +68,12 @@ def test_out_of_memory_on_a_gpu_says_how_much_and_where(any_gpu):
     with pytest.raises(MemoryError, match=r"on GPU 0 \(.*\): 4 TiB more was needed"):
         kernel(tc.to_device(np.ones(2**20, np.float32)))
     assert tc.to_numpy(kernel(tc.to_device(TABLE)))[0, 0] == 100
+
+
+@pytest.mark.parametrize("words", ["CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY", "OutOfMemoryError"])
+def test_each_librarys_out_of_memory_is_recognised(words, fake_cuda):
+    with pytest.raises(tc.OutOfMemory, match="1 KiB more"), gpu(0).allocating(1024):
+        raise RuntimeError(words)
 
 
 def test_out_of_memory_on_the_host():

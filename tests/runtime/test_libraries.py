@@ -200,6 +200,7 @@ def test_torchs_out_of_memory_is_worded_like_any_other(torch):
         tc.define("def f(float(N) x) -> y { y(i, j) = x(i) * x(j) }")(torch.ones(2**20, device="cuda"))
 
 
+@pytest.mark.threaded
 def test_calls_from_several_threads(device, torch):
     kernel = centring()
 
