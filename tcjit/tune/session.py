@@ -25,6 +25,7 @@ from tcjit.tune.workers import Failure
 
 _FINALISTS, _ROUNDS = 4, 7
 _IMPLAUSIBLE = 2.5  # times the model's estimate for the best schedule so far
+_IMPLAUSIBLE_ON_CPU = 1.8  # times its count of operations, where there is no model
 _CAUSES = {
     "compile": "did not compile",
     "WrongAnswer": "wrong answer",
@@ -206,11 +207,14 @@ class _Session:
 
     def _is_plausible(self, line: _Line, schedule: Schedule) -> bool:
         """The model is too rough to pick winners, but it can spare the compilers the hopeless."""
-        if not self.plan.device.is_gpu or line.proposed < 4:
+        device = self.plan.device
+        if schedule in line.required or (device.is_gpu and line.proposed < 4):
             return True
         [best] = line.search.best() or [line.context[line.name]]
         own, leader = ([kernel for kernel, _ in self._lowered(line.name, each)] for each in (schedule, best))
-        return estimate_us(own, self.plan.device) < _IMPLAUSIBLE * estimate_us(leader, self.plan.device)
+        if device.is_gpu:
+            return estimate_us(own, device) < _IMPLAUSIBLE * estimate_us(leader, device)
+        return sum(each.operations for each in own) < _IMPLAUSIBLE_ON_CPU * sum(each.operations for each in leader)
 
     def _collect(self, timeout_s: float) -> None:
         for future in wait(self.running, timeout_s, FIRST_COMPLETED).done:

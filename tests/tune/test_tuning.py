@@ -10,7 +10,7 @@ from tcjit.autotuning import autotune
 from tcjit.runtime.compiler import job_for
 from tcjit.runtime.gpu import gpu_count
 from tcjit.runtime.toolchain import Job
-from tcjit.tune import session
+from tcjit.tune import lab, session
 from tcjit.tune.workers import Failure, Worker
 from tests.support.cases import assert_matches_reference
 from tests.support.examples import ROOT, small_example
@@ -139,6 +139,27 @@ def test_a_hasty_or_pinned_run_does_not_displace_a_better_winner(monkeypatch):
     earlier.tuned = [replace(winner, schedules={"C": winner.schedules["C"] | {("repeat", "k"): 2}})]
     example("matmul")[0].autotune(*shapes, budget=0.01, options=earlier)
     assert earlier.tuned[0].schedules in measured
+
+
+def test_a_program_too_large_for_the_reference_is_compared_with_its_default(monkeypatch):
+    monkeypatch.setattr(lab, "_MOST_TERMS", 0)
+    [outcome] = autotune(*example("matmul"), None, None, False, QUICK | {"generations": 1}).outcomes
+    assert (outcome.has_reference, outcome.measured, outcome.failures) == (False, 4, {})
+
+
+def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
+    kernel, inputs = example("matmul")
+    collect = session._Session._collect
+
+    def interrupt_once_measured(self, timeout_s):
+        collect(self, timeout_s)
+        if np.isfinite(self._default_us()):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(session._Session, "_collect", interrupt_once_measured)
+    tuned = autotune(kernel, inputs, None, None, False, {"budget": 600, "threads": 2})
+    assert tuned.outcomes[0].interrupted
+    assert tc.Options.load(tuned.stored_at).tuned == tuned.options.tuned
 
 
 def test_the_callers_bad_indices_are_their_own_error():
