@@ -60,8 +60,9 @@ def autotune(
     selection = kernel._selection(options, prefix)
     chosen = _read_settings(selection.options.tuner, {k: v for k, v in keywords.items() if k not in named})
     inputs = parsed.describe(parsed.in_order(positional, named))
-    pools = [[]] if on_cpu else _devices_by_model(kernel, inputs, chosen.pop("gpus", None))
-    settings = Settings(**{key: value for key, value in chosen.items() if key != "gpus"})
+    wanted = chosen.pop("gpus", None)
+    pools = [[]] if on_cpu else _devices_by_model(kernel, inputs, wanted)
+    settings = Settings(**chosen)
 
     result = Options()
     result.precision = dict(selection.options.precision)

@@ -23,7 +23,7 @@ from tcjit.runtime import warm
 from tcjit.runtime.arguments import Argument, Number, read_argument, read_outputs, scalar_value
 from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View
-from tcjit.runtime.call import Call, Executable
+from tcjit.runtime.call import Call, Executable, variant_of
 from tcjit.runtime.compiler import compile_plan
 from tcjit.runtime.gpu import gpu, gpu_count
 from tcjit.runtime.launch_cpu import CpuExecutable, cpu_model
@@ -169,15 +169,13 @@ class Kernel:
 
     def _plan(self, inputs: Sequence[Described], device: DeviceModel) -> Plan:
         """The plan of a call on these inputs, if its results are newly allocated."""
-        named = list(zip(self._comprehension.inputs, inputs, strict=True))
-        in_place = [(name, each) for name, each in named if isinstance(each, View) and each.is_aligned]
-        layouts = {
-            name: layout
-            for name, view in in_place
-            if (view.gpu is not None) == device.is_gpu and (layout := view.layout(device.is_gpu))
+        in_place = {
+            name: each
+            for name, each in zip(self._comprehension.inputs, inputs, strict=True)
+            if isinstance(each, Number)
+            or (isinstance(each, View) and each.is_aligned and (each.gpu is not None) == device.is_gpu)
         }
-        scalars = frozenset(name for name, each in named if isinstance(each, Number))
-        return Plan(self._comprehension.bind(inputs), Variant(layouts, scalars), device)
+        return Plan(self._comprehension.bind(inputs), variant_of(in_place, device.is_gpu), device)
 
     def source(self, /, *inputs: Any, target: str | None = None, options: OptionsLike = None, **named: Any) -> str:
         """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU."""

@@ -5,7 +5,6 @@ import textwrap
 from typing import Any
 
 from tcjit.cli.request import Request, UsageError
-from tcjit.codegen.printer import to_source
 from tcjit.kernel import target_model
 from tcjit.messages import counted, format_bytes
 from tcjit.options.document import dump
@@ -16,9 +15,10 @@ from tcjit.runtime.compiler import job_for
 def check(request: Request, as_json: bool) -> None:
     sizes = request.size_sets()[0]
     missing = request.missing(sizes)
-    bound = None if missing else request.parsed.bind(request.parsed.describe(request.inputs(sizes)))
+    inputs = [] if missing else request.parsed.describe(request.inputs(sizes))
+    bound = None if missing else request.parsed.bind(inputs)
     if bound and request.options.schedule:
-        plan = request.kernel._plan(request.parsed.describe(request.inputs(sizes)), target_model("cuda"))
+        plan = request.kernel._plan(inputs, target_model("cuda"))
         request.kernel._selection(request.options).check_pins(plan)
     program = bound.program if bound else request.parsed.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
@@ -53,6 +53,7 @@ def show(request: Request, target: str, ptx: bool, as_json: bool) -> None:
     selection = request.kernel._selection(request.options)
     choice = selection.choice(plan)
     kernels = plan.lower(choice)
+    jobs = [job_for(kernel, plan, selection.fast_math) for kernel in kernels]
     report: dict[str, Any] = {
         "name": request.kernel.name,
         "device": plan.device.name,
@@ -67,11 +68,9 @@ def show(request: Request, target: str, ptx: bool, as_json: bool) -> None:
                 "threads": kernel.thread.extent,
                 "shared_bytes": kernel.shared_bytes,
                 "temporaries": [buffer.name for buffer in plan.temporaries(kernel)],
-                "source": toolchain.to_ptx(job_for(kernel, plan, selection.fast_math))
-                if ptx
-                else to_source(kernel, plan.device, selection.fast_math),
+                "source": toolchain.to_ptx(job) if ptx else job.source,
             }
-            for kernel in kernels
+            for kernel, job in zip(kernels, jobs, strict=True)
         ],
     }
     print(json.dumps(report, indent=1) if as_json else _as_text(report, "//" if ptx else "#"))

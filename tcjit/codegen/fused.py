@@ -11,6 +11,7 @@ from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import estimate_us
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Expr, Var
+from tcjit.codegen.integers import next_power_of_two
 from tcjit.codegen.limits import check_kernel
 from tcjit.codegen.loops import Barrier, Builder, Comment, Kernel, only_if
 from tcjit.codegen.phases import MOST_ROWS, RowView, names_in_row_order
@@ -18,7 +19,7 @@ from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.tiled.lowering import TiledLowering
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.structure import Structure
-from tcjit.codegen.tiled.tiling import LEVELS, RESIDENT_BLOCKS, Tiling, knobs_of, next_power_of_two
+from tcjit.codegen.tiled.tiling import LEVELS, RESIDENT_BLOCKS, Tiling, knobs_of
 from tcjit.errors import ScheduleError
 
 

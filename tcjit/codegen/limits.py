@@ -1,6 +1,7 @@
 """The limits that any family's kernel must keep."""
 
 from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.integers import round_up
 from tcjit.codegen.loops import Kernel
 from tcjit.errors import ScheduleError
 
@@ -12,7 +13,7 @@ _MOST_CPU_REGISTERS = 1024  # the rest of a tile spills to the stack, which is c
 
 def register_budget(kernel: Kernel) -> int:
     """The most registers that the compiler may give each thread."""
-    threads = -(-kernel.thread.extent // 128) * 128 * max(kernel.resident_blocks, 1)
+    threads = round_up(kernel.thread.extent, 128) * max(kernel.resident_blocks, 1)
     return min(REGISTER_FILE // threads // 8 * 8, MOST_REGISTERS)
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import WIDEST_ACCESS_BYTES, Buffer, Const, Expr, Load, Space, Var
+from tcjit.codegen.integers import round_up
 from tcjit.codegen.traffic import Traffic
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
@@ -195,7 +196,7 @@ class Builder:
 
     def declare_shared(self, buffer: Buffer) -> Buffer:
         self.emit(Declare(buffer, self._shared_bytes))
-        self._shared_bytes += -(-buffer.nbytes // WIDEST_ACCESS_BYTES) * WIDEST_ACCESS_BYTES
+        self._shared_bytes += round_up(buffer.nbytes, WIDEST_ACCESS_BYTES)
         return buffer
 
     @contextmanager

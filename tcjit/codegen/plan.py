@@ -12,6 +12,7 @@ from tcjit.codegen.expr import WIDEST_ACCESS_BYTES, Buffer, Space
 from tcjit.codegen.fused import FusedFamily
 from tcjit.codegen.fusion import Run, form_groups, form_runs
 from tcjit.codegen.inlining import inline
+from tcjit.codegen.integers import round_up
 from tcjit.codegen.loops import STATUS, Kernel
 from tcjit.codegen.phases import RowView
 from tcjit.codegen.ranking import check_knobs, default_schedule
@@ -168,7 +169,7 @@ class Plan:
                     {each.name: default_schedule(each, pins.get(each.name, Schedule())) for each in families}
                 )
             except ScheduleError:
-                if len(alternatives) == 1 or families is alternatives[0]:
+                if families is alternatives[0]:
                     raise
         return min(choices, key=self._preference) if len(choices) > 1 else choices[0]
 
@@ -197,6 +198,6 @@ class Plan:
                 for taken in sorted((r for name, r in extents.items() if last_use[name] >= at), key=lambda r: r.start):
                     if start + buffer.nbytes <= taken.start:
                         break
-                    start = max(start, -(-taken.stop // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT)
+                    start = max(start, round_up(taken.stop, _WORKSPACE_ALIGNMENT))
                 extents[buffer.name] = range(start, start + buffer.nbytes)
         return {name: r.start for name, r in extents.items()}, max((r.stop for r in extents.values()), default=0)

@@ -1,13 +1,13 @@
 """One call, in full generality: bring the arrays to the device, launch, and deliver the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tcjit.codegen.plan import Layout, Variant
+from tcjit.codegen.plan import Variant
 from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import DType
-from tcjit.runtime.arguments import Argument, Number, scalar_value
+from tcjit.runtime.arguments import Argument, scalar_value
 from tcjit.runtime.arrays.memory import PLAIN
 from tcjit.runtime.arrays.transfer import borrowed, copy
 from tcjit.runtime.arrays.view import View
@@ -19,6 +19,13 @@ from tcjit.runtime.launch_gpu import GpuExecutable
 from tcjit.runtime.placement import model_for_results
 
 Executable = CpuExecutable | GpuExecutable
+
+
+def variant_of(in_place: Mapping[str, Argument], for_gpu: bool, continued: frozenset[str] = frozenset()) -> Variant:
+    """`in_place` has the numbers, and the arrays that kernels use as they are."""
+    views = {name: each for name, each in in_place.items() if isinstance(each, View)}
+    layouts = {name: layout for name, view in views.items() if (layout := view.layout(for_gpu))}
+    return Variant(layouts, frozenset(in_place.keys() - views.keys()), continued)
 
 
 class Call:
@@ -61,7 +68,7 @@ class Call:
             name: self._target(final, [*arrays.values(), *finals[:at]])
             for at, (name, final) in enumerate(zip(program.results, finals, strict=True))
         }
-        executable = executable_for(self._variant(arrays | targets, frozenset(continued)))
+        executable = executable_for(variant_of(placed | targets, self.gpu is not None, frozenset(continued)))
         workspace = self._temporary((executable.workspace_bytes,), DType.UINT8) if executable.workspace_bytes else None
         arguments = [
             each.pointer if isinstance(each, View) else scalar_value(name, each.value, self.bound.dtype(name))
@@ -76,15 +83,6 @@ class Call:
             if target is not final:
                 copy(self._on_our_stream(final), target)
         return executable
-
-    def _variant(self, views: dict[str, View], continued: frozenset[str]) -> Variant:
-        layouts: dict[str, Layout] = {
-            name: layout for name, view in views.items() if (layout := view.layout(for_gpu=self.gpu is not None))
-        }
-        scalars = (
-            name for name, each in zip(self.bound.program.inputs, self.inputs, strict=True) if isinstance(each, Number)
-        )
-        return Variant(layouts, frozenset(scalars), continued)
 
     def _new_result(self, name: str) -> View:
         model, shape, dtype = model_for_results(self.inputs), self.bound.shape(name), self.bound.dtype(name)

@@ -11,7 +11,7 @@ from functools import cache
 
 from tcjit.codegen.cost import estimate_us
 from tcjit.codegen.loops import Kernel
-from tcjit.codegen.plan import Choice
+from tcjit.codegen.plan import Choice, Part
 from tcjit.codegen.ranking import ranked_seeds
 from tcjit.codegen.schedule import Schedule
 from tcjit.errors import IndexOutOfRange, OutOfMemory, ScheduleError, TuningError
@@ -97,17 +97,17 @@ class _Session:
         self.last_failure = ""
         self._lowered = cache(self._lower)
         self.default = self.plan.choose(task.pins)
-        self.parts = [self._teams(part) for part in range(len(self.plan.parts))]
+        earlier = self.plan.choose(task.pins, task.earlier) if task.earlier else {}
+        self.parts = [self._teams(part, earlier) for part in self.plan.parts]
         self.lines = [line for teams in self.parts for team in teams for line in team]
 
     def _stop_workers(self) -> None:
         for worker in (*self.lab.compilers.workers, *self.lab.benches.workers):
             worker.stop()
 
-    def _teams(self, at: int) -> list[list[_Line]]:
-        part, pins = self.plan.parts[at], self.plan.read_pins(self.task.pins)[0]
+    def _teams(self, part: Part, earlier: Choice) -> list[list[_Line]]:
+        pins = self.plan.read_pins(self.task.pins)[0]
         elsewhere = {name: each for name, each in self.default.items() if name not in [f.name for f in part.families]}
-        earlier = self.plan.choose(self.task.pins, self.task.earlier) if self.task.earlier else {}
         teams: list[list[_Line]] = []
         for families in self.plan.alternatives(part, self.task.pins):
             try:

@@ -14,12 +14,13 @@ from math import prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
 from tcjit.codegen.footprint import Footprint, footprint
+from tcjit.codegen.integers import ceil_div
 from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store
 from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.tiled import fragments
 from tcjit.codegen.tiled.combine import Team, combine_in_team
 from tcjit.codegen.tiled.staging import SharedLayout, SharedTile
-from tcjit.codegen.tiled.tiling import Tile, Tiling, ceil_div
+from tcjit.codegen.tiled.tiling import Tile, Tiling
 
 
 @dataclass(frozen=True)

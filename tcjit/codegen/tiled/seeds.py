@@ -6,10 +6,11 @@ from math import prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import Load, Var
+from tcjit.codegen.integers import ceil_div, next_power_of_two, round_up
 from tcjit.codegen.schedule import Path, Schedule, Setting
 from tcjit.codegen.stage import Stage
 from tcjit.codegen.tiled.structure import Structure
-from tcjit.codegen.tiled.tiling import LEVELS, Tiling, ceil_div, next_power_of_two
+from tcjit.codegen.tiled.tiling import LEVELS, Tiling
 
 _THREADS = 256
 _CPU_LANES = 16
@@ -52,7 +53,7 @@ def _fit(extent: int, most: int) -> int:
         return extent
 
     def merit(factor: int) -> float:
-        used = extent / (ceil_div(extent, factor) * factor)
+        used = extent / round_up(extent, factor)
         return float(used * (factor / most) ** 0.25 + 0.06 * (factor & (factor - 1) == 0))
 
     return max(range(most, most // 3, -1), key=merit)
@@ -161,7 +162,7 @@ def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterat
     for most_across, down in [(256, 4), (128, 4)] if not block_threads else []:
         draft = _Draft(stage, s.outer[0])
         stretch = ceil_div(outward[0].extent, ceil_div(outward[0].extent, most_across))
-        draft.settings["threads", draft.names[outward[0]]] = ceil_div(stretch, WARP) * WARP
+        draft.settings["threads", draft.names[outward[0]]] = round_up(stretch, WARP)
         draft.fill("threads", inward, down, whole_warps=True)
         draft.fill("repeat", inward, 20 * 4 // turned[0].load.dtype.itemsize // len(turned[:3]))
         for read in turned[:3]:

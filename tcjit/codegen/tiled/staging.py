@@ -7,9 +7,10 @@ from math import gcd, prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Var
 from tcjit.codegen.footprint import Footprint, split_offset
+from tcjit.codegen.integers import ceil_div, round_up
 from tcjit.codegen.loops import Builder, Move, Store
 from tcjit.codegen.stage import label
-from tcjit.codegen.tiled.tiling import Tile, ceil_div
+from tcjit.codegen.tiled.tiling import Tile
 
 _BANK_BYTES = 4
 
@@ -35,7 +36,7 @@ class SharedLayout:
             size *= self.sizes[at]
             if at == order[0] and len(order) > 1:
                 size = self._row_pitch(size, tile.width)
-        self.size = ceil_div(size, 16) * 16
+        self.size = round_up(size, 16)
 
     def _row_pitch(self, row: int, read_lanes: int) -> int:
         """An odd number of accesses to a row sends the rows of a column to different banks."""

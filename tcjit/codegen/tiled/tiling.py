@@ -8,20 +8,13 @@ from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Expr, Load, Space, Var
 from tcjit.codegen.footprint import split_offset
+from tcjit.codegen.integers import ceil_div, next_power_of_two
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Stage, Sweep
 from tcjit.errors import ScheduleError
 
 _MOST_UNROLLED_POINTS = 8192
 _MOST_NESTED_LOOPS = 14  # Python compiles at most 20, and lowering adds a few of its own
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def next_power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
 
 
 @dataclass(frozen=True)
