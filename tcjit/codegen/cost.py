@@ -64,6 +64,8 @@ class _Work:
 
 
 def _cycles(kernel: Kernel, device: DeviceModel) -> float:
+    if kernel.cycles is not None:
+        return kernel.cycles
     work = _Warp(kernel).run(kernel.body).wait()
     warps, blocks = ceil(kernel.thread.extent / WARP), ceil(kernel.block.extent / device.processors)
     wanted = kernel.live_registers + _SPARE_REGISTERS

@@ -71,7 +71,35 @@ class Barrier:
     pass
 
 
-Statement = Comment | Declare | Assign | Store | Move | For | If | Barrier
+TENSOR_MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A view of a buffer from which the bulk copy engine takes boxes. The contiguous dimension is first.
+
+    What lies outside `extents` arrives as zeros, and each row of a box is swizzled across its whole length.
+    """
+
+    buffer: Buffer
+    offset: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """One of `primitives/tensor.py`, which says what each does with the memory that starts at `places`."""
+
+    name: str
+    places: tuple[Load, ...] = ()
+    values: tuple[Expr, ...] = ()
+    modifiers: tuple[int | str, ...] = ()
+    tensor_map: TensorMap | None = None
+
+
+Statement = Comment | Declare | Assign | Store | Move | For | If | Barrier | Instruction
 
 # A kernel reports a bad index by writing FIRST_FAULT plus the number of the read to STATUS.
 STATUS = Buffer("!status", DType.INT32, Space.GLOBAL, 1)
@@ -91,6 +119,7 @@ class Kernel:
     live_registers: int  # in arrays, at the busiest point
     traffic: Traffic
     resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
+    cycles: float | None = None  # the family's own estimate, where the cost model cannot follow the code
 
     @property
     def operations(self) -> int:
@@ -116,7 +145,13 @@ class Kernel:
         nodes = list(walk(expr for statement in statements for expr in expressions_of(statement)))
         buffers = [node.buffer for node in nodes if isinstance(node, Load) and node.buffer.space is Space.GLOBAL]
         scalars = [node for node in nodes if isinstance(node, Var) and node not in defined and not node.is_fixed]
-        return [*dict.fromkeys(buffers), *scalars]
+        return [*dict.fromkeys([*buffers, *(each.buffer for each in self.tensor_maps)]), *scalars]
+
+    @cached_property
+    def tensor_maps(self) -> list[TensorMap]:
+        """They are passed after the parameters."""
+        instructions = (each for each in statements_in(self.body) if isinstance(each, Instruction))
+        return list(dict.fromkeys(each.tensor_map for each in instructions if each.tensor_map))
 
 
 def statements_in(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -129,6 +164,8 @@ def statements_in(body: Iterable[Statement]) -> Iterator[Statement]:
 
 
 def expressions_of(statement: Statement) -> list[Expr]:
+    if isinstance(statement, Instruction):
+        return [*statement.places, *statement.values]
     return [field for field in vars(statement).values() if isinstance(field, Expr)]
 
 
@@ -195,8 +232,9 @@ class Builder:
         return self.declare_shared(Buffer(self.unique(name), dtype, Space.SHARED, size))
 
     def declare_shared(self, buffer: Buffer) -> Buffer:
-        self.emit(Declare(buffer, self._shared_bytes))
-        self._shared_bytes += round_up(buffer.nbytes, WIDEST_ACCESS_BYTES)
+        start = round_up(self._shared_bytes, buffer.alignment_bytes)
+        self.emit(Declare(buffer, start))
+        self._shared_bytes = start + round_up(buffer.nbytes, WIDEST_ACCESS_BYTES)
         return buffer
 
     @contextmanager

@@ -14,10 +14,13 @@ from tcjit.codegen.fusion import Run, form_groups, form_runs
 from tcjit.codegen.inlining import inline
 from tcjit.codegen.integers import round_up
 from tcjit.codegen.loops import STATUS, Kernel
+from tcjit.codegen.parts import Part as Part
+from tcjit.codegen.parts import Way, rivals
 from tcjit.codegen.phases import RowView
 from tcjit.codegen.ranking import check_knobs, default_schedule
-from tcjit.codegen.schedule import Family, Schedule
+from tcjit.codegen.schedule import Family, Path, Schedule, Setting
 from tcjit.codegen.stage import Place, contiguous_strides, stored_type, whole_stage
+from tcjit.codegen.tensor.ways import Context, with_tensor_cores
 from tcjit.codegen.tiled.family import TiledFamily
 from tcjit.errors import ScheduleError
 from tcjit.lang.binding import Bound, Shape
@@ -27,6 +30,7 @@ from tcjit.messages import suggest
 Choice = dict[str, Schedule]  # for each family in use, by its name
 
 _WORKSPACE_ALIGNMENT = 256
+_SWITCHES = ("fuse", "tensor_cores")
 
 
 @dataclass(frozen=True)
@@ -48,24 +52,9 @@ class Variant:
         return tuple(self.layouts.items()), tuple(sorted(self.scalars)), tuple(sorted(self.continued))
 
 
-@dataclass(frozen=True)
-class Part:
-    """A stretch of the program: one launch of `fused`, or else a launch of each of `separate`."""
-
-    separate: tuple[Family, ...]
-    fused: FusedFamily | None
-
-    @property
-    def families(self) -> tuple[Family, ...]:
-        return (*self.separate, self.fused) if self.fused else self.separate
-
-    def in_use(self, choice: Mapping[str, Schedule]) -> Sequence[Family]:
-        return [self.fused] if self.fused and self.fused.name in choice else self.separate
-
-
 class Plan:
-    def __init__(self, bound: Bound, variant: Variant, device: DeviceModel) -> None:
-        self.bound, self.variant, self.device = bound, variant, device
+    def __init__(self, bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False) -> None:
+        self.bound, self.variant, self.device, self.tf32 = bound, variant, device, tf32
         program = bound.program
         definitions, self.faults = define(bound, variant.scalars, variant.continued)
         groups = form_groups(inline(definitions, sum(map(bound.nbytes, program.inputs + program.results))))
@@ -86,62 +75,74 @@ class Plan:
 
     @cached_property
     def parts(self) -> list[Part]:
-        return [self._part(run) for run in self._runs]
+        program = self.bound.program
+        texts = [statement.span.text for statement in program.statements]
+        context = Context(self.device, self.tf32, self.places, program.results, texts)
+        return with_tensor_cores([self._part(run, texts) for run in self._runs], self._runs, context)
 
     @cached_property
     def families(self) -> dict[str, Family]:
         return {family.name: family for part in self.parts for family in part.families}
 
-    def _part(self, run: Run) -> Part:
-        texts = [statement.span.text for statement in self.bound.program.statements]
+    def _part(self, run: Run, texts: Sequence[str]) -> Part:
         separate = tuple(TiledFamily(whole_stage(group, texts, self.places), self.device) for group in run.groups)
         if len(separate) == 1:
-            return Part(separate, None)
+            return Part((Way(separate),))
         outside = {
             read.tensor for other in self._runs if other is not run for group in other.groups for read in group.reads
         }
         view = RowView(run, self.places, frozenset(outside | set(self.bound.program.results)), texts)
-        return Part(separate, FusedFamily(view, self.device))
+        return Part((Way(separate), Way((FusedFamily(view, self.device),), is_fused=True)))
 
-    def read_pins(self, pins: Schedule) -> tuple[dict[str, Schedule], bool | None]:
-        """The knobs that the user fixed in each family, and whether to fuse if that was fixed too."""
-        fuse = pins.get(("fuse",))
-        if not isinstance(fuse, bool | None):
-            raise ScheduleError(f"'fuse' must be true or false, not {fuse!r}")
-        by_family: dict[str, Schedule] = {}
+    def read_pins(self, pins: Schedule) -> tuple[dict[str, Schedule], dict[str, bool | None]]:
+        """The knobs that the user fixed in each family, and the switches that choose among families."""
+        switches: dict[str, bool | None] = dict.fromkeys(_SWITCHES)
+        knobs: dict[Path, Setting] = {}
         for path, value in pins.items():
-            if path == ("fuse",):
-                continue
-            name, knob = path[0], path[1:]
-            if len(self.families) == 1 and (name not in self.families or path in self._only_knobs()):
-                name, knob = next(iter(self.families)), path
-            if name not in self.families:
-                hint = suggest(name, self.families) or f"put knobs under one of {', '.join(self.families)}"
-                raise ScheduleError(f"the schedule names '{name}', which is not one of this program's kernels; {hint}")
+            if path[0] not in _SWITCHES or path[1:]:
+                knobs[path] = value
+            elif isinstance(value, bool):
+                switches[path[0]] = value
+            else:
+                raise ScheduleError(f"'{path[0]}' must be true or false, not {value!r}")
+        by_family: dict[str, Schedule] = {}
+        for path, value in knobs.items():
+            name, knob = self._owner(path)
             by_family[name] = by_family.get(name, Schedule()) | {knob: value}
         for name, settings in by_family.items():
             check_knobs(self.families[name], settings)
-        return by_family, fuse
+        return by_family, switches
 
-    def _only_knobs(self) -> list[tuple[str, ...]]:
-        return [knob.path for family in self.families.values() for knob in family.knobs]
+    def _owner(self, path: Path) -> tuple[str, Path]:
+        """The family that a pin is for, and its knob. A program of one kernel needs no name for it."""
+        if len(self.parts) == 1 and all(len(way.families) == 1 for way in self.parts[0].ways):
+            for depth in (None, 1):  # the knob itself, or else one that makes for a useful error
+                for family in reversed(self.families.values()):
+                    has_knob = any(knob.path[:depth] == path[:depth] for knob in family.knobs)
+                    if has_knob and (depth is None or path[0] not in self.families):
+                        return family.name, path
+            if path[0] not in self.families:
+                return next(iter(self.families)), path
+        if path[0] not in self.families:
+            hint = suggest(path[0], self.families) or f"put knobs under one of {', '.join(self.families)}"
+            raise ScheduleError(f"the schedule names '{path[0]}', which is not one of this program's kernels; {hint}")
+        return path[0], path[1:]
+
+    def _allowed(self, part: Part, pins: Schedule) -> list[Way]:
+        by_family, switches = self.read_pins(pins)
+        return part.allowed(by_family, **switches)
 
     def alternatives(self, part: Part, pins: Schedule) -> list[Sequence[Family]]:
-        """The ways to compute a part that the pins allow."""
-        by_family, fuse = self.read_pins(pins)
-        if part.fused and (part.fused.name in by_family if fuse is None else fuse):
-            return [[part.fused]]
-        if not part.fused or fuse is False or any(family.name in by_family for family in part.separate):
-            return [part.separate]
-        return [part.separate, [part.fused]]
+        """The ways to compute a part that the pins allow, and that are worth comparing."""
+        return [way.families for way in rivals(self._allowed(part, pins))]
 
     def choose(self, pins: Schedule, winners: Mapping[str, Schedule] | None = None) -> Choice:
         """The winners, wherever they fit this variant and the pins, and otherwise the model's favourite."""
         by_family, choice = self.read_pins(pins)[0], Choice()
         for part in self.parts:
-            alternatives = self.alternatives(part, pins)
-            reused = (self._reuse(families, winners or {}, by_family) for families in alternatives)
-            choice.update(next((each for each in reused if each), {}) or self._default(alternatives, by_family))
+            reused = (self._reuse(way.families, winners or {}, by_family) for way in self._allowed(part, pins))
+            found = next((each for each in reused if each), {})
+            choice.update(found or self._default(self.alternatives(part, pins), by_family))
         return choice
 
     def _reuse(
@@ -169,7 +170,7 @@ class Plan:
                     {each.name: default_schedule(each, pins.get(each.name, Schedule())) for each in families}
                 )
             except ScheduleError:
-                if families is alternatives[0]:
+                if not choices and families is alternatives[-1]:
                     raise
         return min(choices, key=self._preference) if len(choices) > 1 else choices[0]
 

@@ -20,7 +20,7 @@ from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS
 
 # Python's operator precedence, loosest first.
-_NOT, _COMPARE, _OR, _AND, _SHIFT, _SUM, _PRODUCT, _NEGATE, _ATOM = range(9)
+_NOT, _COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _NEGATE, _ATOM = range(10)
 _INFIX = {
     "add": ("+", _SUM),
     "sub": ("-", _SUM),
@@ -28,6 +28,7 @@ _INFIX = {
     "div": ("/", _PRODUCT),
     "and": ("&", _AND),
     "or": ("|", _OR),
+    "xor": ("^", _XOR),
     "shift_left": ("<<", _SHIFT),
     "lt": ("<", _COMPARE),
     "le": ("<=", _COMPARE),
@@ -38,7 +39,8 @@ _INFIX = {
 }
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
-    prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan""".split()
+    prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
+    round_to_bfloat16 fast_exp2 warp_uniform""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _LONGEST_EXPRESSION = 110
 _MOST_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
@@ -55,7 +57,10 @@ class _Printer:
     def __init__(self, kernel: loops.Kernel, device: DeviceModel, fast_math: bool) -> None:
         self.kernel, self.device, self.fast_math = kernel, device, fast_math
         self.identifiers: dict[str, str] = {}
-        self.taken = set(_RESERVED)
+        self.instructions = {
+            each.name for each in loops.statements_in(kernel.body) if isinstance(each, loops.Instruction)
+        }
+        self.taken = _RESERVED | self.instructions
         self.imports: set[str] = set()
         self.lines: list[str] = []
         self.indent = ""
@@ -78,11 +83,11 @@ class _Printer:
             first, stop = self._name("first_block@launch"), self._name("stop_block@launch")
             parameters += [f"{each}: {self._type(INDEX)}" for each in (first, stop)]
             self._suite(f"for {block} in range({first}, {stop}):  # of {kernel.block.extent}", kernel.body)
-        imports = textwrap.fill(", ".join(sorted(self.imports)), 116, initial_indent="    ", subsequent_indent="    ")
+        imports = _imports(self.device.target, self.imports) + _imports("tensor", self.instructions)
         bounds = (kernel.thread.extent, kernel.resident_blocks) if kernel.resident_blocks else kernel.thread.extent
         return "\n".join(
             [
-                f"from tcjit.codegen.primitives.{self.device.target} import (\n{imports},\n)\n\n",
+                f"{imports}\n",
                 f"def {name}({', '.join(parameters)}):",
                 *self.lines,
                 f"\n\nKERNEL = {name}",
@@ -140,6 +145,8 @@ class _Printer:
                     self._line(" = ".join(self._texts(target, value, places=1)))
                 case loops.Move():
                     self._move(statement)
+                case loops.Instruction():
+                    self._instruction(statement)
                 case loops.For(var, start, stop, _, unrolled, inner):
                     limits = ", ".join(self._texts(*([] if start is al.ZERO else [start]), stop))
                     hint = self._call("unroll")[0] if unrolled else ""
@@ -162,6 +169,17 @@ class _Printer:
         to, origin = self._texts(target.offset, source.offset)
         names = self._name(target.buffer.name), self._name(source.buffer.name)
         self._line(self._call(primitive, names[0], to, names[1], origin, move.lanes)[0])
+
+    def _instruction(self, instruction: loops.Instruction) -> None:
+        """A place is two arguments, and a tensor map is its number."""
+        places, tensor_map = instruction.places, instruction.tensor_map
+        texts = self._texts(*(place.offset for place in places), *instruction.values)
+        arguments = [f"{self._name(place.buffer.name)}, {at}" for place, at in zip(places, texts, strict=False)]
+        arguments += [*texts[len(places) :], *map(repr, instruction.modifiers)]
+        if tensor_map:
+            arguments.append(str(self.kernel.tensor_maps.index(tensor_map)))
+        note = f"  # from {self._name(tensor_map.buffer.name)}" if tensor_map else ""
+        self._line(f"{instruction.name}({', '.join(arguments)}){note}")
 
     def _texts(self, *roots: Expr, places: int = 0) -> list[str]:
         """Parts that are long, or used twice, are first given lines of their own. The first `places` are targets."""
@@ -235,6 +253,8 @@ class _Printer:
         return self._call(self._type(node.dtype), digits)
 
     def _cast(self, source: DType, dtype: DType, text: str) -> _Text:
+        if dtype is DType.BFLOAT16 and self.device.compute_capability >= (8, 0):
+            return self._call("round_to_bfloat16", text)
         if source.is_half or dtype.is_half:
             return self._call(f"from_{source}" if source.is_half else f"to_{dtype}", text)
         if source.is_float and not dtype.is_float:
@@ -261,6 +281,11 @@ class _Printer:
                 return _infix(pair[0], *_INFIX[name], pair[1])
             pair = [self._call(self._type(DType.UINT64), text) for text, _ in pair]
         return self._call(self._type(node.dtype), _infix(pair[0], *_INFIX[name], pair[1])[0])
+
+
+def _imports(module: str, names: set[str]) -> str:
+    listed = textwrap.fill(", ".join(sorted(names)), 116, initial_indent="    ", subsequent_indent="    ")
+    return f"from tcjit.codegen.primitives.{module} import (\n{listed},\n)\n" if names else ""
 
 
 def _fits_32_bits(index: Expr) -> bool:

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from tcjit.codegen.definitions import earlier_contents, scalar_type
-from tcjit.codegen.loops import Kernel
+from tcjit.codegen.loops import Kernel, TensorMap
 from tcjit.codegen.plan import Choice, Plan
 from tcjit.codegen.printer import to_source
 from tcjit.codegen.schedule import Schedule
@@ -34,6 +34,7 @@ class Launch:
     threads: int
     shared_bytes: int
     operations: int
+    tensor_maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def make_recipe(plan: Plan, kernels: Sequence[Kernel], binaries: Sequence[Binary
             kernel.thread.extent,
             kernel.shared_bytes,
             kernel.operations,
+            tuple(kernel.tensor_maps),
         )
         for kernel, binary in zip(kernels, binaries, strict=True)
     )
@@ -105,7 +107,7 @@ def remembered_choice(plan: Plan, pins: Schedule, choose: Callable[[], Choice]) 
     """Ranking seeds lowers dozens of kernels, so a later process reads the outcome instead."""
     program, variant = plan.bound.program, plan.variant
     text = [statement.span.text for statement in program.statements], list(map(str, program.tensors.values()))
-    inputs = program.results, plan.bound.sizes, variant.key
+    inputs = program.results, plan.bound.sizes, variant.key, plan.tf32
     key = disk.key_of(text, inputs, plan.device, pins, _digest("codegen", "lang"))
     if stored := disk.get(key):
         return {name: Schedule.from_nested(nested) for name, nested in json.loads(stored).items()}

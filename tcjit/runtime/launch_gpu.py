@@ -11,6 +11,7 @@ from tcjit.runtime.compiler import Launch, Recipe
 from tcjit.runtime.driver import LaunchConfig
 from tcjit.runtime.faults import faults
 from tcjit.runtime.gpu import Gpu
+from tcjit.runtime.tensor_maps import EncodedMap
 
 _SLOT_BYTES = 8
 _MOST_DYNAMIC_SHARED_BYTES = 8  # the function attribute
@@ -37,6 +38,7 @@ class GpuExecutable:
             self._slots[-2:] = list(faults.register(gpu, recipe.faults))
         addresses = {name: ctypes.addressof(self._slots) + _SLOT_BYTES * at for at, name in enumerate(names)}
         self._modules: list[int] = []
+        self._maps: list[EncodedMap] = []
         with gpu.current():
             self._launches = [self._load(launch, addresses) for launch in recipe.launches]
         self._lock = threading.Lock()
@@ -51,7 +53,10 @@ class GpuExecutable:
         if launch.shared_bytes > _SHARED_BYTES_WITHOUT_ASKING:
             driver.call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, launch.shared_bytes)
         config = LaunchConfig((launch.blocks, 1, 1), (launch.threads, 1, 1), launch.shared_bytes)
-        parameters = (c_void_p * len(launch.parameters))(*(addresses[name] for name in launch.parameters))
+        maps = [EncodedMap(each, addresses[each.buffer.name], driver) for each in launch.tensor_maps]
+        self._maps += maps
+        slots = [*(addresses[name] for name in launch.parameters), *(each.address for each in maps)]
+        parameters = (c_void_p * len(slots))(*slots)
         return config, (byref(config), c_void_p(function), parameters, None)
 
     def run(self, given: Sequence[int | float], workspace: int, stream: int, only: slice | None = None) -> None:
@@ -60,6 +65,8 @@ class GpuExecutable:
             self._pack(self._slots, 0, *arguments)
             self._get_current(self._current_reference)
             if self._current.value == self._context:
+                for tensor_map in self._maps:
+                    tensor_map.refresh()
                 for config, parameters in self._launches[only] if only else self._launches:
                     config.stream = stream
                     if status := self._launch(*parameters):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.loops import TENSOR_MAP_BYTES
 from tcjit.errors import DeviceError
 
 _CPU_ENTRY = "kernel"
@@ -84,18 +85,31 @@ def to_ptx(job: Job) -> str:
             signature,
             device=False,
             abi="numba",
-            cc=job.compute_capability,
+            cc=_architecture(job.compute_capability),
             fastmath=job.fast_math,
             launch_bounds=module["LAUNCH_BOUNDS"],
         )
-    return str(ptx)
+    return _with_tensor_maps(str(ptx))
+
+
+def _architecture(compute_capability: tuple[int, int] | None) -> tuple[int | str, ...]:
+    """Hopper has `wgmma` only in the variant of its instruction set that later GPUs cannot run."""
+    assert compute_capability
+    return (*compute_capability, "a") if compute_capability == (9, 0) else compute_capability
+
+
+def _with_tensor_maps(ptx: str) -> str:
+    """Numba cannot declare a parameter whose address a kernel takes, so these are added to its PTX."""
+    count = len(set(re.findall(r"\btensor_map_(\d+)\b", ptx)))
+    declared = (f",\n\t.param .align 64 .b8 tensor_map_{number}[{TENSOR_MAP_BYTES}]" for number in range(count))
+    return re.sub(r"(\.entry \w+\([^)]*?)(\s*\))", rf"\1{''.join(declared)}\2", ptx, count=1)
 
 
 def _to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:
     """The driver is never given PTX, which it refuses from a tool chain newer than itself."""
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*compute_capability)])
+    linker = nvjitlink.create(1, ["-arch=sm_" + "".join(map(str, _architecture(compute_capability)))])
     try:
         text = ptx.encode() + b"\0"
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")

@@ -43,12 +43,19 @@ class Memory:
 
 def run_kernel(kernel, arguments):
     """`arguments` has a Memory or a number for each parameter's name."""
-    _Grid(kernel, arguments).run(kernel.body, np.ones(kernel.block.extent * kernel.thread.extent, bool))
+    grid = _Grid(kernel, arguments)
+    if any(isinstance(each, loops.Instruction) for each in loops.statements_in(kernel.body)):
+        from tests.support.tensor_cores import run_blocks
+
+        run_blocks(grid)
+    else:
+        grid.run(kernel.body, np.ones(grid.ids.size, bool))
 
 
 class _Grid:
     def __init__(self, kernel, arguments):
         self.kernel = kernel
+        self.execute = None  # runs a tensor-core instruction
         self.ids = np.arange(kernel.block.extent * kernel.thread.extent)
         self.block, self.thread = np.divmod(self.ids, kernel.thread.extent)
         self.variables = {kernel.block.name: self.block, kernel.thread.name: self.thread}
@@ -94,6 +101,8 @@ class _Grid:
                     self.run(second, active & ~holds)
                 case loops.Barrier():
                     self._barrier(active)
+                case loops.Instruction():
+                    self.execute(statement, active)
 
     def _declare(self, buffer, offset_bytes):
         if buffer.space is Space.REGISTERS:
@@ -179,6 +188,13 @@ class _Grid:
                 return operands[0][np.where(active, self.ids - self.thread + (self.thread ^ operands[1]), 0)]
             if node.name == "shift_left":
                 return np.asarray(operands[0] << operands[1])
+            if node.name == "xor":
+                return np.asarray(operands[0] ^ operands[1])
+            if node.name == "fast_exp2":
+                return numerics.apply("exp2", operands, node.dtype)
+            if node.name == "warp_uniform":
+                require(operands[0] == operands[0][self.ids // WARP * WARP], "the lanes of a warp differ")
+                return operands[0]
             return numerics.apply(node.name, operands, node.dtype)
 
         return fold(expr, visit)

@@ -20,6 +20,7 @@ from tcjit.codegen.primitives.common import (
 )
 
 _SHARED_SPACE = 3
+_FROM_LANE, BUTTERFLY = 0, 3  # kinds of shuffle
 
 
 def _ptx(builder: ir.IRBuilder, result: ir.Type, text: str, constraints: str, values: Sequence[ir.Value]) -> ir.Value:
@@ -53,7 +54,7 @@ def _shared(builder: ir.IRBuilder, signature: Any, _: ir.Value, offset_bytes: ir
     memory = builder.module.globals.get("shared_memory")
     if memory is None:
         memory = ir.GlobalVariable(builder.module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", _SHARED_SPACE)
-        memory.linkage, memory.align = "external", 16
+        memory.linkage, memory.align = "external", 1024  # the period of swizzled tiles
     start = builder.gep(builder.addrspacecast(memory, ir.IntType(8).as_pointer()), [offset_bytes])
     return builder.bitcast(start, llvm_type(signature.return_type.dtype).as_pointer())
 
@@ -111,11 +112,21 @@ def _store(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: 
     builder.store(packed, access.address, align=access.nbytes)
 
 
+def shuffle(builder: ir.IRBuilder, mode: int, word: ir.Value, lane: ir.Value) -> ir.Value:
+    """All lanes of the warp take part."""
+    operands = [I32(-1), I32(mode), word, lane, I32(31)]
+    pair = call_external(builder, "llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, ir.IntType(1)]), operands)
+    return builder.extract_value(pair, 0)
+
+
+def _warp_uniform(builder: ir.IRBuilder, _: Any, index: ir.Value) -> ir.Value:
+    """Tells the assembler that all lanes hold the same small index, which can then live in a uniform register."""
+    return builder.zext(shuffle(builder, _FROM_LANE, builder.trunc(index, I32), I32(0)), I64)
+
+
 def _shuffle_xor(builder: ir.IRBuilder, signature: Any, value: ir.Value, distance: ir.Value) -> ir.Value:
     def exchange(word: ir.Value) -> ir.Value:
-        operands = [I32(-1), I32(3), word, builder.trunc(distance, I32), I32(31)]  # all lanes, butterfly
-        pair = call_external(builder, "llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, ir.IntType(1)]), operands)
-        return builder.extract_value(pair, 0)
+        return shuffle(builder, BUTTERFLY, word, builder.trunc(distance, I32))
 
     whole = ir.IntType(signature.return_type.bitwidth)
     bits = builder.bitcast(value, whole)
@@ -158,6 +169,11 @@ to_float16 = primitive(
 from_float16 = primitive(
     "from_float16", 1, lambda _: types.float32(types.uint16), _instruction(F32, "cvt.f32.f16 $0, $1;", "=f,h")
 )
+round_to_bfloat16 = primitive(  # from compute capability 8.0
+    "round_to_bfloat16", 1, lambda _: types.uint16(types.float32), _instruction(I16, "cvt.rn.bf16.f32 $0, $1;", "=h,f")
+)
+fast_exp2 = primitive("fast_exp2", 1, same_type, _instruction(F32, "ex2.approx.ftz.f32 $0, $1;", "=f,f"))
+warp_uniform = primitive("warp_uniform", 1, same_type, _warp_uniform)
 fast_exp = primitive("fast_exp", 1, same_type, _libdevice("fast_exp"))
 
 
