@@ -17,7 +17,8 @@ from tcjit.lang.parser import has_header, parse_function, parse_short_form
 from tcjit.lang.program import Program
 from tcjit.lang.source import Source
 from tcjit.messages import counted, suggest
-from tcjit.runtime.arguments import Argument, check_dtypes, input_type, read_argument
+from tcjit.runtime.arguments import Argument, Number, check_dtypes, input_type, read_argument, scalar_value
+from tcjit.runtime.arrays.transfer import to_host
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Comprehension:
         self.function, self.defaults = function, dict(defaults or {})
         self.inputs = tuple(parameter.name.text for parameter in function.inputs)
         self._programs: dict[tuple[InputType, ...] | None, Program] = {}
-        self._bound: dict[tuple[Program, tuple[Shape, ...]], Bound] = {}
+        self._bound: dict[tuple[Program, tuple[Shape, ...], tuple[int, ...]], Bound] = {}
         if function.short_form:
             check_untyped(function)
         else:
@@ -78,7 +79,8 @@ class Comprehension:
     def bind(self, inputs: Sequence[Described]) -> Bound:
         program = self.declared or self._typed(tuple(map(self._input_type, self.inputs, inputs)))
         check_dtypes(program, inputs)
-        key = program, tuple(each.shape for each in inputs)
+        scalars = (_size_value(program, name, inputs[self.inputs.index(name)]) for name in program.scalar_sizes)
+        key = program, tuple(each.shape for each in inputs), tuple(scalars)
         return self._bound.get(key) or self._bound.setdefault(key, bind(*key))
 
     def _typed(self, types: tuple[InputType, ...]) -> Program:
@@ -96,6 +98,14 @@ class Comprehension:
         subscripts = [operand for node in nodes if node.text in tensors for operand in node.operands]
         bare = walk(subscripts, lambda node: node.operands if isinstance(node, syntax.Operator) else ())
         return any(node.text == name for node in bare)
+
+
+def _size_value(program: Program, name: str, given: Described) -> int:
+    if isinstance(given, Placeholder) or given.shape:
+        fix = "pass a Python int"
+        raise program.declarations[name].error(f"'{name}' acts as a size, so it needs one value", fix, ArgumentError)
+    value = given.value if isinstance(given, Number) else to_host(given).item()
+    return int(scalar_value(name, value, program.tensors[name].dtype))
 
 
 def from_text(text: str, filename: str, name: str | None, constants: Mapping[str, Any] | None) -> Comprehension:

@@ -120,7 +120,7 @@ class Kernel:
         key = bound, variant.key, ordinal, selection.options.key
         if key not in self._executables:
             device = None if ordinal is None else gpu(ordinal)
-            plan = Plan(bound, variant, device.model if device else cpu_model())
+            plan = Plan(bound, variant, device.model if device else cpu_model(), _tf32(selection.options))
             self._warn_of_unused_tuning(plan, selection)
             recipe = compile_plan(plan, selection.choice(plan), selection.fast_math, device)
             self._executables[key] = GpuExecutable(recipe, device) if device else CpuExecutable(recipe)
@@ -167,7 +167,7 @@ class Kernel:
         self._winners = merged(self._winners, winners)
         self._warm = {}
 
-    def _plan(self, inputs: Sequence[Described], device: DeviceModel) -> Plan:
+    def _plan(self, inputs: Sequence[Described], device: DeviceModel, tf32: bool = False) -> Plan:
         """The plan of a call on these inputs, if its results are newly allocated."""
         in_place = {
             name: each
@@ -175,12 +175,13 @@ class Kernel:
             if isinstance(each, Number)
             or (isinstance(each, View) and each.is_aligned and (each.gpu is not None) == device.is_gpu)
         }
-        return Plan(self._comprehension.bind(inputs), variant_of(in_place, device.is_gpu), device)
+        return Plan(self._comprehension.bind(inputs), variant_of(in_place, device.is_gpu), device, tf32)
 
     def source(self, /, *inputs: Any, target: str | None = None, options: OptionsLike = None, **named: Any) -> str:
         """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU."""
         described = self._comprehension.describe(self._comprehension.in_order(inputs, named))
-        plan, selection = self._plan(described, target_model(target, described)), self._selection(options)
+        selection = self._selection(options)
+        plan = self._plan(described, target_model(target, described), _tf32(selection.options))
         kernels = plan.lower(selection.choice(plan))
         return "\n\n".join(to_source(kernel, plan.device, selection.fast_math) for kernel in kernels)
 
@@ -206,6 +207,10 @@ def _call_options(options: OptionsLike, cache: StrPath | bool | None) -> Options
     if cache and cache is not True and cache_file(cache).exists():
         return as_options(cache_file(cache)).updated_with(as_options(options))
     return None if options is None else as_options(options)
+
+
+def _tf32(options: Options) -> bool:
+    return options.precision.get("tf32", False)
 
 
 def _is_writable(array: Any) -> bool:

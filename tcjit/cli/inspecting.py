@@ -18,7 +18,7 @@ def check(request: Request, as_json: bool) -> None:
     inputs = [] if missing else request.parsed.describe(request.inputs(sizes))
     bound = None if missing else request.parsed.bind(inputs)
     if bound and request.options.schedule:
-        plan = request.kernel._plan(inputs, target_model("cuda"))
+        plan = request.kernel._plan(inputs, target_model("cuda"), request.tf32)
         request.kernel._selection(request.options).check_pins(plan)
     program = bound.program if bound else request.parsed.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
@@ -49,7 +49,7 @@ def show(request: Request, target: str, ptx: bool, as_json: bool) -> None:
     if ptx:
         toolchain.cuda_version()
     inputs = request.parsed.describe(request.inputs(request.size_sets()[0]))
-    plan = request.kernel._plan(inputs, target_model(target))
+    plan = request.kernel._plan(inputs, target_model(target), request.tf32)
     selection = request.kernel._selection(request.options)
     choice = selection.choice(plan)
     kernels = plan.lower(choice)

@@ -40,6 +40,7 @@ class Request:
             raise UsageError(f"--size: {problem}") from None
         self.kernel = _kernel(file, name)
         self.options: Options = self.kernel._options.updated_with(as_options(options))
+        self.tf32 = self.options.precision.get("tf32", False)
         self.parsed = self.kernel._comprehension
         self.given = dict(map(self._input, inputs or ()))
         declared = self.parsed.declared
@@ -71,6 +72,8 @@ class Request:
         for name, value in self.given.items() if declared else ():
             lengths = zip(declared.tensors[name].box, getattr(value, "shape", ()), strict=False)  # type: ignore[union-attr]
             from_arrays |= {str(dim.hi): length for dim, length in lengths}
+            if name in declared.scalar_sizes and isinstance(value, int):  # type: ignore[union-attr]
+                from_arrays[name] = value
         comment = self._comment_sizes()
         known = declared.size_names if declared else []
         for size in {size for sizes in self.options.sizes for size in sizes} - set(known):
@@ -101,7 +104,7 @@ class Request:
         """The sizes that have no value, or for the short form the inputs."""
         declared = self.parsed.declared
         if declared:
-            return [size for size in declared.size_names if size not in sizes]
+            return [size for size in declared.size_names if size not in sizes and size not in self.given]
         return [name for name in self.parsed.inputs if name not in self.given and name not in self.parsed.defaults]
 
     def inputs(self, sizes: Mapping[str, int]) -> list[Any]:
@@ -117,6 +120,7 @@ class Request:
         if not declared:
             return [known[name] for name in self.parsed.inputs]
         shapes = {name: tuple(dim.hi.evaluate(sizes) for dim in declared.tensors[name].box) for name in declared.inputs}
+        known = {name: sizes[name] for name in declared.scalar_sizes if name in sizes} | known
         return [known.get(name, Placeholder(shape)) for name, shape in shapes.items()]
 
 

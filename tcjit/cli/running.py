@@ -50,7 +50,7 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
         _save(output, results)
         report["output"] = str(output)
     if check:
-        report["check"] = _check(bound, inputs, results, rng)
+        report["check"] = _check(bound, inputs, results, rng, request.tf32 and ordinal is not None)
     if as_json:
         for name, values in results.items() if not output else ():
             report["results"][name]["values"] = _for_json(_portable(values))
@@ -86,10 +86,10 @@ def _save(path: Path, results: Mapping[str, Array]) -> None:
 
 
 def _check(
-    bound: Bound, inputs: Mapping[str, Array], results: Mapping[str, Array], rng: np.random.Generator
+    bound: Bound, inputs: Mapping[str, Array], results: Mapping[str, Array], rng: np.random.Generator, tf32: bool
 ) -> dict[str, int]:
     wanted, _ = reference.affordable_sample(bound, _MOST_TERMS, rng)
-    expected = reference.estimate(bound, inputs, wanted)
+    expected = reference.estimate(bound, inputs, wanted, tf32)
     wrong = [expected[name].mismatches(reference.take(values, wanted[name])) for name, values in results.items()]
     return {
         "elements": sum(values.size for values in results.values()),

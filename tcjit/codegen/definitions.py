@@ -59,6 +59,7 @@ class _Translator:
         self.faults: list[str] = []
 
     def translate(self, number: int, statement: lang.Statement) -> None:
+        assert not statement.scatter and not statement.gives_position
         target, ranges = statement.target, self.bound.ranges(statement)
         dtype, box = self.bound.dtype(target), self.bound.box(target)
         covered = tuple(ranges[index] for index in statement.indices)

@@ -16,6 +16,7 @@ from tcjit.lang.program import (
     Expr,
     Index,
     Literal,
+    Pad,
     Program,
     Read,
     SizeValue,
@@ -24,10 +25,12 @@ from tcjit.lang.program import (
     reads_in,
     unguarded_reads,
 )
+from tcjit.lang.sizes import LONGEST
+
+__all__ = ["LONGEST", "Bound", "Shape", "bind"]
 
 Shape = tuple[int, ...]
 
-LONGEST = 2**31 - 1
 _MOST_POINTS_TRIED = 1 << 16
 
 
@@ -56,6 +59,8 @@ class Bound:
         return prod(self.shape(tensor)) * self.dtype(tensor).itemsize
 
     def describe(self, tensor: str) -> str:
+        if tensor in self.program.scalar_sizes:
+            return f"{self.dtype(tensor)}={self.sizes[tensor]}"
         return f"{self.dtype(tensor)}[{','.join(map(str, self.shape(tensor)))}]"
 
     def ranges(self, statement: Statement) -> dict[str, range]:
@@ -79,15 +84,17 @@ class Bound:
                 return grid[node.name]
             if isinstance(node, Read):
                 return numerics.cast(np.array(data), node.dtype)
+            if isinstance(node, Pad):
+                return operands[0]
             assert isinstance(node, Apply)
             return numerics.apply(node.op, operands, node.dtype)
 
         return fold(subscript, visit)
 
 
-def bind(program: Program, shapes: Sequence[Shape]) -> Bound:
-    """Raises unless inputs of these shapes fit the program."""
-    bound = Bound(program, _read_sizes(program, shapes))
+def bind(program: Program, shapes: Sequence[Shape], scalars: Sequence[int] = ()) -> Bound:
+    """Raises unless inputs of these shapes, and these values of its `scalar_sizes`, fit the program."""
+    bound = Bound(program, _read_sizes(program, shapes) | dict(zip(program.scalar_sizes, scalars, strict=True)))
     for rule in program.rules:
         rule.enforce(bound.sizes)
     for statement in program.statements:
@@ -126,7 +133,7 @@ def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
 
 def _check_sizes_fit(bound: Bound, statement: Statement) -> None:
     """Only a conversion to a float can take a value beyond 64 bits."""
-    for node in walk([statement.value]):
+    for node in walk(statement.roots):
         sizes = [each for each in node.operands if isinstance(each, SizeValue)]
         if not node.dtype.is_float and any(bound.constant(each).dtype.kind == "f" for each in sizes):
             raise statement.span.error(
@@ -135,8 +142,9 @@ def _check_sizes_fit(bound: Bound, statement: Statement) -> None:
 
 
 def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]) -> None:
-    """Looks for a point where an unguarded read is out of range. What this misses is caught while running."""
-    for read in unguarded_reads([statement.value]):
+    """Looks for a point where an unguarded access is out of range. What this misses is caught while running."""
+    for read in unguarded_reads([statement.value, statement.scatter] if statement.scatter else [statement.value]):
+        is_write = read is statement.scatter
         for subscript, valid in zip(read.operands, bound.box(read.tensor), strict=True):
             if reads_in([subscript]):
                 continue
@@ -150,7 +158,9 @@ def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]
             for extreme in (int(values.min()), int(values.max())):
                 if extreme not in valid:
                     raise read.span.error(
-                        f"this read is out of range: a subscript reaches {extreme}, outside {valid.start}:{valid.stop}",
-                        "narrow the range with 'where', or guard the read with '?:'",
+                        f"this {'write' if is_write else 'read'} is out of range:"
+                        f" a subscript reaches {extreme}, outside {valid.start}:{valid.stop}",
+                        "narrow the range with 'where', or "
+                        + ("lengthen the target" if is_write else "guard the read with '?:' or pad"),
                         ShapeError,
                     )

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tcjit.errors import TypeMismatch
 from tcjit.graph import walk
@@ -26,9 +26,24 @@ class InputType:
 
 def check(function: syntax.Function, types: Sequence[InputType] | None = None, warn: bool = True) -> Program:
     """Raises at the first mistake. Only the short form takes `types`."""
+    scope = _input_scope(function, types)
+    scalars = [each for each in scope.tensors.values() if not each.box and not each.dtype.is_float]
+    candidates = {each.name for each in scalars if each.dtype is not DType.BOOL}
+    if candidates:  # a trial with all of them as sizes shows which ones bound anything
+        trial = replace(_input_scope(function, types), scalar_sizes=candidates)
+        _check_body(function, trial, warn=False)
+        scope.scalar_sizes = candidates & trial.bounding
+    return _check_body(function, scope, warn)
+
+
+def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -> Scope:
     scope = Scope(targets={statement.target.text for statement in function.statements})
     for position, parameter in enumerate(function.inputs):
         _declare(scope, parameter, types[position] if types is not None else None)
+    return scope
+
+
+def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     inputs = {parameter.name.text: parameter.name.span for parameter in function.inputs}
     results = _results(function, scope)
     statements, deferred = [], list[Rule]()
@@ -45,9 +60,9 @@ def check(function: syntax.Function, types: Sequence[InputType] | None = None, w
                 deferred.append(rule)
             elif rule.is_error or warn:
                 rule.enforce()
-    return Program(
-        function.name, tuple(inputs), tuple(results), scope.tensors, tuple(statements), tuple(deferred), inputs
-    )
+    names = function.name, tuple(inputs), tuple(results)
+    scalar_sizes = tuple(name for name in inputs if name in scope.scalar_sizes)
+    return Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
 
 
 def check_untyped(function: syntax.Function) -> None:
@@ -105,6 +120,7 @@ def _results(function: syntax.Function, scope: Scope) -> dict[str, syntax.Parame
         name = result.name
         if result.type:
             _declared_type(result)
+            scope.bounding.update(dim.text for dim in result.dims or ())
         if name.text in results:
             raise name.span.error(f"the result '{name.text}' is listed twice", "list it once")
         if name.text not in scope.targets:

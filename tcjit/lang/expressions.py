@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcjit.errors import Error, TypeMismatch
-from tcjit.graph import fold
+from tcjit.graph import fold, walk
 from tcjit.lang import promotion, syntax
 from tcjit.lang.builtins import ARITY, KEEP_INTEGERS, REDEFINABLE
 from tcjit.lang.dtypes import BY_NAME, DType
-from tcjit.lang.program import Apply, Index, Read, SizeValue, Tensor
+from tcjit.lang.program import Apply, Expr, Index, Read, SizeValue, Tensor
 from tcjit.lang.promotion import Typed
-from tcjit.lang.sizes import Size
+from tcjit.lang.sizes import Signed, Size
 from tcjit.lang.source import Span
 from tcjit.messages import counted, suggest
 
@@ -29,6 +29,8 @@ class Scope:
     sizes: set[str] = field(default_factory=set)
     numbers: set[str] = field(default_factory=set)  # inputs that promote as literals do
     targets: set[str] = field(default_factory=set)  # written or promised, perhaps further down
+    scalar_sizes: set[str] = field(default_factory=set)  # integer inputs that are taken as sizes
+    bounding: set[str] = field(default_factory=set)  # the sizes that some range or box has depended on
 
     def kind_of(self, name: str) -> str | None:
         return "tensor" if name in self.tensors else "size" if name in self.sizes else None
@@ -54,10 +56,13 @@ def require_integer(value: Typed, span: Span) -> None:
 class ExpressionChecker:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.macros: dict[str, Typed] = {}
+        self.macros: dict[str, tuple[Typed, Typed]] = {}  # each as data, and as part of a subscript
         self.indices: dict[str, Span] = {}  # where each first appears
         self.stand_ins: dict[str, Typed] = {}  # what reads of these tensors give instead
         self.reads: list[Read] = []
+        self._positional: set[syntax.Expr] = set()  # inside subscripts and bounds
+        self._padded: set[syntax.Expr] = set()
+        self._read_of: dict[syntax.Expr, Read] = {}
 
     def kind_of(self, name: str) -> str | None:
         return "macro" if name in self.macros else "index" if name in self.indices else self.scope.kind_of(name)
@@ -67,8 +72,26 @@ class ExpressionChecker:
         self.indices.setdefault(name.text, name.span)
         return Typed(Index(DType.INT64, (), name.text), DType.INT32)
 
-    def check(self, expr: syntax.Expr) -> Typed:
+    def check(self, expr: syntax.Expr, is_position: bool = False) -> Typed:
+        """A position is a subscript or a bound. There, an input that acts as a size has a size's type too."""
+        calls = [node for node in walk([expr]) if isinstance(node, syntax.Call)]
+        self._padded = {operand for call in calls if self._is_pad(call) for operand in call.operands[:1]}
+        reads = [call for call in calls if call.text in self.scope.tensors and not self._is_pad(call)]
+        self._positional = set(walk([expr] if is_position else [each for read in reads for each in read.operands]))
         return fold(expr, self._visit)
+
+    def macro(self, expr: syntax.Expr) -> tuple[Typed, Typed]:
+        as_data = self.check(expr)
+        return as_data, self.check(expr, is_position=True) if self.scope.scalar_sizes else as_data
+
+    def subscript(self, expr: syntax.Expr) -> Expr:
+        return _as_subscript(self.check(expr, is_position=True), expr.span)
+
+    def _is_pad(self, call: syntax.Expr) -> bool:
+        """The program's own `pad` wins, unless it is a scalar, which takes no subscripts."""
+        if own := self.scope.tensors.get(call.text):
+            return call.text == "pad" and not own.box and bool(call.operands)
+        return call.text == "pad" and call.text not in self.scope.targets
 
     def _visit(self, node: syntax.Expr, operands: list[Typed]) -> Typed:
         match node:
@@ -78,6 +101,8 @@ class ExpressionChecker:
                 return self._name(node)
             case syntax.LengthOf():
                 return self._length(node)
+            case syntax.Call() if self._is_pad(node):
+                return self._pad(node, operands)
             case syntax.Call():
                 return self._call(node, operands)
         return _limit_size(_operator(node, operands), node.span)
@@ -85,7 +110,7 @@ class ExpressionChecker:
     def _name(self, node: syntax.Expr) -> Typed:
         match self.kind_of(node.text):
             case "macro":
-                return self.macros[node.text]
+                return self.macros[node.text][node in self._positional]
             case "tensor":
                 return self._read(node, [])
             case "size":
@@ -121,6 +146,17 @@ class ExpressionChecker:
             return promotion.cast(operands[0], BY_NAME[name])
         return promotion.arithmetic(name, operands, DType.BOOL if name in KEEP_INTEGERS else DType.FLOAT32)
 
+    def _pad(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+        fix = "write pad(x(i - 1), 0), and apply any arithmetic to that"
+        if len(operands) != 2:
+            raise node.span.error(f"'pad' takes 2 arguments, but has {len(operands)}", fix)
+        read = self._read_of.get(node.operands[0])
+        if read is None or not read.operands:
+            raise node.operands[0].span.error("the first argument of 'pad' must be a read with subscripts", fix)
+        if read.tensor in self.stand_ins:  # a statement reads its own target only where it writes
+            return promotion.cast(operands[0], promotion.common_type(operands))
+        return promotion.pad(read, operands)
+
     def _read(self, node: syntax.Expr, subscripts: Sequence[Typed]) -> Typed:
         tensor = self.scope.tensors[node.text]
         if len(subscripts) != len(tensor.box):
@@ -129,10 +165,12 @@ class ExpressionChecker:
                 f"{message}, but is read with {counted(len(subscripts), 'subscript')}",
                 f"give one subscript for each dimension of {tensor}",
             )
-        for subscript, written in zip(subscripts, node.operands, strict=True):
-            require_integer(subscript, written.span)
-        operands = tuple(promotion.convert(subscript.expr, DType.INT64) for subscript in subscripts)
-        read = Read(tensor.dtype, operands, tensor.name, node.span)
+        if tensor.name in self.scope.scalar_sizes:
+            size = promotion.of_size(Size.of(Signed(tensor.name)))
+            is_plain = node in self._positional or tensor.name in self.scope.numbers
+            return size if is_plain else promotion.cast(size, tensor.dtype)
+        operands = tuple(map(_as_subscript, subscripts, (written.span for written in node.operands)))
+        self._read_of[node] = read = Read(tensor.dtype, operands, tensor.name, node.span, node in self._padded)
         self.reads.append(read)
         if tensor.name in self.stand_ins:
             return self.stand_ins[tensor.name]
@@ -142,11 +180,16 @@ class ExpressionChecker:
         return Typed(promotion.convert(read, tensor.dtype.computed_as), tensor.dtype)
 
     def _undefined(self, name: str, span: Span) -> Error:
-        fix = suggest(name, [*self.scope.tensors, *ARITY])
+        fix = suggest(name, [*self.scope.tensors, *ARITY, "pad"])
         return span.error(
             f"undefined variable '{name}': it is neither a tensor nor a built-in",
             fix or "add it to the inputs, or write it first; one function cannot call another",
         )
+
+
+def _as_subscript(value: Typed, span: Span) -> Expr:
+    require_integer(value, span)
+    return promotion.convert(value.expr, DType.INT64)
 
 
 def _number(node: syntax.Expr) -> Typed:

@@ -1,6 +1,6 @@
 """Subscripts as sums of scaled indices and quotients, which can be bounded and inverted symbolically."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tcjit.graph import fold
@@ -35,6 +35,19 @@ class Form:
     @property
     def indices(self) -> set[str]:
         return {index for part, _ in self.parts for index in _indices(part)}
+
+    @property
+    def size_names(self) -> set[str]:
+        names = set(self.offset.names).union(*(coefficient.names for _, coefficient in self.parts))
+        quotients = [part for part, _ in self.parts if isinstance(part, _Quotient)]
+        return names.union(*(part.divisor.names | part.dividend.size_names for part in quotients))
+
+    def steps(self, index: str) -> Iterator[Size]:
+        """All that `index` is multiplied or divided by."""
+        for part, coefficient in self.parts:
+            if index in _indices(part):
+                yield coefficient
+                yield from () if isinstance(part, str) else (part.divisor, *part.dividend.steps(index))
 
     def plus(self, other: "Form") -> "Form":
         parts = dict(self.parts)

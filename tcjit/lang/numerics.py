@@ -7,6 +7,14 @@ from typing import Any
 import numpy as np
 
 from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.program import Reducer
+
+UFUNCS: dict[Reducer, np.ufunc] = {
+    Reducer.SUM: np.add,
+    Reducer.PRODUCT: np.multiply,
+    Reducer.MIN: np.minimum,
+    Reducer.MAX: np.maximum,
+}
 
 
 def apply(op: str, operands: Sequence[Array], dtype: DType) -> Array:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken, v_args
+from lark import Lark, Token, UnexpectedCharacters, UnexpectedInput, UnexpectedToken, v_args
 from lark.visitors import Transformer_NonRecursive
 
 from tcjit.errors import Error, ProgramError, ProgramWarning
@@ -31,6 +31,7 @@ _TOKEN_FIXES = {
     r"/=?$": "there is no '/=': write 'y *= 1.0 / x'",
     r"\d\.\.\d+$": "a range is written 'lo:hi'",
     r"\b(min|max)$": "'min' and 'max' are reserved; their reductions have no space: 'max=!'",
+    r"\barg(min|max)$": "write 'argmax=!' or 'argmin=!', with the '!' and no space",
 }
 _Arguments = tuple[tuple[Expr, ...], Span]
 
@@ -76,7 +77,7 @@ def parse_short_form(source: Source, name: str, inputs: Sequence[str], results: 
 
 def _parse(source: Source, start: str) -> Any:
     try:
-        tree = _parser().parse(source.text, start=start)
+        tree = _parser().parse(source.text, start=start, on_error=_retry_as_name)
     except UnexpectedCharacters as stray:
         at = stray.pos_in_stream or 0
         fix = _STRAY_FIXES.get(stray.char, "remove it, or replace it with its plain ASCII form")
@@ -84,6 +85,17 @@ def _parse(source: Source, start: str) -> Any:
     except UnexpectedToken as unexpected:
         raise _explain(source, unexpected) from None
     return _TreeBuilder(source).transform(tree)
+
+
+def _retry_as_name(error: UnexpectedInput) -> bool:
+    """Where no reduction can stand, `argmax=!c` gives `!c` to something that the program calls `argmax`."""
+    if not isinstance(error, UnexpectedToken) or error.token not in ("argmax=!", "argmin=!"):
+        return False
+    start = error.token.start_pos or 0
+    for kind, text in (("NAME", error.token[:-2]), ("EQUAL", "="), ("BANG", "!")):
+        error.interactive_parser.feed_token(Token(kind, text, start_pos=start, end_pos=start + len(text)))
+        start += len(text)
+    return True
 
 
 def _explain(source: Source, unexpected: UnexpectedToken) -> Error:

@@ -45,6 +45,14 @@ class Read(Expr):
 
     tensor: str
     span: Span
+    is_padded: bool = False  # it belongs to a Pad, so it may be out of range
+
+
+@dataclass(frozen=True, eq=False)
+class Pad(Expr):
+    """The first operand, which is `read` or a cast of it, where that is in range. The second is evaluated elsewhere."""
+
+    read: Read
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +93,12 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Statement:
+    """`indices` stand bare on the left, and `reduced` has every other index.
+
+    A scatter has the element that it writes in `scatter`, and its `start` applies to the whole target.
+    With `gives_position`, the target gets the value of the one reduced index at which the `reducer` finds its extreme.
+    """
+
     span: Span
     target: str
     indices: tuple[str, ...]
@@ -93,10 +107,22 @@ class Statement:
     reducer: Reducer | None
     start: Start
     value: Expr
+    scatter: Read | None = None
+    gives_position: bool = False
+
+    @property
+    def roots(self) -> list[Expr]:
+        """All that is evaluated at each point."""
+        return [self.value, *(self.scatter.operands if self.scatter else ())]
 
     @property
     def reads(self) -> list[Read]:
-        return reads_in([self.value])
+        return reads_in(self.roots)
+
+    @property
+    def accesses(self) -> list[Read]:
+        """The reads, and the element that a scatter writes."""
+        return [*self.reads, self.scatter] if self.scatter else self.reads
 
 
 @dataclass(frozen=True)
@@ -132,20 +158,21 @@ class Program:
     statements: tuple[Statement, ...]
     rules: tuple[Rule, ...]
     declarations: Mapping[str, Span]
+    scalar_sizes: tuple[str, ...] = ()  # integer inputs that act as sizes, of the same name; they are never read
 
     @property
     def size_names(self) -> list[str]:
         lengths = (dim.hi for name in self.inputs for dim in self.tensors[name].box)
-        return list(dict.fromkeys(str(length) for length in lengths if length.constant is None))
+        return [*dict.fromkeys(str(length) for length in lengths if length.constant is None), *self.scalar_sizes]
 
     @cached_property
     def index_tensors(self) -> set[str]:
-        """The tensors whose values, directly or through other tensors, choose what is read."""
+        """The tensors whose values, directly or through other tensors, choose what is read or written."""
         found: set[str] = set()
         for statement in reversed(self.statements):
             reads = statement.reads
-            if statement.target not in found:
-                reads = reads_in(subscript for read in reads for subscript in read.operands)
+            if statement.target not in found or statement.gives_position:  # any data gives a valid position
+                reads = reads_in(subscript for access in statement.accesses for subscript in access.operands)
             found.update(read.tensor for read in reads)
         return found
 
@@ -169,5 +196,6 @@ def is_guard(node: Expr) -> bool:
 
 
 def unguarded_reads(roots: Iterable[Expr]) -> list[Read]:
-    nodes = walk(roots, lambda node: node.operands[:1] if is_guard(node) else node.operands)
-    return [node for node in nodes if isinstance(node, Read)]
+    """Those that must be in range at every point."""
+    nodes = walk(roots, lambda node: node.operands[:1] if is_guard(node) or isinstance(node, Pad) else node.operands)
+    return [node for node in nodes if isinstance(node, Read) and not node.is_padded]

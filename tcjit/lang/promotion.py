@@ -9,7 +9,7 @@ import numpy as np
 
 from tcjit.lang import numerics
 from tcjit.lang.dtypes import DType, promote
-from tcjit.lang.program import Apply, Expr, Literal, SizeValue, reads_in
+from tcjit.lang.program import Apply, Expr, Literal, Pad, Read, SizeValue, reads_in
 from tcjit.lang.sizes import Size
 
 SIZE_OPERATIONS: dict[str, Callable[..., Size]] = {
@@ -116,6 +116,11 @@ def choose(condition: Typed, arms: Sequence[Typed]) -> Typed:
         computed = DType.FLOAT64  # so that the chosen literal keeps its digits beside double data
     operands = (condition.expr, *(convert(arm.expr, computed) for arm in arms))
     return Typed(Apply(computed, operands, "select"), dtype, literal)
+
+
+def pad(read: Read, arms: Sequence[Typed]) -> Typed:
+    dtype = common_type(arms)
+    return Typed(Pad(dtype.computed_as, tuple(convert(arm.expr, dtype.computed_as) for arm in arms), read), dtype)
 
 
 def _apply(op: str, operands: Sequence[Expr], dtype: DType) -> Expr:

@@ -1,13 +1,13 @@
 """Range inference for one statement."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tcjit.graph import walk
 from tcjit.lang.monotonic import Form, form_of
-from tcjit.lang.program import Expr, Read, Rule, Tensor, indices_in, is_guard, reads_in, unguarded_reads
-from tcjit.lang.sizes import Range, Size
+from tcjit.lang.program import Expr, Index, Read, Rule, Tensor, indices_in, is_guard, reads_in
+from tcjit.lang.sizes import Range, Signed, Size
 
 
 @dataclass(frozen=True)
@@ -22,29 +22,42 @@ class _Subscript:
 class Inference:
     ranges: dict[str, Range]  # lacks the indices that nothing bounds
     rules: list[Rule]
+    sizes: set[str]  # those in the subscripts that gave a bound
 
 
 def infer_ranges(
-    roots: Sequence[Expr], fixed: Mapping[str, Range], tensors: Mapping[str, Tensor], equal_lengths: bool
+    evaluated: Sequence[Expr],
+    witnesses: Sequence[Expr],
+    target: Read | None,
+    fixed: Mapping[str, Range],
+    tensors: Mapping[str, Tensor],
+    equal_lengths: bool,
 ) -> Inference:
-    """Resolves indices in rounds, from the subscripts of every read under `roots`."""
-    unguarded = set(unguarded_reads(roots))
-    subscripts = [
-        _Subscript(form, valid, read, read not in unguarded)
-        for read in reads_in(roots)
+    """Resolves indices in rounds, from the subscripts of every read, and the bare ones of a `target` with a box."""
+    roots = [*evaluated, *witnesses]
+    unguarded = set(walk(roots, lambda node: node.operands[:1] if is_guard(node) else node.operands))
+    reads = reads_in(roots) + ([target] if target else [])
+    candidates = [
+        _Subscript(form, valid, read, read not in unguarded and read is not target)
+        for read in reads
         for subscript, valid in zip(read.operands, tensors[read.tensor].box, strict=True)
-        if (form := form_of(subscript)) is not None
+        if (isinstance(subscript, Index) or not (read.is_padded or read is target))
+        and (form := form_of(subscript)) is not None
     ]
+    subscripts = [each for each in candidates if not each.read.is_padded]
+    last_resort = [replace(each, guarded=False) for each in candidates if each.read.is_padded]
     tested = set(indices_in(node.operands[0] for node in walk(roots) if is_guard(node)))
-    ranges, rules = dict(fixed), list[Rule]()
-    while bounds := _round(subscripts, ranges):
+    ranges, rules, bounding = dict(fixed), list[Rule](), list[_Subscript]()
+    while bounds := _round(subscripts, ranges) or _round(last_resort, ranges):
         for index, found in bounds.items():
             ranges[index] = reduce(Range.intersect, found.values())
-            rules += _narrowing_rules(index, found, index in tested)
+            rules += [*_stride_rules(index, found), *_narrowing_rules(index, found, index in tested)]
+            bounding += found
     if equal_lengths:
-        written = [each for each in subscripts if each.read not in roots[1:]]
+        counted = [*subscripts, *(each for each in bounding if each.read.is_padded)]
+        written = [each for each in counted if each.read is not target and each.read not in witnesses]
         rules += _equal_length_rules(written, [index for index in ranges if index not in fixed])
-    return Inference(ranges, rules)
+    return Inference(ranges, rules, {name for each in bounding for name in each.form.size_names})
 
 
 def _round(subscripts: Sequence[_Subscript], resolved: Mapping[str, Range]) -> dict[str, dict[_Subscript, Range]]:
@@ -56,6 +69,15 @@ def _round(subscripts: Sequence[_Subscript], resolved: Mapping[str, Range]) -> d
             if bound := subscript.form.solve(index, subscript.valid.lo, subscript.valid.hi - 1, resolved):
                 bounds.setdefault(index, {})[subscript] = bound
     return bounds
+
+
+def _stride_rules(index: str, subscripts: Iterable[_Subscript]) -> Iterator[Rule]:
+    for subscript in subscripts:
+        for step in subscript.form.steps(index):
+            if any(isinstance(name, Signed) for name in step.names):
+                message = f"{step} is 0, so this read cannot give '{index}' a range"
+                fix = f"pass another value, or add 'where {index} in lo:hi'"
+                yield Rule(Size.of(1) - step.max(-step), subscript.read.span, message, (), fix)
 
 
 def _narrowing_rules(index: str, found: Mapping[_Subscript, Range], tested: bool) -> Iterator[Rule]:

@@ -16,6 +16,7 @@ from tcjit.lang.program import (
     Expr,
     Index,
     Literal,
+    Pad,
     Read,
     Reducer,
     SizeValue,
@@ -26,18 +27,13 @@ from tcjit.lang.program import (
     reads_in,
 )
 from tcjit.lang.rounding import Estimate
+from tcjit.lang.totals import Totals
 
 Selection = tuple[Array, ...]  # positions along each dimension; every combination of them is meant
 _Points = dict[str, Array]
 _Value = tuple[Estimate, Array | None]  # and where evaluating it reads out of range: which read, from 1
 
 _POINTS_AT_ONCE = 1 << 20
-_UFUNCS: dict[Reducer, np.ufunc] = {
-    Reducer.SUM: np.add,
-    Reducer.PRODUCT: np.multiply,
-    Reducer.MIN: np.minimum,
-    Reducer.MAX: np.maximum,
-}
 
 
 def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -46,19 +42,22 @@ def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return {name: found.value for name, found in _Evaluator(bound, wanted).run(inputs, with_errors=False).items()}
 
 
-def estimate(bound: Bound, inputs: Mapping[str, Array], wanted: Mapping[str, Selection]) -> dict[str, Estimate]:
+def estimate(
+    bound: Bound, inputs: Mapping[str, Array], wanted: Mapping[str, Selection], tf32: bool = False
+) -> dict[str, Estimate]:
     """The selected elements of some results, with tolerances. Only what they depend on is computed."""
-    return _Evaluator(bound, wanted).run(inputs, with_errors=True)
+    return _Evaluator(bound, wanted, tf32).run(inputs, with_errors=True)
 
 
 def affordable_sample(bound: Bound, most_terms: int, rng: np.random.Generator) -> tuple[dict[str, Selection], int]:
     """As much of every result as `most_terms` evaluations allow, but at least its corners, and what that takes."""
-    count = most_terms
+    count, largest = most_terms, dict[int, dict[str, Selection]]()
     while True:
         wanted = {name: _sample(bound.shape(name), count, rng) for name in bound.program.results}
         terms = _Evaluator(bound, wanted).terms
+        largest.setdefault(terms, wanted)  # all of a histogram costs no more than one bin
         if terms <= most_terms or count == 1:
-            return wanted, terms
+            return largest[terms], terms
         count = max(min(count // 4, count * most_terms // terms), 1)
 
 
@@ -87,8 +86,8 @@ def take(array: Array, selection: Selection) -> Array:
 class _Evaluator:
     """Holds, of each written tensor, only the rows and columns that the wanted elements depend on."""
 
-    def __init__(self, bound: Bound, wanted: Mapping[str, Selection]) -> None:
-        self.bound, self.wanted = bound, wanted
+    def __init__(self, bound: Bound, wanted: Mapping[str, Selection], tf32: bool = False) -> None:
+        self.bound, self.wanted, self.tf32 = bound, wanted, tf32
         self.held = dict(wanted)
         self.steps: list[tuple[Statement, _Points]] = []
         for statement in reversed(bound.program.statements):
@@ -109,16 +108,19 @@ class _Evaluator:
                 self.errors[name] = np.zeros(shape)
         with np.errstate(all="ignore"):
             for statement, points in self.steps:
-                if all(len(points[index]) for index in statement.indices):
+                if statement.scatter:
+                    self._scatter(statement, statement.scatter, points)
+                elif all(len(points[index]) for index in statement.indices):
                     self._execute(statement, points)
         return {name: self._gather(name, np.ix_(*selection)) for name, selection in self.wanted.items()}
 
     def _needed_points(self, statement: Statement) -> _Points:
         """The index values at which a statement must run. What it reads there is needed from earlier ones."""
         points = {index: np.arange(r.start, r.stop) for index, r in self.bound.ranges(statement).items()}
-        box = self.bound.box(statement.target)
-        for index, positions, dim in zip(statement.indices, self.held[statement.target], box, strict=True):
-            points[index] = np.intersect1d(points[index], positions + dim.start, assume_unique=True)
+        box, left = self.bound.box(statement.target), _bare_indices(statement)
+        for index, positions, dim in zip(left, self.held[statement.target], box, strict=True):
+            if index:
+                points[index] = np.intersect1d(points[index], positions + dim.start, assume_unique=True)
         for read in statement.reads:
             if read.tensor not in self.bound.program.inputs:
                 touched = self._touched(read, points)
@@ -149,12 +151,15 @@ class _Evaluator:
         dtype = self.bound.dtype(name)
         inner = {index: points[index] for index in statement.reduced}
         count = prod(map(len, inner.values()))
-        continues = statement.start is Start.CONTENTS or (statement.start is Start.CALLER and name in self.given)
+        continues = self._continues(statement)
         origins = [dim.start for dim in self.bound.box(name)]
         for outer in _pieces({index: points[index] for index in statement.indices}, _POINTS_AT_ONCE // max(count, 1)):
             place = np.ix_(*(values - origin for values, origin in zip(outer.values(), origins, strict=True)))
             if reducer is None:
                 result = self._terms(statement, outer)
+            elif statement.gives_position:
+                terms = self._terms(statement, outer | inner)
+                result = _position(reducer, terms, inner[statement.reduced[0]])
             else:
                 axes = tuple(range(len(outer), len(outer) + len(inner)))
                 parts = [
@@ -163,19 +168,48 @@ class _Evaluator:
                 ]
                 identity = Estimate(np.array(reducer.identity(dtype), dtype.numpy))
                 result = self._combine(reducer, [self._gather(name, place) if continues else identity, *parts], dtype)
-            stored = numerics.cast(result.value, dtype)
-            self.values[name][self._slots(name, place)] = stored
-            if self.with_errors:
-                rounds = dtype.is_half or (dtype.is_float and reducer in (Reducer.SUM, Reducer.PRODUCT))
-                error = rounding.operation_error("cast", [result], stored, dtype) if rounds else result.error
-                self.errors[name][self._slots(name, place)] = 0 if error is None else error
+            self._store(statement, self._slots(name, place), result)
+
+    def _continues(self, statement: Statement) -> bool:
+        return statement.start is Start.CONTENTS or (statement.start is Start.CALLER and statement.target in self.given)
+
+    def _store(self, statement: Statement, slots: tuple[Array, ...], result: Estimate) -> None:
+        name, dtype = statement.target, self.bound.dtype(statement.target)
+        self.values[name][slots] = stored = numerics.cast(result.value, dtype)
+        if self.with_errors:
+            rounds = dtype.is_half or (dtype.is_float and statement.reducer in (Reducer.SUM, Reducer.PRODUCT))
+            error = rounding.operation_error("cast", [result], stored, dtype) if rounds else result.error
+            self.errors[name][slots] = 0 if error is None else error
+
+    def _scatter(self, statement: Statement, element: Read, points: _Points) -> None:
+        name, reducer, dtype = statement.target, statement.reducer, element.dtype
+        assert reducer
+        held, box = self.held[name], self.bound.box(name)
+        start = Estimate(self.values[name], self.errors.get(name))
+        if not self._continues(statement):
+            start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.numpy))
+        totals = Totals(reducer, start, _widest(dtype), self.with_errors)
+        for piece in _pieces(points, _POINTS_AT_ONCE) if all(map(len, points.values())) else ():
+            terms, *subscripts = self._evaluate(statement, statement.roots, piece)
+            if self._outside(name, subscripts)[0].any():
+                raise IndexOutOfRange(out_of_range_message(statement, element))
+            if not start.value.size:
+                continue
+            place = tuple(each.value - dim.start for each, dim in zip(subscripts, box, strict=True))
+            slots = self._slots(name, place)
+            hits = [kept[slot] == at for kept, slot, at in zip(held, slots, place, strict=True)]
+            totals.add(terms, slots, hits, [each.slack > 0 for each in subscripts])
+        self._store(statement, np.ix_(*(np.arange(len(kept)) for kept in held)), totals.result(dtype.computed_as))
 
     def _reduce(self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Estimate:
         wide = _widest(dtype)
-        total = np.asarray(_UFUNCS[reducer].reduce(terms.value.astype(wide, copy=False), axes, wide))
+        total = np.asarray(numerics.UFUNCS[reducer].reduce(terms.value.astype(wide, copy=False), axes, wide))
         if not self.with_errors:
             return Estimate(total)
-        return Estimate(total, rounding.reduction_error(reducer, terms, axes, count, dtype.computed_as))
+        error = rounding.reduction_error(reducer, terms, axes, count, dtype.computed_as)
+        if self.tf32 and reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32 and count > 1:
+            error = error + rounding.tf32_error(terms, axes)
+        return Estimate(total, error)
 
     def _combine(self, reducer: Reducer, parts: Sequence[Estimate], dtype: DType) -> Estimate:
         values = np.stack(np.broadcast_arrays(*(part.value.astype(_widest(dtype)) for part in parts)))
@@ -184,8 +218,11 @@ class _Evaluator:
 
     def _terms(self, statement: Statement, points: _Points) -> Estimate:
         """The right-hand side at every combination of the points."""
+        return self._evaluate(statement, [statement.value], points)[0]
+
+    def _evaluate(self, statement: Statement, roots: Sequence[Expr], points: _Points) -> list[Estimate]:
         grid = dict(zip(points, np.ix_(*points.values()), strict=True))
-        reads = statement.reads
+        reads, padding = statement.reads, dict[Read, Estimate]()
 
         def visit(node: Expr, operands: list[_Value]) -> _Value:
             estimates, faults = [each[0] for each in operands], [each[1] for each in operands]
@@ -195,31 +232,46 @@ class _Evaluator:
                 return Estimate(grid[node.name]), None
             if isinstance(node, Read):
                 found, outside = self._read(node, estimates)
-                return found, _any_fault([*faults, outside * (reads.index(node) + 1) if outside.any() else None])
-            assert isinstance(node, Apply)
-            value = numerics.apply(node.op, [each.value for each in estimates], node.dtype)
-            error = rounding.operation_error(node.op, estimates, value, node.dtype) if self.with_errors else None
-            if is_guard(node):
+                if node.is_padded:
+                    unsure = sum((each.slack for each in estimates), np.zeros(()))
+                    padding[node] = Estimate(~outside, unsure if unsure.any() else None)
+                elif outside.any():
+                    faults.append(outside * (reads.index(node) + 1))
+                return found, _any_fault(faults)
+            if isinstance(node, Pad):
+                op, estimates, faults = "select", [padding[node.read], *estimates], [faults[0], None, faults[1]]
+            else:
+                assert isinstance(node, Apply)
+                op = node.op
+            value = numerics.apply(op, [each.value for each in estimates], node.dtype)
+            error = rounding.operation_error(op, estimates, value, node.dtype) if self.with_errors else None
+            if is_guard(node) or isinstance(node, Pad):
                 condition = estimates[0].value
-                reached = (True, ~condition) if node.op == "or" else (True, condition, ~condition)
+                reached = (True, ~condition) if op == "or" else (True, condition, ~condition)
                 faults = [None if f is None else f * mask for f, mask in zip(faults, reached, strict=False)]
             return Estimate(value, error), _any_fault(faults)
 
-        terms, fault = fold(statement.value, visit)
+        values = [fold(root, visit) for root in roots]
+        fault = _any_fault([fault for _, fault in values])
         if fault is not None and fault.any():
             raise IndexOutOfRange(out_of_range_message(statement, reads[int(fault.max()) - 1]))
-        return Estimate(np.broadcast_to(terms.value, tuple(map(len, points.values()))), terms.error)
+        shape = tuple(map(len, points.values()))
+        return [Estimate(np.broadcast_to(each.value, shape), each.error) for each, _ in values]
 
-    def _read(self, read: Read, subscripts: Sequence[Estimate]) -> tuple[Estimate, Array]:
-        box = self.bound.box(read.tensor)
-        if not self.values[read.tensor].size:
-            return Estimate(np.zeros((), read.dtype.numpy)), np.array(True)
+    def _outside(self, tensor: str, subscripts: Sequence[Estimate]) -> tuple[Array, tuple[Array, ...]]:
+        """Where the subscripts are out of range, and positions that are 0 there."""
         outside, place = np.array(False), []
-        for subscript, dim in zip(subscripts, box, strict=True):
+        for subscript, dim in zip(subscripts, self.bound.box(tensor), strict=True):
             bad = (subscript.value < dim.start) | (subscript.value >= dim.stop)
             outside = outside | bad if bad.any() else outside
             place.append(np.where(bad, 0, subscript.value - dim.start))
-        found = self._gather(read.tensor, tuple(place))
+        return outside, tuple(place)
+
+    def _read(self, read: Read, subscripts: Sequence[Estimate]) -> tuple[Estimate, Array]:
+        if not self.values[read.tensor].size:
+            return Estimate(np.zeros((), read.dtype.numpy)), np.array(True)
+        outside, place = self._outside(read.tensor, subscripts)
+        found = self._gather(read.tensor, place)
         for subscript in subscripts:
             if subscript.error is not None:
                 found = Estimate(found.value, np.where(subscript.error > 0, np.inf, found.slack))
@@ -231,11 +283,28 @@ class _Evaluator:
         return Estimate(np.asarray(self.values[tensor][place]), errors if errors is not None and errors.any() else None)
 
 
+def _bare_indices(statement: Statement) -> Sequence[str | None]:
+    """The index that stands alone in each left-hand subscript."""
+    if not statement.scatter:
+        return statement.indices
+    return [each.name if isinstance(each, Index) else None for each in statement.scatter.operands]
+
+
+def _position(reducer: Reducer, terms: Estimate, points: Array) -> Estimate:
+    """Of the extreme along the last axis. Rounding may let any term win that comes within its error of that."""
+    best = (np.argmax if reducer is Reducer.MAX else np.argmin)(terms.value, -1, keepdims=True)
+    if terms.error is None:
+        return Estimate(points[best[..., 0]])
+    rivals = rounding.may_tie(terms, best)
+    return Estimate(points[best[..., 0]], np.where(rivals, np.abs(points - points[best]), 0.0).max(-1))
+
+
 def out_of_range_message(statement: Statement, read: Read) -> str:
+    guard = "" if read is statement.scatter else ", or guard the read with '?:'"
     return read.span.describe(
         "error",
         f"a subscript of '{read.tensor}' is out of range in the statement '{statement.span.text}'",
-        "subscripts never wrap: keep the index data within the tensor's length, or guard the read with '?:'",
+        f"subscripts never wrap: keep the index data within the tensor's length{guard}",
     )
 
 

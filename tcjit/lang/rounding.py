@@ -4,7 +4,6 @@ Each operation passes on the change that its operands' errors could make, and ad
 tolerance follows the dtype, the length of a reduction and cancellation, with no figure chosen per program.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,7 +64,7 @@ def operation_error(op: str, operands: Sequence[Estimate], result: Array, dtype:
     return own if error is None else error + own
 
 
-def rounding_error(size: Array, dtype: DType, roundings: float = 1) -> Array:
+def rounding_error(size: Array, dtype: DType, roundings: float | Array = 1) -> Array:
     relative, least = _ROUNDING[dtype]
     return np.where(np.isfinite(size), size * relative * roundings + least, 0)
 
@@ -78,15 +77,27 @@ def reduction_error(reducer: Reducer, terms: Estimate, axes: tuple[int, ...], co
     if not dtype.is_float:
         return np.where(slack.any(axes), np.inf, 0)
     sizes = np.abs(terms.value.astype(np.float64))
-    # Roundings in a long reduction mostly cancel, so their sum grows as a random walk does.
-    own = rounding_error(sizes.sum(axes) if reducer is Reducer.SUM else sizes.prod(axes), dtype, _roundings(count))
+    own = rounding_error(sizes.sum(axes) if reducer is Reducer.SUM else sizes.prod(axes), dtype, roundings_in(count))
     if reducer is Reducer.SUM:
         return np.asarray(slack.sum(axes) + own)
     return np.asarray(_distance((sizes + slack).prod(axes), sizes.prod(axes)) + own)
 
 
-def _roundings(count: int) -> float:
-    return min(count, 8 * math.sqrt(count))
+def tf32_error(terms: Estimate, axes: tuple[int, ...]) -> Array:
+    """Tensor cores cut both factors of each term to 10 bits."""
+    return np.asarray(np.nan_to_num(np.abs(terms.value.astype(np.float64)).sum(axes), posinf=0) * 2.0**-9)
+
+
+def roundings_in(count: int | Array) -> Array:
+    """Those of a long reduction mostly cancel, so their sum grows as a random walk does."""
+    return np.asarray(np.minimum(count, 8 * np.sqrt(count)))
+
+
+def may_tie(terms: Estimate, best: Array) -> Array:
+    """Which terms rounding could bring level with the one at `best` along the last axis."""
+    slack = np.broadcast_to(terms.slack, terms.value.shape)
+    room = 2 * (slack + np.take_along_axis(slack, best, -1))
+    return np.asarray((_distance(terms.value, np.take_along_axis(terms.value, best, -1)) <= room) & (room > 0))
 
 
 def _ends(operand: Estimate) -> list[Array]:

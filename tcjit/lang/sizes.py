@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+LONGEST = 2**31 - 1
+
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "/": lambda a, b: a // b if b else 0,
     "%": lambda a, b: a % b if b else 0,
@@ -36,6 +38,10 @@ class _Opaque:
         return hash(self._text)
 
 
+class Signed(str):
+    """The name of an integer input that acts as a size. Unlike a length, it may be negative."""
+
+
 _Monomial = tuple[str | _Opaque, ...]
 
 
@@ -59,14 +65,19 @@ class Size:
 
     @property
     def never_negative(self) -> bool:
-        """True only if that is certain, given that no size is negative."""
-        if all(c > 0 and all(isinstance(factor, str) for factor in monomial) for monomial, c in self.terms):
+        """True only if that is certain, given that no length is negative."""
+        if all(c > 0 and all(type(factor) is str for factor in monomial) for monomial, c in self.terms):
             return True
         # a / c - b / c + k, which pooling leaves behind, is not negative if a + k * c - b is not.
         match [(*monomial, coefficient) for monomial, coefficient in self.terms if monomial]:
             case [(_Opaque("/", a, c), 1), (_Opaque("/", b, divisor), -1)] if c == divisor and (c.constant or 0) > 0:
                 return (a - b + c * dict(self.terms).get((), 0)).never_negative
         return False
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        factors = [factor for monomial, _ in self.terms for factor in monomial]
+        return frozenset().union(*({f} if isinstance(f, str) else f.left.names | f.right.names for f in factors))
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         def value(factor: str | _Opaque) -> int:

@@ -1,6 +1,6 @@
 """Checking one statement against the scope that the earlier ones left."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tcjit.errors import TypeMismatch
 from tcjit.graph import walk
@@ -12,11 +12,12 @@ from tcjit.lang.monotonic import form_of
 from tcjit.lang.program import Expr, Index, Literal, Read, Reducer, Rule, Start, Statement, Tensor, indices_in, reads_in
 from tcjit.lang.promotion import Typed
 from tcjit.lang.ranges import infer_ranges
-from tcjit.lang.sizes import Range, Size
+from tcjit.lang.sizes import LONGEST, Range, Size
 from tcjit.lang.source import Span
-from tcjit.messages import counted
+from tcjit.messages import counted, suggest
 
 _REDUCERS = {"+": Reducer.SUM, "*": Reducer.PRODUCT, "min": Reducer.MIN, "max": Reducer.MAX}
+_POSITION = Typed(Index(DType.INT64, (), "position"), DType.INT64)  # the type of what argmax and argmin give
 
 
 class StatementChecker:
@@ -32,52 +33,94 @@ class StatementChecker:
         self.result = results.get(self.name)
         self.earlier = scope.tensors.get(self.name)
         symbol, _, bang = written.assignment.text.partition("=")
-        self.reducer = _REDUCERS.get(symbol)
+        self.reducer = _REDUCERS.get(symbol.removeprefix("arg"))
+        self.gives_position = symbol.startswith("arg")
         self.refills = bool(bang)
         self.expressions = ExpressionChecker(scope)
         self.fixed: dict[str, Range] = {}
         self.witnesses: list[Expr] = []
+        self.bare: dict[int, Expr] = {}  # the left-hand indices, by dimension
         self.rules: list[Rule] = []
 
     def check(self) -> Statement:
-        left = self._left_side()
-        indices = tuple(indices_in(left))
+        self._left_indices()
+        indices, scatters = tuple(indices_in(self.bare.values())), len(self.bare) < len(self.written.subscripts)
         if self.earlier and self.reducer and self.refills:
             dtype = self.earlier.dtype
             filled = Literal(dtype.computed_as, (), self.reducer.identity(dtype))
             self.expressions.stand_ins[self.name] = Typed(filled, dtype)
         for clause in self.written.clauses:
             self._clause(clause)
+        subscripts = enumerate(self.written.subscripts)
+        left = tuple(self.bare.get(dim) or self.expressions.subscript(each) for dim, each in subscripts)
         value = self.expressions.check(self.written.value)
-        reduced = tuple(index for index in indices_in([value.expr]) if index not in indices)
-        self._check_self_reads(indices, reduced)
+        reduced = tuple(index for index in indices_in([*left, value.expr]) if index not in indices)
+        self._check_self_reads(None if scatters else indices, reduced)
         self._check_reducer(indices, reduced)
-        dtype = self._target_type(value)
-        if self.earlier:
-            self.witnesses.append(Read(dtype, left, self.name, self.written.target.span))
-        ranges = self._ranges(value.expr, indices + reduced)
+        dtype = self._target_type(_POSITION if self.gives_position else value)
+        if scatters and not self.earlier:
+            self.scope.tensors[self.name] = Tensor(self.name, dtype, self._declared_box())
+        known = self.scope.tensors.get(self.name)
+        element = Read(dtype, left, self.name, self.written.target.span)
+        ranges = self._ranges([value.expr, *left], element if known else None, indices + reduced)
         box = tuple(ranges[index] for index in indices)
-        self.rules += self._overrun_rules(self.earlier, box) if self.earlier else self._origin_rules(indices, box)
+        self.rules += self._overrun_rules(known, box) if known else self._origin_rules(indices, box)
         self.scope.tensors.setdefault(self.name, Tensor(self.name, dtype, box))
-        converted = promotion.convert(value.expr, dtype.computed_as)
-        return Statement(self.written.span, self.name, indices, reduced, ranges, self.reducer, self._start(), converted)
+        if self.gives_position:
+            self._require_points(reduced[0], ranges[reduced[0]])
+        term = value.type if self.gives_position else dtype
+        return Statement(
+            *(self.written.span, self.name, indices, reduced, ranges, self.reducer, self._start()),
+            value=promotion.convert(value.expr, term.computed_as),
+            scatter=element if scatters else None,
+            gives_position=self.gives_position,
+        )
 
-    def _left_side(self) -> tuple[Expr, ...]:
-        left = []
-        for subscript in self.written.subscripts:
-            if not isinstance(subscript, syntax.Name):
-                raise subscript.span.error(
-                    "a left-hand subscript must be a bare index", "move the arithmetic to the right-hand side"
-                )
-            if kind := self.expressions.kind_of(subscript.text):
+    def _left_indices(self) -> None:
+        """Any other left-hand subscript makes a scatter."""
+        rank, is_declared = len(self.written.subscripts), bool(self.result and self.result.type)
+        combines = self.reducer is not None and not self.gives_position
+        may_scatter = combines and (is_declared or self.earlier is not None)
+        macros = [clause.name.text for clause in self.written.clauses if isinstance(clause, syntax.Macro)]
+        for dim, subscript in enumerate(self.written.subscripts):
+            is_name, kind = isinstance(subscript, syntax.Name), self.expressions.kind_of(subscript.text)
+            if is_name and not kind and not (may_scatter and subscript.text in macros):
+                self.bare[dim] = self.expressions.index(subscript).expr
+            elif may_scatter:
+                continue
+            elif is_name:
                 problem = "is repeated on the left" if kind == "index" else f"is a {kind}, not an index"
                 raise subscript.span.error(f"'{subscript.text}' {problem}", "give each dimension its own new name")
-            left.append(self.expressions.index(subscript).expr)
-        if self.earlier and len(left) != len(self.earlier.box):
+            elif combines:
+                declared = f"float({', '.join('MNPQ'[:rank])}) {self.name}"
+                raise subscript.span.error(
+                    f"a left-hand subscript must be a bare index, unless the lengths of '{self.name}' are known",
+                    f"to scatter, write '{self.name}' first, or declare it as a result, such as '-> ({declared})'",
+                )
+            else:
+                raise subscript.span.error(
+                    f"with '{self.written.assignment.text}', a left-hand subscript must be a bare index",
+                    "move the arithmetic to the right-hand side, or scatter with += *= min= or max=",
+                )
+        if self.earlier and rank != len(self.earlier.box):
             raise self._rank_error("was first written with", len(self.earlier.box))
-        if self.result and self.result.type and len(left) != len(self.result.dims or ()):
+        if self.result and is_declared and rank != len(self.result.dims or ()):
             raise self._rank_error("is declared with", len(self.result.dims or ()))
-        return tuple(left)
+
+    def _declared_box(self) -> tuple[Range, ...]:
+        assert self.result
+        box, known = [], self.scope.sizes | self.scope.scalar_sizes
+        for dim in self.result.dims or ():
+            if isinstance(dim, syntax.Name) and dim.text not in known:
+                raise dim.span.error(
+                    f"undefined variable '{dim.text}': a scatter needs this length of '{self.name}'",
+                    suggest(dim.text, known) or f"use an input's size, or add the input 'int {dim.text}'",
+                )
+            box.append(Range(Size.of(0), length := self._bound(dim)))
+            for excess in (-length, length - LONGEST):
+                message = f"'{self.name}' cannot have a dimension of length {{}}"
+                self.rules.append(Rule(excess, dim.span, message, (length,), f"pass a length from 0 to {LONGEST}"))
+        return tuple(box)
 
     def _rank_error(self, history: str, rank: int) -> Exception:
         given = counted(len(self.written.subscripts), "subscript")
@@ -93,7 +136,7 @@ class StatementChecker:
                 self.witnesses.append(self.expressions.check(value).expr)
             case syntax.Macro(name, value):
                 refuse_builtin_name(name)
-                typed = self.expressions.check(value)
+                typed = self.expressions.macro(value)
                 if kind := self.expressions.kind_of(name.text):
                     raise name.span.error(f"'{name.text}' is already defined, as a {kind}", "choose another name")
                 self.expressions.macros[name.text] = typed
@@ -108,8 +151,8 @@ class StatementChecker:
                 self.fixed[index.text] = Range(self._bound(lo), self._bound(hi))
 
     def _bound(self, written: syntax.Expr) -> Size:
-        value = self.expressions.check(written)
-        fix = "a bound is an integer expression of literals and sizes"
+        value = self.expressions.check(written, is_position=True)
+        fix = "a bound is an integer expression of literals, sizes and integer scalars"
         if reads := reads_in([value.expr]):
             raise reads[0].span.error("tensor accesses cannot be used in this context", fix)
         if indices := indices_in([value.expr]):
@@ -120,13 +163,18 @@ class StatementChecker:
         require_integer(value, written.span)
         if (form := form_of(value.expr)) is None:
             raise written.span.error("expected integral type throughout this bound", fix)
+        self.scope.bounding |= form.offset.names
         return form.offset
 
-    def _check_self_reads(self, indices: tuple[str, ...], reduced: tuple[str, ...]) -> None:
+    def _check_self_reads(self, indices: tuple[str, ...] | None, reduced: tuple[str, ...]) -> None:
+        """A scatter has no `indices` at which it could read its target."""
         unevaluated = reads_in(self.witnesses)
         for read in self.expressions.reads:
             if read.tensor != self.name or read in unevaluated:
                 continue
+            if indices is None:
+                message = f"a scatter cannot read its target '{self.name}': recurrences are not supported"
+                raise read.span.error(message, "write the result to another tensor")
             if tuple(each.name if isinstance(each, Index) else None for each in read.operands) != indices:
                 raise read.span.error(
                     f"'{self.name}' may read itself only at its left-hand subscripts: recurrences are not supported",
@@ -137,6 +185,12 @@ class StatementChecker:
                 raise read.span.error(message, "write the result to another tensor")
 
     def _check_reducer(self, indices: tuple[str, ...], reduced: tuple[str, ...]) -> None:
+        if self.gives_position and len(reduced) != 1:
+            found = f"has {', '.join(map(repr, reduced))}" if reduced else "has none"
+            raise self.written.assignment.span.error(
+                f"'{self.written.assignment.text}' needs exactly one reduction variable, but this statement {found}",
+                "put every index but one on the left; to search two dimensions, read x(k / W, k % W)",
+            )
         if self.reducer:
             return
         for index in (*reduced, *self.fixed, *indices_in(self.witnesses)):
@@ -185,8 +239,14 @@ class StatementChecker:
     def _warn(self, message: str, fix: str) -> None:
         self.rules.append(Rule(Size.of(1), self.written.assignment.span, message, (), fix, is_error=False))
 
-    def _ranges(self, value: Expr, indices: tuple[str, ...]) -> dict[str, Range]:
-        inference = infer_ranges([value, *self.witnesses], self.fixed, self.scope.tensors, self.short_form)
+    def _require_points(self, index: str, found: Range) -> None:
+        message = f"the range of '{index}' is empty, so '{self.written.assignment.text}' has no position to give"
+        fix = "pass at least one element"
+        self.rules.append(Rule(Size.of(1) - found.length, self.expressions.indices[index], message, (), fix))
+
+    def _ranges(self, evaluated: Sequence[Expr], target: Read | None, indices: tuple[str, ...]) -> dict[str, Range]:
+        inference = infer_ranges(evaluated, self.witnesses, target, self.fixed, self.scope.tensors, self.short_form)
+        self.scope.bounding |= inference.sizes
         if unresolved := [index for index in indices if index not in inference.ranges]:
             raise self._first_use(unresolved[0]).error(
                 f"cannot infer the range of {', '.join(map(repr, unresolved))}: it is ambiguous or unbounded",
@@ -200,13 +260,15 @@ class StatementChecker:
         return {index: inference.ranges[index] for index in indices}
 
     def _overrun_rules(self, earlier: Tensor, box: tuple[Range, ...]) -> Iterator[Rule]:
-        for subscript, new, old in zip(self.written.subscripts, box, earlier.box, strict=True):
+        origin = "the first write" if self.earlier else "its declaration"
+        for dim, new in zip(self.bare, box, strict=True):
+            subscript, old = self.written.subscripts[dim], earlier.box[dim]
             yield Rule(
                 (old.lo - new.lo).max(new.hi - old.hi).min(new.length),
                 subscript.span,
-                f"this writes {{}}:{{}}, outside the {{}}:{{}} that the first write gave '{self.name}'",
+                f"this writes {{}}:{{}}, outside the {{}}:{{}} that {origin} gave '{self.name}'",
                 (new.lo, new.hi, old.lo, old.hi),
-                "widen the first write, or narrow this one",
+                f"widen {origin}, or narrow this one",
             )
 
     def _origin_rules(self, indices: tuple[str, ...], box: tuple[Range, ...]) -> Iterator[Rule]:

@@ -71,6 +71,9 @@ def prepare(call: Call, arguments: Sequence[Any], executable: Executable) -> tup
         return None
     bound, program = call.bound, call.bound.program
     views = {at: each for at, each in enumerate((*call.inputs, *call.outputs)) if isinstance(each, View)}
+    fixed = [(program.inputs.index(name), bound.sizes[name]) for name in program.scalar_sizes]
+    if any(at in views for at, _ in fixed):
+        return None
     first = arguments[min(views)] if views else None
     allocator, address_of = _numpy_allocator, _address
     if torch and type(first) in _tensor_types:
@@ -91,6 +94,9 @@ def prepare(call: Call, arguments: Sequence[Any], executable: Executable) -> tup
     def repeat(values: list[Any]) -> list[Any] | None:
         if faults.flag.value:
             return None
+        for at, size in fixed:
+            if values[at] != size:
+                return None
         for out, other, distances in clashes:
             if values[out] - values[other] in distances:
                 return None

@@ -60,7 +60,6 @@ def in_function(body, inputs="float(N) x, int32(N) n, float(N, N) m, float s"):
         (in_function("y(i) = 1 where i in 0:int32(sqrt(N))"), "cannot call 'sqrt'"),
         (in_function("y(i) = 1"), "where i in lo:hi"),
         (in_function("y(i) = 1 where i in 3:1"), "negative length"),
-        (in_function("y(n(i)) +=! 1"), "must be a bare index"),
         (in_function("y = 99999999999999999999"), "does not fit"),
         ("def g(float x) -> (y) { y = x } " + in_function("y = g(s)"), "give the name"),
     ],
