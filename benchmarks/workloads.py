@@ -83,6 +83,11 @@ def jacobi(u):
     return 0.2 * (u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
 
 
+def causal_attention_with_bias(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    later = torch.ones(bias.shape[1:], dtype=torch.bool, device=bias.device).triu(1)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=bias.masked_fill(later, -torch.inf)[None])
+
+
 WORKLOADS = [
     Workload("tmm_small", "paper", TMM, (f32(128, 32), f32(256, 32)), F.linear),
     Workload("tmm_medium", "paper", TMM, (f32(128, 1024), f32(1024, 1024)), F.linear),
@@ -295,5 +300,31 @@ WORKLOADS = [
         }""",
         (f16(4, 16, 2048, 64),) * 3,
         F.scaled_dot_product_attention,
+    ),
+    Workload(
+        "gated_half",
+        "dense",
+        """def gated_half(half(M,K) X, half(N,K) Wg, half(N,K) Wu) -> (Y) {
+            Gate(m,n) +=! float(X(m,k)) * float(Wg(n,k))
+            Up(m,n) +=! float(X(m,k)) * float(Wu(n,k))
+            Y(m,n) = half(Gate(m,n) * sigmoid(Gate(m,n)) * Up(m,n))
+        }""",
+        (f16(4096, 2048), f16(5632, 2048, scale=0.02), f16(5632, 2048, scale=0.02)),
+        lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up),
+    ),
+    Workload(
+        "causal_bias_half",
+        "dense",
+        """def causal_bias_half(half(B,H,S,D) Q, half(B,H,T,D) K, half(B,H,T,D) V, half(H,S,T) Bias) -> (O) {
+            Dot(b,h,s,t) +=! float(Q(b,h,s,d)) * float(K(b,h,t,d))
+            Sc(b,h,s,t) = t <= s ? Dot(b,h,s,t) * rsqrt(float(D)) + Bias(h,s,t) : -inf
+            Top(b,h,s) max=! Sc(b,h,s,t)
+            P(b,h,s,t) = exp(Sc(b,h,s,t) - Top(b,h,s))
+            Sum(b,h,s) +=! P(b,h,s,t)
+            Acc(b,h,s,d) +=! float(half(P(b,h,s,t))) * float(V(b,h,t,d))
+            O(b,h,s,d) = half(Acc(b,h,s,d) / Sum(b,h,s))
+        }""",
+        (*(f16(4, 16, 2048, 64),) * 3, f16(16, 2048, 2048)),
+        causal_attention_with_bias,
     ),
 ]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.loops import TENSOR_MAP_BYTES
+from tcjit.codegen.primitives.ptx import amended
 from tcjit.errors import DeviceError
 
 _CPU_ENTRY = "kernel"
@@ -89,20 +89,13 @@ def to_ptx(job: Job) -> str:
             fastmath=job.fast_math,
             launch_bounds=module["LAUNCH_BOUNDS"],
         )
-    return _with_tensor_maps(str(ptx))
+    return amended(str(ptx))
 
 
 def _architecture(compute_capability: tuple[int, int] | None) -> tuple[int | str, ...]:
     """Hopper has `wgmma` only in the variant of its instruction set that later GPUs cannot run."""
     assert compute_capability
     return (*compute_capability, "a") if compute_capability == (9, 0) else compute_capability
-
-
-def _with_tensor_maps(ptx: str) -> str:
-    """Numba cannot declare a parameter whose address a kernel takes, so these are added to its PTX."""
-    count = len(set(re.findall(r"\btensor_map_(\d+)\b", ptx)))
-    declared = (f",\n\t.param .align 64 .b8 tensor_map_{number}[{TENSOR_MAP_BYTES}]" for number in range(count))
-    return re.sub(r"(\.entry \w+\([^)]*?)(\s*\))", rf"\1{''.join(declared)}\2", ptx, count=1)
 
 
 def _to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:

@@ -1,0 +1,282 @@
+"""The instructions of tensor-core kernels: asynchronous copies, and matrix products by a warp or by four.
+
+A place is an array and an offset into it. Fragments have the layouts that the PTX manual gives for each instruction.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from tcjit.codegen.primitives.common import F32, I16, I32, I64
+from tcjit.codegen.primitives.cuda import BUTTERFLY, shuffle
+
+_SHARED_SPACE = 3
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+
+
+@dataclass(frozen=True)
+class Place:
+    builder: ir.IRBuilder
+    pointer: ir.Value
+
+    def _at(self, position: int) -> ir.Value:
+        return self.builder.gep(self.pointer, [I64(position)], inbounds=True)
+
+    def read(self, count: int) -> list[ir.Value]:
+        return [self.builder.load(self._at(position)) for position in range(count)]
+
+    def write(self, values: Sequence[ir.Value]) -> None:
+        for position, value in enumerate(values):
+            self.builder.store(value, self._at(position))
+
+    @property
+    def shared_address(self) -> ir.Value:
+        cast = self.builder.addrspacecast(self.pointer, self.pointer.type.pointee.as_pointer(_SHARED_SPACE))
+        return self.builder.ptrtoint(cast, I32)
+
+
+def instruction(emit: Callable[..., None]) -> Any:
+    """A Numba intrinsic. `emit` gets a builder, then a Place, a Python constant or a value, as it is annotated."""
+    kinds = [each.annotation for each in inspect.signature(emit).parameters.values()][1:]
+    slots = [slot for kind in kinds for slot in ((Place, None) if kind is Place else (kind,))]
+
+    def generate(_: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> None:
+        def arguments() -> Iterator[Any]:
+            for at, slot in enumerate(slots):
+                if slot is Place:
+                    yield Place(builder, builder.gep(values[at], [values[at + 1]], inbounds=True))
+                elif slot:
+                    yield signature.args[at].literal_value if slot in (int, str) else values[at]
+
+        emit(builder, *arguments())
+
+    def definition(_: Any, *given: Any) -> Any:
+        return types.void(*given), generate
+
+    names = ["context", *(f"argument{at}" for at in range(len(slots)))]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    vars(definition)["__signature__"] = inspect.Signature(parameters)
+    definition.__name__ = emit.__name__
+    return intrinsic(prefer_literal=True)(definition)
+
+
+def _letter(kind: ir.Type) -> str:
+    return {F32: "f", I16: "h", I32: "r", I64: "l"}[kind]
+
+
+def _asm(
+    builder: ir.IRBuilder,
+    text: str,
+    inputs: Sequence[ir.Value] = (),
+    outputs: Sequence[ir.Type] = (),
+    updated: Sequence[ir.Value] = (),
+) -> list[ir.Value]:
+    """Operands are numbered from `outputs` or `updated` on, and then through `inputs`. It keeps its place in order."""
+    results = [*outputs, *(value.type for value in updated)]
+    constraints = [*(f"={_letter(kind)}" for kind in results), *(_letter(value.type) for value in inputs)]
+    constraints += [*map(str, range(len(updated))), "~{memory}"]
+    result = ir.LiteralStructType(results) if len(results) > 1 else results[0] if results else ir.VoidType()
+    signature = ir.FunctionType(result, [value.type for value in (*inputs, *updated)])
+    call = builder.call(ir.InlineAsm(signature, text, ",".join(constraints), side_effect=True), [*inputs, *updated])
+    call.attributes.add("convergent")
+    return [builder.extract_value(call, at) for at in range(len(results))] if len(results) > 1 else [call]
+
+
+def _vector(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + at}" for at in range(count)) + "}"
+
+
+@instruction
+def copy_async(builder: ir.IRBuilder, target: Place, source: Place, is_inside: ir.Value, nbytes: int) -> None:
+    """Starts a copy from global to shared memory, or of zeros if not `is_inside`."""
+    text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [$0], [$1], {nbytes}"
+    operands = [target.shared_address, builder.ptrtoint(source.pointer, I64)]
+    _asm(builder, text + ", $2;", [*operands, builder.select(is_inside, I32(nbytes), I32(0))])
+
+
+@instruction
+def commit_copies(builder: ir.IRBuilder) -> None:
+    _asm(builder, "cp.async.commit_group;")
+
+
+@instruction
+def wait_for_copies(builder: ir.IRBuilder, pending: int) -> None:
+    """Waits for all of this thread's committed groups but the last `pending`."""
+    _asm(builder, f"cp.async.wait_group {pending};")
+
+
+@instruction
+def publish_shared(builder: ir.IRBuilder) -> None:
+    """Lets `wgmma` and the bulk copy engine see what this thread wrote to shared memory, after the next barrier."""
+    _asm(builder, "fence.proxy.async.shared::cta;")
+
+
+@instruction
+def open_arrival(builder: ir.IRBuilder, arrival: Place) -> None:
+    """An arrival is an `mbarrier`. Its phase ends when it has been sealed and all its boxes have landed."""
+    _asm(builder, "mbarrier.init.shared::cta.b64 [$0], 1;", [arrival.shared_address])
+
+
+@instruction
+def copy_box(
+    builder: ir.IRBuilder,
+    target: Place,
+    arrival: Place,
+    x: ir.Value,
+    y: ir.Value,
+    z: ir.Value,
+    u: ir.Value,
+    v: ir.Value,
+    rank: int,
+    nbytes: int,
+    tensor_map: int,
+) -> None:
+    """Starts a bulk copy of the box whose corner is at the first `rank` coordinates."""
+    corner = [builder.trunc(each, I32) for each in (x, y, z, u, v)[:rank]]
+    text = (
+        f"{{ .reg .b64 map; mov.b64 map, tensor_map_{tensor_map}; cvta.param.u64 map, map;"
+        f" mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {nbytes};"
+        f" cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f" [$0], [map, {_vector(2, rank)}], [$1]; }}"
+    )
+    _asm(builder, text, [target.shared_address, arrival.shared_address, *corner])
+
+
+@instruction
+def seal_arrival(builder: ir.IRBuilder, arrival: Place) -> None:
+    _asm(builder, "mbarrier.arrive.shared::cta.b64 _, [$0];", [arrival.shared_address])
+
+
+@instruction
+def wait_for_arrival(builder: ir.IRBuilder, arrival: Place, parity: ir.Value) -> None:
+    text = "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }"
+    _asm(builder, text, [arrival.shared_address, builder.trunc(parity, I32)])
+
+
+@instruction
+def load_matrices(builder: ir.IRBuilder, target: Place, row: Place, transposed: int) -> None:
+    """`ldmatrix`: four words for each lane, from four matrices of 8 rows of 16 bytes. Each lane names one row."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_vector(0, 4)}, [$4];"
+    target.write(_asm(builder, text, [row.shared_address], outputs=[I32] * 4))
+
+
+@instruction
+def mma(builder: ir.IRBuilder, sums: Place, left: Place, right: Place, kind: str) -> None:
+    """Adds the product of a warp's fragments to its 16 x 8 sums."""
+    shape = "m16n8k8" if kind == "tf32" else "m16n8k16"
+    operands = f"{_vector(0, 4)}, {_vector(4, 4)}, {_vector(8, 2)}, {_vector(0, 4)}"
+    text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
+    sums.write(_asm(builder, text, left.read(4) + right.read(2), updated=sums.read(4)))
+
+
+def _descriptor(builder: ir.IRBuilder, tile: Place, span: int, panel: int) -> ir.Value:
+    """`span` is the bytes of a swizzled row. A transposed tile has its next lines `panel` bytes on; others give 0."""
+    strides = _SWIZZLE_MODES[span] << 62 | span * 8 // 16 << 32 | max(panel // 16, 1) << 16
+    start = builder.lshr(builder.and_(tile.shared_address, I32(0x3FFFF)), I32(4))
+    return builder.or_(builder.zext(start, I64), I64(strides))
+
+
+def _wgmma(
+    builder: ir.IRBuilder,
+    sums: Place,
+    left: Sequence[ir.Value],
+    right: ir.Value,
+    adds: ir.Value,
+    columns: int,
+    kind: str,
+    transposes: Sequence[int],
+) -> None:
+    count = columns // 2
+    last = count + len(left)
+    operands = [_vector(0, count), _vector(count, 4) if len(left) > 1 else f"${count}", f"${last}", "adds", "1", "1"]
+    operands += [] if kind == "tf32" else [str(int(bool(each))) for each in transposes]
+    shape = f"m64n{columns}k{8 if kind == 'tf32' else 16}"
+    text = (
+        f"{{ .reg .pred adds; setp.ne.b32 adds, ${last + 1}, 0;"
+        f" wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {', '.join(operands)}; }}"
+    )
+    sums.write(_asm(builder, text, [*left, right, builder.zext(adds, I32)], updated=sums.read(count)))
+
+
+@instruction
+def wgmma(
+    builder: ir.IRBuilder,
+    sums: Place,
+    left: Place,
+    right: Place,
+    adds: ir.Value,
+    columns: int,
+    kind: str,
+    left_span: int,
+    left_panel: int,
+    right_span: int,
+    right_panel: int,
+) -> None:
+    """Starts the product of two shared tiles by four warps. It is added to their 64 rows of sums, or replaces them."""
+    tiles = _descriptor(builder, left, left_span, left_panel), _descriptor(builder, right, right_span, right_panel)
+    _wgmma(builder, sums, tiles[:1], tiles[1], adds, columns, kind, (left_panel, right_panel))
+
+
+@instruction
+def wgmma_from_registers(
+    builder: ir.IRBuilder,
+    sums: Place,
+    left: Place,
+    right: Place,
+    adds: ir.Value,
+    columns: int,
+    kind: str,
+    span: int,
+    panel: int,
+) -> None:
+    _wgmma(builder, sums, left.read(4), _descriptor(builder, right, span, panel), adds, columns, kind, (panel,))
+
+
+@instruction
+def begin_products(builder: ir.IRBuilder) -> None:
+    _asm(builder, "wgmma.fence.sync.aligned;")
+
+
+@instruction
+def commit_products(builder: ir.IRBuilder) -> None:
+    _asm(builder, "wgmma.commit_group.sync.aligned;")
+
+
+@instruction
+def wait_for_products(builder: ir.IRBuilder, pending: int) -> None:
+    _asm(builder, f"wgmma.wait_group.sync.aligned {pending};")
+
+
+@instruction
+def pin(builder: ir.IRBuilder, registers: Place, count: int) -> None:
+    """Keeps the compiler from moving arithmetic on these registers across the neighbouring instructions."""
+    registers.write([_asm(builder, "", updated=[value])[0] for value in registers.read(count)])
+
+
+@instruction
+def pack_pairs(builder: ir.IRBuilder, words: Place, floats: Place, count: int, kind: str) -> None:
+    """Rounds `2 * count` floats to 16 bits, two to a word."""
+    convert = ir.InlineAsm(ir.FunctionType(I32, [F32, F32]), f"cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,f,f")
+    values = floats.read(2 * count)
+    words.write([builder.call(convert, values[at : at + 2], attrs=["readnone"]) for at in range(0, 2 * count, 2)])
+
+
+@instruction
+def transpose_quads(builder: ir.IRBuilder, halves: Place, lane: ir.Value) -> None:
+    """Among four neighbouring lanes, pair `i` of lane `j` changes places with pair `j` of lane `i`."""
+    wide = [builder.zext(value, I32) for value in halves.read(8)]
+    words = [builder.or_(low, builder.shl(high, I32(16))) for low, high in zip(wide[::2], wide[1::2], strict=True)]
+    for distance in (1, 2):
+        is_upper = builder.icmp_unsigned("!=", builder.and_(lane, I64(distance)), I64(0))
+        for low, high in ((at, at + distance) for at in range(4) if not at & distance):
+            got = shuffle(builder, BUTTERFLY, builder.select(is_upper, words[low], words[high]), I32(distance))
+            words[low], words[high] = (
+                builder.select(is_upper, got, words[low]),
+                builder.select(is_upper, words[high], got),
+            )
+    halves.write([builder.trunc(builder.lshr(word, I32(shift)), I16) for word in words for shift in (0, 16)])

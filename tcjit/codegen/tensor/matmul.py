@@ -1,0 +1,158 @@
+"""Lowering a contraction: each block multiplies along the depth for a tile of results, and runs the epilogue."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.cost import instruction_count
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.expr import Expr, Var
+from tcjit.codegen.integers import ceil_div
+from tcjit.codegen.loops import Builder, Comment, Kernel
+from tcjit.codegen.tensor.contraction import Contraction
+from tcjit.codegen.tensor.copies import Copy
+from tcjit.codegen.tensor.epilogue import Window, write_results
+from tcjit.codegen.tensor.operands import Point
+from tcjit.codegen.tensor.pipeline import Pass, Pipeline
+from tcjit.codegen.tensor.shape import Shape
+from tcjit.codegen.tensor.tiles import Tile
+from tcjit.codegen.tensor.timing import Step, timed
+from tcjit.codegen.tensor.warps import Multiplication, warps_for
+
+_STORE_BYTES_PER_CYCLE = 24
+
+
+@dataclass(frozen=True)
+class Order:
+    """Tiles go down a band of `band` rows of tiles before they go across, so that neighbours share what they read."""
+
+    band: int
+    is_persistent: bool  # a block takes many tiles, and copies for the next while it writes the last
+
+
+@dataclass(frozen=True)
+class _Place:
+    batch: Point
+    row: Expr
+    column: Expr
+    depth: Expr
+
+
+class MatmulLowering:
+    def __init__(self, contraction: Contraction, shape: Shape, order: Order, part: Var, device: DeviceModel) -> None:
+        """`part` counts the pieces that the depth is split into. The epilogue may use it."""
+        self.contraction, self.shape, self.order, self.part, self.device = contraction, shape, order, part, device
+        self.steps = ceil_div(ceil_div(contraction.depth.extent, shape.depth), part.extent)
+        self.down = ceil_div(contraction.rows.extent, shape.rows)
+        self.across = ceil_div(contraction.columns.extent, shape.columns)
+        self.count = self.down * self.across * part.extent * contraction.batch.extent
+        blocks = min(self.count, device.processors * shape.blocks_per_processor) if order.is_persistent else self.count
+        self.block, self.thread = al.counter("block@launch", blocks), al.counter("thread@launch", shape.threads)
+        self.builder = Builder(simd=False)
+
+    def lower(self, name: str, comments: Sequence[str]) -> Kernel:
+        builder, shape, contraction = self.builder, self.shape, self.contraction
+        builder.emit(*map(Comment, comments))
+        self.warps = warps_for(builder, shape, self.thread)
+        self.tiles = {
+            each: Tile.declare(builder, each, lines, shape.depth, shape.stages, share)
+            for each in contraction.operands
+            for lines, share in [self._lines(each.lines == contraction.rows)]
+        }
+        self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.steps, self.warps.lag)
+        self.sums = {each.result: self.warps.fragments("sums", shape.columns) for each in contraction.products}
+
+        turn = builder.counter("turn", ceil_div(self.count, self.block.extent))
+        self.pipeline.fill(self._pass(self._locate(al.ZERO), al.ZERO))
+        with builder.loop(turn, unrolled=False), builder.when(self._exists(al.add(turn))):
+            self._compute_tile(al.add(turn))
+        kernel = builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor)
+        return self._timed(kernel)
+
+    def _lines(self, is_left: bool) -> tuple[int, int]:
+        """Of a block, and of one instruction."""
+        shape = self.shape
+        lines, share = (shape.rows, 64) if is_left else (shape.columns, shape.columns // shape.column_warps)
+        return lines, share if shape.uses_wgmma else lines
+
+    def _number(self, turn: Expr) -> Expr:
+        return al.linear([(turn, self.block.extent), (self.block, 1)])
+
+    def _exists(self, turn: Expr) -> Expr:
+        return al.compare("lt", self._number(turn), self.count)
+
+    def _locate(self, turn: Expr) -> _Place:
+        let, shape = self.builder.let, self.shape
+        number = let("tile", al.minimum(self._number(turn), self.count - 1))
+        within, part, batch = al.unflatten(
+            number, (self.down * self.across, self.part.extent, self.contraction.batch.extent)
+        )
+        row, column = _banded(let("within", within), self.down, self.across, min(self.order.band, self.down))
+        point = {axis: let(axis.name.partition("@")[0], at) for axis, at in self.contraction.batch.point(batch).items()}
+        return _Place(
+            point | {self.part: let("part", part)},
+            let("first_row", al.scale(row, shape.rows)),
+            let("first_column", al.scale(column, shape.columns)),
+            let("first_depth", al.scale(part, self.steps * shape.depth)),
+        )
+
+    def _pass(self, place: _Place, turn: Expr) -> Pass:
+        def copies(step: Expr, slot: Expr) -> list[Copy]:
+            depth = al.linear([(place.depth, 1), (step, self.shape.depth)])
+            return [
+                Copy(tile, slot, place.batch, place.row if each.lines == self.contraction.rows else place.column, depth)
+                for each, tile in self.tiles.items()
+            ]
+
+        return Pass(copies, turn)
+
+    def _compute_tile(self, turn: Expr) -> None:
+        builder, warps, pipeline, contraction = self.builder, self.warps, self.pipeline, self.contraction
+        place, sums = self._locate(turn), list(self.sums.values())
+        trip, step = self._pass(place, turn), builder.counter("step", self.steps)
+        warps.reset(sums)
+        pipeline.start()
+        with builder.loop(step, unrolled=False):
+            slot = pipeline.acquire(trip, al.add(step))
+            work = [
+                Multiplication(self.sums[each.result], (self.tiles[each.left], slot), (self.tiles[each.right], slot))
+                for each in contraction.products
+            ]
+            warps.multiply(work, adds=al.compare("gt", step, 0))
+            warps.wait_for_earlier()
+            pipeline.release(trip, al.add(step))
+        warps.wait(sums)
+        if turn.hi:
+            with builder.when(self._exists(following := al.add(turn, 1))):
+                pipeline.fill(self._pass(self._locate(following), following))
+        window = Window(warps, place.batch, contraction.rows, place.row, contraction.columns, place.column)
+        write_results(
+            window,
+            sums[0].pieces,
+            contraction.epilogue,
+            lambda *at: {result: fragments.at(*at) for result, fragments in self.sums.items()},
+        )
+
+    def _timed(self, kernel: Kernel) -> Kernel:
+        shape, epilogue = self.shape, self.contraction.epilogue
+        step, ending = Step(shape, self.device), Step(shape, self.device)
+        step.multiply(shape.columns, shape.depth, self.contraction.dtype.itemsize, times=len(self.sums))
+        for tile in self.tiles.values():
+            step.copy(tile)
+        ending.compute(instruction_count(epilogue.values) + 3)
+        written = shape.rows * shape.columns * sum(each.target.dtype.itemsize for each in epilogue.writes)
+        per_tile = ending.serial + written / _STORE_BYTES_PER_CYCLE
+        return timed(kernel, step, self.steps, self.count, per_tile, self.warps.lag, self.order.is_persistent)
+
+
+def _banded(number: Expr, down: int, across: int, band: int) -> tuple[Expr, Expr]:
+    """The row and column of a tile. The last band may be narrower."""
+    whole, rest = divmod(down, band)
+    row, column, which = al.unflatten(number, (band, across, whole))
+    row = al.linear([(which, band), (row, 1)])
+    if not rest:
+        return row, column
+    start = whole * band * across
+    last_row, last_column = al.unflatten(al.maximum(al.sub(number, start), 0), (rest, across))
+    is_last = al.compare("ge", number, start)
+    return al.select(is_last, al.add(last_row, whole * band), row), al.select(is_last, last_column, column)

@@ -1,0 +1,233 @@
+import random
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+import tcjit as tc
+from tcjit.codegen.loops import Instruction, statements_in
+from tcjit.codegen.plan import Plan
+from tcjit.codegen.schedule import Schedule
+from tcjit.lang import reference
+from tcjit.runtime import toolchain
+from tcjit.runtime.compiler import job_for
+from tcjit.runtime.gpu import gpu
+from tcjit.runtime.launch_cpu import cpu_model
+from tests.support.cases import (
+    H100,
+    SMALL_GPU,
+    assert_matches_reference,
+    define_quietly,
+    in_random_layout,
+    interpret,
+    on_gpu,
+    plan_for,
+)
+from tests.support.contractions import CHAINS, CONTRACTIONS, Problem, tensor_choice
+from tests.support.interpreter import KernelFault, run_kernel
+
+PROBLEMS = {k: v for k, v in (CONTRACTIONS | CHAINS).items() if "pad(" not in v.body}
+# With so few multiprocessors, a persistent block gets several tiles of a small problem.
+HOPPER, AMPERE = replace(H100, processors=2), replace(SMALL_GPU, processors=2)
+MATMUL = "def f(half(M,K) A, half(K,N) B) -> (Y) { Y(m,n) +=! A(m,k) * B(k,n) }"
+
+
+def planned(problem, device, dtype="half", inputs=None):
+    plan = plan_for(problem.kernel(dtype), inputs or problem.inputs(dtype), device)
+    return Plan(plan.bound, plan.variant, device, problem.tf32)
+
+
+def drawn(name, seed, device):
+    problem, draw = PROBLEMS[name], random.Random(f"{name} {seed}")
+    dtype = draw.choice(("half", "half", "bfloat16"))
+    inputs = problem.inputs(dtype, seed)
+    inputs = [in_random_layout(draw, each) for each in inputs] if seed % 5 == 4 else inputs
+    plan = planned(problem, device, dtype, inputs)
+    choice = tensor_choice(draw, plan)
+    assert any(family.endswith(".chain" if name in CHAINS else ".mma") for family in choice)
+    return problem.kernel(dtype), inputs, plan, choice
+
+
+def default_names(text, shapes, device=H100, **pins):
+    return list(plan_for(define_quietly(text), shapes, device).choose(Schedule.from_nested(pins)))
+
+
+@pytest.mark.parametrize(("seed", "device"), [(0, HOPPER), (1, AMPERE)], ids=["hopper", "ampere"])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_random_schedules_in_the_interpreter(name, seed, device, monkeypatch):
+    kernel, inputs, plan, choice = drawn(name, seed, device)
+    monkeypatch.setattr(reference, "estimate", partial(reference.estimate, tf32=plan.tf32))
+    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+@pytest.mark.parametrize("name", ["row_column", "batched", "convolution", "residual", "gated", "gathered"])
+def test_any_layout(name):
+    kernel, inputs, plan, choice = drawn(name, 4, HOPPER)
+    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [0, 1, 4])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_random_schedules_on_a_gpu(name, seed, monkeypatch):
+    kernel, inputs, plan, choice = drawn(name, seed, gpu(0).model)
+    monkeypatch.setattr(reference, "estimate", partial(reference.estimate, tf32=plan.tf32))
+    schedule = {family: each.to_nested() for family, each in choice.items()}
+    assert_matches_reference(kernel, inputs, kernel(*map(on_gpu, inputs), options={"schedule": schedule}))
+
+
+@pytest.mark.gpu
+def test_a_repeated_call_follows_its_arrays():
+    problem = CONTRACTIONS["row_row"]
+    kernel = define_quietly(str(problem.kernel()), options={"schedule": {"tensor_cores": True}})
+    inputs = [list(map(on_gpu, problem.inputs(seed=seed))) for seed in range(3)]
+    for given, result in [(each, kernel(*each)) for each in inputs * 2]:
+        assert_matches_reference(kernel, given, result)
+
+
+@pytest.mark.gpu
+def test_quotients_and_roots_stay_exact_beside_wgmma():
+    values = np.float32([0, -0.0, 1, 3, 7, 49, 1e-42, 2e38, 3e38, -5, 0.1, np.inf, -np.inf, np.nan, 1e-20, 1e20])
+    tops, bottoms = np.tile(values, (64, 4)), np.tile(values[:, None], (4, 64))
+    kernel = tc.define(
+        """def f(half(M,K) A, half(N,K) B, float(M,N) X, float(M,N) Z) -> (Q, R) {
+            S(m,n) +=! float(A(m,k)) * float(B(n,k))
+            Q(m,n) = X(m,n) * S(m,n) / Z(m,n)
+            R(m,n) = sqrt(X(m,n) * S(m,n))
+        }""",
+        options={"schedule": {"tensor_cores": True}},
+    )
+    quarters = np.full((64, 16), 0.25, np.float16)
+    quotients, roots = kernel(quarters, quarters, tops, bottoms, device="cuda")
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(quotients, tops / bottoms, rtol=2**-22, atol=2**-148)
+        np.testing.assert_allclose(roots, np.sqrt(tops), rtol=2**-22)
+    assert (quotients[4, 5], quotients[3, 3], roots[0, 5]) == (7, 1, 7)
+
+
+@pytest.mark.parametrize("without", ["wait_for_copies", "wait_for_arrival", "wait_for_products", "Barrier"])
+def test_the_interpreter_notices_a_missing_wait(without, monkeypatch):
+    def drop(body):
+        kept = [each for each in body if without not in (getattr(each, "name", ""), type(each).__name__)]
+        return tuple(replace(each, body=drop(each.body)) if hasattr(each, "body") else each for each in kept)
+
+    monkeypatch.setattr(
+        "tests.support.cases.run_kernel",
+        lambda kernel, given: run_kernel(replace(kernel, body=drop(kernel.body)), given),
+    )
+    problem = CONTRACTIONS["convolution"]
+    plan = planned(problem, HOPPER)
+    with pytest.raises(KernelFault):
+        interpret(plan, plan.choose(Schedule({("instruction",): "wgmma"})), problem.inputs())
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "wanted"),
+    [
+        ("gated", H100, ["wgmma.mma_async", "cp.async.bulk.tensor", "tensor_map_2[128]"]),
+        ("attention", H100, ["wgmma.mma_async", "ex2.approx"]),
+        ("row_column", SMALL_GPU, ["mma.sync.aligned.m16n8k16", "ldmatrix.sync.aligned.m8n8.x4.trans", "cp.async.cg"]),
+        ("tf32", SMALL_GPU, ["m16n8k8.row.col.f32.tf32.tf32"]),
+    ],
+)
+def test_kernels_compile_to_the_instructions_of_their_gpu(name, device, wanted):
+    plan = planned(PROBLEMS[name], device)
+    pins = {("tensor_cores",): True, ("fuse",): True}
+    [(family, schedule)] = plan.choose(Schedule(pins)).items()
+    best = plan.families[family].seeds()[0] if device is H100 else schedule
+    job = job_for(plan.families[family].lower(best)[0], plan, fast_math=False)
+    ptx = toolchain.to_ptx(job)
+    assert [text for text in wanted if text not in ptx] == []
+    assert ".f64" not in ptx
+    assert ".local" not in ptx
+    assert device is not H100 or "div.rn" not in ptx
+    assert toolchain.build(job).code.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("text", "device"),
+    [
+        (MATMUL, replace(SMALL_GPU, compute_capability=(7, 5))),
+        (MATMUL, cpu_model()),
+        (MATMUL.replace("half", "float"), H100),
+        (MATMUL.replace("half(K", "float(K"), H100),
+        (MATMUL.replace("half(K", "bfloat16(K"), H100),
+        (MATMUL.replace("A(m,k)", "(A(m,k) + 0.1)"), H100),
+        (MATMUL.replace("+=!", "max=!"), H100),
+    ],
+    ids=["old GPU", "CPU", "float32", "one float32", "two 16-bit types", "an unrounded operand", "no sum"],
+)
+def test_what_tensor_cores_would_change_stays_tiled(text, device):
+    assert default_names(text, [(512, 512)] * 2, device) == ["Y"]
+
+
+def test_pins_choose_between_the_families():
+    shapes = [(1024, 1024)] * 2
+    assert default_names(MATMUL, shapes) == default_names(MATMUL, shapes, stages=3) == ["Y.mma"]
+    assert (
+        default_names(MATMUL, shapes, tensor_cores=False) == default_names(MATMUL, shapes, threads={"m": 16}) == ["Y"]
+    )
+    with pytest.raises(tc.ScheduleError, match="bytes of shared memory, and the limit"):
+        default_names(MATMUL, shapes, block={"rows": 128, "columns": 256, "depth": 128}, stages=8)
+    with pytest.raises(tc.ScheduleError, match=r"no knob 'block\.row'.*block\.rows"):
+        default_names(MATMUL, shapes, block={"row": 128})
+
+
+def test_a_stored_tiled_winner_is_still_used():
+    plan = plan_for(define_quietly(MATMUL), [(1024, 1024)] * 2, H100)
+    winner = plan.choose(Schedule({("tensor_cores",): False}))
+    assert plan.choose(Schedule(), winner) == winner
+
+
+@pytest.mark.parametrize("name", ["attention", "causal_with_bias", "soft_cap", "scale_of_either_sign"])
+@pytest.mark.parametrize("device", [H100, SMALL_GPU], ids=["hopper", "ampere"])
+def test_attention_needs_no_more_than_linear_memory(name, device):
+    problem = CHAINS[name]
+    for length in (4096, 32768):
+        text = str(problem.kernel()).replace("70", str(length)).replace("150", str(length))
+        shapes = [tuple(length if n in (70, 150) else n for n in each.shape) for each in problem.inputs()]
+        plan = plan_for(define_quietly(text), shapes, device)
+        assert [len(plan.alternatives(part, Schedule())) for part in plan.parts] == [1]
+        assert plan.workspace(plan.lower(plan.choose(Schedule())))[1] <= 2048 * length
+
+
+def test_scores_that_are_a_result_are_stored():
+    problem = replace(CHAINS["attention"], results="S, Y")
+    plan = planned(problem, HOPPER)
+    choice = plan.choose(Schedule({("tensor_cores",): True}))
+    assert not any(name.endswith(".chain") for name in choice)
+    assert_matches_reference(problem.kernel(), problem.inputs(), interpret(plan, choice, problem.inputs()))
+
+
+@pytest.mark.parametrize("name", ["gathered", "gathered_depth"])
+@pytest.mark.parametrize("bad", [-1, 9])
+def test_a_bad_index_in_an_operand_is_reported(name, bad):
+    problem = CONTRACTIONS[name]
+    inputs, plan = problem.inputs(), planned(problem, AMPERE)
+    inputs[1][49] = bad
+    with pytest.raises(tc.IndexOutOfRange, match="'A'"):
+        interpret(plan, plan.choose(Schedule({("tensor_cores",): True})), inputs)
+
+
+def test_infinities_beside_the_edge_do_not_leak_into_the_padding():
+    problem = Problem("half(17,24) A, half(24,18) B", "Y(m,n) +=! A(m,k) * B(k,n)")
+    left, right = (np.ones_like(each) for each in problem.inputs())
+    left[-1, -1] = right[-1, -1] = np.inf
+    plan = planned(problem, AMPERE)
+    [result] = interpret(plan, plan.choose(Schedule({("block", "depth"): 32})), [left, right])
+    expected = np.full((17, 18), 24.0)
+    expected[-1] = expected[:, -1] = np.inf
+    np.testing.assert_array_equal(result, expected)
+
+
+def test_an_awkward_operand_is_packed_only_when_that_pays():
+    def instructions(size):
+        plan = plan_for(define_quietly(MATMUL), [(size, size)] * 2, H100)
+        kernels = plan.lower(plan.choose(Schedule()))
+        return len(kernels), {each.name for each in statements_in(kernels[-1].body) if isinstance(each, Instruction)}
+
+    assert instructions(4096)[0] == 1
+    launches, names = instructions(4001)
+    assert launches == 3
+    assert "copy_box" in names
