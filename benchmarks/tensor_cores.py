@@ -4,11 +4,12 @@ python measure.py --suite tensor_cores
 """
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from workloads import WORKLOADS as SUITE
-from workloads import Workload, f16
+from workloads import Input, Workload, f16
 
 
 def in_bfloat16(workload: Workload) -> Workload:
@@ -20,6 +21,13 @@ def in_bfloat16(workload: Workload) -> Workload:
 def product(name: str, rows: int, depth: int, columns: int) -> Workload:
     source = "def product(half(M,K) A, half(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
     return Workload(name, "shapes", source, (f16(rows, depth), f16(depth, columns, scale=0.02)), torch.mm)
+
+
+def attention(name: str, each: Input, is_causal: bool) -> Workload:
+    source = next(workload.source for workload in SUITE if workload.name == "causal_bias_half")
+    source = source.replace(", half(H,S,T) Bias", "").replace(" + Bias(h,s,t)", "").replace("causal_bias_half", name)
+    source = source if is_causal else source.replace("t <= s ? ", "").replace(" : -inf", "")
+    return Workload(name, "shapes", source, (each,) * 3, partial(F.scaled_dot_product_attention, is_causal=is_causal))
 
 
 WORKLOADS = [
@@ -38,6 +46,8 @@ WORKLOADS = [
         (f16(64, 128, 28, 28), f16(256, 128, 3, 3, scale=0.03)),
         lambda x, w: F.conv2d(x, w, padding=1),
     ),
+    attention("attention_wide", f16(2, 16, 4096, 128), is_causal=False),
+    attention("attention_causal", f16(2, 16, 4096, 128), is_causal=True),
     Workload(
         "log_sum_exp",
         "shapes",

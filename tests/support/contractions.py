@@ -140,6 +140,21 @@ CHAINS = {
         {"M": _leading_blocks_masked(-1e30)},
     ),
     "whole_rows_masked": Problem(_QKV, _SCORES + " X(b,s,t) = t < 3 * s - 9 ? S(b,s,t) : -inf " + _SOFTMAX),
+    "sliding_window": Problem(_QKV, _SCORES + " X(b,s,t) = t > 2 * s || t < 2 * s - 20 ? -inf : S(b,s,t) " + _SOFTMAX),
+    "sequence_lengths": Problem(
+        _QKV + ", int32(2) L",
+        _SCORES + " X(b,s,t) = t < L(b) ? S(b,s,t) : -inf " + _SOFTMAX,
+        {"L": lambda rng, shape: [33, 1000]},
+    ),
+    "infinity_behind_the_mask": Problem(
+        _QKV,
+        _SCORES + " X(b,s,t) = t <= s ? S(b,s,t) : -inf " + _SOFTMAX,
+        {
+            "V": lambda rng, shape: np.where(
+                np.arange(np.prod(shape)).reshape(shape) == 3590, np.inf, rng.normal(size=shape)
+            )
+        },
+    ),
     "soft_cap": Problem(_QKV, _SCORES + " X(b,s,t) = 3 * tanh(S(b,s,t) / 3) " + _SOFTMAX),
     "scale_of_either_sign": Problem(
         _QKV + ", float(2) C",

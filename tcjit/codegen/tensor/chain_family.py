@@ -14,6 +14,7 @@ from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.codegen.stage import Sweep, Write
 from tcjit.codegen.tensor import shape as knob
 from tcjit.codegen.tensor.chain import Chain
+from tcjit.codegen.tensor.masks import mask_of
 from tcjit.codegen.tensor.operands import global_loads
 from tcjit.codegen.tensor.passes import Temporary, check_partials, combining_stage, plain_kernels
 from tcjit.codegen.tensor.shape import LONGEST_PART, Shape, common_knobs, completed, even_parts, sides_for
@@ -21,10 +22,19 @@ from tcjit.codegen.tensor.streaming import LAG, ChainLowering
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 
+_SKIP = ("skip_masked",)
 _LARGE_MATRIX = 1 << 20
 
 # Rows, columns, warps, and blocks for a multiprocessor.
-_WGMMA_BLOCKS = [(128, 128, 8, 1), (128, 64, 8, 2), (128, 64, 8, 1), (64, 128, 4, 2), (64, 64, 4, 3), (128, 256, 8, 1)]
+_WGMMA_BLOCKS = [
+    (128, 128, 8, 1),
+    (128, 96, 8, 2),
+    (128, 64, 8, 2),
+    (128, 64, 8, 1),
+    (64, 128, 4, 2),
+    (64, 64, 4, 3),
+    (128, 256, 8, 1),
+]
 _MMA_BLOCKS = [(128, 64, 4, 2), (128, 64, 8, 1), (64, 64, 4, 2)]
 _SMALL_BLOCKS = [(64, 32, 4, 1), (32, 64, 2, 2), (16, 64, 1, 2), (16, 16, 1, 1)]
 
@@ -33,6 +43,7 @@ class ChainFamily:
     def __init__(self, name: str, comments: Sequence[str], chain: Chain, device: DeviceModel) -> None:
         self.name, self.comments, self.chain, self.device = name, comments, chain, device
         self._itemsize = chain.products[0].left.dtype.itemsize
+        self._mask = mask_of(name, chain)
         self._second_passes: dict[int, list[Kernel]] = {}
 
     @property
@@ -58,10 +69,12 @@ class ChainFamily:
             Knob(knob.COLUMNS, sides_for(chain.columns.extent, least=16)),
             Knob(knob.DEPTH, self._depths),
             *common_knobs(self.device, chain.operands, chain.columns.extent // 128),
+            *[Knob(_SKIP, (True, False))] * bool(self._mask),
         ]
 
     def seeds(self) -> Sequence[Schedule]:
-        return list(dict.fromkeys(map(self.repair, self._blocks())))
+        skips = (True, False) if self._mask else (False,)
+        return list(dict.fromkeys(self.repair(seed | {_SKIP: skip}) for seed in self._blocks() for skip in skips))
 
     def _blocks(self) -> Iterator[Schedule]:
         chain, device = self.chain, self.device
@@ -106,10 +119,14 @@ class ChainFamily:
                 Write(each.element, result, al.TRUE if result in wide else first) for result, each in partials.items()
             )
             chain = replace(chain, epilogue=Sweep(chain.epilogue.axes, writes=tuple(writes)))
-        return [
-            ChainLowering(chain, shape, part, self.device).lower(self.name, self.comments),
-            *self._second_pass(part),
-        ]
+        mask = self._mask if schedule.get(_SKIP) else None
+        kernel = ChainLowering(chain, shape, part, mask, self.device).lower(self.name, self.comments)
+        return [*(self._mask_check if mask else []), kernel, *self._second_pass(part)]
+
+    @cached_property
+    def _mask_check(self) -> list[Kernel]:
+        stage = self._mask and self._mask.check()
+        return plain_kernels(stage, self.device) if stage else []
 
     def _partials(self, part: Var) -> dict[Var, Temporary]:
         chain = self.chain

@@ -9,10 +9,12 @@ from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Expr, Var
 from tcjit.codegen.integers import ceil_div
 from tcjit.codegen.loops import Builder, Comment, Kernel
+from tcjit.codegen.stage import label
 from tcjit.codegen.tensor.contraction import Contraction
 from tcjit.codegen.tensor.copies import Copy
 from tcjit.codegen.tensor.epilogue import Window, write_results
 from tcjit.codegen.tensor.operands import Point
+from tcjit.codegen.tensor.order import banded
 from tcjit.codegen.tensor.pipeline import Pass, Pipeline
 from tcjit.codegen.tensor.shape import Shape
 from tcjit.codegen.tensor.tiles import Tile
@@ -24,9 +26,7 @@ _STORE_BYTES_PER_CYCLE = 24
 
 @dataclass(frozen=True)
 class Order:
-    """Tiles go down a band of `band` rows of tiles before they go across, so that neighbours share what they read."""
-
-    band: int
+    band: int  # the rows of tiles that go across together, so that they share what they read
     is_persistent: bool  # a block takes many tiles, and copies for the next while it writes the last
 
 
@@ -59,7 +59,7 @@ class MatmulLowering:
             for each in contraction.operands
             for lines, share in [self._lines(each.lines == contraction.rows)]
         }
-        self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.steps, self.warps.lag)
+        self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.warps.lag)
         self.sums = {each.result: self.warps.fragments("sums", shape.columns) for each in contraction.products}
 
         turn = builder.counter("turn", ceil_div(self.count, self.block.extent))
@@ -87,8 +87,8 @@ class MatmulLowering:
         within, part, batch = al.unflatten(
             number, (self.down * self.across, self.part.extent, self.contraction.batch.extent)
         )
-        row, column = _banded(let("within", within), self.down, self.across, min(self.order.band, self.down))
-        point = {axis: let(axis.name.partition("@")[0], at) for axis, at in self.contraction.batch.point(batch).items()}
+        row, column = banded(let("within", within), self.down, self.across, self.order.band)
+        point = {axis: let(label(axis.name), at) for axis, at in self.contraction.batch.point(batch).items()}
         return _Place(
             point | {self.part: let("part", part)},
             let("first_row", al.scale(row, shape.rows)),
@@ -104,7 +104,7 @@ class MatmulLowering:
                 for each, tile in self.tiles.items()
             ]
 
-        return Pass(copies, turn)
+        return Pass(copies, al.const(self.steps), al.scale(turn, self.steps))
 
     def _compute_tile(self, turn: Expr) -> None:
         builder, warps, pipeline, contraction = self.builder, self.warps, self.pipeline, self.contraction
@@ -143,16 +143,3 @@ class MatmulLowering:
         written = shape.rows * shape.columns * sum(each.target.dtype.itemsize for each in epilogue.writes)
         per_tile = ending.serial + written / _STORE_BYTES_PER_CYCLE
         return timed(kernel, step, self.steps, self.count, per_tile, self.warps.lag, self.order.is_persistent)
-
-
-def _banded(number: Expr, down: int, across: int, band: int) -> tuple[Expr, Expr]:
-    """The row and column of a tile. The last band may be narrower."""
-    whole, rest = divmod(down, band)
-    row, column, which = al.unflatten(number, (band, across, whole))
-    row = al.linear([(which, band), (row, 1)])
-    if not rest:
-        return row, column
-    start = whole * band * across
-    last_row, last_column = al.unflatten(al.maximum(al.sub(number, start), 0), (rest, across))
-    is_last = al.compare("ge", number, start)
-    return al.select(is_last, al.add(last_row, whole * band), row), al.select(is_last, last_column, column)

@@ -18,7 +18,7 @@ _MOST_PARTIAL_BYTES = 256 << 20
 
 
 def plain_kernels(stage: Stage, device: DeviceModel) -> list[Kernel]:
-    family = TiledFamily(stage.merged(stage.mergeable), device, may_split=False)
+    family = TiledFamily(stage.merged(stage.mergeable), device)
     return family.lower(default_schedule(family))
 
 

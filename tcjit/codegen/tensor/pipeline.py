@@ -18,7 +18,8 @@ class Pass:
     """One trip through all steps. `copies` is given a step and its slot."""
 
     copies: Callable[[Expr, Expr], Sequence[Copy]]
-    earlier: Expr = al.ZERO  # the passes that the block has made before
+    steps: Expr
+    earlier: Expr = al.ZERO  # the steps of the block's earlier passes
 
 
 class Pipeline:
@@ -27,10 +28,8 @@ class Pipeline:
     With a `lag` of 1 a step's slot may still be in use until the next step's `release`.
     """
 
-    def __init__(
-        self, builder: Builder, shape: Shape, thread: Var, operands: Sequence[Operand], steps: int, lag: int
-    ) -> None:
-        self.builder, self.shape, self.thread, self.steps = builder, shape, thread, steps
+    def __init__(self, builder: Builder, shape: Shape, thread: Var, operands: Sequence[Operand], lag: int) -> None:
+        self.builder, self.shape, self.thread = builder, shape, thread
         self.ahead = shape.stages - lag
         self.views = {each: view for each in operands if shape.bulk_copy and (view := copies.bulk_view(each))}
         self.threads_copy = len(self.views) < len(set(operands))
@@ -58,7 +57,7 @@ class Pipeline:
         """Waits for the step's tiles, and gives their slot."""
         slot = self.builder.let("slot", self.slot(trip, step))
         if self.views:
-            parity = al.modulo(al.quotient(self._count(trip, step), self.shape.stages), 2)
+            parity = al.modulo(al.quotient(al.add(trip.earlier, step), self.shape.stages), 2)
             self.builder.emit(Instruction("wait_for_arrival", (self._arrival(slot),), (parity,)))
         return slot
 
@@ -67,11 +66,8 @@ class Pipeline:
         self._synchronize(pending=self.ahead - 2)
         self._fetch(trip, al.add(step, self.ahead))
 
-    def _count(self, trip: Pass, step: Expr) -> Expr:
-        return al.linear([(trip.earlier, self.steps), (step, 1)])
-
     def slot(self, trip: Pass, step: Expr) -> Expr:
-        return al.modulo(self._count(trip, step), self.shape.stages)
+        return al.modulo(al.add(trip.earlier, step), self.shape.stages)
 
     def _arrival(self, slot: Expr) -> Load:
         return al.load(self.arrivals, slot)
@@ -85,9 +81,9 @@ class Pipeline:
 
     def _fetch(self, trip: Pass, step: Expr) -> None:
         builder = self.builder
-        if step.lo < self.steps:
-            with builder.when(al.compare("lt", step, self.steps)):
-                step = builder.let("next_step", al.minimum(step, self.steps - 1))
+        if step.lo < trip.steps.hi:
+            with builder.when(al.compare("lt", step, trip.steps)):
+                step = builder.let("next_step", al.minimum(step, trip.steps.hi - 1))
                 self._copy(trip, step, builder.let("next_slot", self.slot(trip, step)))
         if self.threads_copy:  # also when there is nothing to copy, since waiting counts the groups
             builder.emit(Instruction("commit_copies"))

@@ -7,14 +7,16 @@ from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import instruction_count
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Buffer, Expr, Load, Var
-from tcjit.codegen.integers import ceil_div, round_up
+from tcjit.codegen.integers import ceil_div, next_power_of_two, round_up
 from tcjit.codegen.loops import Builder, Comment, Declare, If, Instruction, Kernel, Store
 from tcjit.codegen.stage import Reduction, label
 from tcjit.codegen.tensor.chain import Chain, Weight
 from tcjit.codegen.tensor.copies import Copy
 from tcjit.codegen.tensor.epilogue import Window, write_results
 from tcjit.codegen.tensor.factors import constant_value, product
+from tcjit.codegen.tensor.masks import Mask
 from tcjit.codegen.tensor.operands import PTX_TYPES, Point, distinct, global_loads
+from tcjit.codegen.tensor.order import banded
 from tcjit.codegen.tensor.pipeline import Pass, Pipeline
 from tcjit.codegen.tensor.shape import Shape
 from tcjit.codegen.tensor.tiles import Tile
@@ -28,10 +30,11 @@ _ZERO, _LOWEST = al.const(0, _F32), al.const(-math.inf, _F32)
 
 
 class ChainLowering:
-    def __init__(self, chain: Chain, shape: Shape, part: Var, device: DeviceModel) -> None:
+    def __init__(self, chain: Chain, shape: Shape, part: Var, mask: Mask | None, device: DeviceModel) -> None:
         """`part` counts the pieces that the columns are split into. The epilogue may use it."""
-        self.chain, self.shape, self.part, self.device = chain, shape, part, device
-        self.turns = ceil_div(ceil_div(chain.columns.extent, shape.columns), part.extent)
+        self.chain, self.shape, self.part, self.mask, self.device = chain, shape, part, mask, device
+        self.all_turns = ceil_div(chain.columns.extent, shape.columns)
+        self.turns = ceil_div(self.all_turns, part.extent)
         self.depths = ceil_div(chain.depth.extent, shape.depth)
         self.width = round_up(chain.outputs.extent, 16)
         self.grid = ceil_div(chain.rows.extent, shape.rows), part.extent, chain.batch.extent
@@ -47,23 +50,39 @@ class ChainLowering:
         self.warps = warps_for(builder, shape, self.thread)
         self._locate()
         self._declare_tiles()
-        self.pipeline = Pipeline(builder, shape, self.thread, chain.operands, self.turns * self.depths, LAG)
-        self.trip = Pass(self._copies)
+        self.pipeline = Pipeline(builder, shape, self.thread, chain.operands, LAG)
+        self.trip = Pass(self._copies, al.scale(self.own_turns, self.depths))
         self.pipeline.fill(self.trip)
         self._declare_sums()
         self.pipeline.start()
         turn = builder.counter("turn", self.turns)
-        with builder.loop(turn, unrolled=False):
+        with builder.loop(turn, unrolled=False), builder.when(al.compare("lt", turn, self.own_turns)):
             self._turn(al.add(turn))
         self._finish()
         return self._timed(builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor))
 
     def _locate(self) -> None:
-        let = self.builder.let
-        row, part, batch = al.unflatten(al.add(self.block), self.grid)
+        let, shape, (down, parts, matrices) = self.builder.let, self.shape, self.grid
+        number, part = al.unflatten(al.add(self.block), (down * matrices, parts))
+        batch, row = banded(number, matrices, down, self._band)
         self.batch = {axis: let(label(axis.name), at) for axis, at in self.chain.batch.point(batch).items()}
-        self.batch[self.part] = let("part", part)
-        self.first_row = let("first_row", al.scale(row, self.shape.rows))
+        self.batch[self.part] = part = let("part", part)
+        # Under a causal mask the last rows see the most, and should start first.
+        self.first_row = let("first_row", al.scale(al.sub(down - 1, row) if self.mask else row, shape.rows))
+        first, stop = al.scale(part, self.turns), al.minimum(al.scale(al.add(part, 1), self.turns), self.all_turns)
+        if self.mask:
+            first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows)
+            first = al.maximum(first, al.quotient(first_column, shape.columns))
+            stop = al.minimum(stop, al.add(al.quotient(last_column, shape.columns), 1))
+        self.first_turn = let("first_turn", first)
+        self.own_turns = let("turns", al.clamp(al.sub(stop, self.first_turn), 0, self.turns))
+
+    @property
+    def _band(self) -> int:
+        """Blocks of unequal length finish together if many matrices start together: as many as the cache holds."""
+        rights = [*(each.right for each in self.chain.products), *(each.right for each in self.chain.seconds)]
+        nbytes = sum(each.lines.extent * each.depth.extent * each.dtype.itemsize for each in rights)
+        return next_power_of_two(self.device.cache_bytes // 4 // nbytes) if self.mask else 1
 
     def _declare_tiles(self) -> None:
         """If one step covers the depth, the left operands are the same in all steps, and stay."""
@@ -95,7 +114,7 @@ class ChainLowering:
                 builder.emit(Store(al.load(self.running[each.result], al.add(own)), _identity(each)))
 
     def _first_column(self, turn: Expr) -> Expr:
-        return al.scale(al.linear([(self.batch[self.part], self.turns), (turn, 1)]), self.shape.columns)
+        return al.scale(al.minimum(al.add(self.first_turn, turn), self.all_turns - 1), self.shape.columns)
 
     def _left_slot(self, slot: Expr) -> Expr:
         return slot if self.depths > 1 else al.ZERO
@@ -199,7 +218,8 @@ class ChainLowering:
         terms = list(chain.terms.values())
         rescaling = len(chain.weights) * (6 + (len(chain.seconds) * self.width + 64) / shape.columns)
         step.compute(instruction_count(terms) + len(terms) + rescaling + 4 * len(global_loads(terms)), share)
-        return timed(kernel, step, self.turns * self.depths, self.block.extent, shape.rows * self.width / 8, LAG, False)
+        turns = min(self.turns, math.ceil(self.turns * self.mask.share + 0.5)) if self.mask else self.turns
+        return timed(kernel, step, turns * self.depths, self.block.extent, shape.rows * self.width / 8, LAG, False)
 
 
 class _RowUpdate:

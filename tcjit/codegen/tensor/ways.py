@@ -1,6 +1,7 @@
 """Offering tensor-core kernels beside the other ways to compute a program."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product
@@ -21,6 +22,7 @@ from tcjit.codegen.tensor.matmul_family import MatmulFamily
 from tcjit.codegen.tensor.passes import Temporary
 from tcjit.codegen.tensor.shape import LONGEST_SIDE, has_tensor_cores
 from tcjit.codegen.tiled.family import TiledFamily
+from tcjit.errors import ScheduleError
 from tcjit.graph import walk
 
 _LONGEST_CHAIN = 12  # groups from the first product to the last
@@ -78,6 +80,8 @@ class _Planner:
             else TiledFamily(stage, context.device)
             for stage, found in zip(stages, contractions, strict=True)
         )
+        if not all(_can_run(family) for family, found in zip(families, contractions, strict=True) if found):
+            return None
         sides = [min(each.rows.extent, each.columns.extent) for each in contractions if each]
         return _Offer(families, group.work >= _DECISIVE_WORK and max(sides) >= _DECISIVE_SIDE) if sides else None
 
@@ -181,7 +185,17 @@ class _Planner:
         )
         if not chain or chain.outputs.extent > LONGEST_SIDE:
             return None
-        return ChainFamily(f"{group.name}.chain", [context.texts[at] for at in group.statements], chain, context.device)
+        texts = [context.texts[at] for at in group.statements]
+        family = ChainFamily(f"{group.name}.chain", texts, chain, context.device)
+        return family if _can_run(family) else None
+
+
+def _can_run(family: Family) -> bool:
+    """Very wide or very many operands leave no room on the device. The smallest seeds come last."""
+    for seed in reversed(family.seeds()):
+        with suppress(ScheduleError):
+            return bool(family.lower(seed))
+    return False
 
 
 def _combinations(choices: Sequence[Sequence[Way]]) -> list[tuple[Way, ...]]:
