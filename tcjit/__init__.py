@@ -1,7 +1,8 @@
 """Write tensor math in index notation, and get a fast GPU kernel."""
 
-from tcjit.arrays import synchronize, to_device, to_numpy
-from tcjit.defining import define, load
+import importlib
+from typing import TYPE_CHECKING
+
 from tcjit.errors import (
     ArgumentError,
     DeviceError,
@@ -13,15 +14,42 @@ from tcjit.errors import (
     PlacementError,
     ProgramError,
     ProgramWarning,
+    RecompilationWarning,
     ScheduleError,
     ShapeError,
     TuningError,
     TuningWarning,
     TypeMismatch,
 )
-from tcjit.kernel import Kernel
-from tcjit.options.options import Options
-from tcjit.runtime.arrays.device_array import DeviceArray
+
+_HOMES = {
+    "arrays": ("synchronize", "to_device", "to_numpy"),
+    "defining": ("define", "load"),
+    "einsums": ("einsum", "einsum_kernel"),
+    "kernel": ("Kernel",),
+    "options.options": ("Options",),
+    "runtime.arrays.device_array": ("DeviceArray",),
+}
+
+if TYPE_CHECKING:
+    from tcjit.arrays import synchronize, to_device, to_numpy
+    from tcjit.defining import define, load
+    from tcjit.einsums import einsum, einsum_kernel
+    from tcjit.kernel import Kernel
+    from tcjit.options.options import Options
+    from tcjit.runtime.arrays.device_array import DeviceArray
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports on first use, so that the command can handle Ctrl-C from its first moment."""
+        for module, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(f"tcjit.{module}"), name))
+        raise AttributeError(f"module 'tcjit' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
@@ -39,12 +67,15 @@ __all__ = [
     "PlacementError",
     "ProgramError",
     "ProgramWarning",
+    "RecompilationWarning",
     "ScheduleError",
     "ShapeError",
     "TuningError",
     "TuningWarning",
     "TypeMismatch",
     "define",
+    "einsum",
+    "einsum_kernel",
     "load",
     "synchronize",
     "to_device",

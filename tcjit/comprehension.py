@@ -3,7 +3,7 @@
 import ast
 import inspect
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from tcjit.errors import ArgumentError, ProgramError
 from tcjit.graph import walk
 from tcjit.lang import syntax
 from tcjit.lang.binding import Bound, Shape, bind
+from tcjit.lang.buckets import Dynamic
 from tcjit.lang.check import InputType, check, check_untyped
 from tcjit.lang.dtypes import DType
 from tcjit.lang.parser import has_header, parse_function, parse_short_form
@@ -31,6 +32,8 @@ class Placeholder:
 
 Described = Argument | Placeholder
 
+_MOST_BINDINGS = 1024  # that are remembered; dynamic sizes would add one at every call
+
 
 class Comprehension:
     def __init__(self, function: syntax.Function, defaults: Mapping[str, Any] | None = None, warn: bool = True) -> None:
@@ -38,6 +41,8 @@ class Comprehension:
         self.inputs = tuple(parameter.name.text for parameter in function.inputs)
         self._programs: dict[tuple[InputType, ...] | None, Program] = {}
         self._bound: dict[tuple[Program, tuple[Shape, ...], tuple[int, ...]], Bound] = {}
+        self.dynamic_names: tuple[str, ...] = ()
+        self._dynamic: dict[Program, Dynamic] = {}
         if function.short_form:
             check_untyped(function)
         else:
@@ -47,6 +52,26 @@ class Comprehension:
     def declared(self) -> Program | None:
         """The program, unless its types depend on the arguments."""
         return self._programs.get(None)
+
+    def with_dynamic(self, names: Sequence[str] | str | None) -> "Comprehension":
+        """Makes these sizes launch arguments. It must come before any call."""
+        listed = names.replace(",", " ").split() if isinstance(names, str) else () if names is None else names
+        if not isinstance(listed, Collection) or not all(isinstance(name, str) for name in listed):
+            raise ArgumentError(f"dynamic= takes the names of sizes, such as ('N',) or ('x.0',), not {names!r}")
+        self.dynamic_names = tuple(listed)
+        if self.declared:
+            self.dynamic(self.declared)
+        for name in () if self.declared else listed:
+            if (tensor := name.partition(".")[0]) not in self.inputs:
+                hint = (
+                    suggest(tensor, self.inputs)
+                    or f"name a dimension of an input, such as '{''.join(self.inputs[:1])}.0'"
+                )
+                raise ArgumentError(f"dynamic=: {self.function.name} has no size '{name}'; {hint}")
+        return self
+
+    def dynamic(self, program: Program) -> Dynamic:
+        return self._dynamic.get(program) or self._dynamic.setdefault(program, Dynamic(program, self.dynamic_names))
 
     def in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         if not named and len(positional) == len(self.inputs):
@@ -81,7 +106,9 @@ class Comprehension:
         check_dtypes(program, inputs)
         scalars = (_size_value(program, name, inputs[self.inputs.index(name)]) for name in program.scalar_sizes)
         key = program, tuple(each.shape for each in inputs), tuple(scalars)
-        return self._bound.get(key) or self._bound.setdefault(key, bind(*key))
+        if len(self._bound) > _MOST_BINDINGS:
+            self._bound = {}
+        return self._bound.get(key) or self._bound.setdefault(key, bind(*key, self.dynamic(program)))
 
     def _typed(self, types: tuple[InputType, ...]) -> Program:
         return self._programs.get(types) or self._programs.setdefault(types, check(self.function, types))

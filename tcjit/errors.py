@@ -57,5 +57,9 @@ class ProgramWarning(UserWarning):
     """A program is valid, but probably does not say what its author meant."""
 
 
+class RecompilationWarning(UserWarning):
+    """A kernel keeps compiling, because one of its sizes keeps changing."""
+
+
 class TuningWarning(UserWarning):
     """Tuning results are unused or unsaved, or a candidate gave a wrong answer."""

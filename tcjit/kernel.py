@@ -1,7 +1,7 @@
 """The Kernel class: a program that can be called, tuned and inspected."""
 
 import sys
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from tcjit.lang.dtypes import Array
 from tcjit.messages import warn
 from tcjit.options.options import Options, OptionsLike, as_options, cache_file
 from tcjit.options.winners import Winner, merged
-from tcjit.runtime import warm
+from tcjit.recompiling import Recompilations
+from tcjit.runtime import resizing, warm
 from tcjit.runtime.arguments import Argument, Number, read_argument, read_outputs, scalar_value
 from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View
@@ -32,17 +33,20 @@ from tcjit.runtime.placement import choose_device
 from tcjit.selection import Selection
 
 _CALL_KEYWORDS = ("out", "outputs", "options", "device", "cache")
+_MOST_WARM_CALLS = 4096  # that are remembered; dynamic sizes would add one at every call
 
 
 class Kernel:
-    """Made by `tcjit.define` and `tcjit.load`. It compiles once for each set of shapes, layouts and device."""
+    """Made by `tcjit.define` and `tcjit.load`. It compiles once for each set of sizes, layouts and device."""
 
     def __init__(self, parsed: Comprehension, options: OptionsLike = None) -> None:
         self._comprehension = parsed
         self._options = Options().updated_with(as_options(options))
         self._winners: list[Winner] = []
-        self._executables: dict[Hashable, Executable] = {}
+        self._executables: dict[Hashable, list[Executable]] = {}  # those of one bucket differ in their guards
         self._warm: dict[Hashable, warm.WarmCall] = {}
+        self._resizers: dict[Hashable, list[resizing.Resizer]] = {}
+        self._recompilations = Recompilations()
         self._has_warned = False
 
     @property
@@ -91,9 +95,10 @@ class Kernel:
             else (len(supplied), str(device), own.key if own else None)
         )
         key, values = warm.signature([*inputs, *supplied])
-        repeat = self._warm.get((key, asked) if asked else key)
-        if repeat and all(map(_is_writable, supplied)) and (made := repeat(values)) is not None:
-            return tuple(made or map(_written, supplied))
+        if key is not None and all(map(_is_writable, supplied)):
+            for repeat in self._warm_calls(key, asked, [*inputs, *supplied]):
+                if (made := repeat(list(values))) is not None:
+                    return tuple(made or map(_written, supplied))
 
         _refuse_gradients(self.name, [*inputs, *supplied])
         arguments = list(map(read_argument, self._comprehension.inputs, inputs))
@@ -104,8 +109,30 @@ class Kernel:
         call = Call(bound, arguments, outputs, ordinal)
         made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, self._selection(own)))
         if prepared := warm.prepare(call, [*inputs, *supplied], executable):
-            self._warm[(prepared[0], asked) if asked else prepared[0]] = prepared[1]
+            self._keep_warm(*prepared, asked, call)
         return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
+
+    def _warm_calls(self, key: warm.Signature, asked: Hashable, arguments: Sequence[Any]) -> Iterator[warm.WarmCall]:
+        """The one for this very signature, and then one that is made from a call at other sizes."""
+        if repeat := self._warm.get((key, asked) if asked else key):
+            yield repeat
+        for resizer in self._resizers.get((resizing.without_sizes(key), asked), ()) if self._resizers else ():
+            if repeat := resizer(arguments):
+                self._remember(key, asked, repeat)
+                yield repeat
+                return
+
+    def _keep_warm(self, key: warm.Signature, repeater: warm.Repeater, asked: Hashable, call: Call) -> None:
+        self._remember(key, asked, repeater.same)
+        if resizing.can_resize(call):
+            known = self._resizers.setdefault((resizing.without_sizes(key), asked), [])
+            if all(each.executable is not repeater.executable for each in known):
+                known.append(resizing.Resizer(call, repeater))
+
+    def _remember(self, key: warm.Signature, asked: Hashable, repeat: warm.WarmCall) -> None:
+        if len(self._warm) > _MOST_WARM_CALLS:
+            self._warm = {}
+        self._warm[(key, asked) if asked else key] = repeat
 
     def _unfilled(self, positional: Sequence[Any]) -> Sequence[str]:
         return self._comprehension.inputs[len(positional) :]
@@ -117,14 +144,18 @@ class Kernel:
         return Selection(self._comprehension.function, effective)
 
     def _executable(self, bound: Bound, variant: Variant, ordinal: int | None, selection: Selection) -> Executable:
-        key = bound, variant.key, ordinal, selection.options.key
-        if key not in self._executables:
-            device = None if ordinal is None else gpu(ordinal)
-            plan = Plan(bound, variant, device.model if device else cpu_model(), _tf32(selection.options))
-            self._warn_of_unused_tuning(plan, selection)
-            recipe = compile_plan(plan, selection.choice(plan), selection.fast_math, device)
-            self._executables[key] = GpuExecutable(recipe, device) if device else CpuExecutable(recipe)
-        return self._executables[key]
+        key = bound.program, bound.key, variant.in_bucket(bound)[0].key, ordinal, selection.options.key
+        known = self._executables.setdefault(key, [])
+        for executable in known:
+            if executable.recipe.admits(bound.sizes):
+                return executable
+        self._recompilations.note(bound, self._comprehension.dynamic(bound.program).sizes)
+        device = None if ordinal is None else gpu(ordinal)
+        plan = Plan(bound, variant, device.model if device else cpu_model(), _tf32(selection.options))
+        self._warn_of_unused_tuning(plan, selection)
+        recipe = compile_plan(plan, selection.choice(plan), selection.fast_math, device)
+        known.append(executable := GpuExecutable(recipe, device) if device else CpuExecutable(recipe))
+        return executable
 
     def _warn_of_unused_tuning(self, plan: Plan, selection: Selection) -> None:
         winners, used = selection.winners(plan), selection.winner(plan)
@@ -165,7 +196,7 @@ class Kernel:
 
     def _adopt(self, winners: Sequence[Winner]) -> None:
         self._winners = merged(self._winners, winners)
-        self._warm = {}
+        self._warm, self._resizers = {}, {}
 
     def _plan(self, inputs: Sequence[Described], device: DeviceModel, tf32: bool = False) -> Plan:
         """The plan of a call on these inputs, if its results are newly allocated."""
@@ -200,7 +231,7 @@ class Kernel:
 
     def __reduce__(self) -> Any:
         parsed = self._comprehension
-        return _unpickle, (parsed.function, parsed.defaults, self._options, self._winners)
+        return _unpickle, (parsed.function, parsed.defaults, self._options, self._winners, parsed.dynamic_names)
 
 
 def _call_options(options: OptionsLike, cache: StrPath | bool | None) -> Options | None:
@@ -217,8 +248,10 @@ def _is_writable(array: Any) -> bool:
     return not isinstance(array, np.ndarray) or array.flags.writeable
 
 
-def _unpickle(function: Any, defaults: Mapping[str, Any], options: Options, winners: Sequence[Winner]) -> Kernel:
-    kernel = Kernel(Comprehension(function, defaults, warn=False), options)
+def _unpickle(
+    function: Any, defaults: Mapping[str, Any], options: Options, winners: Sequence[Winner], dynamic: Sequence[str] = ()
+) -> Kernel:
+    kernel = Kernel(Comprehension(function, defaults, warn=False).with_dynamic(dynamic), options)
     kernel._adopt(winners)
     return kernel
 

@@ -6,7 +6,22 @@ from math import gcd, prod
 
 import numpy as np
 
-from tcjit.codegen.expr import INDEX, Buffer, Checked, Const, Element, Expr, Load, Op, Reduce, Sum, Var
+from tcjit.codegen.expr import (
+    INDEX,
+    Buffer,
+    Checked,
+    Confined,
+    Const,
+    DynamicCounter,
+    Element,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Scatter,
+    Sum,
+    Var,
+)
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS, Reducer
@@ -39,9 +54,17 @@ def variable(name: str, dtype: DType) -> Var:
     return Var(dtype, (), *_unknown(dtype), name)
 
 
-def counter(name: str, extent: int) -> Var:
+def counter(name: str, extent: Operand) -> Var:
     """A variable that runs from 0 up to `extent`."""
-    return Var(INDEX, (), 0, extent - 1, 1, name)
+    stop = _expr(extent)
+    if stop.lo == stop.hi:
+        return Var(INDEX, (), 0, stop.hi - 1, 1, name)
+    return DynamicCounter(INDEX, (), 0, stop.hi - 1, 1, name, stop)
+
+
+def length(axis: Var) -> Expr:
+    """How many values an axis or a loop counter takes in this launch."""
+    return axis.length if isinstance(axis, DynamicCounter) else const(axis.extent)
 
 
 def load(buffer: Buffer, offset: Operand) -> Load:
@@ -58,6 +81,10 @@ def reduction(reducer: Reducer, axes: Sequence[Var], term: Expr) -> Expr:
 
 def checked(value: Expr, ok: Expr, site: int) -> Expr:
     return value if ok is TRUE else Checked(value.dtype, (value, ok), *_unknown(value.dtype), site)
+
+
+def scatter(target: str, reducer: Reducer, operands: Sequence[Expr]) -> Scatter:
+    return Scatter(operands[0].dtype, tuple(operands), 0, 0, 0, target, reducer)
 
 
 def terms_of(expr: Expr) -> tuple[dict[Expr, int], int]:
@@ -119,9 +146,22 @@ def modulo(value: Expr, divisor: int) -> Expr:
     return Op(INDEX, (rest, const(divisor)), 0, divisor - multiple, multiple, "mod")
 
 
-def unflatten(value: Expr, extents: Sequence[int]) -> list[Expr]:
+def product(factors: Iterable[Operand]) -> Expr:
+    return reduce(lambda a, b: op("mul", a, b), map(_expr, factors), _expr(1))
+
+
+def ceil_quotient(value: Expr, divisor: int) -> Expr:
+    return quotient(add(value, divisor - 1), divisor)
+
+
+def unflatten(value: Expr, extents: Sequence[Operand]) -> list[Expr]:
     """The coordinates of a flat position, where the first extent varies fastest."""
-    return [modulo(quotient(value, prod(extents[:dim])), extent) for dim, extent in enumerate(extents)]
+    stops, coordinates = list(map(_expr, extents)), []
+    for dim, stop in enumerate(stops):
+        rest = op("div", value, product(stops[:dim]))
+        is_slowest = not isinstance(stop, Const) and all(each.hi == 1 for each in stops[dim + 1 :])
+        coordinates.append(minimum(rest, stop.hi - 1) if is_slowest else op("mod", rest, stop))
+    return coordinates
 
 
 def flatten(coordinates: Sequence[Expr], extents: Sequence[int]) -> Expr:
@@ -140,6 +180,28 @@ def clamp(value: Expr, lo: int, hi: int) -> Expr:
     return minimum(maximum(value, lo), hi)
 
 
+def inside(position: Expr, stop: Operand) -> Expr:
+    """As an unsigned number, a negative position is too large as well, so one test covers both ends."""
+    if position.lo >= 0 and position.hi < _expr(stop).lo:
+        return TRUE
+    unsigned = unsigned_type(position)
+    return compare("le", cast(position, unsigned), cast(sub(stop, 1), unsigned))
+
+
+def unsigned_type(position: Expr) -> DType:
+    return DType.UINT32 if position.lo >= -(2**31) and position.hi < 2**32 else DType.UINT64
+
+
+def confine(position: Expr, stop: Operand) -> Expr:
+    """A position that is safe to read at, and is the given one wherever that is `inside`."""
+    end = _expr(stop)
+    if position.lo >= 0 and position.hi < end.lo:
+        return position
+    if end.hi == 1 or position.hi < 0 or position.lo >= end.hi:
+        return ZERO
+    return Confined(INDEX, (position, end), 0, end.hi - 1, 1, "confine")
+
+
 def compare(name: str, left: Operand, right: Operand) -> Expr:
     a, b = _expr(left), _expr(right)
     if not a.dtype.is_float:
@@ -156,7 +218,7 @@ def both(*conditions: Expr) -> Expr:
     return reduce(lambda a, b: op("and", a, b), conditions, TRUE)
 
 
-def within(value: Expr, lo: int, stop: int) -> Expr:
+def within(value: Expr, lo: Operand, stop: Operand) -> Expr:
     return both(compare("ge", value, lo), compare("lt", value, stop))
 
 
@@ -198,7 +260,12 @@ def op(name: str, *operands: Expr) -> Expr:
         return compare(name, *operands)
     if name == "select":
         return select(*operands)
+    if name == "confine":
+        return confine(*operands)
     dtype = operands[0].dtype
+    if name == "order_key":
+        key = DType.UINT32 if dtype is DType.FLOAT32 else DType.UINT64
+        return Op(key, operands, *_unknown(key), name)
     if dtype is DType.BOOL:
         return _logic(name, operands)
     if dtype is INDEX and (simpler := _index_op(name, operands)) and (_holds(INDEX, simpler) or not simpler.operands):
@@ -237,6 +304,13 @@ def _index_op(name: str, operands: Sequence[Expr]) -> Expr | None:
             return quotient(operand, divisor)
         case "mod", [operand, Const(lo=divisor)] if 0 < divisor <= INDEX.limits[1]:
             return modulo(operand, divisor)
+        case "div", [operand, by] if operand.lo >= 0 and by.lo > 0:
+            return Op(INDEX, (operand, by), operand.lo // by.hi, operand.hi // by.lo, 1, name)
+        case "div", [operand, by]:
+            size = max(-operand.lo, operand.hi)
+            return Op(INDEX, (operand, by), -size, size, 1, name)
+        case "mod", [operand, by]:
+            return Op(INDEX, (operand, by), min(by.lo + 1, 0), max(by.hi - 1, 0), 1, name)
     return None
 
 
@@ -264,6 +338,8 @@ def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
             return element(node.tensor, node.dtype, operands)
         case Reduce():
             return reduction(node.reducer, node.axes, operands[0])
+        case Scatter():
+            return scatter(node.target, node.reducer, operands)
         case Checked():
             return checked(operands[0], operands[1], node.site)
     return node

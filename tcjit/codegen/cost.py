@@ -8,19 +8,21 @@ import numpy as np
 
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, Sum, Var
+from tcjit.codegen.footprint import SECTOR_BYTES
 from tcjit.codegen.limits import REGISTER_FILE, register_budget
-from tcjit.codegen.loops import Assign, Barrier, For, If, Kernel, Move, Statement, Store
+from tcjit.codegen.loops import Assign, Atomic, Barrier, For, If, Kernel, Move, Statement, Store
 from tcjit.graph import fold, walk
 from tcjit.lang.dtypes import Array, DType
 
 _ONE_INSTRUCTION = frozenset("add sub mul min max fmin fmax fma cast select lt le gt ge eq ne and or not".split())
-_INSTRUCTIONS = {"neg": 0, "fabs": 0, "div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4}
+_INSTRUCTIONS = {"neg": 0, "fabs": 0, "div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4, "order_key": 4}
 _LIBRARY_INSTRUCTIONS = 24
 
 _LAUNCH_US = 1.2
 _LINE_BYTES, _BANKS = 128, 32
 _RAGGED_STORE_BYTES = 160  # what a sector costs in memory time when two blocks write parts of it
 _SCHEDULERS = 4
+_ATOMIC_SECTORS_PER_CYCLE, _SAME_SECTOR_CYCLES = 32, 4  # for the whole device
 _SPARE_REGISTERS = 24
 _CACHE_BYTES_PER_CYCLE = 28  # from L2 to one multiprocessor
 _CACHE_CYCLES, _MEMORY_CYCLES, _SHARED_CYCLES, _BARRIER_CYCLES, _BLOCK_START_CYCLES = 350, 900, 30, 40, 300
@@ -49,6 +51,7 @@ class _Work:
     wavefronts: float = 0  # passes through the L1 cache and shared memory
     waits: float = 0  # for global memory, one after another
     stalls: float = 0  # other cycles of latency
+    atomic_cycles: float = 0  # for which it occupies the whole device's atomic units
     loading: int = 0  # the length of the chain of global loads that has been issued but not waited for
 
     def add(self, other: "_Work", times: float) -> None:
@@ -56,6 +59,7 @@ class _Work:
         self.wavefronts += other.wavefronts * times
         self.waits += other.waits * times
         self.stalls += other.stalls * times
+        self.atomic_cycles += other.atomic_cycles * times
         self.loading = max(self.loading, other.loading)
 
     def wait(self) -> "_Work":
@@ -84,6 +88,7 @@ def _cycles(kernel: Kernel, device: DeviceModel) -> float:
     latency = work.waits * (_CACHE_CYCLES if cached else _MEMORY_CYCLES) + work.stalls + _BLOCK_START_CYCLES
     bounds = [
         issue,
+        kernel.block.extent * warps * work.atomic_cycles,
         blocks * warps * work.wavefronts,
         blocks * kernel.traffic.nbytes / _CACHE_BYTES_PER_CYCLE,
         0 if cached else data_bytes * device.clock_mhz / (device.bandwidth_gb_s * 1000),
@@ -117,6 +122,8 @@ class _Warp:
                     if source.buffer.space is Space.GLOBAL:
                         chain = sum(isinstance(node, Load) for node in walk([source.offset])) + 1
                         work.loading = max(work.loading, min(chain, 2))
+                case Atomic():
+                    self._atomic(work, statement)
                 case For(unrolled=True):
                     work.add(self.run(statement.body), statement.trips)
                 case For():
@@ -132,6 +139,17 @@ class _Warp:
                 case Barrier():
                     work.wait().stalls += _BARRIER_CYCLES
         return work
+
+    def _atomic(self, work: _Work, atomic: Atomic) -> None:
+        target, buffer = atomic.target, atomic.target.buffer
+        work.instructions += instruction_count([atomic.value]) + 2
+        # Only integers have atomic instructions in shared memory. A float takes a loop, of a read and a swap.
+        for _ in range(4 if buffer.space is Space.SHARED and buffer.dtype.is_float else 1):
+            self._access(work, target, atomic.lanes)
+        if buffer.space is Space.GLOBAL:
+            sectors = np.unique(self._evaluate(target.offset) * buffer.dtype.itemsize // SECTOR_BYTES).size
+            crowding = _SAME_SECTOR_CYCLES * _LINE_BYTES / max(buffer.nbytes, _LINE_BYTES)
+            work.atomic_cycles += sectors * max(1 / _ATOMIC_SECTORS_PER_CYCLE, crowding)
 
     def _access(self, work: _Work, access: Load, lanes: int) -> None:
         if access.buffer.space is Space.REGISTERS:
@@ -170,6 +188,8 @@ _INDEX_OPERATIONS: dict[str, Callable[..., Array]] = {
     "mod": np.mod,
     "min": np.minimum,
     "max": np.maximum,
+    "mul": np.multiply,
+    "confine": np.mod,
     "cast": np.asarray,
     "lt": np.less,
     "eq": np.equal,

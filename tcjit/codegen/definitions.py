@@ -4,18 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen.expr import INDEX, Const, Expr, Op, Var
+from tcjit.codegen import positions
+from tcjit.codegen.expr import Const, Expr, Op, Scatter, Var
+from tcjit.codegen.lengths import Lengths, is_exact
 from tcjit.graph import fold, walk
 from tcjit.lang import program as lang
-from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import DType
+from tcjit.lang.monotonic import extremes_of
 from tcjit.lang.program import Reducer, Start
 from tcjit.lang.reference import out_of_range_message
+from tcjit.lang.sizes import Range
 
 
 @dataclass(frozen=True)
 class Definition:
-    """`tensor` at `axes` is `value`, whose type is the tensor's."""
+    """`tensor` at `axes` is `value`, whose type is the tensor's.
+
+    A Scatter is the exception: at each point of `axes`, it updates the tensor that was defined just before.
+    """
 
     tensor: str
     axes: tuple[Var, ...]
@@ -24,8 +30,12 @@ class Definition:
     is_result: bool = False
 
     @property
-    def shape(self) -> Shape:
-        return tuple(axis.extent for axis in self.axes)
+    def shape(self) -> tuple[Expr, ...]:
+        return tuple(map(al.length, self.axes))
+
+    @property
+    def written(self) -> str:
+        return self.value.target if isinstance(self.value, Scatter) else self.tensor
 
     def at(self, subscripts: Sequence[Expr]) -> Expr:
         return al.substitute(self.value, dict(zip(self.axes, subscripts, strict=True)))
@@ -36,98 +46,177 @@ def earlier_contents(result: str) -> str:
     return f"{result}.0"
 
 
-def define(bound: Bound, scalars: frozenset[str], continued: frozenset[str]) -> tuple[list[Definition], list[str]]:
+def define(lengths: Lengths, scalars: frozenset[str], continued: frozenset[str]) -> tuple[list[Definition], list[str]]:
     """The definitions in order, and the message for each fault site, counted from 1.
 
     The last write of a tensor keeps its name, and the earlier ones are `name.1`, `name.2` and so on.
     """
-    translator = _Translator(bound, scalars)
+    translator = _Translator(lengths, scalars)
     translator.current |= {name: earlier_contents(name) for name in continued}
-    for number, statement in enumerate(bound.program.statements):
+    for number, statement in enumerate(translator.program.statements):
         translator.translate(number, statement)
     return translator.definitions, translator.faults
 
 
 class _Translator:
-    def __init__(self, bound: Bound, scalars: frozenset[str]) -> None:
-        self.bound = bound
-        self.scalars = scalars
-        self.current = {name: name for name in bound.program.inputs}
+    def __init__(self, lengths: Lengths, scalars: frozenset[str]) -> None:
+        self.lengths, self.program, self.scalars = lengths, lengths.bound.program, scalars
+        self.current = {name: name for name in self.program.inputs}
         self.writes: dict[str, int] = {}
-        self.last_write = {statement.target: statement for statement in bound.program.statements}
+        self.last_write = {statement.target: statement for statement in self.program.statements}
         self.definitions: list[Definition] = []
         self.faults: list[str] = []
 
     def translate(self, number: int, statement: lang.Statement) -> None:
-        assert not statement.scatter and not statement.gives_position
-        target, ranges = statement.target, self.bound.ranges(statement)
-        dtype, box = self.bound.dtype(target), self.bound.box(target)
-        covered = tuple(ranges[index] for index in statement.indices)
-        axes = {index: al.counter(f"{index}@{number}", len(found)) for index, found in ranges.items()}
-        indices = {index: al.add(axis, ranges[index].start) for index, axis in axes.items()}
-
-        value: Expr = al.const(statement.reducer.identity(dtype) if statement.reducer else 0, dtype.computed_as)
-        if all(ranges.values()):
-            value = _hoist_divisions(self._expression(statement, indices), set(axes.values()))
-            if statement.reducer:
-                value = _reduce(statement.reducer, [axes[index] for index in statement.reduced], value)
-        if statement.reducer and statement.start is not Start.IDENTITY and target in self.current:
-            position = [al.sub(indices[index], dim.start) for index, dim in zip(statement.indices, box, strict=True)]
-            earlier = al.cast(al.element(self.current[target], dtype, position), value.dtype)
-            value = _combine(statement.reducer, earlier, value)
-
+        target = statement.target
         self.writes[target] = self.writes.get(target, 0) + 1
         is_last = statement is self.last_write[target]
         name = target if is_last else f"{target}.{self.writes[target]}"
-        own_axes = tuple(axes[index] for index in statement.indices)
-        definition = Definition(name, own_axes, al.cast(value, dtype), frozenset([number]))
-        if covered != box:
-            definition = self._overlay(definition, self.current[target], covered, box)
-        self.definitions.append(replace(definition, is_result=is_last and target in self.bound.program.results))
+        axes = {index: al.counter(f"{index}@{number}", self.lengths.length(r)) for index, r in statement.ranges.items()}
+        blank = Definition(name, tuple(axes[index] for index in statement.indices), al.ZERO, frozenset([number]))
+        made = self._scatter(statement, blank, axes) if statement.scatter else self._assign(statement, blank, axes)
+        is_result = is_last and target in self.program.results
+        self.definitions += [replace(each, is_result=is_result and each.written == name) for each in made]
         self.current[target] = name
 
-    def _overlay(self, part: Definition, under: str, covered: Sequence[range], box: Sequence[range]) -> Definition:
-        """The whole tensor after a write that covers only some of it."""
-        dtype = part.value.dtype
-        axes = tuple(al.counter(f"{axis.name}whole", len(dim)) for axis, dim in zip(part.axes, box, strict=True))
-        value: Expr = al.element(under, dtype, axes)
-        if all(covered):
-            self.definitions.append(replace(part, tensor=f"{part.tensor}.part"))
-            offsets = [al.add(axis, dim.start - own.start) for axis, dim, own in zip(axes, box, covered, strict=True)]
-            inside, clamped = _confine(offsets, part.shape)
-            value = al.select(inside, al.element(f"{part.tensor}.part", dtype, clamped), value)
-        return replace(part, axes=axes, value=value)
+    def _assign(self, statement: lang.Statement, blank: Definition, axes: Mapping[str, Var]) -> list[Definition]:
+        tensor, reducer, made = self.program.tensors[statement.target], statement.reducer, list[Definition]()
+        covered = [statement.ranges[index] for index in statement.indices]
+        value = _identity(reducer, tensor.dtype)
+        if all(axis.extent for axis in axes.values()):
+            [value] = self._expressions(statement, [statement.value], axes)
+            if statement.gives_position:
+                value, made = self._position(statement, blank, value, axes[statement.reduced[0]])
+            else:
+                value = _hoist_divisions(value, set(axes.values()))
+                value = _reduce(reducer, [axes[index] for index in statement.reduced], value) if reducer else value
+        shifts = [self.lengths.value(own.lo - dim.lo) for own, dim in zip(covered, tensor.box, strict=True)]
+        if reducer and (earlier := self._earlier(statement, list(map(al.add, blank.axes, shifts)))):
+            value = _combine(reducer, al.cast(earlier, value.dtype), value)
+        part = replace(blank, value=al.cast(value, tensor.dtype))
+        if all(map(self._same, covered, tensor.box)):
+            return [*made, part]
+        return made + self._overlay(part, statement.target, shifts)
 
-    def _expression(self, statement: lang.Statement, indices: Mapping[str, Expr]) -> Expr:
+    def _same(self, first: Range, second: Range) -> bool:
+        if self.lengths.length(second) is al.ZERO:
+            return True
+        return self.lengths.equal(first.lo, second.lo) and self.lengths.equal(first.hi, second.hi)
+
+    def _earlier(self, statement: lang.Statement, place: Sequence[Expr]) -> Expr | None:
+        """What a reduction continues from, unless that is its identity."""
+        if statement.start is Start.IDENTITY or statement.target not in self.current:
+            return None
+        return al.element(self.current[statement.target], self.program.tensors[statement.target].dtype, place)
+
+    def _overlay(self, part: Definition, target: str, shifts: Sequence[Expr]) -> list[Definition]:
+        """The whole tensor after a write that covers only some of it."""
+        dtype, shape = part.value.dtype, self.lengths.shape(target)
+        axes = tuple(al.counter(f"{axis.name}whole", length) for axis, length in zip(part.axes, shape, strict=True))
+        whole = replace(part, axes=axes, value=al.element(self.current[target], dtype, axes))
+        if al.ZERO in part.shape:
+            return [whole]
+        offsets = list(map(al.sub, axes, shifts))
+        inside, safe = al.both(*map(al.inside, offsets, part.shape)), list(map(al.confine, offsets, part.shape))
+        part = replace(part, tensor=f"{part.tensor}.part")
+        return [part, replace(whole, value=al.select(inside, al.element(part.tensor, dtype, safe), whole.value))]
+
+    def _position(
+        self, statement: lang.Statement, blank: Definition, value: Expr, axis: Var
+    ) -> tuple[Expr, list[Definition]]:
+        """Keys of 64 bits leave no room for a position, so a first pass finds the largest."""
+        assert statement.reducer
+        first = self.lengths.value(statement.ranges[statement.reduced[0]].lo)
+        key, made = positions.order_key(statement.reducer, value), []
+        if axis.extent == 1:
+            return first, []
+        if key.dtype.bits == 64:
+            made.append(replace(blank, tensor=f"{blank.tensor}.top", value=al.reduction(Reducer.MAX, [axis], key)))
+            key = positions.key_near(key, al.element(made[0].tensor, key.dtype, blank.axes))
+        return al.add(positions.position_of_largest(key, axis), first), made
+
+    def _scatter(self, statement: lang.Statement, blank: Definition, axes: Mapping[str, Var]) -> list[Definition]:
+        """Fills the target and then updates it. Atomics need 32 bits, so a narrower target is a copy at the end."""
+        element, reducer = statement.scatter, statement.reducer
+        assert element and reducer
+        dtype, shape = element.dtype, self.lengths.shape(element.tensor)
+        wide = dtype.computed_as if dtype.is_float or dtype.bits >= 32 else DType.INT32
+        [number], labels = blank.statements, [getattr(each, "name", "slot") for each in element.operands]
+        whole = tuple(al.counter(f"{labels[dim]}@{number}whole{dim}", length) for dim, length in enumerate(shape))
+        start = al.cast(self._earlier(statement, whole) or _identity(reducer, dtype), wide)
+        made = [Definition(blank.tensor + ".wide" * (wide is not dtype), whole, start, blank.statements)]
+        if all(axis.extent for axis in axes.values()):
+            term, *subscripts = self._expressions(statement, statement.roots, axes)
+            ok, place = self._locate(statement, element, subscripts)
+            placing = lang.indices_in(element.operands)
+            summed = [axes[index] for index in statement.reduced if index not in placing]
+            term = al.cast(_reduce(reducer, summed, _hoist_divisions(term, set(axes.values()))), wide)
+            operands = [self._checked(statement, element, term, ok), ok, *place]
+            update = al.scatter(made[0].tensor, _on_bools(reducer) if dtype is DType.BOOL else reducer, operands)
+            made.append(
+                Definition(f"{blank.tensor}.scatter", tuple(map(axes.__getitem__, placing)), update, blank.statements)
+            )
+        if wide is not dtype:
+            made.append(replace(blank, axes=whole, value=al.cast(al.element(made[0].tensor, wide, whole), dtype)))
+        return made
+
+    def _expressions(
+        self, statement: lang.Statement, roots: Sequence[lang.Expr], axes: Mapping[str, Var]
+    ) -> list[Expr]:
+        in_range: dict[lang.Read, Expr] = {}
+
         def visit(node: lang.Expr, operands: list[Expr]) -> Expr:
             match node:
                 case lang.Literal():
                     return al.const(node.value, node.dtype)
                 case lang.SizeValue():
-                    return al.const(node.size.evaluate(self.bound.sizes))
+                    return self.lengths.value(node.size)
                 case lang.Index():
-                    return indices[node.name]
+                    return al.add(axes[node.name], self.lengths.value(statement.ranges[node.name].lo))
+                case lang.Read() if node.tensor in self.scalars:
+                    return al.cast(al.variable(node.tensor, scalar_type(node.dtype)), node.dtype)
                 case lang.Read():
-                    return self._read(statement, node, operands)
+                    ok, place = self._locate(statement, node, operands)
+                    in_range[node] = ok
+                    value: Expr = al.element(self.current[node.tensor], node.dtype, place)
+                    value = al.cast(al.ZERO, node.dtype) if ok is al.FALSE else value
+                    return value if node.is_padded else self._checked(statement, node, value, ok)
+                case lang.Pad():
+                    return al.select(in_range[node.read], *operands)
                 case lang.Apply(op="cast"):
                     return al.cast(operands[0], node.dtype)
             assert isinstance(node, lang.Apply)
             return _apply(node.op, operands)
 
-        return fold(statement.value, visit)
+        return [fold(root, visit) for root in roots]
 
-    def _read(self, statement: lang.Statement, read: lang.Read, subscripts: Sequence[Expr]) -> Expr:
-        if read.tensor in self.scalars:
-            return al.cast(al.variable(read.tensor, scalar_type(read.dtype)), read.dtype)
-        box = self.bound.box(read.tensor)
-        if all(box):
-            positions = [al.op("sub", each, al.const(dim.start)) for each, dim in zip(subscripts, box, strict=True)]
-            ok, clamped = _confine(positions, self.bound.shape(read.tensor))
-            value: Expr = al.element(self.current[read.tensor], read.dtype, clamped)
-        else:
-            ok, value = al.FALSE, al.cast(al.const(0), read.dtype)
+    def _locate(
+        self, statement: lang.Statement, access: lang.Read, subscripts: Sequence[Expr]
+    ) -> tuple[Expr, list[Expr]]:
+        """Whether the subscripts are in range, and positions that are in any case."""
+        shape, tests, place = self.lengths.shape(access.tensor), [], []
+        if al.ZERO in shape:
+            return al.FALSE, [al.ZERO] * len(shape)
+        dims = zip(access.operands, subscripts, self.program.tensors[access.tensor].box, shape, strict=True)
+        for written, subscript, dim, length in dims:
+            position = al.op("sub", subscript, self.lengths.value(dim.lo))
+            test = al.inside(position, length)
+            if test is not al.TRUE and not (is_exact(position) and self._proves(statement, written, dim)):
+                tests.append(test)
+                position = al.confine(position, length)
+            place.append(position)
+        return al.both(*tests), place
+
+    def _proves(self, statement: lang.Statement, subscript: lang.Expr, valid: Range) -> bool:
+        """A bucket's bounds cannot show that `i + k` stays below a dynamic N, but the symbolic ranges can."""
+        ends = extremes_of(subscript, statement.ranges) if self.lengths.bound.bucket.varying else None
+        return (
+            ends is not None and self.lengths.holds(ends[0] - valid.lo) and self.lengths.holds(valid.hi - 1 - ends[1])
+        )
+
+    def _checked(self, statement: lang.Statement, access: lang.Read, value: Expr, ok: Expr) -> Expr:
         if ok is not al.TRUE:
-            self.faults.append(out_of_range_message(statement, read))
+            self.faults.append(out_of_range_message(statement, access))
         return al.checked(value, ok, len(self.faults))
 
 
@@ -136,18 +225,12 @@ def scalar_type(dtype: DType) -> DType:
     return DType.UINT8 if dtype is DType.BOOL else dtype.computed_as
 
 
-def _confine(positions: Sequence[Expr], shape: Shape) -> tuple[Expr, list[Expr]]:
-    """Whether the positions are in range, and positions that are in any case."""
-    inside, safe = [], []
-    for position, length in zip(positions, shape, strict=True):
-        if position.lo < 0 or position.hi >= length:
-            # As an unsigned number, a negative position is too large as well, so one test covers both ends.
-            unsigned = DType.UINT32 if position.lo >= -(2**31) and position.hi < 2**32 else DType.UINT64
-            wrapped, last = al.cast(position, unsigned), al.const(length - 1, unsigned)
-            inside.append(al.compare("le", wrapped, last))
-            position = al.cast(al.minimum(wrapped, last), INDEX)
-        safe.append(position)
-    return al.both(*inside), safe
+def _identity(reducer: Reducer | None, dtype: DType) -> Expr:
+    return al.const(reducer.identity(dtype) if reducer else 0, dtype.computed_as)
+
+
+def _on_bools(reducer: Reducer) -> Reducer:
+    return Reducer.MAX if reducer in (Reducer.SUM, Reducer.MAX) else Reducer.MIN
 
 
 def _hoist_divisions(value: Expr, axes: set[Var]) -> Expr:
@@ -200,8 +283,7 @@ def _apply(name: str, operands: Sequence[Expr]) -> Expr:
 def _reduce(reducer: Reducer, axes: Sequence[Var], term: Expr) -> Expr:
     axes = [axis for axis in axes if axis.extent > 1]
     if term.dtype is DType.BOOL:
-        reducer = Reducer.MAX if reducer in (Reducer.SUM, Reducer.MAX) else Reducer.MIN
-        return al.cast(al.reduction(reducer, axes, al.cast(term, DType.INT32)), DType.BOOL)
+        return al.cast(al.reduction(_on_bools(reducer), axes, al.cast(term, DType.INT32)), DType.BOOL)
     match term:
         # A division for every term of a mean would cost more than loading it.
         case Op(name="div", operands=(dividend, Const(value=divisor))) if term.dtype.is_float and axes:

@@ -74,13 +74,20 @@ class Var(Expr):
 
     @property
     def extent(self) -> int:
-        """How many values an axis or a loop counter takes."""
+        """How many values an axis or a loop counter takes, at most."""
         return self.hi + 1
 
     @property
     def is_fixed(self) -> bool:
         """A counter with one value needs no loop, and stands for that value."""
         return self.dtype is INDEX and self.lo == self.hi
+
+
+@dataclass(frozen=True, eq=False)
+class DynamicCounter(Var):
+    """It stays below `length`, which depends on dynamic sizes and is at least 1."""
+
+    length: Expr
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +103,19 @@ class Op(Expr):
     """An operation of the language, or `shuffle_xor`."""
 
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Confined(Op):
+    """`position` if that is from 0 and below `length`, and otherwise any number that is."""
+
+    @property
+    def position(self) -> Expr:
+        return self.operands[0]
+
+    @property
+    def length(self) -> Expr:
+        return self.operands[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +143,14 @@ class Reduce(Expr):
 
     reducer: Reducer
     axes: tuple[Var, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Expr):
+    """Combines the first operand into `target`, if the second is true. The rest are the subscripts."""
+
+    target: str
+    reducer: Reducer
 
 
 @dataclass(frozen=True, eq=False)

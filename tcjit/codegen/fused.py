@@ -112,13 +112,13 @@ class FusedFamily:
         for tiling in tilings:
             tiling.check(self.device)
         chained = self.view.chained
-        block = phases.block if chained else al.counter("block@launch", sum(tiling.blocks for tiling in tilings))
+        block = phases.block if chained else al.counter("block@launch", al.add(*(each.blocks for each in tilings)))
         thread = al.counter("thread@launch", max(tiling.threads for tiling in tilings))
         builder = Builder(simd=not self.device.is_gpu)
         builder.emit(*phases.prologue)
         for buffer in phases.kept:
             builder.declare_shared(buffer)
-        first_block = 0
+        first_block: Expr = al.ZERO
         for tiling in tilings:
             builder.emit(*map(Comment, tiling.stage.comments))
             if chained:
@@ -127,10 +127,10 @@ class FusedFamily:
                     self._lower_phase(builder, tiling, al.add(tile), thread)
                 builder.emit(*[Barrier()] * (tiling is not tilings[-1]))
             else:
-                with builder.when(al.within(block, first_block, first_block + tiling.blocks)):
-                    tile_number = builder.let("tile", al.clamp(al.sub(block, first_block), 0, tiling.blocks - 1))
+                with builder.when(al.within(block, first_block, al.add(first_block, tiling.blocks))):
+                    tile_number = builder.let("tile", al.clamp(al.sub(block, first_block), 0, tiling.blocks.hi - 1))
                     self._lower_phase(builder, tiling, tile_number, thread)
-                first_block += tiling.blocks
+                first_block = al.add(first_block, tiling.blocks)
         statements = [text for tiling in tilings for text in tiling.stage.comments]
         kernel = builder.finish(self.name, statements, block, thread, schedule.number(*RESIDENT_BLOCKS.path, default=0))
         check_kernel(kernel, self.device)

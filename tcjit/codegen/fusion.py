@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.definitions import Definition
-from tcjit.codegen.expr import Element, Var
+from tcjit.codegen.expr import Element, Expr, Scatter, Var
 from tcjit.codegen.inlining import elements, expand, reductions
 from tcjit.graph import walk
 
@@ -29,6 +29,12 @@ class Group:
     @property
     def axes(self) -> tuple[Var, ...]:
         return self.outputs[0].axes
+
+    @property
+    def scatter(self) -> Scatter | None:
+        """A scatter is alone in its group and in its run, since all of its target must be ready."""
+        value = self.outputs[0].value
+        return value if isinstance(value, Scatter) else None
 
     @property
     def statements(self) -> list[int]:
@@ -64,13 +70,15 @@ def form_groups(definitions: Sequence[Definition]) -> list[Group]:
         else:
             groups.append(Group((definition,)))
     needed = {element.tensor for group in groups for element in group.reads}
-    kept = [[each for each in group.outputs if each.is_result or each.tensor in needed] for group in groups]
+    kept = [[each for each in group.outputs if each.is_result or each.written in needed] for group in groups]
     return [Group(tuple(outputs)) for outputs in kept if outputs]
 
 
 def _as_sibling(definition: Definition, group: Group) -> Definition | None:
     """`definition` over the group's axes, with the group's values in place of reads, if it fits that loop nest."""
     if definition.shape != group.outputs[0].shape or len(group.outputs) == _MOST_OUTPUTS:
+        return None
+    if group.scatter or isinstance(definition.value, Scatter):
         return None
     own_point = tuple(al.add(axis) for axis in group.axes)
     moved = replace(definition, axes=group.axes, value=definition.at(own_point))
@@ -89,12 +97,12 @@ def _as_sibling(definition: Definition, group: Group) -> Definition | None:
     return merged if sum(1 for _ in walk([merged.value])) < 3000 else None
 
 
-def _sweep_shape(definition: Definition, axes: Sequence[Var]) -> tuple[frozenset[tuple[int, ...]], bool]:
+def _sweep_shape(definition: Definition, axes: Sequence[Var]) -> tuple[frozenset[tuple[Expr, ...]], bool]:
     """The extents of the reductions, and whether memory is contiguous along them: siblings agree on both."""
     inner = reductions(definition.value)
     widest = max(elements(inner[-1]), key=lambda each: al.points(al.variables(each.operands)), default=None)
     along_outputs = widest is not None and al.variables(widest.operands[-1:]) <= set(axes)
-    return frozenset(tuple(axis.extent for axis in node.axes) for node in inner), along_outputs
+    return frozenset(tuple(map(al.length, node.axes)) for node in inner), along_outputs
 
 
 def form_runs(groups: Sequence[Group]) -> list[Run]:
@@ -107,7 +115,8 @@ def form_runs(groups: Sequence[Group]) -> list[Run]:
     runs: list[Run] = []
     for run in chains:
         last = runs[-1] if runs and run.rows is None and runs[-1].rows is None else None
-        if last and len(last.groups) < _MOST_PHASES and not _reads_from(run.groups[0], last):
+        scatters = last and (last.groups[0].scatter or run.groups[0].scatter)
+        if last and not scatters and len(last.groups) < _MOST_PHASES and not _reads_from(run.groups[0], last):
             runs[-1] = Run(last.groups + run.groups)
         else:
             runs.append(run)
@@ -122,13 +131,14 @@ def _reads_from(group: Group, run: Run) -> list[tuple[int, Element]]:
 
 def _extend_chain(chain: Run, group: Group) -> Run | None:
     reads = _reads_from(group, chain)
-    if not reads or len(chain.groups) == _MOST_PHASES:
+    if not reads or len(chain.groups) == _MOST_PHASES or group.scatter or chain.groups[0].scatter:
         return None
     rows = chain.rows or (tuple(axis for axis in chain.groups[0].axes if axis.extent > 1),)
     shared: dict[Var, tuple[Var, ...]] = {}  # this group's axis, and the same row axis in each earlier group
     for row in zip(*rows, strict=True):
         [subscript, *others] = {element.operands[chain.groups[at].axes.index(row[at])] for at, element in reads}
-        if not others and isinstance(subscript, Var) and subscript in group.axes and subscript.extent == row[0].extent:
+        is_own_axis = not others and subscript in group.axes
+        if is_own_axis and isinstance(subscript, Var) and al.length(subscript) is al.length(row[0]):
             shared.setdefault(subscript, row)
     groups = (*chain.groups, group)
     if not shared and sum(member.work for member in groups) > _MOST_POINTS_IN_ONE_BLOCK:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import instruction_count
 from tcjit.codegen.definitions import Definition
-from tcjit.codegen.expr import Element, Expr, Reduce
+from tcjit.codegen.expr import Element, Expr, Reduce, Scatter
 from tcjit.graph import walk
 
 _MOST_NODES = 1500  # in one kernel's expression, to bound compile time
@@ -30,9 +30,10 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Defi
     uses: dict[str, list[_Use]] = defaultdict(list)
     sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
     live, only_reduced = [], set()
+    updated = {each.written for each in definitions if isinstance(each.value, Scatter)}
     for definition in reversed(definitions):
-        own = uses[definition.tensor]
-        if sizes[definition.tensor] and (definition.is_result or own):
+        own = uses[definition.written]
+        if sizes[definition.written] and (definition.is_result or own):
             live.append(definition)
             for use in _uses_by(definition, sizes):
                 uses[use.element.tensor].append(use)
@@ -42,7 +43,8 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Defi
     stored, inlined = [], dict[str, Definition]()
     for definition in reversed(live):
         expanded, name = expand(definition, inlined), definition.tensor
-        if not definition.is_result and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes):
+        may_inline = not definition.is_result and definition.written not in updated
+        if may_inline and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes):
             inlined[name] = expanded
         else:
             stored.append(expanded)

@@ -12,6 +12,7 @@ from tcjit.codegen.integers import round_up
 from tcjit.codegen.traffic import Traffic
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Reducer
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,16 @@ class Move:
     source: Load
     lanes: int
     is_early: bool = False  # a load that must be issued here, ahead of a barrier and of its use
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """Combines `value` into `target`. With `lanes`, it adds that many neighbouring registers in one access."""
+
+    target: Load
+    value: Expr
+    reducer: Reducer
+    lanes: int = 1
 
 
 @dataclass(frozen=True)
@@ -99,7 +110,7 @@ class Instruction:
     tensor_map: TensorMap | None = None
 
 
-Statement = Comment | Declare | Assign | Store | Move | For | If | Barrier | Instruction
+Statement = Comment | Declare | Assign | Store | Move | Atomic | For | If | Barrier | Instruction
 
 # A kernel reports a bad index by writing FIRST_FAULT plus the number of the read to STATUS.
 STATUS = Buffer("!status", DType.INT32, Space.GLOBAL, 1)
@@ -211,7 +222,7 @@ class Builder:
         self._uses[name] += 1
         return f"{name}@v{self._uses[name]}"
 
-    def counter(self, name: str, extent: int) -> Var:
+    def counter(self, name: str, extent: al.Operand) -> Var:
         return al.counter(self.unique(name), extent)
 
     def let(self, name: str, value: Expr) -> Expr:
@@ -247,17 +258,18 @@ class Builder:
         self._registers = registers
 
     @contextmanager
-    def loop(self, var: Var, unrolled: bool, start: Expr = al.ZERO, trips: int | None = None) -> Iterator[None]:
+    def loop(self, var: Var, unrolled: bool, start: Expr = al.ZERO, trips: al.Operand | None = None) -> Iterator[None]:
         """Runs `var` through all its values, or through at most `trips` of them from `start`."""
         if var.extent == 1:
             yield
             return
-        trips = trips or var.extent
-        self.repeats *= trips
+        count = al.add(trips or al.length(var))
+        self.repeats *= count.hi
         with self.capture() as body:
             yield
-        self.repeats //= trips
-        self.emit(For(var, start, al.minimum(al.add(start, trips), var.extent), trips, unrolled, tuple(body)))
+        self.repeats //= count.hi
+        stop = al.minimum(al.add(start, trips), al.length(var)) if trips else count
+        self.emit(For(var, start, stop, count.hi, unrolled, tuple(body)))
 
     @contextmanager
     def loops(self, counters: Iterable[Var], unrolled: bool = True) -> Iterator[None]:

@@ -31,7 +31,7 @@ class RowView:
         self.groups, self.places, self.exported, self.texts = run.groups, places, exported, texts
         self.chained = run.rows is not None
         self.row_axes = run.rows or [()] * len(run.groups)
-        self.row_extent = self.row_axes[0][-1].extent if self.row_axes[0] else 1
+        self.row_extent = _most_rows(self.row_axes[0][-1]) if self.row_axes[0] else 1
         self._by_rows: dict[int, Phases] = {}
 
         stages = self._unmerged(min(self.row_extent, MOST_ROWS)).stages
@@ -64,8 +64,8 @@ class RowView:
 
     def _unmerged(self, rows: int) -> Phases:
         axes = self.row_axes[0]
-        tiles = [Tile(axis.extent, 1, 1, rows if axis is axes[-1] else 1) for axis in axes]
-        block = al.counter("block@launch", prod(tile.count for tile in tiles))
+        tiles = [Tile(al.length(axis), 1, 1, rows if axis is axes[-1] else 1) for axis in axes]
+        block = al.counter("block@launch", al.product(tile.count for tile in tiles))
         indices = al.unflatten(block, [tile.count for tile in reversed(tiles)])[::-1]
         prologue: list[Assign] = []
 
@@ -123,6 +123,12 @@ def _shared_places(
         for each in group.outputs
         if each.tensor in read
     }
+
+
+def _most_rows(axis: Var) -> int:
+    """A block's rows must fit the shortest length that a dynamic axis can have."""
+    shortest = al.length(axis).lo
+    return shortest if shortest == axis.extent else 1 << shortest.bit_length() - 1
 
 
 def _is_row(axis: Var) -> bool:

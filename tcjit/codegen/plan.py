@@ -1,18 +1,18 @@
 """The launches that compute a program, and the choices that they leave open."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
 from tcjit.codegen.cost import estimate_us
-from tcjit.codegen.definitions import define, earlier_contents
+from tcjit.codegen.definitions import define
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.expr import WIDEST_ACCESS_BYTES, Buffer, Space
+from tcjit.codegen.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.fused import FusedFamily
 from tcjit.codegen.fusion import Run, form_groups, form_runs
 from tcjit.codegen.inlining import inline
 from tcjit.codegen.integers import round_up
+from tcjit.codegen.lengths import Lengths
 from tcjit.codegen.loops import STATUS, Kernel
 from tcjit.codegen.parts import Part as Part
 from tcjit.codegen.parts import Way, rivals
@@ -22,6 +22,10 @@ from tcjit.codegen.schedule import Family, Path, Schedule, Setting
 from tcjit.codegen.stage import Place, contiguous_strides, stored_type, whole_stage
 from tcjit.codegen.tensor.ways import Context, with_tensor_cores
 from tcjit.codegen.tiled.family import TiledFamily
+from tcjit.codegen.tiled.scatter import ScatterFamily
+from tcjit.codegen.variant import Layout as Layout
+from tcjit.codegen.variant import Variant as Variant
+from tcjit.codegen.variant import stride_argument
 from tcjit.errors import ScheduleError
 from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import DType
@@ -30,61 +34,64 @@ from tcjit.messages import suggest
 Choice = dict[str, Schedule]  # for each family in use, by its name
 
 _WORKSPACE_ALIGNMENT = 256
+_FARTHEST = 2**48  # elements, for a dynamic stride
 _SWITCHES = ("fuse", "tensor_cores")
 
 
-@dataclass(frozen=True)
-class Layout:
-    strides: tuple[int, ...]  # in elements
-    alignment_bytes: int = WIDEST_ACCESS_BYTES
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What selects the code, beside the sizes. A tensor with no layout is contiguous and aligned."""
-
-    layouts: Mapping[str, Layout] = field(default_factory=dict)
-    scalars: frozenset[str] = frozenset()  # inputs that are passed by value
-    continued: frozenset[str] = frozenset()  # results that start from the caller's data
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        return tuple(self.layouts.items()), tuple(sorted(self.scalars)), tuple(sorted(self.continued))
+def _largest(shape: Sequence[Expr]) -> Shape:
+    return tuple(length.hi for length in shape)
 
 
 class Plan:
     def __init__(self, bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False) -> None:
         self.bound, self.variant, self.device, self.tf32 = bound, variant, device, tf32
-        program = bound.program
-        definitions, self.faults = define(bound, variant.scalars, variant.continued)
-        groups = form_groups(inline(definitions, sum(map(bound.nbytes, program.inputs + program.results))))
-        self.places = {name: self._place(name, bound.dtype(name), bound.shape(name)) for name in program.inputs}
-        for name in variant.continued:
-            self.places[earlier_contents(name)] = self._place(
-                earlier_contents(name), bound.dtype(name), bound.shape(name)
-            )
-        self.external = {*self.places, *program.results, STATUS.name}
-        for output in (output for group in groups for output in group.outputs):
-            self.places[output.tensor] = self._place(output.tensor, output.value.dtype, output.shape)
+        self.general, self.launch_sizes = variant.in_bucket(bound)
+        lengths, arrays = Lengths(bound), variant.arrays(bound)
+        definitions, self.faults = define(lengths, variant.scalars, variant.continued)
+        self._shapes = {array: _largest(lengths.shape(tensor)) for array, tensor in arrays.items()}
+        self.guards = lengths.guards
+        self.places = {array: self._place(array, bound.dtype(tensor)) for array, tensor in arrays.items()}
+        data_bytes = sum(self.places[name].buffer.nbytes for name in bound.program.inputs + bound.program.results)
+        groups = form_groups(inline(definitions, data_bytes))
+        self.external = {*self.places, STATUS.name}
+        for output in (output for group in groups if not group.scatter for output in group.outputs):
+            if output.tensor not in self.external:  # a temporary is laid out for the largest sizes of the bucket
+                self._shapes[output.tensor] = _largest(output.shape)
+                self.places[output.tensor] = self._place(output.tensor, output.value.dtype)
         self._runs = form_runs(groups)
 
-    def _place(self, name: str, dtype: DType, shape: Shape) -> Place:
-        layout = self.variant.layouts.get(name) or Layout(contiguous_strides(shape))
+    @property
+    def key(self) -> tuple[object, ...]:
+        """With the program and the device, it decides all the kernels that are on offer."""
+        return self.bound.key, self.general.key, tuple(self.guards.items()), self.tf32
+
+    def _place(self, name: str, dtype: DType) -> Place:
+        shape = self._shapes[name]
+        layout = self.general.layouts.get(name) or Layout(contiguous_strides(shape))
         alignment = layout.alignment_bytes if self.device.is_gpu else dtype.itemsize
-        return Place(Buffer(name, stored_type(dtype), Space.GLOBAL, prod(shape), alignment), layout.strides)
+        scales = tuple(
+            (dim, Var(INDEX, (), -_FARTHEST, _FARTHEST, 1, stride_argument(name, dim))) for dim in layout.scaled
+        )
+        return Place(
+            Buffer(name, stored_type(dtype), Space.GLOBAL, prod(shape), alignment), layout.strides, scales=scales
+        )
 
     @cached_property
     def parts(self) -> list[Part]:
         program = self.bound.program
         texts = [statement.span.text for statement in program.statements]
         context = Context(self.device, self.tf32, self.places, program.results, texts)
-        return with_tensor_cores([self._part(run, texts) for run in self._runs], self._runs, context)
+        parts = [self._part(run, texts) for run in self._runs]
+        return parts if self.launch_sizes else with_tensor_cores(parts, self._runs, context)
 
     @cached_property
     def families(self) -> dict[str, Family]:
         return {family.name: family for part in self.parts for family in part.families}
 
     def _part(self, run: Run, texts: Sequence[str]) -> Part:
+        if scatter := run.groups[0].scatter:
+            family = ScatterFamily(run.groups[0], texts, self.places, self._shapes[scatter.target], self.device)
+            return Part((Way((family,)),))
         separate = tuple(TiledFamily(whole_stage(group, texts, self.places), self.device) for group in run.groups)
         if len(separate) == 1:
             return Part((Way(separate),))

@@ -40,6 +40,7 @@ _INFIX = {
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
     prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
+    confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max atomic_add_wide
     round_to_bfloat16 fast_exp2 warp_uniform""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _LONGEST_EXPRESSION = 110
@@ -145,6 +146,8 @@ class _Printer:
                     self._line(" = ".join(self._texts(target, value, places=1)))
                 case loops.Move():
                     self._move(statement)
+                case loops.Atomic():
+                    self._atomic(statement)
                 case loops.Instruction():
                     self._instruction(statement)
                 case loops.For(var, start, stop, _, unrolled, inner):
@@ -169,6 +172,17 @@ class _Printer:
         to, origin = self._texts(target.offset, source.offset)
         names = self._name(target.buffer.name), self._name(source.buffer.name)
         self._line(self._call(primitive, names[0], to, names[1], origin, move.lanes)[0])
+
+    def _atomic(self, atomic: loops.Atomic) -> None:
+        target, value = atomic.target, atomic.value
+        memory = self._name(target.buffer.name)
+        if atomic.lanes > 1 and isinstance(value, Load):
+            to, origin = self._texts(target.offset, value.offset)
+            self._line(
+                self._call("atomic_add_wide", memory, to, self._name(value.buffer.name), origin, atomic.lanes)[0]
+            )
+        else:
+            self._line(self._call(f"atomic_{atomic.reducer.value}", memory, *self._texts(target.offset, value))[0])
 
     def _instruction(self, instruction: loops.Instruction) -> None:
         """A place is two arguments, and a tensor map is its number."""
@@ -220,6 +234,8 @@ class _Printer:
                 return self._cast(node.operands[0].dtype, node.dtype, operands[0][0])
         assert isinstance(node, Op), node
         dtype, arguments = node.operands[-1].dtype, [text for text, _ in operands]
+        if node.name == "confine":
+            return self._call(f"confine{al.unsigned_type(node.operands[0]).bits}", *arguments)
         if node.name == "not":
             return f"not {_wrap(operands[0], _ATOM)}", _NOT
         if self.device.is_gpu and all(map(_fits_32_bits, node.operands)):  # GPUs compare 64 bits in two steps
@@ -266,8 +282,8 @@ class _Printer:
         if node.name in ("div", "mod"):
             dividend, divisor = node.operands
             arguments = [text for text, _ in operands]
-            if node.dtype is INDEX and isinstance(divisor, Const) and 0 < divisor.lo < 2**32:
-                if divisor.lo & (divisor.lo - 1) == 0:
+            if node.dtype is INDEX and divisor.lo > 0 and divisor.hi < 2**32:
+                if isinstance(divisor, Const) and divisor.lo & (divisor.lo - 1) == 0:
                     shifted = (">>", _SHIFT, (str(divisor.lo.bit_length() - 1), _ATOM))
                     masked = ("&", _AND, (str(divisor.lo - 1), _ATOM))
                     return _infix((_wrap(operands[0], _ATOM), _ATOM), *(shifted if node.name == "div" else masked))

@@ -7,7 +7,7 @@ from itertools import pairwise
 from math import prod
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen.expr import Buffer, Checked, Element, Expr, Load, Op, Reduce, Var
+from tcjit.codegen.expr import Buffer, Checked, DynamicCounter, Element, Expr, Load, Op, Reduce, Var
 from tcjit.codegen.footprint import split_offset
 from tcjit.codegen.fusion import Group
 from tcjit.graph import fold, walk
@@ -24,9 +24,13 @@ class Place:
     buffer: Buffer
     strides: tuple[int, ...]
     base: Expr = al.ZERO
+    scales: tuple[tuple[int, Expr], ...] = ()  # the dimensions whose stride is also multiplied by a launch argument
 
     def at(self, subscripts: Sequence[Expr]) -> Load:
-        return al.load(self.buffer, al.linear([(self.base, 1), *zip(subscripts, self.strides, strict=True)]))
+        steps = list(subscripts)
+        for dim, scale in self.scales:
+            steps[dim] = al.op("mul", steps[dim], scale)
+        return al.load(self.buffer, al.linear([(self.base, 1), *zip(steps, self.strides, strict=True)]))
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Write:
     target: Load
     value: Expr
     condition: Expr = al.TRUE
+    reducer: Reducer | None = None  # of a scatter, which combines the value with what the target holds
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,8 @@ class Sweep:
 
     @property
     def loads(self) -> list[Load]:
-        return [node for node in walk(self.values) if isinstance(node, Load)]
+        placing = [expr for each in self.writes if each.reducer for expr in (each.target.offset, each.condition)]
+        return [node for node in walk([*self.values, *placing]) if isinstance(node, Load)]
 
     def nest(self) -> Iterator["Sweep"]:
         yield self
@@ -77,7 +83,9 @@ class Sweep:
             self.axes,
             tuple(sweep.map(change) for sweep in self.inner),
             tuple(replace(each, term=change(each.term)) for each in self.reductions),
-            tuple(Write(target(each), change(each.value), change(each.condition)) for each in self.writes),
+            tuple(
+                Write(target(each), change(each.value), change(each.condition), each.reducer) for each in self.writes
+            ),
             change(self.fault),
         )
 
@@ -113,7 +121,8 @@ class Stage:
             (outer, inner)
             for sweep in self.root.nest()
             for outer, inner in pairwise(sweep.axes)
-            if all(form.get(outer, 0) == form.get(inner, 0) * inner.extent for form in forms)
+            if not isinstance(inner, DynamicCounter)
+            and all(form.get(outer, 0) == form.get(inner, 0) * inner.extent for form in forms)
         }
 
     def merged(self, pairs: set[tuple[Var, Var]]) -> "Stage":
@@ -129,7 +138,7 @@ class Stage:
             axes = []
             for run in runs:
                 name = "*".join(label(axis.name) for axis in run) + "@" + run[-1].name.partition("@")[2]
-                axes.append(al.counter(name, al.points(run)))
+                axes.append(al.counter(name, al.product(map(al.length, run))))
                 replacements.update(dict.fromkeys(run[:-1], al.ZERO) | {run[-1]: axes[-1]})
             return replace(sweep, axes=tuple(axes), inner=tuple(map(merge, sweep.inner)))
 
@@ -170,12 +179,8 @@ def build_stage(
     writes: Callable[[str, Expr], list[Write]],
 ) -> Stage:
     """A sweep over `axes` that computes the group at `point`. `texts` has every statement of the program."""
-
-    def to_load(_: Expr, node: Expr) -> Expr:
-        return al.cast(places[node.tensor].at(node.operands), node.dtype) if isinstance(node, Element) else node
-
-    flat = al.rewrite([output.at(point) for output in group.outputs], to_load)
-    values, inner, fault = _separate([al.cast(value, stored_type(value.dtype)) for value in flat], "")
+    flat = with_loads([output.at(point) for output in group.outputs], places)
+    values, inner, fault = separate([al.cast(value, stored_type(value.dtype)) for value in flat], "")
     stores = [
         write for output, value in zip(group.outputs, values, strict=True) for write in writes(output.tensor, value)
     ]
@@ -183,19 +188,26 @@ def build_stage(
     return Stage(group.name, comments, Sweep(tuple(axes), inner, (), tuple(stores), fault))
 
 
-def _separate(values: Sequence[Expr], path: str) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
+def with_loads(values: Sequence[Expr], places: Mapping[str, Place]) -> list[Expr]:
+    def to_load(_: Expr, node: Expr) -> Expr:
+        return al.cast(places[node.tensor].at(node.operands), node.dtype) if isinstance(node, Element) else node
+
+    return al.rewrite(values, to_load)
+
+
+def separate(values: Sequence[Expr], path: str) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
     """Takes the outermost reductions out into sweeps, and the range checks out into one fault expression."""
-    siblings: dict[tuple[int, ...], list[Reduce]] = {}
+    siblings: dict[tuple[Expr, ...], list[Reduce]] = {}
     for node in walk(values, lambda node: () if isinstance(node, Reduce) else node.operands):
         if isinstance(node, Reduce):
-            siblings.setdefault(tuple(axis.extent for axis in node.axes), []).append(node)
+            siblings.setdefault(tuple(map(al.length, node.axes)), []).append(node)
     results: dict[Expr, Expr] = {}
     sweeps = []
     for number, nodes in enumerate(siblings.values()):
         here = f"{path}s{number}"
-        axes = tuple(al.counter(f"{label(axis.name)}@{here}", axis.extent) for axis in nodes[0].axes)
+        axes = tuple(al.counter(f"{label(axis.name)}@{here}", al.length(axis)) for axis in nodes[0].axes)
         moved = [al.substitute(node.operands[0], dict(zip(node.axes, axes, strict=True))) for node in nodes]
-        terms, inner, fault = _separate(moved, here)
+        terms, inner, fault = separate(moved, here)
         reductions = []
         for node, term in zip(nodes, terms, strict=True):
             results[node] = result = al.variable(f"{node.reducer.name.lower()}@{here}r{len(results)}", node.dtype)

@@ -1,7 +1,7 @@
 """Giving a program its sizes, and the checks that need them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
@@ -10,6 +10,7 @@ import numpy as np
 from tcjit.errors import ArgumentError, ShapeError
 from tcjit.graph import fold, walk
 from tcjit.lang import numerics
+from tcjit.lang.buckets import Bucket, Dynamic
 from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.program import (
     Apply,
@@ -25,7 +26,7 @@ from tcjit.lang.program import (
     reads_in,
     unguarded_reads,
 )
-from tcjit.lang.sizes import LONGEST
+from tcjit.lang.sizes import LONGEST, Size
 
 __all__ = ["LONGEST", "Bound", "Shape", "bind"]
 
@@ -36,10 +37,20 @@ _MOST_POINTS_TRIED = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Bound:
-    """A program at particular sizes."""
+    """A program at particular sizes. Its kernels are to serve all the sizes in `bucket`."""
 
     program: Program
     sizes: Mapping[str, int]
+    bucket: Bucket = field(default_factory=Bucket)
+
+    @cached_property
+    def fixed_sizes(self) -> dict[str, int]:
+        return {name: size for name, size in self.sizes.items() if name not in self.bucket.varying}
+
+    @cached_property
+    def key(self) -> Hashable:
+        """The same throughout a bucket."""
+        return tuple(self.fixed_sizes.items()), tuple(self.bucket.ranges.items())
 
     @cached_property
     def _boxes(self) -> dict[str, tuple[range, ...]]:
@@ -59,9 +70,18 @@ class Bound:
         return prod(self.shape(tensor)) * self.dtype(tensor).itemsize
 
     def describe(self, tensor: str) -> str:
+        """Its type and shape. An input has the range of each size that varies, as in float32[513..1024,64]."""
+
+        def span(size: Size) -> str:
+            if tensor not in self.program.inputs or not self.bucket.moves(size):
+                return str(size.evaluate(self.sizes))
+            size, ranges = size.substitute(self.bucket.varying), self.bucket.ranges
+            ends = ({**self.sizes, **{name: each[end] for name, each in ranges.items()}} for end in (0, -1))
+            return "..".join(str(size.evaluate(sizes)) for sizes in ends)
+
         if tensor in self.program.scalar_sizes:
-            return f"{self.dtype(tensor)}={self.sizes[tensor]}"
-        return f"{self.dtype(tensor)}[{','.join(map(str, self.shape(tensor)))}]"
+            return f"{self.dtype(tensor)}={span(Size.of(tensor))}"
+        return f"{self.dtype(tensor)}[{','.join(span(dim.length) for dim in self.program.tensors[tensor].box)}]"
 
     def ranges(self, statement: Statement) -> dict[str, range]:
         return {index: found.evaluate(self.sizes) for index, found in statement.ranges.items()}
@@ -92,9 +112,12 @@ class Bound:
         return fold(subscript, visit)
 
 
-def bind(program: Program, shapes: Sequence[Shape], scalars: Sequence[int] = ()) -> Bound:
+def bind(
+    program: Program, shapes: Sequence[Shape], scalars: Sequence[int] = (), dynamic: Dynamic | None = None
+) -> Bound:
     """Raises unless inputs of these shapes, and these values of its `scalar_sizes`, fit the program."""
-    bound = Bound(program, _read_sizes(program, shapes) | dict(zip(program.scalar_sizes, scalars, strict=True)))
+    sizes = _read_sizes(program, shapes) | dict(zip(program.scalar_sizes, scalars, strict=True))
+    bound = Bound(program, sizes, dynamic.bucket(sizes) if dynamic else Bucket())
     for rule in program.rules:
         rule.enforce(bound.sizes)
     for statement in program.statements:
@@ -149,7 +172,7 @@ def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]
             if reads_in([subscript]):
                 continue
             used = {index: ranges[index] for index in indices_in([subscript])}
-            everywhere = prod(map(len, used.values())) <= _MOST_POINTS_TRIED
+            everywhere = bool(subscript.operands) and prod(map(len, used.values())) <= _MOST_POINTS_TRIED
             points = {
                 index: np.arange(r.start, r.stop) if everywhere else np.array([r[0], r[-1]])
                 for index, r in used.items()

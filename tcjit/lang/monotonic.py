@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tcjit.graph import fold
+from tcjit.graph import fold, walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Apply, Expr, Index, SizeValue
-from tcjit.lang.promotion import SIZE_OPERATIONS
-from tcjit.lang.sizes import Range, Size
+from tcjit.lang.sizes import SIZE_OPERATIONS, Range, Size
 
 _ZERO, _ONE = Size.of(0), Size.of(1)
 
@@ -107,6 +106,12 @@ def form_of(expr: Expr) -> Form | None:
         return form
     merged = form._as_one_quotient()
     return merged if merged and all(len(_directions(merged, index)) == 1 for index in merged.indices) else None
+
+
+def extremes_of(expr: Expr, ranges: Mapping[str, Range]) -> tuple[Size, Size] | None:
+    """Bounds that are certain. There are none for an expression that a narrower type could make wrap."""
+    form = fold(expr, _visit) if all(node.dtype is DType.INT64 for node in walk([expr])) else None
+    return form.extremes(ranges) if form else None
 
 
 def _directions(form: Form, index: str) -> set[int | Size]:

@@ -135,6 +135,7 @@ class Rule:
     values: tuple[Size, ...]
     fix: str
     is_error: bool = True
+    equates: bool = False  # it says that the two values are equal
 
     def enforce(self, sizes: Mapping[str, int] | None = None) -> None:
         """Raises or warns. `sizes` may be left out if `excess` is constant."""

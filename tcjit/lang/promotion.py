@@ -1,7 +1,6 @@
 """The typing rules of operators, built-ins and casts."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,19 +9,7 @@ import numpy as np
 from tcjit.lang import numerics
 from tcjit.lang.dtypes import DType, promote
 from tcjit.lang.program import Apply, Expr, Literal, Pad, Read, SizeValue, reads_in
-from tcjit.lang.sizes import Size
-
-SIZE_OPERATIONS: dict[str, Callable[..., Size]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.floordiv,
-    "mod": operator.mod,
-    "neg": operator.neg,
-    "min": Size.min,
-    "max": Size.max,
-    "abs": lambda size: size.max(-size),
-}
+from tcjit.lang.sizes import SIZE_OPERATIONS, Size
 
 
 @dataclass(frozen=True)

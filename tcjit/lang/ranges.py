@@ -110,4 +110,5 @@ def _equal_length_rules(subscripts: Sequence[_Subscript], indices: Sequence[str]
                 f"'{index}' runs over {{}} elements of '{bare[0].read.tensor}', but {{}} of '{other.read.tensor}'",
                 (first, second),
                 f"pass equal lengths, or give the range: 'where {index} in 0:n'",
+                equates=True,
             )

@@ -1,16 +1,19 @@
 """Exact integer expressions in a program's sizes."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from math import prod
+from functools import cached_property, partial, reduce
+from typing import TypeVar
+
+T = TypeVar("T")
 
 LONGEST = 2**31 - 1
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "/": lambda a, b: a // b if b else 0,
-    "%": lambda a, b: a % b if b else 0,
+    "div": lambda a, b: a // b if b else 0,
+    "mod": lambda a, b: a % b if b else 0,
     "min": min,
     "max": max,
 }
@@ -29,7 +32,7 @@ class _Opaque:
         if self.operation in ("min", "max"):
             return f"{self.operation}({self.left}, {self.right})"
         left, right = (f"({side})" if " " in side else side for side in map(str, (self.left, self.right)))
-        return f"({left} {self.operation} {right})"
+        return f"({left} {'/' if self.operation == 'div' else '%'} {right})"
 
     def __str__(self) -> str:
         return self._text
@@ -70,7 +73,7 @@ class Size:
             return True
         # a / c - b / c + k, which pooling leaves behind, is not negative if a + k * c - b is not.
         match [(*monomial, coefficient) for monomial, coefficient in self.terms if monomial]:
-            case [(_Opaque("/", a, c), 1), (_Opaque("/", b, divisor), -1)] if c == divisor and (c.constant or 0) > 0:
+            case [(_Opaque("div", a, c), 1), (_Opaque("div", b, d), -1)] if c == d and (c.constant or 0) > 0:
                 return (a - b + c * dict(self.terms).get((), 0)).never_negative
         return False
 
@@ -80,12 +83,32 @@ class Size:
         return frozenset().union(*({f} if isinstance(f, str) else f.left.names | f.right.names for f in factors))
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
-        def value(factor: str | _Opaque) -> int:
-            if isinstance(factor, str):
-                return sizes[factor]
-            return _OPERATIONS[factor.operation](factor.left.evaluate(sizes), factor.right.evaluate(sizes))
+        total = 0
+        for monomial, term in self.terms:
+            for factor in monomial:
+                if isinstance(factor, str):
+                    term *= sizes[factor]
+                else:
+                    term *= _OPERATIONS[factor.operation](factor.left.evaluate(sizes), factor.right.evaluate(sizes))
+            total += term
+        return total
 
-        return sum(coefficient * prod(map(value, monomial)) for monomial, coefficient in self.terms)
+    def fold(self, leaf: Callable[[str | int], T], apply: Callable[[str, T, T], T]) -> T:
+        """The same expression in another algebra, whose operations are add, mul, div, mod, min and max."""
+
+        def value(factor: str | _Opaque) -> T:
+            if isinstance(factor, str):
+                return leaf(factor)
+            return apply(factor.operation, factor.left.fold(leaf, apply), factor.right.fold(leaf, apply))
+
+        products = (reduce(partial(apply, "mul"), map(value, factors), leaf(scale)) for factors, scale in self.terms)
+        return reduce(partial(apply, "add"), products, leaf(0))
+
+    def substitute(self, values: Mapping[str, "Size | int"]) -> "Size":
+        return self.fold(
+            lambda leaf: Size.of(values.get(leaf, leaf) if isinstance(leaf, str) else leaf),
+            lambda operation, left, right: SIZE_OPERATIONS[operation](left, right),
+        )
 
     def __add__(self, other: "Size | int") -> "Size":
         total = Counter(dict(self.terms))
@@ -109,10 +132,10 @@ class Size:
         divisor = Size.of(other).constant
         if divisor and all(coefficient % divisor == 0 for monomial, coefficient in self.terms if monomial):
             return _collect({monomial: coefficient // divisor for monomial, coefficient in self.terms})
-        return self._opaque("/", Size.of(other))
+        return self._opaque("div", Size.of(other))
 
     def __mod__(self, other: "Size | int") -> "Size":
-        return self._opaque("%", Size.of(other))
+        return self._opaque("mod", Size.of(other))
 
     def min(self, other: "Size | int") -> "Size":
         return self._extreme("min", Size.of(other))
@@ -143,6 +166,19 @@ class Size:
             factors = [abs(coefficient)] * (abs(coefficient) != 1 or not monomial) + list(monomial)
             text += (" - " if coefficient < 0 else " + ") + " * ".join(map(str, factors))
         return text[3:] if text.startswith(" +") else "-" + text[3:] if text else "0"
+
+
+SIZE_OPERATIONS: dict[str, Callable[..., Size]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "mod": operator.mod,
+    "neg": operator.neg,
+    "min": Size.min,
+    "max": Size.max,
+    "abs": lambda size: size.max(-size),
+}
 
 
 def _collect(terms: Mapping[_Monomial, int]) -> Size:

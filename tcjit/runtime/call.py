@@ -11,6 +11,7 @@ from tcjit.runtime.arguments import Argument, scalar_value
 from tcjit.runtime.arrays.memory import PLAIN
 from tcjit.runtime.arrays.transfer import borrowed, copy
 from tcjit.runtime.arrays.view import View
+from tcjit.runtime.compiler import Sizing
 from tcjit.runtime.driver import LEGACY_STREAM
 from tcjit.runtime.faults import faults
 from tcjit.runtime.gpu import gpu
@@ -41,6 +42,8 @@ class Call:
         self.stream = self.resident[0].stream if leads else LEGACY_STREAM
         self.allocator = self.resident[0].library if leads else PLAIN
         self.copied = False  # whether any array had to be moved
+        self.variant = Variant()  # as it is for the whole bucket
+        self.sizing: Sizing | None = None
 
     def run(self, executable_for: Callable[[Variant], Executable]) -> tuple[list[Any], Executable]:
         """Gives a new array for each result that the caller gave none for, and None for the others."""
@@ -68,16 +71,19 @@ class Call:
             name: self._target(final, [*arrays.values(), *finals[:at]])
             for at, (name, final) in enumerate(zip(program.results, finals, strict=True))
         }
-        executable = executable_for(variant_of(placed | targets, self.gpu is not None, frozenset(continued)))
+        variant = variant_of(placed | targets, self.gpu is not None, frozenset(continued))
+        executable = executable_for(variant)
+        self.variant, sizes = variant.in_bucket(self.bound)
+        self.sizing = executable.recipe.sizing(sizes) if sizes else None
         workspace = self._temporary((executable.workspace_bytes,), DType.UINT8) if executable.workspace_bytes else None
         arguments = [
             each.pointer if isinstance(each, View) else scalar_value(name, each.value, self.bound.dtype(name))
             for name, each in placed.items()
         ] + [view.pointer for view in (*earlier, *targets.values())]
         if isinstance(executable, GpuExecutable):
-            executable.run(arguments, workspace.pointer if workspace else 0, self.stream)
+            executable.run(arguments, workspace.pointer if workspace else 0, self.stream, sizing=self.sizing)
         else:
-            executable.run(arguments, workspace.pointer if workspace else 0)
+            executable.run(arguments, workspace.pointer if workspace else 0, sizing=self.sizing)
 
         for final, target in zip(finals, targets.values(), strict=True):
             if target is not final:

@@ -4,18 +4,21 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from tcjit.codegen import algebra as al
 from tcjit.codegen.definitions import earlier_contents, scalar_type
+from tcjit.codegen.lengths import Guards, as_size
 from tcjit.codegen.loops import Kernel, TensorMap
 from tcjit.codegen.plan import Choice, Plan
 from tcjit.codegen.printer import to_source
 from tcjit.codegen.schedule import Schedule
 from tcjit.errors import DeviceError
 from tcjit.lang.dtypes import DType
+from tcjit.lang.sizes import Size
 from tcjit.runtime import cache as disk
 from tcjit.runtime import toolchain
 from tcjit.runtime.gpu import Gpu
@@ -35,6 +38,15 @@ class Launch:
     shared_bytes: int
     operations: int
     tensor_maps: tuple[TensorMap, ...] = ()
+    grid: Size | None = None  # the blocks, in terms of dynamic sizes; `blocks` and `operations` are then the most
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The dynamic sizes and strides of one call, and the blocks that they give each launch."""
+
+    values: list[int]
+    blocks: list[int]
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,16 @@ class Recipe:
     temporaries: Mapping[str, int]  # byte offsets in the workspace
     workspace_bytes: int
     faults: tuple[str, ...]
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the dynamic launch arguments, as they were planned for
+    guards: Guards = field(default_factory=dict)
+
+    def admits(self, sizes: Mapping[str, int]) -> bool:
+        """Whether it is right for these sizes of the program, given that they lie in its bucket."""
+        return all((guard.evaluate(sizes) >= 0) is answer for guard, answer in self.guards.items())
+
+    def sizing(self, arguments: Mapping[str, int]) -> Sizing:
+        blocks = [each.grid.evaluate(arguments) if each.grid else each.blocks for each in self.launches]
+        return Sizing([arguments[name] for name in self.sizes], blocks)
 
 
 def job_for(kernel: Kernel, plan: Plan, fast_math: bool) -> Job:
@@ -68,10 +90,11 @@ def make_recipe(plan: Plan, kernels: Sequence[Kernel], binaries: Sequence[Binary
             kernel.shared_bytes,
             kernel.operations,
             tuple(kernel.tensor_maps),
+            as_size(al.length(kernel.block)) if plan.launch_sizes else None,
         )
         for kernel, binary in zip(kernels, binaries, strict=True)
     )
-    return Recipe(arguments, launches, *plan.workspace(kernels), tuple(plan.faults))
+    return Recipe(arguments, launches, *plan.workspace(kernels), tuple(plan.faults), plan.launch_sizes, plan.guards)
 
 
 def compile_plan(plan: Plan, choice: Choice, fast_math: bool, gpu: Gpu | None) -> Recipe:
@@ -105,10 +128,9 @@ def _key(job: Job, gpu: Gpu | None) -> str:
 
 def remembered_choice(plan: Plan, pins: Schedule, choose: Callable[[], Choice]) -> Choice:
     """Ranking seeds lowers dozens of kernels, so a later process reads the outcome instead."""
-    program, variant = plan.bound.program, plan.variant
+    program = plan.bound.program
     text = [statement.span.text for statement in program.statements], list(map(str, program.tensors.values()))
-    inputs = program.results, plan.bound.sizes, variant.key, plan.tf32
-    key = disk.key_of(text, inputs, plan.device, pins, _digest("codegen", "lang"))
+    key = disk.key_of(text, program.results, plan.key, plan.device, pins, _digest("codegen", "lang"))
     if stored := disk.get(key):
         return {name: Schedule.from_nested(nested) for name, nested in json.loads(stored).items()}
     choice = choose()

@@ -16,7 +16,7 @@ from tcjit.codegen.loops import FIRST_FAULT, STATUS
 from tcjit.errors import IndexOutOfRange, OptionsError
 from tcjit.runtime import toolchain
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
-from tcjit.runtime.compiler import Launch, Recipe
+from tcjit.runtime.compiler import Launch, Recipe, Sizing
 
 _OPERATIONS_WORTH_A_THREAD = 400_000
 _SPECIAL_SIGNATURE = b"double (double, int __pyx_skip_dispatch)"
@@ -45,9 +45,10 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 class CpuExecutable:
     def __init__(self, recipe: Recipe) -> None:
         self.workspace_bytes, self._faults = recipe.workspace_bytes, recipe.faults
-        self._offsets = list(recipe.temporaries.values())
-        names = [*recipe.arguments, *recipe.temporaries, STATUS.name, FIRST_FAULT.name]
-        types: dict[str, Any] = {FIRST_FAULT.name: ctypes.c_int32}
+        self.recipe, self._offsets = recipe, list(recipe.temporaries.values())
+        self._planned = recipe.sizing(recipe.sizes) if recipe.sizes else None
+        names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, STATUS.name, FIRST_FAULT.name]
+        types: dict[str, Any] = {FIRST_FAULT.name: ctypes.c_int32} | dict.fromkeys(recipe.sizes, ctypes.c_int64)
         types |= {name: np.ctypeslib.as_ctypes_type(dtype.numpy) for name, dtype in recipe.arguments.items() if dtype}
         self._engines: list[Any] = []
         self._launches = [
@@ -73,13 +74,22 @@ class CpuExecutable:
             address = engine.get_function_address(launch.binary.entry)
         return ctypes.CFUNCTYPE(None, *types, ctypes.c_int64, ctypes.c_int64)(address)
 
-    def run(self, arguments: Sequence[int | float], workspace: int, only: slice | None = None) -> None:
+    def run(
+        self, arguments: Sequence[int | float], workspace: int, only: slice | None = None, sizing: Sizing | None = None
+    ) -> None:
         if self._offsets:
             arguments = [*arguments, *[workspace + offset for offset in self._offsets]]
+        launches = self._launches
+        if sizing := sizing or self._planned:
+            arguments = [*arguments, *sizing.values]
+            launches = [
+                (function, slots, blocks, min(threads, blocks))
+                for (function, slots, _, threads), blocks in zip(launches, sizing.blocks, strict=True)
+            ]
         if self._faults:
             status = ctypes.c_int32()
             arguments = [*arguments, ctypes.addressof(status), 0]
-        for function, slots, blocks, threads in self._launches[only] if only else self._launches:
+        for function, slots, blocks, threads in launches[only] if only else launches:
             own = [arguments[slot] for slot in slots]
             if threads > 1:
                 _in_parallel(function, own, blocks, threads)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_void_p
 
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
-from tcjit.runtime.compiler import Launch, Recipe
+from tcjit.runtime.compiler import Launch, Recipe, Sizing
 from tcjit.runtime.driver import LaunchConfig
 from tcjit.runtime.faults import faults
 from tcjit.runtime.gpu import Gpu
@@ -26,14 +26,17 @@ class GpuExecutable:
 
     def __init__(self, recipe: Recipe, gpu: Gpu) -> None:
         self.gpu, self.workspace_bytes = gpu, recipe.workspace_bytes
-        self._offsets = list(recipe.temporaries.values())
-        names = [*recipe.arguments, *recipe.temporaries, STATUS.name, FIRST_FAULT.name]
+        self.recipe, self._offsets = recipe, list(recipe.temporaries.values())
+        self._planned = recipe.sizing(recipe.sizes) if recipe.sizes else None
+        names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, STATUS.name, FIRST_FAULT.name]
         self._slots = (ctypes.c_uint64 * len(names))()
         formats = [
             f"{dtype.numpy.char}{_SLOT_BYTES - dtype.itemsize}x" if dtype else "Q"
             for dtype in recipe.arguments.values()
         ]
-        self._pack = struct.Struct("@" + "".join(formats) + "Q" * len(self._offsets)).pack_into
+        self._pack = struct.Struct(
+            "@" + "".join(formats) + "Q" * len(self._offsets) + "q" * len(recipe.sizes)
+        ).pack_into
         if recipe.faults:
             self._slots[-2:] = list(faults.register(gpu, recipe.faults))
         addresses = {name: ctypes.addressof(self._slots) + _SLOT_BYTES * at for at, name in enumerate(names)}
@@ -59,9 +62,20 @@ class GpuExecutable:
         parameters = (c_void_p * len(slots))(*slots)
         return config, (byref(config), c_void_p(function), parameters, None)
 
-    def run(self, given: Sequence[int | float], workspace: int, stream: int, only: slice | None = None) -> None:
+    def run(
+        self,
+        given: Sequence[int | float],
+        workspace: int,
+        stream: int,
+        only: slice | None = None,
+        sizing: Sizing | None = None,
+    ) -> None:
         arguments = [*given, *[workspace + offset for offset in self._offsets]] if self._offsets else given
         with self._lock:
+            if sizing := sizing or self._planned:
+                arguments = [*arguments, *sizing.values]
+                for (config, _), blocks in zip(self._launches, sizing.blocks, strict=True):
+                    config.grid[0] = blocks
             self._pack(self._slots, 0, *arguments)
             self._get_current(self._current_reference)
             if self._current.value == self._context:
@@ -73,7 +87,7 @@ class GpuExecutable:
                         self.gpu.driver.check(status, f"a launch on {self.gpu}")
                 return
         with self.gpu.current():
-            self.run(given, workspace, stream, only)
+            self.run(given, workspace, stream, only, sizing)
 
     def unload(self) -> None:
         self._launches.clear()

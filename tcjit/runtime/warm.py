@@ -5,7 +5,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,15 @@ from tcjit.lang.dtypes import DType
 from tcjit.runtime.arguments import scalar_value
 from tcjit.runtime.arrays.view import View
 from tcjit.runtime.call import Call, Executable
+from tcjit.runtime.compiler import Sizing
 from tcjit.runtime.faults import faults
 from tcjit.runtime.launch_gpu import GpuExecutable
 
 # Takes the values from `signature`, and gives the new results: none if out= was given. It gives None to leave
 # anything unusual, an error included, to the general path.
 WarmCall = Callable[[list[Any]], list[Any] | None]
+
+Signature = tuple[Any, ...]
 
 _NUMBERS = (float, int, bool)
 _tensor_types: set[type] = set()
@@ -36,7 +39,7 @@ def _address(array: Any) -> int:
     return _word_at(id(array) + _DATA_OFFSET).value
 
 
-def signature(arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
+def signature(arguments: Sequence[Any]) -> tuple[Signature | None, list[Any]]:
     """A key, which is None if an argument is of another kind, and the address or value of each."""
     key: list[Any] = []
     values = []
@@ -62,61 +65,80 @@ def signature(arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
     return tuple(key), values
 
 
-def prepare(call: Call, arguments: Sequence[Any], executable: Executable) -> tuple[Hashable, WarmCall] | None:
+def prepare(call: Call, arguments: Sequence[Any], executable: Executable) -> tuple[Signature, "Repeater"] | None:
     """For a call that has just run. `arguments` are its inputs, and then its out= arrays if it had any."""
     if torch := sys.modules.get("torch"):
         _tensor_types.update((torch.Tensor, torch.nn.Parameter))
     key, _ = signature(arguments)
     if key is None or call.copied or any(type(each) is np.ndarray and not each.dtype.isnative for each in arguments):
         return None
-    bound, program = call.bound, call.bound.program
-    views = {at: each for at, each in enumerate((*call.inputs, *call.outputs)) if isinstance(each, View)}
-    fixed = [(program.inputs.index(name), bound.sizes[name]) for name in program.scalar_sizes]
-    if any(at in views for at, _ in fixed):
+    program = call.bound.program
+    if any(isinstance(call.inputs[program.inputs.index(name)], View) for name in program.scalar_sizes):
         return None
-    first = arguments[min(views)] if views else None
-    allocator, address_of = _numpy_allocator, _address
-    if torch and type(first) in _tensor_types:
-        allocator, address_of = partial(_torch_allocator, first.device), torch.Tensor.data_ptr  # type: ignore[union-attr]
-    fresh = [name for name, out in zip(program.results, call.outputs, strict=True) if out is None]
-    makers = [allocator(bound.shape(name), bound.dtype(name)) for name in fresh]
-    make_workspace = allocator((executable.workspace_bytes,), DType.UINT8) if executable.workspace_bytes else None
-    scalars = [(at, name, bound.dtype(name)) for at, name in enumerate(program.inputs) if at not in views]
-    clashes = [
-        (out, other, _distances_that_overlap(views[out], views[other]))
-        for out in views
-        for other in views
-        if out >= len(program.inputs) and other < out
-    ]
-    run: Callable[..., None] = executable.run
-    current_stream = _stream_getter(executable.gpu.ordinal) if isinstance(executable, GpuExecutable) else None
+    return key, Repeater(call, arguments, executable)
 
-    def repeat(values: list[Any]) -> list[Any] | None:
-        if faults.flag.value:
-            return None
-        for at, size in fixed:
-            if values[at] != size:
-                return None
-        for out, other, distances in clashes:
-            if values[out] - values[other] in distances:
-                return None
-        for at, name, dtype in scalars:
-            values[at] = scalar_value(name, values[at], dtype)
-        results = []
-        try:
-            for make in makers:
-                results.append(result := make())
-                values.append(address_of(result))
-            workspace = address_of(scratch := make_workspace()) if make_workspace else 0  # noqa: F841 (kept alive)
-        except (MemoryError, RuntimeError):
-            return None
-        if current_stream:
-            run(values, workspace, current_stream())
-        else:
-            run(values, workspace)
-        return results
 
-    return key, repeat
+class Repeater:
+    """What all repeats of a call share, whatever their dynamic sizes. It keeps none of the call's arrays alive."""
+
+    def __init__(self, call: Call, arguments: Sequence[Any], executable: Executable) -> None:
+        self.executable, bound, program = executable, call.bound, call.bound.program
+        views = {at: each for at, each in enumerate((*call.inputs, *call.outputs)) if isinstance(each, View)}
+        first = arguments[min(views)] if views else None
+        self._allocator: Callable[[Shape, DType], Callable[[], Any]] = _numpy_allocator
+        self._address_of = _address
+        if first is not None and type(first) in _tensor_types:
+            self._allocator = partial(_torch_allocator, first.device)
+            self._address_of = sys.modules["torch"].Tensor.data_ptr
+        results = zip(program.results, call.outputs, strict=True)
+        self._fresh = [(name, bound.dtype(name)) for name, out in results if out is None]
+        self._make_workspace = None
+        if executable.workspace_bytes:
+            self._make_workspace = self._allocator((executable.workspace_bytes,), DType.UINT8)
+        self._scalars = [(at, name, bound.dtype(name)) for at, name in enumerate(program.inputs) if at not in views]
+        self._scalar_sizes = [(program.inputs.index(name), name) for name in program.scalar_sizes]
+        self._stream = _stream_getter(executable.gpu.ordinal) if isinstance(executable, GpuExecutable) else None
+        self.pairs = [(out, other) for out in views for other in views if out >= len(program.inputs) and other < out]
+        clashes = [_distances_that_overlap(views[out], views[other]) for out, other in self.pairs]
+        self.same = self.at(bound.sizes, {name: bound.shape(name) for name in program.results}, clashes, call.sizing)
+
+    def at(
+        self, sizes: Mapping[str, int], shapes: Mapping[str, Shape], overlaps: Sequence[range], sizing: Sizing | None
+    ) -> WarmCall:
+        """`overlaps` has, for each of `pairs`, the distances between the two addresses at which they share memory."""
+        makers = [self._allocator(shapes[name], dtype) for name, dtype in self._fresh]
+        fixed = [(at, sizes[name]) for at, name in self._scalar_sizes]
+        clashes = [(*pair, distances) for pair, distances in zip(self.pairs, overlaps, strict=True)]
+        scalars, make_workspace, address_of = self._scalars, self._make_workspace, self._address_of
+        run: Callable[..., None] = self.executable.run
+        current_stream = self._stream
+
+        def repeat(values: list[Any]) -> list[Any] | None:
+            if faults.flag.value:
+                return None
+            for at, size in fixed:
+                if values[at] != size:
+                    return None
+            for out, other, distances in clashes:
+                if values[out] - values[other] in distances:
+                    return None
+            for at, name, dtype in scalars:
+                values[at] = scalar_value(name, values[at], dtype)
+            results = []
+            try:
+                for make in makers:
+                    results.append(result := make())
+                    values.append(address_of(result))
+                workspace = address_of(scratch := make_workspace()) if make_workspace else 0  # noqa: F841 (kept alive)
+            except (MemoryError, RuntimeError):
+                return None
+            if current_stream:
+                run(values, workspace, current_stream(), None, sizing)
+            else:
+                run(values, workspace, None, sizing)
+            return results
+
+        return repeat
 
 
 def _distances_that_overlap(a: View, b: View) -> range:

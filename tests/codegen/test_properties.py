@@ -77,4 +77,5 @@ def test_on_a_gpu_under_random_schedules(seed):
     inputs = [on_gpu(array) for array in case.inputs]
     first, again = (kernel._run(inputs, options=options, device=0) for _ in range(2))
     assert_matches_reference(kernel, case.inputs, first)
-    assert [tc.to_numpy(each).tobytes() for each in first] == [tc.to_numpy(each).tobytes() for each in again]
+    if not any(statement.scatter for statement in kernel._comprehension.declared.statements):
+        assert [tc.to_numpy(each).tobytes() for each in first] == [tc.to_numpy(each).tobytes() for each in again]

@@ -1,5 +1,6 @@
 """Random programs, inputs, layouts and schedules, and running them on each target."""
 
+import re
 import warnings
 from dataclasses import dataclass, replace
 from math import prod
@@ -30,13 +31,14 @@ _MOST_POINTS = 6000
 class Case:
     text: str
     inputs: list[np.ndarray]
+    dynamic: tuple[str, ...] = ()
 
     @property
     def kernel(self):
-        return define_quietly(self.text)
+        return define_quietly(self.text, dynamic=self.dynamic)
 
     def __repr__(self):
-        return f"{self.text}\nstrides: {[array.strides for array in self.inputs]}"
+        return f"{self.text}\nstrides: {[array.strides for array in self.inputs]}, dynamic: {self.dynamic}"
 
 
 def define_quietly(text, **keywords):
@@ -120,14 +122,35 @@ class _Writer:
         if readable and choice < 0.55:
             name = random.choice(readable[-3:])
             return f"{name}({', '.join(self.written[name][1])})"
-        if choice > 0.93:
+        if choice > 0.95:
             return random.choice(["2", "0.5", *scope])
         used = random.sample(scope, random.randint(max(len(scope) - 2, 0), len(scope)))
-        if used and choice > 0.88:
+        if used and choice < 0.65 and random.random() < 0.3:
+            return self.padded(used, scope, readable)
+        if used and choice > 0.91:
             read = self.new_input([f"{used[0]} - 1", *used[1:]], [self.extents[index] for index in used])
             return f"({used[0]} > 0 ? {read} : 0)"
         subscripts = [self.subscript(index, scope) for index in used]
         return self.new_input([text for text, _ in subscripts], [length for _, length in subscripts])
+
+    def padded(self, used, scope, readable):
+        random = self.random
+        name = random.choice(readable) if readable and random.random() < 0.5 else None
+        used = (name and self.written[name][1]) or used
+        shifts = ("{0}", "{0} - 1", "{0} + 2", "{0} - 4", "{0} + {1} - 1", "2 * {0} + {1} - 3", "3 - {0}")
+        subscripts = [random.choice(shifts).format(index, random.choice(scope)) for index in used]
+        if name and self.written[name][1]:
+            return f"pad({name}({', '.join(subscripts)}), 1)"
+        shape = [random.choice((self.extents[index], self.extents[index], 4, 8)) for index in used]
+        return f"pad({self.new_input(subscripts, shape)}, {random.choice(('0', '-2.5'))})"
+
+    def scattered(self, index, scope):
+        """A left-hand subscript that stays within the extent of `index`."""
+        n, other = self.extents[index], self.random.choice(scope)
+        if self.random.random() < 0.5:
+            ids = self.rng.integers(0, n, self.extents[other])
+            return self.new_input([other], ids.shape, "int64", ids)
+        return self.random.choice([index, f"({index} + {other}) % {n}", f"{n - 1} - {index}", f"{index} / 2", "0"])
 
     def expression(self, scope, target, depth):
         if depth == 0 or self.random.random() < 0.2:
@@ -141,7 +164,7 @@ class _Writer:
 
     def statement(self):
         random = self.random
-        name, ranges, rewrites = f"t{len(self.statements)}", {}, bool(self.written) and random.random() < 0.25
+        name, ranges, rewrites = f"t{len(self.statements)}", {}, bool(self.written) and random.random() < 0.35
         dtype, indices = random.choice(_TYPES), random.sample("ijkl", random.choice((0, 1, 1, 2, 2, 2, 3, 3)))
         last = list(self.written.values())[-1][1] if self.written else []
         if rewrites:
@@ -165,22 +188,33 @@ class _Writer:
             assignment += "!"
         if rewrites and assignment == "=":
             value = f"{name}({', '.join(indices)}) + {value}"
-        clauses = [f"{index} in {ranges.get(index, f'0:{self.extents[index]}')}" for index in (*indices, *reduced)]
+        left = indices
+        if rewrites and assignment != "=" and random.random() < 0.7:
+            left = [self.scattered(index, [*indices, *reduced]) for index in indices]
+        elif not rewrites and len(reduced) == 1 and re.search(rf"\b{reduced[0]}\b", value) and random.random() < 0.15:
+            assignment = random.choice(("argmax=!", "argmin=!"))
+        clauses = [f"{index} in {ranges.get(index, f'0:n{self.extents[index]}')}" for index in (*indices, *reduced)]
         where = " where " + ", ".join(clauses) if clauses else ""
-        self.statements.append(f"{name}({', '.join(indices)}) {assignment} {dtype}({value}){where}")
+        self.statements.append(f"{name}({', '.join(left)}) {assignment} {dtype}({value}){where}")
+        dtype = "int64" if assignment.startswith("arg") else dtype
         self.written[name] = self.written.pop(name, (dtype, indices))
 
 
 def random_case(random):
+    """Each length has a name, such as n12. In some cases, some of those are dynamic."""
     writer = _Writer(random)
     for _ in range(random.choice((1, 1, 2, 3, 4, 5))):
         writer.statement()
     *earlier, last = writer.written
     results = [name for name in earlier if random.random() < 0.3] + [last]
-    inputs = [f"{dtype}({', '.join(map(str, array.shape))}) {name}" for name, (dtype, array) in writer.inputs.items()]
+    for extent in sorted(set(writer.extents.values())):
+        writer.new_input([], (extent,), "bool")
+    inputs = [f"{dtype}({', '.join(f'n{n}' for n in x.shape)}) {name}" for name, (dtype, x) in writer.inputs.items()]
+    lengths, share = sorted({n for _, x in writer.inputs.values() for n in x.shape}), random.choice((0, 0, 0, 0.4, 1))
+    dynamic = tuple(f"n{length}" for length in lengths if random.random() < share)
     body = "".join(f"    {statement}\n" for statement in writer.statements)
     arrays = [in_random_layout(random, a) if random.random() < 0.25 else a for _, a in writer.inputs.values()]
-    return Case(f"def f({', '.join(inputs)}) -> ({', '.join(results)}) {{\n{body}}}", arrays)
+    return Case(f"def f({', '.join(inputs)}) -> ({', '.join(results)}) {{\n{body}}}", arrays, dynamic)
 
 
 def random_schedule(random, family):
@@ -238,9 +272,9 @@ def _memory_of(array, dtype):
 def interpret(plan, choice, inputs):
     """The results of the GPU code, with no GPU."""
     bound = plan.bound
-    arguments = {STATUS.name: Memory(np.zeros(1, np.int32)), FIRST_FAULT.name: 0}
+    arguments = {STATUS.name: Memory(np.zeros(1, np.int32)), FIRST_FAULT.name: 0, **plan.launch_sizes}
     for name, array in zip(bound.program.inputs, inputs, strict=True):
-        arguments[name] = _memory_of(array, stored_type(bound.dtype(name)).numpy)
+        arguments[name] = _memory_of(np.asarray(array), stored_type(bound.dtype(name)).numpy)
     for name in bound.program.results:
         arguments[name] = Memory.blank(prod(bound.shape(name)), stored_type(bound.dtype(name)).numpy)
     for kernel in plan.lower(choice):
@@ -259,7 +293,7 @@ def interpret(plan, choice, inputs):
 
 def assert_matches_reference(kernel, inputs, results, most_terms=10**7):
     """Within the rounding that the dtypes and the lengths of the reductions allow."""
-    hosts = [tc.to_numpy(each) for each in inputs]
+    hosts = [each if isinstance(each, int) else tc.to_numpy(each) for each in inputs]
     bound = bind(kernel, hosts)
     results = results if isinstance(results, list | tuple) else [results]
     wanted, _ = reference.affordable_sample(bound, most_terms, np.random.default_rng(0))

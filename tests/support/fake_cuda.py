@@ -187,9 +187,9 @@ class FakeCuda:
     def _LaunchKernelEx(self, config, function, parameters, extra):
         kernel, ordinal = self.functions[function]
         require(ordinal == self.current, "a kernel is launched in another GPU's context")
-        require((config.grid[0], config.block[0]) == (kernel.block.extent, kernel.thread.extent), "wrong grid")
+        require(config.block[0] == kernel.thread.extent, "wrong block")
         self.launches.append((ordinal, config.stream or 0))
-        run_kernel(kernel, dict(map(self._argument, kernel.parameters, parameters)))
+        run_kernel(kernel, dict(map(self._argument, kernel.parameters, parameters)), config.grid[0])
 
     def _argument(self, parameter, slot):
         dtype = parameter.dtype.numpy

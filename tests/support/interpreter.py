@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tcjit.codegen import algebra as al
 from tcjit.codegen import loops
 from tcjit.codegen.device import WARP
 from tcjit.codegen.expr import Buffer, Const, Load, Space, Sum, Var
+from tcjit.codegen.lengths import as_size
 from tcjit.graph import fold
 from tcjit.lang import numerics
 
-NOBODY, SEVERAL = -1, -2
+NOBODY, SEVERAL, ATOMICS = -1, -2, -3
 
 
 class KernelFault(AssertionError):
@@ -41,9 +43,11 @@ class Memory:
         return Memory(np.zeros(size, dtype), written=np.zeros(size, bool))
 
 
-def run_kernel(kernel, arguments):
+def run_kernel(kernel, arguments, blocks=None):
     """`arguments` has a Memory or a number for each parameter's name."""
-    grid = _Grid(kernel, arguments)
+    blocks = as_size(al.length(kernel.block)).evaluate(arguments) if blocks is None else blocks
+    require(al.length(kernel.block).lo <= blocks <= kernel.block.extent, "wrong grid")
+    grid = _Grid(kernel, arguments, blocks)
     if any(isinstance(each, loops.Instruction) for each in loops.statements_in(kernel.body)):
         from tests.support.tensor_cores import run_blocks
 
@@ -53,10 +57,10 @@ def run_kernel(kernel, arguments):
 
 
 class _Grid:
-    def __init__(self, kernel, arguments):
-        self.kernel = kernel
+    def __init__(self, kernel, arguments, blocks):
+        self.kernel, self.blocks = kernel, blocks
         self.execute = None  # runs a tensor-core instruction
-        self.ids = np.arange(kernel.block.extent * kernel.thread.extent)
+        self.ids = np.arange(blocks * kernel.thread.extent)
         self.block, self.thread = np.divmod(self.ids, kernel.thread.extent)
         self.variables = {kernel.block.name: self.block, kernel.thread.name: self.thread}
         self.memories, self.writers, self.readers, self.shared_extents = {}, {}, {}, {}
@@ -65,6 +69,7 @@ class _Grid:
             if isinstance(parameter, Buffer):
                 self._track(parameter, given)
             else:
+                require(parameter.dtype.is_float or parameter.lo <= given <= parameter.hi, "a size leaves its bucket")
                 self.variables[parameter.name] = np.array(given, parameter.dtype.numpy)
 
     def _track(self, buffer, memory):
@@ -88,6 +93,8 @@ class _Grid:
                     self._check_alignment(source.buffer, origin, lanes, active)
                     for lane in range(lanes):
                         self._store(target, to + lane, self._load(source, origin + lane, active), active)
+                case loops.Atomic():
+                    self._atomic(statement, active)
                 case loops.For(var, start, stop, trips, _, inner):
                     first, end = self.value(start, active), self.value(stop, active)
                     require(~active | (end - first <= trips), "a loop makes more trips than it says")
@@ -112,7 +119,7 @@ class _Grid:
             require(mine.stop <= self.kernel.shared_bytes, f"{buffer.name} lies outside shared memory")
             require([mine.stop <= r.start or r.stop <= mine.start for r in self.shared_extents.values()], "overlap")
             self.shared_extents[buffer] = mine
-            self._track(buffer, Memory.blank(buffer.size * self.kernel.block.extent, buffer.dtype.numpy))
+            self._track(buffer, Memory.blank(buffer.size * self.blocks, buffer.dtype.numpy))
             self.memories[buffer].address = offset_bytes
 
     def _assign(self, var, values, active):
@@ -121,7 +128,7 @@ class _Grid:
         self.variables[var.name] = values
 
     def _barrier(self, active):
-        by_block = active.reshape(self.kernel.block.extent, -1)
+        by_block = active.reshape(self.blocks, -1)
         require(by_block.all(1) == by_block.any(1), "only some threads reach a barrier")
         for buffer in self.shared_extents:
             for accessors in (self.writers, self.readers):
@@ -171,6 +178,23 @@ class _Grid:
         if memory.written is not None:
             memory.written[positions] = True
 
+    def _atomic(self, atomic, active):
+        buffer, memory = atomic.target.buffer, self.memories[atomic.target.buffer]
+        to = self.value(atomic.target.offset, active)
+        self._check_alignment(buffer, to, atomic.lanes, active)
+        for lane in range(atomic.lanes):
+            term = al.load(atomic.value.buffer, al.add(atomic.value.offset, lane)) if lane else atomic.value
+            values, positions = self.value(term, active), self._positions(buffer, to + lane, active)
+            require(values.dtype == buffer.dtype.numpy and buffer.dtype.bits >= 32, f"bad atomic on {buffer.name}")
+            require(memory.written is None or memory.written[positions], f"atomic on unwritten {buffer.name}")
+            require(np.isin(self.writers[buffer][positions], (NOBODY, ATOMICS)), f"atomic races on {buffer.name}")
+            require(self.readers[buffer][positions] == NOBODY, f"atomic races with a read of {buffer.name}")
+            self.writers[buffer][positions] = ATOMICS
+            with np.errstate(all="ignore"):
+                numerics.UFUNCS[atomic.reducer].at(
+                    memory.values, positions, np.broadcast_to(values, active.shape)[active]
+                )
+
     def value(self, expr, active):
         def visit(node, operands):
             if isinstance(node, Const):
@@ -186,6 +210,13 @@ class _Grid:
                 warps = self.block * 32 + self.thread // WARP
                 require(np.isin(np.bincount(warps[active]), (0, WARP)), "a partial warp shuffles")
                 return operands[0][np.where(active, self.ids - self.thread + (self.thread ^ operands[1]), 0)]
+            if node.name == "confine":
+                return np.where((operands[0] >= 0) & (operands[0] < operands[1]), operands[0], operands[1] - 1)
+            if node.name == "order_key":
+                bits, middle = operands[0].view(node.dtype.numpy), node.dtype.numpy.type(1 << node.dtype.bits - 1)
+                return np.where(
+                    np.isnan(operands[0]), node.hi, np.where(bits > middle, np.negative(bits), bits | middle)
+                )
             if node.name == "shift_left":
                 return np.asarray(operands[0] << operands[1])
             if node.name == "xor":

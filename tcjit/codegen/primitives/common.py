@@ -121,6 +121,60 @@ def _narrow(instruction: str) -> Emit:
     )
 
 
+def _confine(width: ir.IntType) -> Emit:
+    def emit(builder: ir.IRBuilder, _: Any, position: ir.Value, length: ir.Value) -> ir.Value:
+        wrapped, last = builder.trunc(position, width), builder.sub(builder.trunc(length, width), width(1))
+        return builder.zext(builder.select(builder.icmp_unsigned("<", wrapped, last), wrapped, last), I64)
+
+    return emit
+
+
+def _order_key(builder: ir.IRBuilder, signature: Any, x: ir.Value) -> ir.Value:
+    """An unsigned number that sorts as the float does, with both zeros equal and every NaN last."""
+    whole = llvm_type(signature.return_type)
+    bits, middle = builder.bitcast(x, whole), whole(1 << whole.width - 1)
+    key = builder.select(builder.icmp_unsigned(">", bits, middle), builder.neg(bits), builder.or_(bits, middle))
+    return builder.select(builder.fcmp_unordered("uno", x, x), whole(-1), key)
+
+
+def atomic(name: str, add_float: Emit) -> Any:
+    """Combines a value into memory. `add_float(builder, address, value)` is the target's own way to do that."""
+
+    def emit(builder: ir.IRBuilder, signature: Any, memory: ir.Value, offset: ir.Value, value: ir.Value) -> None:
+        dtype, address = signature.args[2], builder.gep(memory, [offset], inbounds=True)
+        is_float = isinstance(dtype, types.Float)
+        if name == "add" and is_float:
+            add_float(builder, address, value)
+        elif name != "mul" and not is_float:
+            builder.atomic_rmw(name if dtype.signed or name == "add" else f"u{name}", address, value, "monotonic")
+        elif name == "mul":
+            _swap_in(builder, address, dtype, lambda old: (builder.fmul if is_float else builder.mul)(old, value))
+        else:
+            extreme = _extreme("<" if name == "min" else ">")
+            _swap_in(builder, address, dtype, lambda old: extreme(builder, dtype(dtype, dtype), old, value))
+
+    return primitive(f"atomic_{name}", 3, lambda memory, *_: types.void(memory, int64, memory.dtype), emit)
+
+
+def _swap_in(builder: ir.IRBuilder, address: ir.Value, dtype: Any, change: Callable[[ir.Value], ir.Value]) -> None:
+    """Retries until no other thread has come between. A value that changes nothing is not written."""
+    whole = ir.IntType(dtype.bitwidth)
+    word = builder.bitcast(address, whole.as_pointer())
+    first, entry = builder.load(word), builder.block
+    attempt, swap, done = (builder.append_basic_block(name) for name in ("attempt", "swap", "swapped"))
+    builder.branch(attempt)
+    builder.position_at_end(attempt)
+    old = builder.phi(whole)
+    new = builder.bitcast(change(builder.bitcast(old, llvm_type(dtype))), whole)
+    builder.cbranch(builder.icmp_unsigned("==", new, old), done, swap)
+    builder.position_at_end(swap)
+    seen = builder.extract_value(builder.cmpxchg(word, old, new, "monotonic", "monotonic"), 0)
+    builder.cbranch(builder.icmp_unsigned("==", seen, old), done, attempt)
+    old.add_incoming(first, entry)
+    old.add_incoming(seen, swap)
+    builder.position_at_end(done)
+
+
 def _saturate(builder: ir.IRBuilder, signature: Any, _: ir.Value, x: ir.Value) -> ir.Value:
     dtype = signature.return_type
     result = llvm_type(dtype)
@@ -154,6 +208,9 @@ floor_divide = primitive("floor_divide", 2, same_type, lambda *arguments: _floor
 floor_modulo = primitive("floor_modulo", 2, same_type, lambda *arguments: _floor_divmod(*arguments)[1])
 divide32 = primitive("divide32", 2, same_type, _narrow("udiv"))
 modulo32 = primitive("modulo32", 2, same_type, _narrow("urem"))
+confine32 = primitive("confine32", 2, same_type, _confine(I32))
+confine64 = primitive("confine64", 2, same_type, _confine(I64))
+order_key = primitive("order_key", 1, lambda x: (uint32 if x == float32 else uint64)(x), _order_key)
 saturate = primitive("saturate", 2, lambda dtype, x: dtype.dtype(dtype, x), _saturate)
 to_bfloat16 = primitive("to_bfloat16", 1, lambda _: uint16(float32), _to_bfloat16)
 from_bfloat16 = primitive(

@@ -7,7 +7,18 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from tcjit.codegen.primitives.common import F32, F64, I16, I32, Emit, call_external, lookup, primitive, same_type
+from tcjit.codegen.primitives.common import (
+    F32,
+    F64,
+    I16,
+    I32,
+    Emit,
+    atomic,
+    call_external,
+    lookup,
+    primitive,
+    same_type,
+)
 
 _LLVM = {name: name for name in "ceil copysign fabs floor fma round sqrt trunc".split()} | {
     "fmax": "maxnum",
@@ -118,6 +129,10 @@ fence = primitive(
 )
 from_float16 = primitive("from_float16", 1, lambda _: types.float32(types.uint16), _from_float16)
 to_float16 = primitive("to_float16", 1, lambda _: types.uint16(types.float32), _to_float16)
+atomic_add, atomic_mul, atomic_min, atomic_max = (
+    atomic(name, lambda builder, address, value: builder.atomic_rmw("fadd", address, value, "monotonic"))
+    for name in ("add", "mul", "min", "max")
+)
 
 
 def _built_in(name: str) -> Emit:

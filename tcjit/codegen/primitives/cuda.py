@@ -12,6 +12,7 @@ from tcjit.codegen.primitives.common import (
     I32,
     I64,
     Emit,
+    atomic,
     call_external,
     llvm_type,
     lookup,
@@ -124,6 +125,21 @@ def _warp_uniform(builder: ir.IRBuilder, _: Any, index: ir.Value) -> ir.Value:
     return builder.zext(shuffle(builder, _FROM_LANE, builder.trunc(index, I32), I32(0)), I64)
 
 
+def _add_float(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    name = value.type.intrinsic_name
+    call_external(builder, f"llvm.nvvm.atomic.load.add.{name}.p0{name}", value.type, [address, value])
+
+
+def _add_wide(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
+    """Floats in global memory, from compute capability 9.0."""
+    lanes = signature.args[4].literal_value
+    address = builder.ptrtoint(builder.gep(target, [to], inbounds=True), I64)
+    values = [address, *(builder.load(_lane(builder, source, origin, lane)) for lane in range(lanes))]
+    text = f"red.global.add.v{lanes}.f32 [$0], {{{', '.join(f'${lane + 1}' for lane in range(lanes))}}};"
+    function = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    builder.call(ir.InlineAsm(function, text, "l" + ",f" * lanes, side_effect=True), values)
+
+
 def _shuffle_xor(builder: ir.IRBuilder, signature: Any, value: ir.Value, distance: ir.Value) -> ir.Value:
     def exchange(word: ir.Value) -> ir.Value:
         return shuffle(builder, BUTTERFLY, word, builder.trunc(distance, I32))
@@ -158,6 +174,8 @@ load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
 prefetch = primitive("prefetch", 5, _move_typing, _load(unchanging=False))  # may not cross a barrier
 load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
 store_wide = primitive("store_wide", 5, _move_typing, _store)
+atomic_add, atomic_mul, atomic_min, atomic_max = (atomic(name, _add_float) for name in ("add", "mul", "min", "max"))
+atomic_add_wide = primitive("atomic_add_wide", 5, _move_typing, _add_wide)
 shuffle_xor = primitive("shuffle_xor", 2, lambda value, _: value(value, types.int64), _shuffle_xor)
 min32 = primitive("min32", 2, same_type, _extreme32("<"))
 max32 = primitive("max32", 2, same_type, _extreme32(">"))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import gcd
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen.expr import Expr, Load, Space, Var
+from tcjit.codegen.expr import Expr, Load, Op, Space, Var
 from tcjit.codegen.footprint import Footprint, footprint
-from tcjit.codegen.loops import Builder, Move, Store
+from tcjit.codegen.loops import Atomic, Builder, Move, Store
 from tcjit.codegen.stage import Write, label
 
 
@@ -16,7 +16,7 @@ def load_fragments(builder: Builder, values: Sequence[Expr], moving: Sequence[Va
     def to_registers(_: Expr, node: Expr) -> Expr:
         if not isinstance(node, Load) or node.buffer.space is Space.REGISTERS:
             return node
-        return _load_box(builder, footprint(node, moving, join_rows=True))
+        return _load_box(builder, footprint(node, moving, join_rows=True).widened)
 
     return al.rewrite(values, to_registers)
 
@@ -32,20 +32,22 @@ def _load_box(builder: Builder, box: Footprint) -> Load:
                 coordinates = [al.linear([(piece, lanes)], done)] * (box.run > 1) + [al.add(row) for row in rows]
                 with builder.loops([piece]):
                     builder.emit(
-                        Move(al.load(fragment, al.flatten(coordinates, box.sizes)), box.at(coordinates), lanes)
+                        Move(al.load(fragment, al.flatten(coordinates, box.sizes)), box.at(coordinates, lanes), lanes)
                     )
             done, lanes = done + pieces * lanes, lanes // 2
     return al.load(fragment, al.flatten([dim.coordinate for dim in box.dims], box.sizes))
 
 
-def store(builder: Builder, write: Write, moving: Sequence[Var]) -> None:
+def store(builder: Builder, write: Write, moving: Sequence[Var], may_widen: bool = True) -> None:
     """Computes and stores a value that reads only registers, at each point of `moving`."""
     box = footprint(write.target, moving, join_rows=False)
-    lanes = 1 if builder.simd else gcd(box.aligned_lanes, box.run)
+    lanes = gcd(box.aligned_lanes, box.run) if may_widen and not builder.simd else 1
     along = box.dims[0].coordinate if lanes > 1 else None
     if not isinstance(along, Var) or not _uniform_in(write.condition, along, lanes):
         with builder.loops(moving), builder.when(write.condition):
-            builder.emit(Store(write.target, write.value))
+            builder.emit(
+                Atomic(write.target, write.value, write.reducer) if write.reducer else Store(write.target, write.value)
+            )
         return
     piece, lane = al.counter("i0@loop", along.extent // lanes), al.counter("lane@loop", lanes)
     first = {along: al.scale(piece, lanes)}
@@ -54,13 +56,16 @@ def store(builder: Builder, write: Write, moving: Sequence[Var]) -> None:
         packed = builder.registers(f"{label(box.buffer.name)}_regs", box.buffer.dtype, lanes)
         with builder.loops([lane]):
             builder.emit(Store(al.load(packed, lane), al.substitute(write.value, {along: al.add(first[along], lane)})))
-        builder.emit(Move(al.load(box.buffer, al.substitute(write.target.offset, first)), al.load(packed, 0), lanes))
+        target, source = al.load(box.buffer, al.substitute(write.target.offset, first)), al.load(packed, 0)
+        builder.emit(Atomic(target, source, write.reducer, lanes) if write.reducer else Move(target, source, lanes))
 
 
 def _uniform_in(condition: Expr, along: Var, lanes: int) -> bool:
-    """Whether a conjunction of `>=` tests has one answer throughout each aligned run of `lanes` values."""
+    """Whether a condition is sure to have one answer throughout each aligned run of `lanes` values."""
     if along not in al.variables([condition]):
         return True
-    if condition.operands[0].dtype is condition.dtype:
+    if not isinstance(condition, Op) or condition.name not in ("and", "ge"):
+        return False
+    if condition.name == "and":
         return all(_uniform_in(part, along, lanes) for part in condition.operands)
     return al.sub(al.sub(*condition.operands), along).multiple % lanes == 0

@@ -13,8 +13,7 @@ from math import prod
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
-from tcjit.codegen.footprint import Footprint, footprint
-from tcjit.codegen.integers import ceil_div
+from tcjit.codegen.footprint import Footprint, footprint, unconfined
 from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store
 from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.tiled import fragments
@@ -53,16 +52,18 @@ class _Axis:
     def in_shared(self) -> Expr:
         if self.interleaved:
             return al.flatten([self.coordinate, self.lane, self.run], [self.tile.threads, self.tile.width])
-        return al.add(al.minimum(self.run_start, self.tile.span - self.tile.width), self.lane)
+        return al.add(al.minimum(self.run_start, al.sub(self.tile.reach, self.tile.width)), self.lane)
 
     @property
     def local(self) -> Expr:
-        return al.minimum(self.in_shared, self.tile.span - 1)
+        return al.minimum(self.in_shared, al.sub(self.tile.reach, 1)) if self.interleaved else self.in_shared
 
     def is_new(self, index: Expr | None) -> Expr:
         """Whether no other thread has this point, nor, given the index of this tile, the tile before."""
         own = al.compare("ge", self.local, self.in_shared if self.interleaved else self.run_start)
-        return own if index is None else al.both(own, al.compare("ge", self.local, self.tile.repeated(index)))
+        if index is None or not self.tile.is_uneven:
+            return own
+        return al.both(own, al.compare("ge", self.local, self.tile.repeated(index)))
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class TiledLowering:
     def _enter_tile(self, sweep: Sweep, number: Expr) -> dict[Var, Expr]:
         indices = self._tile_indices(sweep, number)
         for axis, index in indices.items():
-            if self.axes[axis].tile.extent % self.axes[axis].tile.span:
+            if self.axes[axis].tile.is_uneven:
                 indices[axis] = self.builder.let(f"{self.axes[axis].name}_tile", index)
         self.origins |= self._tile_origins(indices, "_origin")
         return indices
@@ -154,11 +155,17 @@ class TiledLowering:
         for load in sweep.loads:
             if load in self.tiling.shared:
                 contiguous = self.axes[self.tiling.shared[load]]
-                box = self._box(load, scope, join_rows=False)
+                box = self._box(self._within_short_axes(load, scope), scope, join_rows=False)
                 padding = {self.axes[axis].inside: self.axes[axis].padding for axis in scope}
                 layout = SharedLayout(box, padding, contiguous.inside, contiguous.tile, contiguous.interleaved)
                 tiles[load] = SharedTile(self.builder, layout, self.thread, self.tiling.threads, slots)
         return tiles
+
+    def _within_short_axes(self, load: Load, scope: Sequence[Var]) -> Load:
+        """A tile in shared memory has a fixed size, which a dynamic axis may not fill."""
+        tiles = {axis: self.axes[axis].tile for axis in scope}
+        short = {axis: al.confine(axis, tile.length) for axis, tile in tiles.items() if tile.length.lo < tile.span}
+        return al.load(load.buffer, al.substitute(load.offset, short))
 
     def _box(self, access: Load, scope: Sequence[Var], join_rows: bool) -> Footprint:
         """What the block touches in the current tile of every axis."""
@@ -168,7 +175,8 @@ class TiledLowering:
 
     def _count_reads(self, accesses: Sequence[Load], scope: Sequence[Var], steps: int) -> None:
         # Reads that differ only by a constant, as a stencil's do, find each other's data in the cache.
-        distinct = {(each.buffer, al.sub(each.offset, al.terms_of(each.offset)[1])): each for each in accesses}
+        offsets = {each: unconfined(each.offset) for each in accesses}
+        distinct = {(each.buffer, al.sub(at, al.terms_of(at)[1])): each for each, at in offsets.items()}
         for access in distinct.values():
             if access.buffer.space is Space.GLOBAL:
                 box = self._box(access, scope, join_rows=True)
@@ -201,23 +209,28 @@ class TiledLowering:
         tiles = self._shared_tiles(root, scope, slots=1)
         self._copy(tiles)
         counters = self._counters(scope)
-        # Repeated points get the same values again, and on the CPU a mask would stop the stores from vectorising.
-        is_new = al.both(*(self.axes[axis].is_new(indices[axis]) for axis in scope if not builder.simd))
+        is_new = al.both(*(self.axes[axis].is_new(indices[axis]) for axis in scope))
         with builder.when(self._leads(root.inner)):
-            values = self._for_thread(root.values, scope, tiles)
-            *values, fault = fragments.load_fragments(builder, values, counters)
-            for write, value in zip(root.writes, values, strict=True):
-                offset, condition = self._for_thread([write.target.offset, write.condition], scope, {})
-                target = al.load(write.target.buffer, offset)
-                fragments.store(builder, Write(target, value, al.both(is_new, condition)), counters)
+            parts = [expr for write in root.writes for expr in (write.value, write.target.offset, write.condition)]
+            *parts, fault = fragments.load_fragments(
+                builder, self._for_thread([*parts, root.fault], scope, tiles), counters
+            )
+            for at, write in enumerate(root.writes):
+                value, offset, condition = parts[3 * at : 3 * at + 3]
+                # Repeated points get the same values again, and on the CPU a mask would stop stores from vectorising.
+                condition = al.both(is_new, condition) if write.reducer or not builder.simd else condition
+                self._store(Write(al.load(write.target.buffer, offset), value, condition, write.reducer), counters)
             self._note_fault(fault, al.TRUE, scope, counters)
         if tiles and builder.repeats > 1:
             builder.emit(Barrier())
 
+    def _store(self, write: Write, counters: Sequence[Var]) -> None:
+        fragments.store(self.builder, write, counters)
+
     def _note_fault(self, fault: Expr, has_totals: Expr, scope: Sequence[Var], counters: Sequence[Var]) -> None:
         """Only real points can be at fault: not padding, and not threads that are left with partial results."""
         if fault is not NO_FAULT:
-            real = (self.axes[axis].is_new(None) for axis in scope if self.axes[axis].padding)
+            real = (self.axes[axis].is_new(None) for axis in scope if self.axes[axis].interleaved)
             fault = al.select(al.both(has_totals, *real), fault, NO_FAULT)
             used = al.variables([fault])
             with self.builder.loops(var for var in counters if var in used):
@@ -231,21 +244,23 @@ class TiledLowering:
         accumulators = [self._accumulator(each, sweep, outer, lanes) for each in sweep.reductions]
 
         step = builder.counter("step", tiling.steps(sweep))
-        trips = step.extent if part is None else ceil_div(step.extent, tiling.split)
-        first = al.ZERO if part is None else al.scale(part, trips)
-        self._count_reads(sweep.loads, scope, trips)
-        overlapped = tiling.double_buffer and trips > 1 and any(load in tiling.shared for load in sweep.loads)
+        steps = al.length(step)
+        trips = steps if part is None else al.ceil_quotient(steps, tiling.split)
+        first = al.ZERO if part is None else al.op("mul", part, trips)
+        self._count_reads(sweep.loads, scope, trips.hi)
+        overlapped = tiling.double_buffer and trips.hi > 1 and any(load in tiling.shared for load in sweep.loads)
         tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
         if overlapped:
-            self._prefetch(sweep, tiles, first, "_first")
-        with builder.loop(step, unrolled=False, start=first, trips=trips):
+            self._prefetch(sweep, tiles, al.minimum(first, al.sub(steps, 1)), "_first")
+        with builder.loop(step, unrolled=False, start=first, trips=None if part is None else trips):
             indices = self._enter_tile(sweep, al.add(step))
             slot = builder.let("slot", al.modulo(step, 2)) if overlapped else al.ZERO
             if overlapped:
                 # Loading before the barrier keeps the compiler from putting the loads off until they are needed.
                 for tile in tiles.values():
                     tile.stash(slot)
-                self._prefetch(sweep, tiles, builder.let("next_step", al.minimum(al.add(step, 1), step.hi)), "_next")
+                following = builder.let("next_step", al.minimum(al.add(step, 1), al.sub(steps, 1)))
+                self._prefetch(sweep, tiles, following, "_next")
                 builder.emit(Barrier())
             else:
                 self._copy(tiles)
@@ -297,7 +312,7 @@ class TiledLowering:
     ) -> None:
         """Only the last tile of an axis repeats points, so the others get a copy of the loops with no mask."""
         axes = [(self.axes[axis], indices[axis]) for axis in sweep.axes]
-        uneven = [(axis, index) for axis, index in axes if axis.tile.extent % axis.tile.span]
+        uneven = [(axis, index) for axis, index in axes if axis.tile.is_uneven]
         with self.builder.capture() as interior:
             self._accumulate(sweep, outer, values, accumulators, al.both(*(axis.is_new(None) for axis, _ in axes)))
         if not uneven:
@@ -305,7 +320,7 @@ class TiledLowering:
             return
         with self.builder.capture() as edge:
             self._accumulate(sweep, outer, values, accumulators, al.both(*(axis.is_new(at) for axis, at in axes)))
-        is_interior = al.both(*(al.compare("lt", index, axis.tile.count - 1) for axis, index in uneven))
+        is_interior = al.both(*(al.compare("lt", index, al.sub(axis.tile.count, 1)) for axis, index in uneven))
         self.builder.emit(If(is_interior, tuple(interior), tuple(edge)))
 
     def _accumulate(

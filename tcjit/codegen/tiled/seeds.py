@@ -6,6 +6,7 @@ from math import prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import Load, Var
+from tcjit.codegen.footprint import footprint
 from tcjit.codegen.integers import ceil_div, next_power_of_two, round_up
 from tcjit.codegen.schedule import Path, Schedule, Setting
 from tcjit.codegen.stage import Stage
@@ -80,8 +81,8 @@ def _splits(draft: _Draft, device: DeviceModel) -> Iterator[Schedule]:
     if len(inner) == 1:
         light = max(1024 // max(tiling.threads, 128) if draft.settings.get(("double_buffer",)) is None else 2, 1)
         for per_processor in {light, ceil_div(light, 2)} if device.is_gpu else {8}:
-            worthwhile = tiling.steps(inner[0]) if device.is_gpu else al.points(inner[0].axes) >> 14
-            if (split := min(device.processors * per_processor // tiling.blocks, worthwhile)) > 1:
+            worthwhile = tiling.steps(inner[0]).hi if device.is_gpu else al.points(inner[0].axes) >> 14
+            if (split := min(device.processors * per_processor // tiling.blocks.hi, worthwhile)) > 1:
                 yield draft.schedule | {("split",): split}
     yield draft.schedule
 
@@ -142,10 +143,11 @@ def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterat
         return
 
     def by_stride(load: Load) -> list[Var]:
-        strides = al.terms_of(load.offset)[0]
-        return sorted((axis for axis in s.outer if axis in strides), key=lambda axis: abs(strides[axis]))
+        return [axis for dim in footprint(load, s.outer, join_rows=False).dims if dim.step for axis in dim.variables]
 
     inward, outward = by_stride(turned[0].load), by_stride(s.write.load)
+    if not outward:  # a scatter
+        return
     for out_points, in_points, lanes in [(32, 32, 1), (64, 64, 1), (32, 96, 1), (128, 32, 1), (64, 64, s.write.lanes)]:
         draft = _Draft(stage, s.outer[0])
         draft.fill("width", outward[:1], lanes)

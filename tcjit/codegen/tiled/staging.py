@@ -70,7 +70,7 @@ class SharedTile:
         self.rounds, pieces, self.has_piece = _deal(counts, thread, threads)
         self.coordinates = list(map(al.scale, pieces, steps))
         ends = [size - step for size, step in zip(self.box.sizes, steps, strict=True)]
-        self.source = self.box.at(list(map(al.minimum, self.coordinates, ends)))
+        self.source = self.box.at(list(map(al.minimum, self.coordinates, ends)), self.lanes)
         self.first_lane = al.scale(al.flatten(self.rounds, [var.extent for var in self.rounds]), self.lanes)
         self.in_flight: Buffer | None = None
 

@@ -32,10 +32,10 @@ class Structure:
         self.outer = sorted(kept, key=lambda axis: axis is not self.write.contiguous)  # both lists are innermost first
 
     def _access(self, load: Load) -> Access:
-        box = footprint(load, self.scope, join_rows=False)
+        box = footprint(load, self.scope, join_rows=False).widened
         first = box.dims[0] if box.dims and box.dims[0].stride else None
         contiguous = max(first.variables, key=lambda axis: axis.extent) if first else None
-        lanes = gcd(box.aligned_lanes, contiguous.extent) if contiguous and box.run > 1 else 1
+        lanes = gcd(box.aligned_lanes, al.length(contiguous).multiple) if contiguous and box.run > 1 else 1
         overlapping = frozenset(axis for dim in box.dims if len(dim.variables) > 1 for axis in dim.variables)
         return Access(load, frozenset(al.variables([load]) & set(self.scope)), box.size, contiguous, lanes, overlapping)
 

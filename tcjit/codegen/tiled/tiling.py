@@ -6,8 +6,8 @@ from math import prod
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.expr import Expr, Load, Space, Var
-from tcjit.codegen.footprint import split_offset
+from tcjit.codegen.expr import Const, DynamicCounter, Expr, Load, Space, Var
+from tcjit.codegen.footprint import footprint, split_offset
 from tcjit.codegen.integers import ceil_div, next_power_of_two
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Stage, Sweep
@@ -21,28 +21,41 @@ _MOST_NESTED_LOOPS = 14  # Python compiles at most 20, and lowering adds a few o
 class Tile:
     """Each of `threads` threads takes `repeat` interleaved runs of `width` neighbouring points."""
 
-    extent: int
+    length: Expr
     threads: int
     repeat: int
     width: int
 
     @property
     def span(self) -> int:
-        """The points that a block takes at a time."""
-        return min(self.threads * self.repeat * self.width, self.extent)
+        """The points that a block takes at a time, at most."""
+        return min(self.threads * self.repeat * self.width, self.length.hi)
 
     @property
-    def count(self) -> int:
-        return ceil_div(self.extent, self.span)
+    def reach(self) -> Expr:
+        """The span in this launch, where a dynamic axis may be shorter."""
+        return al.minimum(self.length, self.span)
+
+    @property
+    def count(self) -> Expr:
+        return al.ceil_quotient(self.length, self.span)
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the last tile may repeat points of the one before."""
+        return self.count.hi > 1 and self.length.multiple % self.span != 0
 
     def origin(self, index: Expr) -> Expr:
         """Where a tile starts. The last one is moved back, to end at the edge."""
-        return al.minimum(al.scale(index, self.span), self.extent - self.span)
+        return al.minimum(al.scale(index, self.span), al.maximum(al.sub(self.length, self.span), 0))
 
     def repeated(self, index: Expr) -> Expr:
         """How many of a tile's first points the one before it also has."""
-        overlap = -self.extent % self.span
-        return al.select(al.compare("eq", index, self.count - 1), al.const(overlap), al.ZERO) if overlap else al.ZERO
+        if not self.is_uneven:
+            return al.ZERO
+        if not isinstance(self.length, Const):
+            return al.sub(al.scale(index, self.span), self.origin(index))
+        return al.select(al.compare("eq", index, self.count.hi - 1), al.const(-self.length.hi % self.span), al.ZERO)
 
 
 class Tiling:
@@ -59,19 +72,27 @@ class Tiling:
         self.double_buffer = bool(schedule.get(("double_buffer",))) and bool(self.shared) and bool(stage.root.inner)
         self.unroll = bool(schedule.get(("unroll",), True))
         self.resident_blocks = schedule.number("resident_blocks", default=0)
-        steps = self.steps(stage.root.inner[0]) if len(stage.root.inner) == 1 else 1
+        steps = self.steps(stage.root.inner[0]).hi if len(stage.root.inner) == 1 else 1
         self.split = ceil_div(steps, ceil_div(steps, schedule.number("split")))
 
-    def steps(self, sweep: Sweep) -> int:
-        return prod(self.tiles[axis].count for axis in sweep.axes)
+    def steps(self, sweep: Sweep) -> Expr:
+        return al.product(self.tiles[axis].count for axis in sweep.axes)
 
     def interleaves(self, axis: Var) -> bool:
-        forwards = all(split_offset(load.offset).get(axis, 0) >= 0 for load in self.shared)
-        return axis in self.shared.values() and axis.extent % self.tiles[axis].width != 0 and forwards
+        if axis not in self.shared.values() or al.length(axis).multiple % self.tiles[axis].width == 0:
+            return False
+        if isinstance(axis, DynamicCounter):  # few lengths divide, but only a contiguous axis suffers from that
+            accesses = [*self.shared, *(write.target for write in self.stage.root.writes)]
+            if self.tiles[axis].span <= axis.length.lo and all(
+                footprint(each, [axis], False).run == 1 for each in accesses
+            ):
+                return False
+        dims = [dim for load in self.shared for dim in footprint(load, [axis], join_rows=False).dims]
+        return all(split_offset(dim.coordinate)[axis] > 0 for dim in dims)
 
     @property
-    def blocks(self) -> int:
-        return self.steps(self.stage.root) * self.split
+    def blocks(self) -> Expr:
+        return al.scale(self.steps(self.stage.root), self.split)
 
     @property
     def threads(self) -> int:
@@ -98,8 +119,8 @@ class Tiling:
         """The limits that are known before lowering."""
         if self.threads > device.most_threads:
             raise ScheduleError(f"it has {self.threads} threads in a block, and the limit is {device.most_threads}")
-        if self.split > 1 and self.blocks > 64 * max(device.processors, 16):
-            raise ScheduleError(f"it splits a reduction over {self.blocks} blocks, far more than the device runs")
+        if self.split > 1 and self.blocks.hi > 64 * max(device.processors, 16):
+            raise ScheduleError(f"it splits a reduction over {self.blocks.hi} blocks, far more than the device runs")
         for path in paths(self.stage.root):
             tiles = [self.tiles[axis] for sweep in path for axis in sweep.axes]
             rolled = [self.tiles[axis].repeat for axis in path[-1].axes if len(path) > 1 and not self.unroll]
@@ -114,10 +135,10 @@ LEVELS = ("threads", "repeat", "width")
 
 
 def _tile(schedule: Schedule, name: str, axis: Var) -> Tile:
-    width = min(schedule.number("width", name), axis.extent)
+    width = min(schedule.number("width", name), al.length(axis).lo)
     threads = min(schedule.number("threads", name), next_power_of_two(ceil_div(axis.extent, width)))
     repeat = min(schedule.number("repeat", name), ceil_div(axis.extent, threads * width))
-    return Tile(axis.extent, threads, repeat, width)
+    return Tile(al.length(axis), threads, repeat, width)
 
 
 def paths(sweep: Sweep) -> Iterator[tuple[Sweep, ...]]:

@@ -1,0 +1,145 @@
+"""The family for a scatter: a tiled stage whose writes are atomic.
+
+With `private`, each block combines its terms in a copy of the target in shared memory, and only then in the target.
+Such a block must take many tiles to be worth its copy, so `blocks` says how many blocks share all of them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
+from tcjit.codegen.fusion import Group
+from tcjit.codegen.integers import ceil_div
+from tcjit.codegen.limits import check_kernel
+from tcjit.codegen.loops import Atomic, Barrier, Builder, Comment, Kernel, Store
+from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
+from tcjit.codegen.stage import Place, Stage, Sweep, Write, contiguous_strides, label, separate, with_loads
+from tcjit.codegen.tiled import fragments
+from tcjit.codegen.tiled.lowering import TiledLowering
+from tcjit.codegen.tiled.seeds import seeds_for
+from tcjit.codegen.tiled.tiling import Tiling, knobs_of
+from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Reducer
+
+_TERMS_WORTH_A_COPY = 4  # for each element of the copy, in one block
+_WIDE_ATOMICS = (9, 0)
+
+
+class ScatterFamily:
+    def __init__(
+        self, group: Group, texts: Sequence[str], places: Mapping[str, Place], shape: Sequence[int], device: DeviceModel
+    ) -> None:
+        """`shape` is the most that the target can have."""
+        assert group.scatter
+        self.name, self.device, self._shape = group.name, device, shape
+        self._reducer, self._target = group.scatter.reducer, places[group.scatter.target]
+        memory = self._target.buffer
+        self._copy = Buffer(f"{label(memory.name)}_copy@private", memory.dtype, Space.SHARED, prod(shape))
+
+        operands = group.outputs[0].at([al.add(axis) for axis in group.axes]).operands
+        (value, ok, *subscripts), inner, fault = separate(with_loads(operands, places), "")
+        axes, comments = (
+            tuple(axis for axis in group.axes if axis.extent > 1),
+            tuple(texts[n] for n in group.statements),
+        )
+        stages = [
+            Stage(
+                self.name,
+                comments,
+                Sweep(axes, inner, (), (Write(place.at(subscripts), value, ok, self._reducer),), fault),
+            )
+            for place in (self._target, Place(self._copy, contiguous_strides(shape)))
+        ]
+        self.stage, self._private_stage = (each.merged(stages[0].mergeable & stages[1].mergeable) for each in stages)
+
+    @cached_property
+    def knobs(self) -> list[Knob]:
+        knobs = [knob for knob in knobs_of(self.stage, self.device) if knob.path != ("split",)]
+        counts = {0, 1, *(ceil_div(self.device.processors * 2**power, 4) for power in range(7))}
+        fits = self._copy.nbytes <= self.device.shared_bytes
+        return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *[Knob(("private",), (False, True))] * fits]
+
+    def seeds(self) -> Sequence[Schedule]:
+        """On the CPU one block goes first, because it needs no atomics, and they cost more than a few cores gain."""
+        processors, room = self.device.processors, self.device.shared_bytes // self._copy.nbytes
+        worthwhile = al.points(self.stage.root.axes) // (_TERMS_WORTH_A_COPY * self._copy.size + 4096)
+        counts = {min(processors * min(room, each), worthwhile) for each in ((2, 8) if self.device.is_gpu else (1,))}
+        ways: list[dict[Path, Setting]] = [
+            {("private",): True, ("blocks",): count} for count in sorted(counts) if count > 1
+        ]
+        ways.append({("blocks",): 0 if self.device.is_gpu else 1})
+        tilings = list(seeds_for(self.stage, self.device))
+        return list(dict.fromkeys(self.repair(tiling | way) for way in ways for tiling in tilings))
+
+    def repair(self, schedule: Schedule) -> Schedule:
+        known = Schedule({knob.path: schedule[knob.path] for knob in self.knobs if knob.path in schedule})
+        tiling, blocks = Tiling(self.stage, known), known.number("blocks", default=0)
+        own = Schedule(
+            {("blocks",): blocks if blocks < tiling.blocks.hi else 0, ("private",): bool(known.get(("private",)))}
+        )
+        tiles = tiling.to_schedule([knob for knob in self.knobs if knob.path not in own])
+        return tiles | {knob.path: own[knob.path] for knob in self.knobs if knob.path in own}
+
+    def lower(self, schedule: Schedule) -> list[Kernel]:
+        is_private = bool(schedule.get(("private",)))
+        tiling = Tiling(self._private_stage if is_private else self.stage, schedule)
+        tiling.check(self.device)
+        builder, limit = Builder(simd=not self.device.is_gpu), schedule.number("blocks", default=0)
+        builder.emit(*map(Comment, self.stage.comments))
+        block = al.counter("block@launch", al.minimum(tiling.blocks, limit) if limit else tiling.blocks)
+        thread = al.counter("thread@launch", tiling.threads)
+        is_alone = not self.device.is_gpu and (is_private or block.extent == 1)
+        identity = al.const(self._reducer.identity(self._copy.dtype), self._copy.dtype)
+        if is_private:
+            builder.declare_shared(self._copy)
+            with self._each_element(builder, thread) as element:
+                builder.emit(Store(element, identity))
+            builder.emit(Barrier())
+        with self._each_tile(builder, tiling.blocks, block, limit) as tile:
+            _ScatterLowering(builder, tiling, al.add(thread), is_alone, self.device).lower(tile)
+        if is_private:
+            builder.emit(Barrier(), Comment("Pass on the elements that this block has touched."))
+            with self._each_element(builder, thread) as element, builder.when(al.compare("ne", element, identity)):
+                place = al.unflatten(element.offset, self._shape[::-1])[::-1]
+                builder.emit(Atomic(self._target.at(place), element, self._reducer))
+        kernel = builder.finish(self.name, self.stage.comments, block, thread, tiling.resident_blocks)
+        check_kernel(kernel, self.device)
+        return [kernel]
+
+    @contextmanager
+    def _each_tile(self, builder: Builder, tiles: Expr, block: Var, limit: int) -> Iterator[Expr]:
+        if not limit:
+            yield al.add(block)
+            return
+        tile, share = builder.counter("tile", tiles), al.ceil_quotient(tiles, limit)
+        with builder.loop(tile, unrolled=False, start=al.op("mul", al.add(block), share), trips=share):
+            yield al.add(tile)
+
+    @contextmanager
+    def _each_element(self, builder: Builder, thread: Var) -> Iterator[Load]:
+        turn = builder.counter("turn", ceil_div(self._copy.size, thread.extent))
+        slot = al.linear([(turn, thread.extent), (thread, 1)])
+        with builder.loop(turn, unrolled=False), builder.when(al.compare("lt", slot, self._copy.size)):
+            yield al.load(self._copy, slot)
+
+
+class _ScatterLowering(TiledLowering):
+    def __init__(self, builder: Builder, tiling: Tiling, thread: Expr, is_alone: bool, device: DeviceModel) -> None:
+        """`is_alone` says that no other thread writes to the same memory."""
+        super().__init__(builder, tiling, thread)
+        self._is_alone, self._device = is_alone, device
+
+    def _store(self, write: Write, counters: Sequence[Var]) -> None:
+        assert write.reducer
+        kind = write.reducer, write.target.dtype, write.target.buffer.space
+        may_widen = (
+            kind == (Reducer.SUM, DType.FLOAT32, Space.GLOBAL) and self._device.compute_capability >= _WIDE_ATOMICS
+        )
+        if self._is_alone:
+            write = replace(write, value=al.op(write.reducer.value, write.target, write.value), reducer=None)
+        fragments.store(self.builder, write, counters, may_widen)

@@ -1,0 +1,56 @@
+"""Dynamic sizes: which of them vary, and over what, while one compiled kernel serves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tcjit.errors import ArgumentError
+from tcjit.lang.program import Program
+from tcjit.lang.sizes import LONGEST, Size
+from tcjit.messages import suggest
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """`varying` has each size that is not fixed, in terms of those with `ranges`."""
+
+    ranges: Mapping[str, range] = field(default_factory=dict)
+    varying: Mapping[str, Size] = field(default_factory=dict)
+
+    def moves(self, size: Size) -> bool:
+        return not size.names.isdisjoint(self.varying)
+
+
+class Dynamic:
+    """The sizes of a program that were named in `dynamic=`, and those that have to be equal to them."""
+
+    def __init__(self, program: Program, names: Sequence[str]) -> None:
+        self.sizes: dict[str, Size] = {size: Size.of(size) for name in names for size in _sizes_named(program, name)}
+        equalities = [rule.values for rule in program.rules if rule.equates] if self.sizes else []
+        own = {name: Size.of(name) for name in program.size_names if name not in program.scalar_sizes}
+        for first, second in equalities * len(equalities):  # a link may be stated before it joins a dynamic size
+            sides = first.substitute(self.sizes), second.substitute(self.sizes)
+            for known, other in (sides, sides[::-1]):
+                follows = not known.names.isdisjoint(self.sizes) and not other.names & known.names
+                if follows and own.get(name := str(other)) == other:
+                    self.sizes = {each: size.substitute({name: known}) for each, size in self.sizes.items()}
+                    self.sizes[name] = known
+                    break
+
+    def bucket(self, sizes: Mapping[str, int]) -> Bucket:
+        """Up to 2, a size is alone in its bucket, and so is fixed."""
+        leaders = [name for name, size in self.sizes.items() if size.names == {name} and 2 < sizes[name] <= LONGEST]
+        tops = {name: 1 << (sizes[name] - 1).bit_length() for name in leaders}
+        ranges = {name: range(top // 2 + 1, min(top, LONGEST) + 1) for name, top in tops.items()}
+        return Bucket(ranges, {name: size for name, size in self.sizes.items() if not size.names.isdisjoint(ranges)})
+
+
+def _sizes_named(program: Program, name: str) -> frozenset[str]:
+    """A dimension of an input, such as `x.0`, stands for its size in a whole `def` too."""
+    if name in program.size_names:
+        return frozenset([name])
+    tensor, _, dim = name.partition(".")
+    box = program.tensors[tensor].box if tensor in program.inputs else ()
+    if dim.isdecimal() and int(dim) < len(box) and box[int(dim)].hi.names:
+        return box[int(dim)].hi.names
+    hint = suggest(name, program.size_names) or f"its sizes are {', '.join(program.size_names) or 'all literals'}"
+    raise ArgumentError(f"dynamic=: {program.name} has no size '{name}'; {hint}")
