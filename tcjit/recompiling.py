@@ -29,9 +29,10 @@ class Recompilations:
         }
         most = max(map(len, values.values()))
         names = [name for name, seen in values.items() if len(seen) == most]
+        changing = f"size {names[0]} keeps" if len(names) == 1 else f"sizes {' and '.join(names)} keep"
         warn(
-            f"{bound.program.name} has been recompiled {_RECOMPILATIONS_TO_WARN} times, because the size"
-            f" {' and '.join(names)} keeps changing ({', '.join(map(str, values[names[0]]))});"
+            f"{bound.program.name} has been recompiled {_RECOMPILATIONS_TO_WARN} times, because the"
+            f" {changing} changing ({', '.join(map(str, values[names[0]]))});"
             f" define it with dynamic={tuple(names)} to compile once for each power of two",
             RecompilationWarning,
         )

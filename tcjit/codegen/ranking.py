@@ -1,6 +1,7 @@
 """Choosing a schedule without running anything."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tcjit.codegen.cost import estimate_us
 from tcjit.codegen.schedule import Family, Schedule
@@ -10,6 +11,7 @@ from tcjit.messages import suggest
 _NO_PINS = Schedule()
 
 
+@lru_cache(maxsize=32)  # the tuner asks for what the default has just ranked
 def ranked_seeds(family: Family, pins: Schedule = _NO_PINS) -> list[Schedule]:
     """The family's legal seeds with `pins` applied, the most promising first."""
     estimates = dict(_legal_seeds(family, pins))

@@ -17,7 +17,10 @@ def small_example(path):
     kernel = tc.load(path)
     program = kernel._comprehension.declared
     lengths = {
-        name: 2 if name in ("KH", "KW") else (5, 3, 7, 6, 4)[at % 5] for at, name in enumerate(program.size_names)
+        name: 2 if name in ("KH", "KW", "stride", "padding") else (5, 3, 7, 6, 4)[at % 5]
+        for at, name in enumerate(program.size_names)
     }
     shapes = [tuple(dim.hi.evaluate(lengths) for dim in program.tensors[name].box) for name in program.inputs]
-    return kernel, list(random_inputs(bind(kernel, shapes), {}, np.random.default_rng(0)).values())
+    given = {name: np.array(lengths[name], program.tensors[name].dtype.numpy) for name in program.scalar_sizes}
+    bound = bind(kernel, [given.get(name, shape) for name, shape in zip(program.inputs, shapes, strict=True)])
+    return kernel, list(random_inputs(bound, given, np.random.default_rng(0)).values())
