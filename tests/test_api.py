@@ -123,6 +123,10 @@ def test_the_quickstart_example(tmp_path):
     assert tc.Options.load(tmp_path / "matmul.yaml").tuned
 
 
+def test_the_variable_length_example():
+    assert "compiled once" in run_python("-W", "error", ROOT / "examples/variable_length.py")
+
+
 def test_the_pytorch_example():
     pytest.importorskip("torch")
     assert run_python(ROOT / "examples/pytorch_layer_norm.py").count("agrees with PyTorch") == 2

@@ -1,6 +1,6 @@
 """Schedules as plain data, and what every schedule family provides."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -82,7 +82,7 @@ class Knob:
         return any(value == choice and type(value) is type(choice) for choice in self.choices)
 
 
-class Family(Protocol):
+class Family(Hashable, Protocol):
     """The ways to compute one piece of a program."""
 
     name: str

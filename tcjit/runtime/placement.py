@@ -29,7 +29,11 @@ def choose_device(
         for name, each in zip(program.inputs, inputs, strict=True)
         if isinstance(each, View) and each.gpu is not None
     }
-    data = {name: ordinal for name, ordinal in on_gpus.items() if name not in program.index_tensors}
+    data = {
+        name: ordinal
+        for name, ordinal in on_gpus.items()
+        if name not in program.index_tensors and name not in program.scalar_sizes
+    }
     candidates = [*data.values(), *on_gpus.values(), *(out.gpu for out in outputs if out and out.gpu is not None)]
     if device is not None:
         return parse_device(device, candidates[0] if candidates else 0)

@@ -60,10 +60,12 @@ def test_every_seed_of_every_example_is_right(path):
     kernel, inputs = small_example(path)
     plan = plan_for(kernel, inputs, SMALL_GPU)
     for part in plan.parts:
+        own = {family.name for family in part.families}
+        others = {name: schedule for name, schedule in plan.choose(Schedule()).items() if name not in own}
         for families in plan.alternatives(part, Schedule()):
             for turn in range(max(len(family.seeds()) for family in families)):
                 choice = {family.name: family.seeds()[turn % len(family.seeds())] for family in families}
-                assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+                assert_matches_reference(kernel, inputs, interpret(plan, others | choice, inputs))
 
 
 @pytest.mark.parametrize("shape", [(128, 64, 128), (131, 67, 259), (3, 300, 5)])

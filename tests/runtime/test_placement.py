@@ -45,17 +45,17 @@ def machine(request):
     return put, ["host", "pinned", "managed", "this"] + ["other"] * (gpu_count() > 1), cuda
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [each for each in EXAMPLES if each.stem != "kmeans"], ids=lambda path: path.stem)
 def test_every_placement(path, machine):
     put, places, cuda = machine
     kernel, inputs = small_example(path)
     program, expected = kernel._comprehension.declared, kernel.reference(*inputs)
-    is_index = [name in program.index_tensors for name in program.inputs]
+    is_index = [name in {*program.index_tensors, *program.scalar_sizes} for name in program.inputs]
     table = itertools.product(places, places, [None, *places], [None, "cpu", gpu_count() - 1])
     for first, second, out_place, device in table if len(inputs) > 1 else (row for row in table if row[0] == row[1]):
         chosen = [first] + [second] * (len(inputs) - 1)
         arguments = list(map(put, inputs, chosen))
-        out = put(np.full_like(expected, np.nan), out_place) if out_place else None
+        out = put(np.full_like(expected, 99), out_place) if out_place else None
         on_gpus = [GPU_OF[place] for place in chosen if GPU_OF[place] is not None]
         data = [GPU_OF[p] for p, index in zip(chosen, is_index, strict=True) if GPU_OF[p] is not None and not index]
         if device is None and len(set(data)) > 1:

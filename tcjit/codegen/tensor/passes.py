@@ -8,7 +8,7 @@ from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
 from tcjit.codegen.loops import Kernel
 from tcjit.codegen.ranking import default_schedule
-from tcjit.codegen.stage import Stage, Sweep, _separate
+from tcjit.codegen.stage import Stage, Sweep, separate
 from tcjit.codegen.tensor.shape import LONGEST_PART
 from tcjit.codegen.tiled.family import TiledFamily
 from tcjit.errors import ScheduleError
@@ -47,7 +47,7 @@ def check_partials(partials: Iterable[Temporary], terms: int) -> None:
 
 def combining_stage(name: str, parts: int, epilogue: Sweep, totals: Mapping[Var, Expr]) -> Stage:
     """The epilogue as a kernel of its own. `totals` gives each result as a reduction over the parts."""
-    values, inner, _ = _separate([al.substitute(value, totals) for value in epilogue.values], "")
+    values, inner, _ = separate([al.substitute(value, totals) for value in epilogue.values], "")
     writes = tuple(replace(each, value=value) for each, value in zip(epilogue.writes, values, strict=False))
     root = replace(epilogue, inner=inner, writes=writes, fault=values[-1])
     return Stage(f"{name}.combine", (f"Combine the {parts} parts of the reduction.",), root)

@@ -40,13 +40,13 @@ class TiledFamily:
         builder = Builder(simd=not self.device.is_gpu)
         builder.emit(*map(Comment, self.stage.comments))
         block, thread = al.counter("block@launch", tiling.blocks), al.counter("thread@launch", tiling.threads)
-        partials = self.partials(tiling.split) if tiling.split > 1 else None
+        partials = self._partials(tiling.split) if tiling.split > 1 else None
         TiledLowering(builder, tiling, al.add(thread)).lower(al.add(block), partials)
         kernel = builder.finish(self.name, self.stage.comments, block, thread, tiling.resident_blocks)
         check_kernel(kernel, self.device)
-        return [kernel, *self.second_pass(tiling.split)] if partials else [kernel]
+        return [kernel, *self._second_pass(tiling.split)] if partials else [kernel]
 
-    def partials(self, split: int) -> dict[Var, Buffer]:
+    def _partials(self, split: int) -> dict[Var, Buffer]:
         root = self.stage.root
         return {
             each.result: Buffer(
@@ -58,10 +58,10 @@ class TiledFamily:
             for number, each in enumerate(root.inner[0].reductions)
         }
 
-    def second_pass(self, split: int) -> list[Kernel]:
+    def _second_pass(self, split: int) -> list[Kernel]:
         """Combines the parts of a split reduction, and only then applies what follows it."""
         if split not in self._second_passes:
-            root, part, partials = self.stage.root, al.counter("part@split", split), self.partials(split)
+            root, part, partials = self.stage.root, al.counter("part@split", split), self._partials(split)
             reductions = tuple(
                 replace(each, term=partial_result(partials[each.result], root, part))
                 for each in root.inner[0].reductions
