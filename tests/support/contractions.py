@@ -103,6 +103,7 @@ CONTRACTIONS = {
     "tf32_transposed": Problem("float(21,40) A, float(21,33) B", "Y(m,n) +=! A(k,m) * B(k,n)", tf32=True),
 }
 
+_AXIS_COUNTS = {"b": (0, 0, 1, 2), "m": (1, 1, 2), "n": (1, 1, 2), "k": (1, 1, 2), "e": (1, 1, 2)}
 _QKV = "half(2,70,32) Q, half(2,150,32) K, half(2,150,24) V"
 _SCORES = "S(b,s,t) +=! float(Q(b,s,d)) * float(K(b,t,d))"
 _SOFTMAX = """Top(b,s) max=! X(b,s,t)  P(b,s,t) = exp(X(b,s,t) - Top(b,s))  Sum(b,s) +=! P(b,s,t)
@@ -199,3 +200,66 @@ def tensor_choice(random, plan):
             choice[name] = schedule
             break
     return choice
+
+
+def random_problem(random):
+    """Axes in every role and order, with windows, reversals, padding and gathers, and at times a chain after it."""
+    sizes = (2, 3, 4, 5, 8, 8, 9, 16, 24)
+    roles = {role: [f"{role}{at}" for at in range(random.choice(counts))] for role, counts in _AXIS_COUNTS.items()}
+    extents = {
+        axis: random.choice(sizes[: 2 if role == "b" else 7 if axes[1:] else 9])
+        for role, axes in roles.items()
+        for axis in axes
+    }
+    for role in "mnk":
+        extents[roles[role][-1]] = random.choice((8, 16, 24, 40, 10, 13) if len(roles[role]) > 1 else (16, 33, 40, 72))
+    parameters, values = [], {}
+
+    def shuffled(letters):
+        axes = [axis for role in letters for axis in roles[role]]
+        return random.sample(axes, len(axes)) if random.random() < 0.6 else axes
+
+    def read(letters, dtype="half"):
+        name, axes, subscripts, lengths, form = f"X{len(parameters)}", shuffled(letters), [], [], "{}"
+        while axes:
+            axis, kind = axes.pop(0), random.randrange(14)
+            n = extents[axis]
+            if kind == 0 and axes:
+                other, step = axes.pop(), random.choice((1, 2))
+                subscript, n = f"{step} * {axis} + {other}", step * n + extents[other]
+            elif kind == 1:
+                subscript, form = f"{axis} - 1", "pad({}, 0)"
+            elif kind == 2:
+                parameters.append(f"int32({n}) I{name}{axis}")
+                subscript, values[f"I{name}{axis}"] = f"I{name}{axis}({axis})", _ids_below(n)
+            else:
+                subscript, n = {3: (f"{n - 1} - {axis}", n), 4: (f"{axis} + 8", n + 8), 5: (f"{axis} / 2", n)}.get(
+                    kind, (axis, n)
+                )
+            subscripts.append(subscript)
+            lengths.append(str(n))
+        parameters.append(f"{dtype}({','.join(lengths)}) {name}")
+        return form.format(f"{name}({','.join(subscripts)})")
+
+    def statement(name, letters, assignment, value, reduced=""):
+        order[name] = order.get(name) or shuffled(letters)
+        ranges = ", ".join(f"{axis} in 0:{extents[axis]}" for role in letters + reduced for axis in roles[role])
+        return f"{at(name)} {assignment} {value} where {ranges}\n"
+
+    def at(name):
+        return f"{name}({','.join(order[name])})"
+
+    order = {}
+    left = random.choice(("{}", "{}", "float({})", "relu({})", "2 * {}")).format(read("bmk"))
+    body = statement("S", "bmn", "+=!", f"{left} * {read(random.choice(('bnk', 'nk')))}", "k")
+    score = random.choice(
+        ("{}", f"{{}} + {read('n')}", f"{{}} * {read('mn', 'float')}", "(n0 <= m0 + 3 ? {} : -inf)")
+    ).format(at("S"))
+    if random.random() < 0.6:
+        return Problem(", ".join(parameters), body + statement("Y", "bmn", "=", score), values)
+    body += statement("T", "bm", "max=!", score, "n") + statement("P", "bmn", "=", f"half(exp({score} - {at('T')}))")
+    if random.random() < 0.3:
+        body += statement("Y", "bm", "+=!", at("P"), "n")
+    else:
+        body += statement("Y", "bme", "+=!", f"{at('P')} * {read('bne')}", "n")
+    return Problem(", ".join(parameters), body, values)
