@@ -1,3 +1,15 @@
-from tcjit.cli.main import main
+"""The `tcjit` command. It imports the rest only where Ctrl-C is already handled."""
 
-main()
+import sys
+
+
+def main() -> None:
+    try:
+        from tcjit.cli import main as cli
+    except KeyboardInterrupt:
+        sys.exit(130)
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -4,7 +4,8 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,23 +13,28 @@ from typing import Any
 
 from tcjit.comprehension import Described
 from tcjit.errors import OptionsError, TuningWarning
-from tcjit.files import StrPath
+from tcjit.files import StrPath, check_writable
 from tcjit.kernel import Kernel, host_values
+from tcjit.lang.binding import Bound
+from tcjit.lang.dtypes import Array, DType
 from tcjit.messages import suggest, warn
 from tcjit.options import store
 from tcjit.options.options import Options, OptionsLike, cache_file
-from tcjit.options.values import TUNER_SETTINGS
+from tcjit.options.values import TUNER_SETTINGS, Gpus
 from tcjit.options.winners import Winner
+from tcjit.runtime.arrays.memory import numpy_view
+from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View
-from tcjit.runtime.compiler import require_toolchain
-from tcjit.runtime.driver import driver
-from tcjit.runtime.gpu import Gpu, gpu
-from tcjit.runtime.launch_cpu import cpu_model
 from tcjit.runtime.placement import choose_device
-from tcjit.tune.lab import Task
+from tcjit.selection import Selection
+from tcjit.tune import journal
+from tcjit.tune.local import LocalSite
 from tcjit.tune.progress import progress_display
+from tcjit.tune.report import write_report
 from tcjit.tune.search import Settings
-from tcjit.tune.session import Outcome, tune
+from tcjit.tune.site import Device, Site
+from tcjit.tune.task import Outcome, Task
+from tcjit.tune.tuner import tune
 
 _DEFAULT_BUDGET_S = 60
 # Tensor Comprehensions' tuner took these as well. None of them has a meaning here.
@@ -52,54 +58,99 @@ def autotune(
     progress: bool | None,
     keywords: Mapping[str, Any],
     on_cpu: bool = False,
+    cluster: str | None = None,
 ) -> Tuned:
     started = time.monotonic()
     parsed = kernel._comprehension
     named = {name: value for name, value in keywords.items() if name in kernel._unfilled(positional)}
     prefix = os.path.join(tempfile.mkdtemp(prefix="tcjit-"), kernel.name) if cache is True else cache or None
     selection = kernel._selection(options, prefix)
-    chosen = _read_settings(selection.options.tuner, {k: v for k, v in keywords.items() if k not in named})
+    given = {key: value for key, value in keywords.items() if key not in named}
+    report, cluster = given.pop("report", None), given.pop("ray", cluster)
+    chosen = _read_settings(selection.options.tuner, given)
     inputs = parsed.describe(parsed.in_order(positional, named))
-    wanted = chosen.pop("gpus", None)
-    pools = [[]] if on_cpu else _devices_by_model(kernel, inputs, wanted)
-    settings = Settings(**chosen)
+    bound, wanted = parsed.bind(inputs), chosen.pop("gpus", None)
+    for path in filter(None, (report, prefix and cache_file(prefix))):
+        check_writable(path)
+
+    with closing(_site(cluster)) as site:
+        devices = site.devices(None if on_cpu else wanted or _usual_gpus(bound, inputs, site))
+        models = list(dict.fromkeys(device.model.name for device in devices))
+        pools = [[device for device in devices if device.model.name == model] for model in models]
+        tasks = [_task(kernel, selection, inputs, pool) for pool in pools]
+        with progress_display(kernel.name, models, sys.stderr.isatty() if progress is None else progress) as show:
+            users_inputs = partial(_host_values, bound, inputs)
+            outcomes = tune(parsed.function, tasks, users_inputs, Settings(**chosen), site, show, started)
 
     result = Options()
     result.precision = dict(selection.options.precision)
-    outcomes = []
-    for done, gpus in enumerate(pools):
-        plan = kernel._plan(inputs, gpus[0].model if gpus else cpu_model())
-        selection.check_pins(plan)
-        given = partial(host_values, plan.bound, inputs)
-        task = Task(plan, selection.pins, selection.tuned_choice(plan), selection.fast_math, gpus, given, str(kernel))
-        left_s = settings.budget and (settings.budget - (time.monotonic() - started)) / (len(pools) - done)
-        title = f"{kernel.name} on {plan.device.name}" + f" x{len(gpus)}" * (len(gpus) > 1)
-        with progress_display(title, sys.stderr.isatty() if progress is None else progress) as show:
-            outcome = tune(task, replace(settings, budget=left_s), show)
-        outcomes.append(outcome)
-        times = round(outcome.default_us, 2), round(outcome.best_us, 2)
-        winner = Winner(selection.problem(plan), kernel.name, parsed.function.identity[1], outcome.choice, *times)
-        # A stored winner that this run did not measure again is kept, unless it has been beaten.
-        stored = [each for each in store.winners_in(selection.store_path) if each.problem == winner.problem]
-        unbeaten = [each for each in stored if each.best_us < winner.best_us]
-        result.tuned.append(unbeaten[0] if unbeaten and (outcome.interrupted or not task.earlier) else winner)
-        if outcome.interrupted:
-            break
-
+    result.tuned = [_winner(kernel, selection, outcome) for outcome in outcomes]
     kernel._adopt(result.tuned)
     stored_at = store.remember(selection.store_path, result.tuned)
     if prefix:
         result.save(cache_file(prefix))
+    if report:
+        write_report(report, kernel.name, str(kernel), outcomes)
     return Tuned(result, outcomes, stored_at)
 
 
+def _site(cluster: Any) -> Site:
+    if cluster is None:
+        return LocalSite()
+    if not isinstance(cluster, str) or not cluster:
+        raise OptionsError(f"ray must be a cluster's address, such as 'auto' or 'HOST:6379', not {cluster!r}")
+    from tcjit.tune.cluster import RaySite
+
+    return RaySite(cluster)
+
+
+def _usual_gpus(bound: Bound, inputs: Sequence[Described], site: Site) -> Gpus | None:
+    ordinal = choose_device(bound.program, [each if isinstance(each, View) else None for each in inputs], [], None)
+    return site.usual_gpus(ordinal)
+
+
+def _task(kernel: Kernel, selection: Selection, inputs: Sequence[Described], devices: Sequence[Device]) -> Task:
+    plan = kernel._plan(inputs, devices[0].model, selection.tf32)
+    selection.check_pins(plan)
+    identity = selection.problem(plan), selection.function.identity, plan.variant.key, sorted(selection.pins.items())
+    earlier, nearby = selection.tuned_choice(plan), selection.nearby_choices(plan)
+    return Task(plan, devices, selection.pins, selection.fast_math, earlier, nearby, journal.path_of(*identity))
+
+
+def _winner(kernel: Kernel, selection: Selection, outcome: Outcome) -> Winner:
+    """A stored winner that this run did not measure again is kept, unless it has been beaten."""
+    best, problem = outcome.best, selection.problem(outcome.task.plan)
+    times = round(best.default_us, 2), round(best.best_us, 2)
+    for stored in store.winners_in(selection.store_path):
+        was_measured = stored.choice_for(selection.function.identity[1]) == outcome.task.earlier
+        if stored.problem == problem and stored.best_us < times[1] and (outcome.interrupted or not was_measured):
+            return stored
+    return Winner(problem, kernel.name, selection.function.identity[1], best.choice, *times)
+
+
+def _host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]) -> dict[str, Array]:
+    """Strided GPU arrays are fetched with their gaps, since packing them would take memory on their GPU."""
+
+    def fetched(view: View) -> View:
+        span = view.span
+        memory = to_host(replace(view, pointer=span.start, shape=(len(span),), strides=(1,), dtype=DType.UINT8))
+        first = memory.ctypes.data + view.pointer - span.start
+        return replace(numpy_view(memory), pointer=first, shape=view.shape, strides=view.strides, dtype=view.dtype)
+
+    on_host = [
+        fetched(each) if name in names and isinstance(each, View) and each.gpu is not None else each
+        for name, each in zip(bound.program.inputs, inputs, strict=True)
+    ]
+    return host_values(bound, on_host, names)
+
+
 def _read_settings(from_file: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    given = {}
+    given, known = {}, [*TUNER_SETTINGS, "report", "ray"]
     for key, value in keywords.items():
         if key in _IGNORED:
             warn(f"the tuner has no use for {key}=, and ignores it", TuningWarning)
         elif key not in TUNER_SETTINGS:
-            raise OptionsError(f"autotune has no keyword '{key}'; {suggest(key, TUNER_SETTINGS)}".rstrip("; "))
+            raise OptionsError(f"autotune has no keyword '{key}'; {suggest(key, known)}".rstrip("; "))
         elif value is not None:
             try:
                 given[key] = TUNER_SETTINGS[key](value)
@@ -107,16 +158,3 @@ def _read_settings(from_file: Mapping[str, Any], keywords: Mapping[str, Any]) ->
                 raise OptionsError(f"{key} must be {expected}, not {value!r}") from None
     settings = {**from_file, **given}
     return settings if "generations" in settings else {"budget": _DEFAULT_BUDGET_S, **settings}
-
-
-def _devices_by_model(kernel: Kernel, inputs: Sequence[Described], wanted: Any) -> list[list[Gpu]]:
-    """GPUs of one model tune together. An empty list stands for the CPU."""
-    if wanted is None:
-        views = [each if isinstance(each, View) else None for each in inputs]
-        ordinal = choose_device(kernel._comprehension.bind(inputs).program, views, [], None)
-        wanted = () if ordinal is None else (ordinal,)
-    models: dict[str, list[Gpu]] = {}
-    for device in [gpu(ordinal) for ordinal in (range(driver().count) if wanted == "all" else wanted)]:
-        require_toolchain(device)
-        models.setdefault(device.model.name, []).append(device)
-    return list(models.values()) or [[]]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf, prod
 from pathlib import Path
 
 from tcjit.codegen.plan import Choice, Plan
@@ -10,8 +11,11 @@ from tcjit.errors import ScheduleError
 from tcjit.lang.syntax import Function
 from tcjit.options import store
 from tcjit.options.options import Options
-from tcjit.options.winners import Problem, Winner
+from tcjit.options.winners import Problem, Winner, merged
 from tcjit.runtime.compiler import remembered_choice
+
+_BORROWING_STRETCH = 2  # the most that any extent may differ from those that a winner was tuned for
+_MOST_NEARBY = 6
 
 
 @dataclass(frozen=True)
@@ -44,29 +48,54 @@ class Selection:
         precision = tuple(sorted(switch for switch, is_on in self.options.precision.items() if is_on))
         return Problem(self.function.identity[0], inputs, precision, plan.device.target, plan.device.name)
 
-    def winners(self, plan: Plan) -> Sequence[Winner]:
-        """Those for these inputs on any device, the most authoritative first."""
+    @property
+    def tf32(self) -> bool:
+        return self.options.precision.get("tf32", False)
+
+    def _relatives(self, plan: Plan, most_stretch: float) -> list[Winner]:
+        """Winners on any device, at sizes within a factor of these: the nearest first, then the most authoritative."""
         if self.options.preset == "default":
             return []
         wanted = self.problem(plan)
         paths = dict.fromkeys([self.store_path, store.path_of(wanted.program)])
         known = [*reversed(self.options.tuned), *(each for path in paths for each in store.winners_in(path))]
-        same = (wanted.program, wanted.inputs, wanted.precision)
-        return [each for each in known if (each.problem.program, each.problem.inputs, each.problem.precision) == same]
+        near = [
+            (prod(stretches), each)
+            for each in known
+            if (stretches := wanted.stretches(each.problem)) is not None and max(stretches, default=1) <= most_stretch
+        ]
+        return [each for _, each in sorted(near, key=lambda pair: pair[0])]
+
+    def winners(self, plan: Plan) -> Sequence[Winner]:
+        """Those that these sizes could use, on any device."""
+        return self._relatives(plan, _BORROWING_STRETCH)
 
     def winner(self, plan: Plan) -> Winner | None:
-        """This device's own, or else one from a file that the user gave, for another device of its kind."""
+        """This device's own, or else one from a file that the user gave, for another device of its kind.
+
+        One for these very sizes comes before any that would be borrowed.
+        """
+        wanted = self.problem(plan)
         usable = [
             each
             for each in self.winners(plan)
-            if each.problem.target == plan.device.target
-            and (each.problem.device == plan.device.name or each in self.options.tuned)
+            if each.problem.target == wanted.target
+            and (each.problem.device == wanted.device or each in self.options.tuned)
         ]
-        return min(usable, key=lambda each: each.problem.device != plan.device.name, default=None)
+        return min(
+            usable,
+            key=lambda each: (each.problem.inputs != wanted.inputs, each.problem.device != wanted.device),
+            default=None,
+        )
 
     def tuned_choice(self, plan: Plan) -> Choice:
         winner = self.winner(plan)
         return winner.choice_for(self.function.identity[1]) if winner else {}
+
+    def nearby_choices(self, plan: Plan) -> list[Choice]:
+        """For a search to start from. A poor one costs only a measurement, so they may come from further away."""
+        alike = [each for each in self._relatives(plan, inf) if each.problem.target == plan.device.target]
+        return [each.choice_for(self.function.identity[1]) for each in merged(alike)[:_MOST_NEARBY]]
 
     def choice(self, plan: Plan) -> Choice:
         self.check_pins(plan)

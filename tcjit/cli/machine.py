@@ -12,6 +12,7 @@ from tcjit.runtime.compiler import require_toolchain
 from tcjit.runtime.driver import driver
 from tcjit.runtime.gpu import Gpu, gpu
 from tcjit.runtime.launch_cpu import cpu_model
+from tcjit.tune import journal
 from tcjit.tune.progress import format_time
 
 
@@ -70,7 +71,7 @@ def list_cache(as_json: bool) -> None:
 
 
 def clear_cache(keep_tuned: bool) -> None:
-    paths = [path for path, _ in cache.entries()] + ([] if keep_tuned else store.files())
+    paths = [path for path, _ in cache.entries()] + ([] if keep_tuned else store.files() + journal.files())
     for path in paths:
         try:
             path.unlink(missing_ok=True)

@@ -67,11 +67,13 @@ def tune(
     generations: Annotated[int | None, _option(metavar="N", help="Stop after this many generations.")] = None,
     threads: Annotated[int | None, _option(metavar="N", help="Compilations at once.")] = None,
     seed: Seed = None,
+    report: Annotated[Path | None, _option(metavar="R.html", help="Write a page about the run.")] = None,
+    ray: Annotated[str | None, _option(metavar="ADDRESS", help="Measure on a Ray cluster, or 'auto'.")] = None,
     as_json: Json = False,
 ) -> None:
     """Search for the fastest schedule, and store it for later runs."""
     flags = dict(gpus=gpus, budget=budget, pop_size=pop_size, generations=generations, threads=threads, seed=seed)
-    if tuning.tune(Request(file, name, options, size, inputs), flags, cpu, output, as_json):
+    if tuning.tune(Request(file, name, options, size, inputs), flags, cpu, ray, output, report, as_json):
         raise typer.Exit(130)
 
 

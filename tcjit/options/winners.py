@@ -1,5 +1,6 @@
 """What tuning found, and finding it again."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from typing import Any
 
 from tcjit.codegen.plan import Choice
 from tcjit.codegen.schedule import Schedule
+
+_EXTENT = re.compile(r"\b[0-9]{1,20}\b")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,21 @@ class Problem:
     precision: tuple[str, ...]  # the switches that are on
     target: str
     device: str
+
+    def stretches(self, other: "Problem") -> list[float] | None:
+        """For each extent, the larger of the two over the smaller. None if they differ in more than size and device."""
+        if (self.program, self.precision, self._forms) != (other.program, other.precision, other._forms):
+            return None
+        pairs = (sorted(pair) for pair in zip(self._extents, other._extents, strict=True))
+        return [1 if small == large else large / small if small else math.inf for small, large in pairs]
+
+    @property
+    def _forms(self) -> list[str]:
+        return [_EXTENT.sub("", each) for each in self.inputs]
+
+    @property
+    def _extents(self) -> list[int]:
+        return [int(extent) for each in self.inputs for extent in _EXTENT.findall(each)]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Inside a measuring worker: its own copy of the inputs, and checking and timing recipes on them."""
 
-import mmap
 import statistics
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,34 +10,19 @@ from math import prod
 import numpy as np
 
 from tcjit.lang import reference
-from tcjit.lang.binding import Shape
-from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.dtypes import Array
 from tcjit.lang.rounding import Estimate
 from tcjit.runtime.compiler import Recipe
+from tcjit.tune.exam import Exam, Stored
 from tcjit.tune.rigs import CpuRig, GpuRig, Timer
 
-Expected = Mapping[str, tuple[reference.Selection, Estimate]]
+StandIn = Mapping[str, Estimate] | None  # what to expect, if the exam does not say
 
 _POISONS = (0xFF, 0xA5)  # the first is a NaN in every float type
-_HOPELESS, _WORTH_CHECKING = 6, 2  # times the best so far
+_HOPELESS = 6  # times the best so far
+_CHECKING_SHARE, _CHECKING_START_S = 0.25, 0.25  # of the time, for checking candidates that do not lead
+_BRIEF_US = 10_000
 _SCAN_ELEMENTS = 1 << 18
-
-
-@dataclass(frozen=True)
-class Stored:
-    """An input in the shared file: its bytes, and where among them its first element is."""
-
-    start: int
-    nbytes: int
-    first: int
-
-
-@dataclass(frozen=True)
-class Setup:
-    ordinal: int | None
-    descriptor: int
-    inputs: Sequence[Stored | int | float]
-    results: Mapping[str, tuple[Shape, DType]]
 
 
 @dataclass(frozen=True)
@@ -51,20 +36,21 @@ class WrongAnswer(Exception):
 
 
 class Bench:
-    def __init__(self, setup: Setup) -> None:
-        self.rig = CpuRig() if setup.ordinal is None else GpuRig(setup.ordinal)
-        shared = np.frombuffer(mmap.mmap(setup.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
-        self.results = setup.results
-        self.nbytes = {name: prod(shape) * dtype.itemsize for name, (shape, dtype) in setup.results.items()}
-        self.addresses = {name: self.rig.allocate(nbytes) for name, nbytes in self.nbytes.items()}
-        inputs = [self._own_copy(shared, each) if isinstance(each, Stored) else each for each in setup.inputs]
-        self.arguments = [*inputs, *self.addresses.values()]
-        self._shared = shared
+    def __init__(self, ordinal: int | None) -> None:
+        self.rig = CpuRig() if ordinal is None else GpuRig(ordinal)
         self._workspace, self._workspace_bytes = self.rig.allocate(0), 0
+        self._opened, self._checking_s = time.monotonic(), 0.0
 
-    def _own_copy(self, shared: Array, stored: Stored) -> int:
-        address = self.rig.allocate(stored.nbytes)
-        self.rig.write(address, shared[stored.start : stored.start + stored.nbytes])
+    def load(self, exam: Exam) -> None:
+        self.exam, self.results = exam, exam.results
+        self.nbytes = {name: prod(shape) * dtype.itemsize for name, (shape, dtype) in exam.results.items()}
+        self.addresses = {name: self.rig.allocate(nbytes) for name, nbytes in self.nbytes.items()}
+        inputs = [self._own_copy(each) if isinstance(each, Stored) else each for each in exam.inputs]
+        self.arguments = [*inputs, *self.addresses.values()]
+
+    def _own_copy(self, stored: Stored) -> int:
+        address = self.rig.allocate(stored.memory.size)
+        self.rig.write(address, stored.memory)
         return address + stored.first
 
     def _reserve(self, recipes: Sequence[Recipe]) -> None:
@@ -73,19 +59,24 @@ class Bench:
             self.rig.free(self._workspace)
             self._workspace, self._workspace_bytes = larger, needed
 
-    def measure(self, trial: Trial, expected: Expected, best_us: float) -> float:
-        """Raises WrongAnswer. A trial far too slow to win is timed once, and not checked."""
+    def measure(self, trial: Trial, best_us: float, stand_in: StandIn) -> tuple[float, bool]:
+        """The time, and whether the trial was checked, as it always is if it beats `best_us`. Raises WrongAnswer."""
         self._reserve([trial.recipe])
         with self.rig.loaded(trial.recipe, self.arguments, self._workspace) as run:
             run(slice(trial.timed.start))
             once_us = self.rig.once_us(lambda: run(trial.timed))
-            if once_us > _HOPELESS * best_us + 300:
-                return once_us
+            if once_us < _BRIEF_US:  # a first launch, or a busy host, can add milliseconds
+                once_us = min(once_us, self.rig.once_us(lambda: run(trial.timed)))
+            if once_us > _HOPELESS * best_us + _BRIEF_US / 10:
+                return once_us, False
             with self.rig.timer(lambda: run(trial.timed), once_us) as timer:
-                time_us = statistics.median(timer() for _ in range(3 if once_us < 1e4 else 1))
-        if time_us <= _WORTH_CHECKING * best_us:
-            self.check(trial.recipe, expected)
-        return time_us
+                time_us = statistics.median(timer() for _ in range(3 if once_us < _BRIEF_US else 1))
+        now = time.monotonic()
+        if time_us > best_us and self._checking_s > _CHECKING_START_S + _CHECKING_SHARE * (now - self._opened):
+            return time_us, False
+        self.check(trial.recipe, stand_in)
+        self._checking_s += time.monotonic() - now
+        return time_us, True
 
     def compare(self, trials: Sequence[Trial], rounds: int) -> list[float]:
         """Times the trials in turn, so that a drifting clock treats them alike."""
@@ -101,14 +92,15 @@ class Bench:
         run()
         return stack.enter_context(self.rig.timer(lambda: run(trial.timed), self.rig.once_us(lambda: run(trial.timed))))
 
-    def sample(self, recipe: Recipe, wanted: Mapping[str, reference.Selection]) -> dict[str, Array]:
+    def sample(self, recipe: Recipe) -> dict[str, Array]:
         self._reserve([recipe])
         with self.rig.loaded(recipe, self.arguments, self._workspace) as run:
             run()
-            return {name: np.array(reference.take(self._result(name), selection)) for name, selection in wanted.items()}
+            return {name: np.array(reference.take(self._result(name), at)) for name, at in self.exam.wanted.items()}
 
-    def check(self, recipe: Recipe, expected: Expected) -> None:
+    def check(self, recipe: Recipe, stand_in: StandIn) -> None:
         """An element was never written if it keeps two different poisons in two runs."""
+        expected = self.exam.expected or stand_in or {}
         self._reserve([recipe])
         suspects: dict[str, Array | None] = dict.fromkeys(self.results)
         with self.rig.loaded(recipe, self.arguments, self._workspace) as run:
@@ -117,7 +109,7 @@ class Bench:
                 for name, address in self.addresses.items():
                     self.rig.fill(address, poison, self.nbytes[name])
                 run()
-                suspects = {name: self._inspect(name, poison, *expected[name], suspects[name]) for name in suspects}
+                suspects = {name: self._inspect(name, poison, expected[name], suspects[name]) for name in suspects}
                 suspects = {name: found for name, found in suspects.items() if found is not None and found.size}
                 if not suspects:
                     return
@@ -127,11 +119,9 @@ class Bench:
         shape, dtype = self.results[name]
         return self.rig.read(self.addresses[name], self.nbytes[name]).view(dtype.numpy).reshape(shape)
 
-    def _inspect(
-        self, name: str, poison: int, selection: reference.Selection, want: Estimate, among: Array | None
-    ) -> Array:
+    def _inspect(self, name: str, poison: int, want: Estimate, among: Array | None) -> Array:
         """Compares the sample, and gives the flat positions that still hold the poison."""
-        result = self._result(name)
+        result, selection = self._result(name), self.exam.wanted[name]
         got = reference.take(result, selection)
         if (wrong := want.mismatches(got)).any():
             at = tuple(np.argwhere(wrong)[0])

@@ -1,28 +1,118 @@
-"""A candidate that gives a wrong answer is a bug in tcjit, and leaves the files that reproduce it."""
+"""A candidate that gives a wrong answer is a bug in tcjit, and leaves a script that reproduces it."""
 
-from tcjit.codegen.plan import Choice
+import io
+import pprint
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tcjit.codegen.plan import Choice, Plan, Variant
+from tcjit.codegen.schedule import Schedule
+from tcjit.comprehension import Comprehension, Placeholder, program_text
 from tcjit.errors import FileError, TuningWarning
 from tcjit.files import write_atomically
+from tcjit.lang.binding import Shape
+from tcjit.lang.dtypes import BY_NAME, Array
+from tcjit.lang.syntax import Function
 from tcjit.messages import warn
-from tcjit.options.document import dump
 from tcjit.runtime import cache
-from tcjit.tune.lab import Task
+from tcjit.runtime.compiler import compile_plan
+from tcjit.runtime.gpu import gpu
+from tcjit.runtime.launch_cpu import cpu_model
+from tcjit.tune.bench import Bench
+from tcjit.tune.exam import loosely, set_exam
+from tcjit.tune.task import Task
+
+_SCRIPT = """\
+# On {device}, {detail}.
+# Run this file to check that schedule again, on the same data. It raises WrongAnswer while the bug is there.
+import tcjit as tc
+from tcjit.codegen.plan import Layout, Variant
+from tcjit.tune.bugs import reproduce
 
 
-def report_wrong_answer(task: Task, choice: Choice, detail: str) -> None:
+def program({parameters}):
+    pass
+
+
+program.__doc__ = (
+{text}
+)
+reproduce(
+    tc.define(program, results={results})._comprehension,
+    inputs={inputs},
+    variant={variant},
+    on_gpu={on_gpu},
+    fast_math={fast_math},
+    tf32={tf32},
+    seed={seed},
+    script=__file__,
+    schedule={schedule},
+)
+"""
+
+
+def report_wrong_answer(
+    function: Function, task: Task, seed: int, kept: Mapping[str, Array], choice: Choice, detail: str
+) -> None:
+    """`kept` is the caller's index data, which goes in a file beside the script."""
     plan, bound = task.plan, task.plan.bound
-    inputs = ", ".join(f"{name}={bound.describe(name)}" for name in bound.program.inputs)
-    notes = [detail, f"device: {plan.device.name}", f"inputs: {inputs}", *task.text.splitlines()]
-    options = {
-        "sizes": dict(bound.sizes),
-        "precision": {"fast_math": task.fast_math},
-        "schedule": {name: schedule.to_nested() for name, schedule in choice.items()},
-    }
-    text = "".join(f"# {note}\n" for note in notes) + dump(options)
-    path = cache.root() / "bugs" / f"{cache.key_of(text)[:12]}.yaml"
+    script = _SCRIPT.format(
+        device=plan.device.name,
+        detail=detail,
+        parameters=", ".join(bound.program.inputs) * function.short_form,
+        text="\n".join(f"    {line!r}" for line in program_text(function).splitlines(keepends=True)),
+        results=bound.program.results if function.short_form else None,
+        inputs=[
+            bound.sizes[name] if name in bound.program.scalar_sizes else (str(bound.dtype(name)), bound.shape(name))
+            for name in bound.program.inputs
+        ],
+        variant=plan.variant,
+        on_gpu=plan.device.is_gpu,
+        fast_math=task.fast_math,
+        tf32=plan.tf32,
+        seed=seed,
+        schedule=pprint.pformat({name: each.to_nested() for name, each in choice.items()}, sort_dicts=False),
+    )
+    path = cache.root() / "bugs" / f"wrong_{cache.key_of(script)[:12]}.py"
     try:
-        write_atomically(path, text.encode())
-        where = f"these options reproduce it: {path}"
+        write_atomically(path, script.encode())
+        if kept:
+            np.savez(archive := io.BytesIO(), *kept.values(), names=list(kept))
+            write_atomically(path.with_suffix(".npz"), archive.getvalue())
+        where = f"this script reproduces it: {path}"
     except FileError:
-        where = f"these options reproduce it:\n{text}"
+        where = f"this script reproduces it:\n{script}"
     warn(f"a candidate was discarded because {detail}. That is a bug in tcjit; {where}", TuningWarning)
+
+
+def reproduce(
+    parsed: Comprehension,
+    inputs: Sequence[tuple[str, Shape] | int],
+    variant: Variant,
+    on_gpu: bool,
+    fast_math: bool,
+    tf32: bool,
+    seed: int,
+    script: str,
+    schedule: Mapping[str, Any],
+) -> None:
+    """Does in this process what the worker did."""
+    given = [each if isinstance(each, int) else Placeholder(each[1], BY_NAME[each[0]]) for each in inputs]
+    device, bound = gpu(0) if on_gpu else None, parsed.bind(parsed.describe(given))
+    plan, kept = Plan(bound, variant, device.model if device else cpu_model(), tf32), {}
+    if (path := Path(script).with_suffix(".npz")).exists():
+        with np.load(path) as archive:
+            names = map(str, archive["names"])
+            kept = {name: archive[f"arr_{at}"].view(bound.dtype(name).numpy) for at, name in enumerate(names)}
+    exam, _ = set_exam(plan, lambda names: {name: each for name, each in kept.items() if name in names}, seed)
+    bench, stand_in = Bench(0 if on_gpu else None), None
+    bench.load(exam)
+    if exam.expected is None:
+        default = compile_plan(plan, plan.choose(Schedule()), fast_math, device)
+        stand_in = {name: loosely(values) for name, values in bench.sample(default).items()}
+    choice = {name: Schedule.from_nested(nested) for name, nested in schedule.items()}
+    bench.check(compile_plan(plan, choice, fast_math, device), stand_in)
+    print("The schedule passes its check.")

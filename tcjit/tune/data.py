@@ -9,9 +9,10 @@ import numpy as np
 from tcjit.codegen.expr import WIDEST_ACCESS_BYTES
 from tcjit.codegen.plan import Layout
 from tcjit.lang import numerics
-from tcjit.lang.binding import LONGEST, Bound
+from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.program import indices_in, reads_in
+from tcjit.lang.sizes import LONGEST
 from tcjit.runtime.arrays.memory import host_empty
 
 _LARGEST_INTEGER = 8  # small enough for long sums and products to stay informative
@@ -68,7 +69,7 @@ def _index_values(bound: Bound, name: str) -> range:
     uses, lengths = [], []
     for statement in bound.program.statements:
         corners = {index: np.array([r.start, r.stop - 1]) for index, r in bound.ranges(statement).items()}
-        for read in statement.reads:
+        for read in statement.accesses:
             for subscript, valid in zip(read.operands, bound.box(read.tensor), strict=True):
                 direct = {inner.tensor for inner in reads_in([subscript])}
                 lengths += [len(valid)] * bool(direct)

@@ -1,58 +1,98 @@
-"""Showing how a search is going, on standard error: one live line in a terminal, and plain lines in a log."""
+"""Showing how tuning is going, on standard error: a live table in a terminal, and plain lines in a log."""
 
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tcjit.tune.task import Best
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 _LOG_INTERVAL_S = 5
+_BAR_WIDTH = 30
 
 
 def format_time(time_us: float) -> str:
     if not math.isfinite(time_us):
         return "-"
-    return f"{time_us:.1f} us" if time_us < 1e4 else f"{time_us / 1e3:.1f} ms"
+    return f"{time_us:.2f} us" if time_us < 10 else f"{time_us:.1f} us" if time_us < 1e4 else f"{time_us / 1e3:.1f} ms"
+
+
+def format_counts(counts: Mapping[str, int], joint: str = " ") -> str:
+    return ", ".join(f"{count}{joint}{name}" for name, count in counts.items())
 
 
 @dataclass(frozen=True)
 class Status:
-    generation: int
-    default_us: float
-    best_us: float
+    """Of the search on one device model."""
+
+    device: str
+    generation: int  # how many are complete
+    generations: int | None
+    best: Best | None
+    elapsed_s: float
     left_s: float
-    measured: dict[str, int]  # by device
-    failures: dict[str, int]  # by cause
+    resumed: int
+    measured: Mapping[str, int]  # by device
+    failures: Mapping[str, int]  # by cause
+
+    @property
+    def fields(self) -> dict[str, str]:
+        best = "-"
+        if self.best and self.best.best_us:
+            gain = self.best.default_us / self.best.best_us
+            best = f"{format_time(self.best.best_us)} ({gain:.2f}x, default {format_time(self.best.default_us)})"
+        return {
+            "generation": str(self.generation) + f" of {self.generations}" * bool(self.generations),
+            "best": best,
+            "candidates": format_counts(self.measured, " on ") + f", {self.resumed} resumed" * bool(self.resumed),
+            "failures": format_counts(self.failures) or "none",
+            "time left": f"{self.left_s:.0f} s" if math.isfinite(self.left_s) else "-",
+        }
 
     def __str__(self) -> str:
-        parts = [
-            f"generation {self.generation}",
-            f"best {format_time(self.best_us)} (default {format_time(self.default_us)})",
-            *(f"{count} on {device}" for device, count in sorted(self.measured.items())),
-            *(f"{count} {cause}" for cause, count in self.failures.items()),
-        ]
-        return ", ".join(parts + [f"{self.left_s:.0f} s left"] * math.isfinite(self.left_s))
+        return f"{self.device}: " + "; ".join(f"{name} {text}" for name, text in self.fields.items())
 
 
 @contextmanager
-def progress_display(title: str, enabled: bool) -> Iterator[Callable[[Status], None]]:
+def progress_display(name: str, models: Sequence[str], enabled: bool) -> Iterator[Callable[[Sequence[Status]], None]]:
     if not enabled:
-        yield lambda status: None
+        yield lambda statuses: None
     elif sys.stderr.isatty():
         from rich.console import Console
-        from rich.text import Text
+        from rich.live import Live
 
-        with Console(stderr=True).status(Text(f"{title}: starting workers")) as line:
-            yield lambda status: line.update(Text(f"{title}: {status}"))
+        with Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as live:
+            yield lambda statuses: live.update(_table(name, statuses), refresh=True)
     else:
-        print(f"tuning {title}", file=sys.stderr, flush=True)
+        print(f"tuning {name} on {' and '.join(models)}", file=sys.stderr, flush=True)
         due = time.monotonic() + _LOG_INTERVAL_S
 
-        def log(status: Status) -> None:
+        def log(statuses: Sequence[Status]) -> None:
             nonlocal due
             if time.monotonic() >= due:
                 due = time.monotonic() + _LOG_INTERVAL_S
-                print(f"  {status}", file=sys.stderr, flush=True)
+                print(*(f"  {status}" for status in statuses), sep="\n", file=sys.stderr, flush=True)
 
         yield log
+
+
+def _table(name: str, statuses: Sequence[Status]) -> "Table":
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    for status in statuses:
+        table.add_row(Text("tuning", "bold"), Text(f"{name} on {status.device}", "bold"))
+        for field, text in status.fields.items():
+            style = "green" if field == "best" else "yellow" if field == "failures" and status.failures else ""
+            table.add_row(Text(f"  {field}", "dim"), Text(text, style))
+        total_s = status.elapsed_s + status.left_s
+        table.add_row("", ProgressBar(total_s if math.isfinite(total_s) else None, status.elapsed_s, _BAR_WIDTH))
+    return table

@@ -1,8 +1,10 @@
 """A genetic search over one family's knobs. It is steady-state: each result joins the population as it arrives."""
 
+import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,9 @@ from deap import base, tools
 from tcjit.codegen.schedule import Family, Knob, Schedule, Setting
 
 _TOURNAMENT_SIZE = 3
+_ATTEMPTS = 300
+
+_global_random = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -51,36 +56,53 @@ class Search:
 
     @property
     def best_us(self) -> float:
-        return min(list(self.times_us.values()), default=math.inf)  # a copy, since other threads ask too
+        return min(self.times_us.values(), default=math.inf)
 
-    def tell(self, schedule: Schedule, time_us: float) -> None:
-        self.times_us[schedule] = time_us
-        self._population.append(_Individual(self._genes(schedule), time_us))
-        self._population = tools.selBest(self._population, self.settings.pop_size)
+    def fits(self, schedule: Schedule) -> bool:
+        """Whether a schedule from elsewhere is one of this family's."""
+        knobs = self.family.knobs
+        return len(schedule) == len(knobs) and all(k.path in schedule and k.accepts(schedule[k.path]) for k in knobs)
 
-    def ask(self) -> Schedule | None:
+    def reserve(self, schedule: Schedule) -> None:
+        """It will not be proposed."""
+        self._proposed.add(schedule)
+
+    def tell(self, schedule: Schedule, time_us: float | None) -> None:
+        """A schedule that failed has no time. A later result replaces an earlier one."""
+        self.reserve(schedule)
+        self.times_us.pop(schedule, None)
+        genes = self._genes(schedule)
+        self._population = [each for each in self._population if each != genes]
+        if time_us is not None:
+            self.times_us[schedule] = time_us
+            self._population = tools.selBest([*self._population, _Individual(genes, time_us)], self.settings.pop_size)
+
+    def ask(self, is_worthwhile: Callable[[Schedule], bool] = lambda schedule: True) -> Schedule | None:
         """The seeds first, and then children. None if nothing new can be found near the population."""
-        schedule = next((seed for seed in self._seeds if seed not in self._proposed), None)
-        with self._own_random_stream():
-            for attempt in range(300 if schedule is None and self.knobs else 0):
+        for schedule in itertools.chain(self._seeds, self._children()):
+            if schedule not in self._proposed:
+                self.reserve(schedule)
+                if is_worthwhile(schedule):
+                    return schedule
+        return None
+
+    def _children(self) -> Iterator[Schedule]:
+        for attempt in range(_ATTEMPTS if self.knobs else 0):
+            with self._own_random_stream():
                 child = self._child(changes=1 + attempt // 20)
-                if child not in self._proposed:
-                    schedule = child
-                    break
-        if schedule is not None:
-            self._proposed.add(schedule)
-        return schedule
+            yield child
 
     @contextmanager
     def _own_random_stream(self) -> Iterator[None]:
         """DEAP draws on the global generator, which belongs to the user."""
-        users = random.getstate()
-        random.setstate(self._random_state)
-        try:
-            yield
-        finally:
-            self._random_state = random.getstate()
-            random.setstate(users)
+        with _global_random:
+            users = random.getstate()
+            random.setstate(self._random_state)
+            try:
+                yield
+            finally:
+                self._random_state = random.getstate()
+                random.setstate(users)
 
     def _genes(self, schedule: Schedule) -> list[Setting]:
         return [schedule[knob.path] for knob in self.knobs]

@@ -1,266 +1,257 @@
-"""One tuning run: a search for each kernel of the program, sharing the time by what each could gain."""
+"""Tuning one task: keeping the compilers and the devices busy until the time is up, and then the final round."""
 
 import contextlib
 import math
+import queue
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
-from functools import cache
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from tcjit.codegen.cost import estimate_us
-from tcjit.codegen.loops import Kernel
-from tcjit.codegen.plan import Choice, Part
-from tcjit.codegen.ranking import ranked_seeds
+from tcjit.codegen.plan import Choice
 from tcjit.codegen.schedule import Schedule
-from tcjit.errors import IndexOutOfRange, OutOfMemory, ScheduleError, TuningError
-from tcjit.runtime.compiler import job_for
-from tcjit.runtime.toolchain import Job
-from tcjit.tune.bugs import report_wrong_answer
-from tcjit.tune.lab import Candidate, Lab, Task
-from tcjit.tune.progress import Status
-from tcjit.tune.search import Search, Settings
+from tcjit.errors import IndexOutOfRange, OutOfMemory, TuningError
+from tcjit.runtime.compiler import make_recipe, require_toolchain
+from tcjit.runtime.toolchain import Binary
+from tcjit.tune import journal
+from tcjit.tune.bench import Trial
+from tcjit.tune.compilers import Compilers
+from tcjit.tune.lab import Lab, Measurement
+from tcjit.tune.lines import Candidate, Line, Lines, total_us
+from tcjit.tune.search import Settings
+from tcjit.tune.task import Best, Record, Task
 from tcjit.tune.workers import Failure
 
+T = TypeVar("T")
+
 _FINALISTS, _ROUNDS = 4, 7
-_IMPLAUSIBLE = 2.5  # times the model's estimate for the best schedule so far
-_IMPLAUSIBLE_ON_CPU = 1.8  # times its count of operations, where there is no model
-_CAUSES = {
-    "compile": "did not compile",
-    "WrongAnswer": "wrong answer",
-    "IndexOutOfRange": "bad index",
-    "OutOfMemory": "out of memory",
-    "DeviceError": "device fault",
-    "timeout": "hung",
-}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    choice: Choice
-    default_us: float
-    best_us: float
-    measured: int
-    failures: dict[str, int]
-    has_reference: bool  # if not, candidates were compared with the default schedule's results
-    interrupted: bool
+_NOISE = 0.005  # a winner must beat the default by more than this
+_OVERRUN, _LEAST_FINAL_S = 0.03, 0.25  # what the final round may take beyond the budget: a share of it, or seconds
 
 
 @dataclass(eq=False)
-class _Line:
-    """The search for one family, inside a program whose other kernels stay as `context` has them."""
+class _Entry:
+    """A candidate on its way through the compilers and a device."""
 
-    search: Search
-    context: Choice
-    required: set[Schedule]  # the default and an earlier winner, which are measured however short the budget
-    team: list["_Line"] = field(default_factory=list)  # computes one part of the program, this line included
-    rivals: list[list["_Line"]] = field(default_factory=list)  # every team for that part
-    sources: set[tuple[Job, ...]] = field(default_factory=set)
-    proposed: int = 0
-    is_exhausted: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.search.family.name
+    line: Line
+    schedule: Schedule
+    candidate: Candidate
+    binaries: Sequence[Future[Binary]]
+    is_required: bool
+    is_default: bool
+    measuring: Future[Measurement] | None = None
+    is_retry: bool = False
 
     @property
-    def priority(self) -> float:
-        if not self.proposed:
-            return math.inf
-        lead = _total_us(self.team) / min(map(_total_us, self.rivals))
-        stake = self.search.best_us / lead**3 if math.isfinite(lead) else 1e-6 if self.search.times_us else 1
-        return stake / self.proposed if self.proposed > 4 else 1e12 / self.proposed
+    def awaited(self) -> list[Future[Any]]:
+        return [self.measuring] if self.measuring else [each for each in self.binaries if not each.done()]
 
 
-def _total_us(team: Sequence[_Line]) -> float:
-    return sum(line.search.best_us for line in team)
+class Session:
+    """`run` has a thread of its own. Others may read `history` and `records`, which only grow."""
 
+    def __init__(self, task: Task, settings: Settings, started: float, compilers: Compilers, lab: Lab) -> None:
+        self.task, self.settings, self.compilers, self.lab = task, settings, compilers, lab
+        self.history: list[Best] = []
+        self.records: list[Record] = []
+        self.resumed = 0
+        self.wrong_answers: queue.SimpleQueue[tuple[Choice, str]] = queue.SimpleQueue()
+        self.is_searching, self.is_stopped = True, False
+        self._started = started
+        self._entries: list[_Entry] = []
 
-def tune(task: Task, settings: Settings, show: Callable[[Status], None]) -> Outcome:
-    with contextlib.ExitStack() as stack:
-        return _Session(task, settings, show, stack).run()
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
 
+    @property
+    def left_s(self) -> float:
+        return (self.settings.budget or math.inf) - self.elapsed_s
 
-class _Session:
-    def __init__(
-        self, task: Task, settings: Settings, show: Callable[[Status], None], stack: contextlib.ExitStack
-    ) -> None:
-        self.started = time.monotonic()
-        self.task, self.plan, self.settings, self.show = task, task.plan, settings, show
-        self.lab = Lab(task, settings.threads, stack)
-        self.capacity = len(self.lab.compilers.workers) + 2 * max(len(task.gpus), 1)
-        self.threads = stack.enter_context(ThreadPoolExecutor(self.capacity, "tcjit-tuner"))
-        stack.callback(self._stop_workers)
-        self.running: dict[Future[float], tuple[_Line, Candidate]] = {}
-        self.failures: Counter[str] = Counter()
-        self.last_failure = ""
-        self._lowered = cache(self._lower)
-        self.default = self.plan.choose(task.pins)
-        earlier = self.plan.choose(task.pins, task.earlier) if task.earlier else {}
-        self.parts = [self._teams(part, earlier) for part in self.plan.parts]
-        self.lines = [line for teams in self.parts for team in teams for line in team]
-
-    def _stop_workers(self) -> None:
-        for worker in (*self.lab.compilers.workers, *self.lab.benches.workers):
-            worker.stop()
-
-    def _teams(self, part: Part, earlier: Choice) -> list[list[_Line]]:
-        pins = self.plan.read_pins(self.task.pins)[0]
-        elsewhere = {name: each for name, each in self.default.items() if name not in [f.name for f in part.families]}
-        teams: list[list[_Line]] = []
-        for families in self.plan.alternatives(part, self.task.pins):
-            try:
-                seeds = {each.name: ranked_seeds(each, pins.get(each.name, Schedule())) for each in families}
-            except ScheduleError:
-                continue
-            context = elsewhere | {name: self.default.get(name, ranked[0]) for name, ranked in seeds.items()}
-            team: list[_Line] = []
-            for family in families:
-                start = [earlier.get(family.name, context[family.name]), context[family.name], *seeds[family.name]]
-                required = {each[family.name] for each in (self.default, earlier) if family.name in each}
-                search = Search(family, start, pins.get(family.name, Schedule()), self.settings)
-                team.append(_Line(search, context, required, team, teams))
-            teams.append(team)
-        return teams
-
-    def _lower(self, name: str, schedule: Schedule) -> list[tuple[Kernel, Job]]:
-        kernels = self.plan.families[name].lower(schedule)
-        return [(kernel, job_for(kernel, self.plan, self.task.fast_math)) for kernel in kernels]
-
-    def _candidate(self, choice: Choice, timed: str | None = None) -> Candidate:
-        names = [family.name for part in self.plan.parts for family in part.in_use(choice)]
-        owned = [(name, *pair) for name in names for pair in self._lowered(name, choice[name])]
-        own = [at for at, (name, _, _) in enumerate(owned) if timed in (None, name)]
-        launches = slice(own[0], own[-1] + 1) if own else slice(0, 0)
-        return Candidate(choice, [each[1] for each in owned], [each[2] for each in owned], launches)
-
-    def run(self) -> Outcome:
-        if not self.lines:
-            return self._outcome(self.default, 0, 0, interrupted=False)
+    def run(self, peers: Sequence["Session"]) -> None:
+        """`peers` share the compilers, and include this session."""
+        self.lines = Lines(self.task, self.settings)
+        if not self.lines.by_name:
+            self._publish(self.lines.default, 0, 0)
+            return
+        self.resumed = self.lines.resume(journal.read(self.task.journal))
         try:
-            self.lab.prepare(self.settings.seed)
-            if not self.lab.has_reference:
-                self.lab.expect_results_of(self._candidate(self.default))
-            self._search()
-            return self._final()
-        except KeyboardInterrupt:
-            if not math.isfinite(self._default_us()) or not math.isfinite(self._best_us()):
-                raise
-            return self._outcome(self._best_choice(), self._default_us(), self._best_us(), interrupted=True)
+            self._search(lambda: sum(peer.is_searching for peer in peers))
         except Failure as failure:
             raise self._error(failure) from None
+        self.is_searching = False
+        if not any(peer.is_searching for peer in peers):
+            self.compilers.crew.stop()
+        if not self.history:
+            raise TuningError(f"no schedule passed its check: {self.records[-1].detail}")
+        self._deadline = time.monotonic() + max(self.left_s + _OVERRUN * (self.settings.budget or 0), _LEAST_FINAL_S)
+        with contextlib.suppress(TimeoutError, Failure):  # the best so far has been timed and checked too
+            self._final()
 
-    def _default_us(self) -> float:
-        lines = [line for line in self.lines if line.name in self.default]
-        return sum(line.search.times_us.get(self.default[line.name], math.inf) for line in lines)
-
-    def _best_us(self) -> float:
-        return sum(min(map(_total_us, teams)) for teams in self.parts)
-
-    def _best_choice(self) -> Choice:
-        return {line.name: line.search.best()[0] for teams in self.parts for line in min(teams, key=_total_us)}
-
-    def _seconds_left(self) -> float:
-        """Until the search must stop, to leave time for the final round."""
-        if self.settings.budget is None:
-            return math.inf
-        final_s = sum(line.search.best_us for line in self.lines if line.search.times_us) * 150 / 1e6
-        reserve_s = min(0.4 + final_s, self.settings.budget / 4)
-        return self.settings.budget - reserve_s - (time.monotonic() - self.started)
-
-    def _search(self) -> None:
+    def _search(self, searching: Callable[[], int]) -> None:
+        for line in self.lines.by_name.values():
+            for schedule in line.required:
+                self._enter(line, schedule, is_required=True)
         most = self.settings.pop_size * (self.settings.generations or math.inf)
-        while True:
-            waiting = any(each.choice[line.name] in line.required for line, each in self.running.values())
-            eligible = [line for line in self.lines if line.proposed < len(line.required) and not line.is_exhausted]
-            if not eligible and self._seconds_left() > 0 and sum(line.proposed for line in self.lines) < most:
-                eligible = [line for line in self.lines if not line.is_exhausted]
-            if eligible and len(self.running) < self.capacity:
-                self._propose(max(eligible, key=lambda line: line.priority))
-                self._collect(0)
-            elif self.running and (waiting or eligible or self._seconds_left() > 0):
-                self._collect(0.1)
-            else:
+        is_prepared = False
+        while not self.is_stopped:
+            has_time = self.left_s > self._final_s()
+            if not has_time and not any(entry.is_required for entry in self._entries):
                 break
-        for worker in self.lab.compilers.workers:
-            worker.stop()
-        while self.running:
-            self._collect(0.1)
+            if not is_prepared and (is_prepared := self.lab.exam.done()):
+                self._prepare()
+            if is_prepared:
+                self._dispatch(has_time)
+            wants_more = has_time and self.lines.tried < most and self._has_room(searching())
+            if proposal := wants_more and self.lines.propose():
+                self._enter(*proposal, is_required=False)
+            elif not self._entries:
+                break
+            else:
+                awaited = [future for entry in self._entries for future in entry.awaited]
+                wait(awaited if is_prepared else [*awaited, self.lab.exam], 0.05, FIRST_COMPLETED)
+            self._collect()
+        if self.is_stopped:
+            raise CancelledError
+        for entry in self._entries:
+            if entry.measuring:
+                entry.measuring.cancel()
 
-    def _propose(self, line: _Line) -> None:
-        for _ in range(20):
-            if (schedule := line.search.ask()) is None:
-                line.is_exhausted = True
-                return
-            with contextlib.suppress(ScheduleError):
-                if not self._is_plausible(line, schedule):
-                    continue
-                candidate = self._candidate(line.context | {line.name: schedule}, line.name)
-                sources = tuple(candidate.jobs[candidate.timed])
-                if sources not in line.sources or schedule in line.required:
-                    line.sources.add(sources)
-                    line.proposed += 1
-                    measuring = self.threads.submit(self.lab.measure, candidate, lambda: line.search.best_us)
-                    self.running[measuring] = line, candidate
-                    return
+    def _final_s(self) -> float:
+        """Kept back for the final round, and for stopping the workers."""
+        kernels_s = sum(line.best_us for line in self.lines.by_name.values() if line.checked_us) / 1e6
+        return min(0.3 + 2 * self.lab.usual_s + 100 * kernels_s, (self.settings.budget or 0) / 4)
 
-    def _is_plausible(self, line: _Line, schedule: Schedule) -> bool:
-        """The model is too rough to pick winners, but it can spare the compilers the hopeless."""
-        device = self.plan.device
-        if schedule in line.required or (device.is_gpu and line.proposed < 4):
-            return True
-        [best] = line.search.best() or [line.context[line.name]]
-        own, leader = ([kernel for kernel, _ in self._lowered(line.name, each)] for each in (schedule, best))
-        if device.is_gpu:
-            return estimate_us(own, device) < _IMPLAUSIBLE * estimate_us(leader, device)
-        return sum(each.operations for each in own) < _IMPLAUSIBLE_ON_CPU * sum(each.operations for each in leader)
+    def _prepare(self) -> None:
+        if not self.lab.exam.result().has_reference:
+            self.lab.expect_results_of(self._trial(self.lines.candidate(self.lines.default)).recipe)
 
-    def _collect(self, timeout_s: float) -> None:
-        for future in wait(self.running, timeout_s, FIRST_COMPLETED).done:
-            line, candidate = self.running.pop(future)
-            try:
-                line.search.tell(candidate.choice[line.name], future.result())
-            except Failure as failure:
-                self._record(failure, candidate)
-        generation = sum(len(line.search.times_us) for line in self.lines) // self.settings.pop_size
-        times = self._default_us(), self._best_us(), max(self._seconds_left(), 0)
-        self.show(Status(generation, *times, dict(self.lab.measured), dict(self.failures)))
+    def _has_room(self, sessions: int) -> bool:
+        """A short queue keeps the workers busy, and lets each child be bred from the latest results."""
+        count, entries = self.compilers.count, self._entries
+        if not self.task.plan.device.is_gpu:
+            return len(entries) < 2 * count and not any(entry.measuring for entry in entries)
+        compiling = sum(not entry.measuring and bool(entry.awaited) for entry in entries)
+        backlog = 2 * len(self.task.devices) + (count // 2 if self.history else 2 * count)
+        is_due = compiling < count / sessions or self.compilers.unfinished <= count
+        return is_due and len(entries) - compiling < backlog
 
-    def _record(self, failure: Failure, candidate: Candidate) -> None:
-        if failure.kind == "closed":
-            return
-        if candidate.choice == self.default and failure.kind != "WrongAnswer":
+    def _enter(self, line: Line, schedule: Schedule, is_required: bool) -> None:
+        candidate = self.lines.enter(line, schedule)
+        binaries, is_default = self._binaries(candidate, is_required), candidate.choice == self.lines.default
+        self._entries.append(_Entry(line, schedule, candidate, binaries, is_required, is_default))
+
+    def _binaries(self, candidate: Candidate, is_required: bool = True) -> list[Future[Binary]]:
+        return [self.compilers.binary(job, self.task.devices[0], is_required) for job in candidate.jobs]
+
+    def _trial(self, candidate: Candidate) -> Trial:
+        binaries = [future.result() for future in self._binaries(candidate)]
+        return Trial(make_recipe(self.task.plan, candidate.kernels, binaries), candidate.timed)
+
+    @property
+    def _has_baseline(self) -> bool:
+        return not any(entry.is_default for entry in self._entries)
+
+    def _dispatch(self, has_time: bool) -> None:
+        """The default goes first, to show what is slow and what is a hang."""
+        if not self.task.plan.device.is_gpu and has_time and self.compilers.unfinished:
+            return  # compiling would disturb the timings
+        for entry in list(self._entries):
+            if not entry.awaited and (entry.is_default or self._has_baseline):
+                try:
+                    trial = self._trial(entry.candidate)
+                except Failure as failure:
+                    self._fail(entry, failure)
+                else:
+                    entry.measuring = self.lab.measure(trial, entry.line.to_beat_us, entry.is_default)
+
+    def _collect(self) -> None:
+        for entry in list(self._entries):
+            if entry.measuring and entry.measuring.done():
+                try:
+                    self._succeed(entry, entry.measuring.result())
+                except Failure as failure:
+                    self._fail(entry, failure)
+
+    def _succeed(self, entry: _Entry, found: Measurement) -> None:
+        line = entry.line
+        self._record(entry, Record(line.name, entry.schedule, found.time_us, device=found.device))
+        if found.is_checked:
+            line.checked_us[entry.schedule], line.best_us = found.time_us, min(line.best_us, found.time_us)
+        if self._has_baseline and self.lines.best_us < (self.history[-1].best_us if self.history else math.inf):
+            self._publish(self.lines.best, self.lines.default_us, self.lines.best_us)
+
+    def _fail(self, entry: _Entry, failure: Failure) -> None:
+        if len(self.lab.crew.dropouts) == len(self.task.devices):
             raise failure
-        self.failures[_CAUSES.get(failure.kind, "crashed")] += 1
-        self.last_failure = failure.detail
+        if entry.is_required and failure.kind == "crash" and not entry.is_retry:
+            entry.measuring, entry.is_retry = None, True  # something else may have killed the worker
+            return
         if failure.kind == "WrongAnswer":
-            report_wrong_answer(self.task, candidate.choice, failure.detail)
+            self.wrong_answers.put((entry.candidate.choice, failure.detail))
+        elif entry.is_default:
+            raise failure
+        self._record(entry, Record(entry.line.name, entry.schedule, None, failure.cause, failure.detail))
+
+    def _record(self, entry: _Entry, record: Record) -> None:
+        self._entries.remove(entry)
+        entry.line.search.tell(entry.schedule, record.time_us)
+        self.records.append(replace(record, at_s=self.elapsed_s))
+        journal.append(self.task.journal, record)
+
+    def _publish(self, choice: Choice, default_us: float, best_us: float) -> None:
+        """A default that gave a wrong answer has no time, and then nothing is gained."""
+        jobs, default_us = self.lines.candidate(choice).jobs, default_us if math.isfinite(default_us) else best_us
+        self.history.append(Best(choice, jobs, default_us, best_us, self.elapsed_s))
 
     def _error(self, failure: Failure) -> Exception:
-        kind = {"IndexOutOfRange": IndexOutOfRange, "OutOfMemory": OutOfMemory}.get(failure.kind)
-        cause = _CAUSES.get(failure.kind, "crashed")
-        return kind(failure.detail) if kind else TuningError(f"tuning failed ({cause}): {failure.detail}")
+        if kind := {"IndexOutOfRange": IndexOutOfRange, "OutOfMemory": OutOfMemory}.get(failure.kind):
+            return kind(failure.detail)
+        if gpu := self.task.devices[0].gpu:
+            require_toolchain(gpu)  # takes seconds, so it is asked only to explain a failure
+        return TuningError(f"tuning failed ({failure.cause}): {failure.detail}")
 
-    def _final(self) -> Outcome:
+    def _final(self) -> None:
         """Times the best few again, side by side, and keeps the default unless the winner beats it."""
-        if not math.isfinite(self._best_us()):
-            raise TuningError(f"no schedule passed its check: {self.last_failure}")
-        rounds = max(min(_ROUNDS, int(2e5 / max(self._best_us(), 1))), 1)
-        for line in self.lines:
-            if _total_us(line.team) < 1.3 * min(map(_total_us, line.rivals)):
-                near = [s for s in line.search.best(_FINALISTS) if line.search.times_us[s] < 1.2 * line.search.best_us]
-                trials = [self._candidate(line.context | {line.name: each}, line.name) for each in near]
-                default = {s: t for s, t in line.search.times_us.items() if s == self.default.get(line.name)}
-                line.search.times_us = default | dict(zip(near, self.lab.compare(trials, rounds), strict=True))
-        best = self._candidate(self._best_choice())
-        self.lab.check(best)
-        default_us, best_us = self.lab.compare([self._candidate(self.default), best], rounds)
-        if math.isfinite(self._default_us()) and (best.choice == self.default or default_us <= best_us):
-            return self._outcome(self.default, default_us, default_us, interrupted=False)
-        return self._outcome(best.choice, default_us, best_us, interrupted=False)
+        lines, rounds = self.lines, max(min(_ROUNDS, int(2e5 / max(self.lines.best_us, 1))), 1)
+        default, has_default = lines.candidate(lines.default), math.isfinite(lines.default_us)
+        near = [team for teams in lines.parts for team in teams if total_us(team) < 1.3 * min(map(total_us, teams))]
+        for line in dict.fromkeys(line for team in near for line in team):
+            self._retime(line, rounds)
+        best = lines.candidate(lines.best)
+        if not self._passes(best, "+".join(best.choice), Schedule()):
+            if not has_default:
+                raise TuningError(f"no schedule passed its check: {self.records[-1].detail}")
+            best = default
+        default_us, best_us = self._await(self.lab.compare([self._trial(default), self._trial(best)], rounds))
+        if has_default and (best.choice == default.choice or best_us > default_us * (1 - _NOISE)):
+            best, best_us = default, default_us
+        self._publish(best.choice, default_us, best_us)
 
-    def _outcome(self, choice: Choice, default_us: float, best_us: float, interrupted: bool) -> Outcome:
-        self.lab.keep(self._candidate(choice))
-        measured = self.lab.measured.total()
-        return Outcome(choice, default_us, best_us, measured, dict(self.failures), self.lab.has_reference, interrupted)
+    def _retime(self, line: Line, rounds: int) -> None:
+        times_us = line.search.times_us
+        close = (each for each in line.search.best(_FINALISTS) if times_us[each] < 1.2 * line.best_us)
+        finalists = list(dict.fromkeys([line.best, *(each for each in close if each in line.candidates)]))
+        trials = [self._trial(line.candidates[each]) for each in finalists]
+        retimed = dict(zip(finalists, self._await(self.lab.compare(trials, rounds)), strict=True))
+        for schedule in sorted(retimed, key=retimed.__getitem__):
+            if schedule in line.checked_us or self._passes(line.candidates[schedule], line.name, schedule):
+                line.checked_us, line.best_us = {schedule: retimed[schedule]}, retimed[schedule]
+                return
+
+    def _passes(self, candidate: Candidate, family: str, schedule: Schedule) -> bool:
+        try:
+            self._await(self.lab.check(self._trial(candidate).recipe))
+        except Failure as failure:
+            self.records.append(Record(family, schedule, None, failure.cause, failure.detail, at_s=self.elapsed_s))
+            if failure.kind != "WrongAnswer":
+                raise
+            self.wrong_answers.put((candidate.choice, failure.detail))
+            if candidate.choice == self.history[-1].choice != self.lines.default:
+                self._publish(self.lines.default, *[self.history[-1].default_us] * 2)
+            return False
+        return True
+
+    def _await(self, future: Future[T]) -> T:
+        return future.result(self._deadline - time.monotonic() if self.settings.budget else None)

@@ -1,43 +1,33 @@
-"""The worker process: `python -m tcjit.tune.worker DESCRIPTOR`. It answers requests until its parent goes."""
+"""Inside a worker: the requests that it answers, whether it is a local process or an actor in a cluster."""
 
-import os
-import sys
-import threading
-from multiprocessing.connection import Connection
 from typing import Any
 
+from tcjit.codegen.device import DeviceModel, Target
+from tcjit.errors import DeviceError
 from tcjit.runtime import toolchain
+from tcjit.runtime.gpu import gpu
+from tcjit.runtime.launch_cpu import cpu_model
 from tcjit.tune.bench import Bench
 
-
-def _exit_with_parent() -> None:
-    """Standard input closes when the parent ends, however it ends, and even if this process is stuck."""
-    os.read(0, 1)
-    os._exit(0)
+Reply = tuple[str | None, Any]  # None and the answer, or an exception's name and its message
 
 
-def main() -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    connection = Connection(int(sys.argv[1]))
-    bench: Bench | None = None
-    while True:
+class Service:
+    """A worker sees only the GPU that it measures on, so that is always number 0."""
+
+    def answer(self, request: str, *arguments: Any) -> Reply:
         try:
-            request, arguments = connection.recv()
-        except (EOFError, OSError):
-            os._exit(0)
-        try:
-            answer: Any = None
-            if request == "setup":
-                bench = Bench(*arguments)
-            elif request == "warm_up":
-                os.nice(5)  # compiling must not starve the measurements
-                toolchain.warm_up(*arguments)
-            else:
-                answer = toolchain.build(*arguments) if request == "build" else getattr(bench, request)(*arguments)
-            connection.send((None, answer))
+            return None, (getattr(self, request, None) or getattr(self._bench, request))(*arguments)
         except Exception as failure:
-            connection.send((type(failure).__name__, str(failure)))
+            return "OutOfMemory" if isinstance(failure, MemoryError) else type(failure).__name__, str(failure)
 
+    def build(self, job: toolchain.Job) -> toolchain.Binary:
+        return toolchain.build(job)
 
-if __name__ == "__main__":
-    main()
+    def describe(self, target: Target) -> DeviceModel:
+        return gpu(0).model if target == "cuda" else cpu_model()
+
+    def open(self, model: DeviceModel) -> None:
+        if (found := self.describe(model.target).name) != model.name:
+            raise DeviceError(f"the worker was given {found}, and not {model.name}")
+        self._bench = Bench(0 if model.is_gpu else None)

@@ -1,130 +1,156 @@
-"""The parent's side of worker processes: starting them, asking them, and replacing the ones that fail."""
+"""The tuner's side of its workers: asking them, replacing the ones that fail, and letting them pull work."""
 
 import contextlib
-import os
+import itertools
 import queue
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from typing import Any, Generic, TypeVar
 
-_STARTUP_TIMEOUT_S = 300
+from tcjit.tune.site import Link
+
+T = TypeVar("T")
+W = TypeVar("W", bound="Worker")
+
+STARTUP_TIMEOUT_S = 300
+
+_START_ATTEMPTS = 2
+_CAUSES = {
+    "compile": "did not compile",
+    "WrongAnswer": "wrong answer",
+    "IndexOutOfRange": "bad index",
+    "OutOfMemory": "out of memory",
+    "DeviceError": "device fault",
+    "timeout": "hung",
+}
 
 
 class Failure(Exception):
-    """`kind` is the name of the worker's exception, or "timeout", "crash" or "closed"."""
+    """`kind` is the name of the worker's exception, or "compile", "timeout" or "crash"."""
 
     def __init__(self, kind: str, detail: str) -> None:
-        super().__init__(f"{kind}: {detail}")
-        self.kind, self.detail = kind, detail
+        super().__init__(detail)
+        self.kind, self.detail, self.cause = kind, detail, _CAUSES.get(kind, "crashed")
 
 
 class Worker:
-    """A subprocess, since `fork` breaks CUDA and `spawn` needs the user's script to have a `__main__` guard.
+    """Any failure ends its process, since a bad kernel may have spoilt the context or the inputs."""
 
-    It is sent `greeting` before anything else, and again after every restart.
-    """
-
-    def __init__(self, greeting: tuple[str, Any], descriptors: Sequence[int] = ()) -> None:
-        self._greeting, self._descriptors = greeting, descriptors
+    def __init__(self, connect: Callable[[], Link]) -> None:
+        self._connect = connect
+        self._link: Link | None = None
         self._lock = threading.Lock()
-        self._is_closed = False
-        self._start()
+        self._is_stopped = False
 
-    def _start(self) -> None:
-        ours, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tcjit.tune.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=(theirs.fileno(), *self._descriptors),
-                env=os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
-        self._connection = Connection(ours.detach())
-        self._connection.send((self._greeting[0], self._greeting[1:]))
-        self._is_ready = False
+    def greet(self) -> None:
+        """Makes a new process ready for work."""
+
+    def start(self) -> None:
+        """Does nothing if it is running."""
+        with self._lock:
+            if self._is_stopped:
+                raise CancelledError
+            if self._link:
+                return
+            self._link = self._connect()
+        self.greet()
 
     def ask(self, request: str, *arguments: Any, timeout_s: float) -> Any:
-        with self._lock:
-            if self._is_closed:
-                raise Failure("closed", "the tuner is stopping")
-            if self._process.poll() is not None:
-                self._release()
-                self._start()
-        if not self._is_ready:
-            try:
-                self._receive(_STARTUP_TIMEOUT_S)
-            except Failure:
-                self.kill()
-                raise
-            self._is_ready = True
-        with contextlib.suppress(OSError):  # if it has died, receiving says how
-            self._connection.send((request, arguments))
-        return self._receive(timeout_s)
-
-    def _receive(self, timeout_s: float) -> Any:
+        assert self._link
         try:
-            if not self._connection.poll(timeout_s):
-                self.kill()
-                raise Failure("timeout", f"no answer in {timeout_s:.0f} s")
-            kind, answer = self._connection.recv()
-        except (EOFError, OSError):
-            self.kill()
-            self._log.seek(0)
-            last_words = self._log.read()[-400:].decode(errors="replace")
-            detail = f"the worker ended with status {self._process.returncode} {last_words}"
-            raise Failure("closed" if self._is_closed else "crash", detail.strip()) from None
-        if kind:
-            raise Failure(kind, answer)
-        return answer
-
-    def kill(self) -> None:
-        """The next request starts a new process."""
-        self._process.kill()
-        self._process.wait()
+            kind, answer = self._link.ask(request, arguments, timeout_s)
+        except TimeoutError:
+            kind, answer = "timeout", f"there was no answer in {timeout_s:.0f} s"
+        except ConnectionError as death:
+            kind, answer = "crash", str(death)
+        if kind is None:
+            return answer
+        self.release()
+        raise CancelledError if self._is_stopped else Failure(kind, answer)
 
     def stop(self) -> None:
-        """For good. A request in progress fails as "closed"."""
+        """For good, from any thread. A request in progress is cancelled."""
         with self._lock:
-            self._is_closed = True
-            self._process.kill()
+            self._is_stopped = True
+            if self._link:
+                self._link.kill()
 
-    def _release(self) -> None:
-        for resource in (self._connection, self._log, self._process.stdin):
-            if resource:
-                resource.close()
-
-    def close(self) -> None:
-        self.stop()
-        self._process.wait()
-        self._release()
+    def release(self) -> None:
+        with self._lock:
+            link, self._link = self._link, None
+        if link:
+            link.close()
 
 
-class Pool:
-    """Workers that are handed out as they become free, so that a slow one holds nobody up."""
+class Crew(Generic[W]):
+    """Each worker takes the next job when it is free, so one that is slow, or is being replaced, holds nobody up.
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
+    One that cannot start drops out. When none is left, every job fails for that reason.
+    """
+
+    def __init__(self, workers: Sequence[W]) -> None:
         self.workers = workers
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._turn = threading.Lock()
-        for worker in workers:
-            self._idle.put(worker)
+        self.dropouts: dict[W, Exception] = {}
+        self._jobs: queue.PriorityQueue[tuple[int, int, Any, Any]] = queue.PriorityQueue()
+        self._order = itertools.count()
+        self._threads = [threading.Thread(target=self._work, args=[each], daemon=True) for each in workers]
+        for thread in self._threads:
+            thread.start()
 
-    @contextlib.contextmanager
-    def take(self, count: int = 1) -> Iterator[list[Worker]]:
-        with self._turn:
-            taken = [self._idle.get() for _ in range(count)]
+    def submit(self, job: Callable[[W], T], is_urgent: bool = False) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((1 if is_urgent else 2, next(self._order), job, future))
+        return future
+
+    def _work(self, worker: W) -> None:
         try:
-            yield taken
+            while self._is_ready(worker) or len(self.dropouts) == len(self.workers):
+                _, _, job, future = self._jobs.get()
+                if job is None:
+                    return
+                if future.set_running_or_notify_cancel():
+                    try:
+                        if worker in self.dropouts:
+                            raise self.dropouts[worker]
+                        future.set_result(job(worker))
+                    except Exception as failure:
+                        future.set_exception(failure)
         finally:
-            for worker in taken:
-                self._idle.put(worker)
+            worker.release()
+
+    def _is_ready(self, worker: W) -> bool:
+        for attempts_left in reversed(range(0 if worker in self.dropouts else _START_ATTEMPTS)):
+            try:
+                worker.start()
+                return True
+            except Exception as failure:
+                worker.release()
+                if not attempts_left:
+                    self.dropouts[worker] = failure
+        return False
+
+    def stop(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+            self._jobs.put((0, next(self._order), None, None))
+
+    def join(self, until: float) -> None:
+        for thread in self._threads:
+            thread.join(max(until - time.monotonic(), 0))
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Nothing waits for the thread, so Ctrl-C is prompt, and the future can be cancelled at any time."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        with contextlib.suppress(InvalidStateError):
+            try:
+                future.set_result(work())
+            except BaseException as failure:
+                future.set_exception(failure)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,4 +1,7 @@
 import json
+import re
+import sys
+from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ import pytest
 import tcjit as tc
 from tcjit.cli.main import main
 from tcjit.runtime.gpu import gpu_count
+from tcjit.tune import progress
 from tests.support.examples import EXAMPLES, ROOT
 
 MATMUL = ROOT / "examples/matmul.tc"
@@ -108,6 +112,36 @@ def test_tune_with_the_example_options_then_the_cache_commands(tcjit, own_cache,
     assert (listed["tuned"], listed["compiled"]["entries"]) == ([], 0)
 
 
+def test_the_report_is_one_page_in_which_the_program_is_only_text(tcjit, own_cache, tmp_path):
+    source = "def f(float(N) x) -> y {\n  y(i) = x(i) < 0 ? 2 * x(i) : 1  # </pre><script>alert(1)</script>\n}"
+    (tmp_path / "f.tc").write_text(source)
+    (tmp_path / "o.yaml").write_text("sizes: [{N: 100}, {N: 0}]")
+    flags = ["--cpu", "--options", "o.yaml", "--generations", 1, "--pop-size", 3, "--report", "r.html"]
+    tcjit("tune", "f.tc", *flags)
+
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed((tmp_path / "r.html").read_text())
+    names = [name for name, _ in tags]
+    assert (names.count("h2"), names.count("svg"), names.count("script")) == (2, 1, 0)
+    assert not {"src", "href"} & {key for _, attributes in tags for key, _ in attributes}
+    assert source in texts
+    assert tc.load("f.tc").source((100,)) in texts
+    assert "The rates count 800 bytes of inputs and results, and 200 operations." in texts
+
+
+def test_a_terminal_gets_a_live_table_and_a_log_gets_lines(tcjit, own_cache, monkeypatch):
+    flags = ["tune", MATMUL, "--cpu", "--size", "M=8,K=8,N=8", "--generations", 2, "--pop-size", 1]
+    monkeypatch.setattr(progress, "_LOG_INTERVAL_S", 0)
+    log = tcjit(*flags).err
+    assert re.search(r"generation 2 of 2; best .* us \(.*x, default .*; candidates 2 on CPU; failures none; time", log)
+    assert "\x1b" not in log
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    live = tcjit(*flags).err
+    assert all(words in live for words in ("\x1b[2K", "2 of 2", "best", "on CPU", "failures", "time left"))
+
+
 def test_devices(tcjit, fake_cuda):
     assert "GPU 1: Fake GPU, compute capability 8.0" in tcjit("devices").out
 
@@ -136,6 +170,7 @@ def test_with_no_gpu_there_is_one_clear_line(tcjit):
         (["tune", MATMUL, "--gpus", "0", "--cpu"], 2, "cannot both"),
         (["tune", MATMUL, "-o", MATMUL], 1, "matmul.tc"),
         (["tune", MATMUL, "-o", MATMUL / "tuned.yaml"], 1, "cannot write"),
+        (["tune", MATMUL, "--report", "."], 1, "cannot write"),
         (["run", MATMUL, "--size", "M=1,K=1,N=1", "-o", "."], 1, "cannot write"),
         (["show", MATMUL, "--target", "metal"], 2, "metal"),
     ],

@@ -7,6 +7,7 @@ import pytest
 
 import tcjit as tc
 from tcjit.options import store
+from tcjit.runtime.launch_cpu import cpu_model
 
 VERSION_1 = Path(__file__).with_name("version_1.yaml")
 MATMUL = "def matmul(float(M, K) A, float(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }"
@@ -45,11 +46,38 @@ def test_a_winner_is_only_for_its_own_program_shapes_and_precision():
     options = tc.Options.load(VERSION_1)
     sources = [
         tc.define(MATMUL.replace("*", "+")).source(*SHAPES, target="cuda", options=options),
-        tc.define(MATMUL).source((64, 32), (32, 64), target="cuda", options=options),
+        tc.define(MATMUL).source((64, 32), (32, 97), target="cuda", options=options),
         tc.define(MATMUL, options=options).source(*SHAPES, target="cuda", options="default"),
         tc.define(MATMUL, options=options).source(*SHAPES, target="cuda", options={"precision": {"fast_math": True}}),
     ]
     assert not any("(24, 3)" in source for source in sources)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "is_borrowed"),
+    [(128, 64, 96, True), (32, 33, 47, True), (129, 32, 48, False), (64, 15, 48, False)],
+)
+def test_a_new_shape_borrows_a_winner_within_twice_its_extents(m, k, n, is_borrowed):
+    kernel, shapes = tc.define(MATMUL), [(m, k), (k, n)]
+    generated = kernel.source(*shapes, target="cuda", options=VERSION_1)
+    assert ("LAUNCH_BOUNDS = (24, 3)" in generated) == is_borrowed
+    assert (generated == kernel.source(*shapes, target="cuda", options="default")) != is_borrowed
+
+
+def test_the_nearest_stored_winner_is_the_one_borrowed(own_cache):
+    kernel, winner = tc.define(MATMUL), tc.Options.load(VERSION_1).tuned[1]
+
+    def at(rows, width):
+        problem = replace(winner.problem, inputs=(f"float32[{rows},32]", "float32[32,48]"), device=cpu_model().name)
+        return replace(winner, problem=problem, schedules={"C": winner.schedules["C"] | {("width", "m"): width}})
+
+    store.remember(store.path_of(winner.problem.program), [at(50, 5), at(70, 7), at(110, 3)])
+    for rows, width in [(40, 5), (64, 7), (70, 7), (200, 3)]:
+        pinned = {"schedule": at(rows, width).schedules["C"].to_nested()}
+        assert kernel.source((rows, 32), (32, 48)) == kernel.source((rows, 32), (32, 48), options=pinned)
+    a, b = (np.random.default_rng(0).random(shape, np.float32) for shape in [(61, 37), (37, 43)])
+    np.testing.assert_allclose(kernel(a, b), a @ b, rtol=1e-5)
+    assert len(store.winners_in(*store.files())) == 3
 
 
 def test_a_winner_from_another_device_is_used_with_a_note_and_fits_any_strides(fake_cuda):

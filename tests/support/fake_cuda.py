@@ -119,6 +119,9 @@ class FakeCuda:
     def _DeviceGetName(self, text, length, device):
         text.value = b"Fake GPU"
 
+    def _DeviceGetUuid(self, result, device):
+        result.raw = device.to_bytes(16)
+
     def _DeviceTotalMem(self, result, device):
         result.value = MEMORY_BYTES
 
@@ -136,7 +139,7 @@ class FakeCuda:
         result.value = self.stack[-1] if self.stack else None
 
     def _needs_only_a_context(self, *_):
-        assert self.current in (0, 1)
+        assert self.current >= 0
 
     _CtxSynchronize = _StreamSynchronize = _StreamIsCapturing = _needs_only_a_context
     _EventDestroy = _EventQuery = _FuncSetAttribute = _needs_only_a_context

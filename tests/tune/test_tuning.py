@@ -1,27 +1,27 @@
-import os
-import time
+import contextlib
+import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit.autotuning import autotune
-from tcjit.runtime.compiler import job_for
+from tcjit.codegen.schedule import Schedule
+from tcjit.runtime.compiler import compile_plan
 from tcjit.runtime.gpu import gpu_count
-from tcjit.runtime.toolchain import Job
-from tcjit.tune import lab, session
-from tcjit.tune.workers import Failure, Worker
-from tests.support.cases import assert_matches_reference
-from tests.support.examples import ROOT, small_example
-from tests.support.processes import run_python
+from tcjit.runtime.launch_cpu import cpu_model
+from tcjit.tune import exam, lab
+from tcjit.tune.bench import Bench, WrongAnswer
+from tests.support.cases import assert_matches_reference, plan_for
+from tests.support.examples import ROOT
+from tests.support.processes import environment, run_python
+from tests.support.tuning import example, outcomes, sabotage
 
 pytestmark = [pytest.mark.usefixtures("own_cache"), pytest.mark.graph]
 QUICK = {"pop_size": 4, "generations": 2, "threads": 2}
-
-
-def example(name):
-    return small_example(ROOT / f"examples/{name}.tc")
+UNSPLIT = {"schedule": {"split": 1}}
 
 
 def test_tuning_stores_a_winner_that_later_calls_and_processes_use(device, tmp_path, own_cache):
@@ -56,76 +56,106 @@ def test_fused_programs_and_gathers_from_shapes_alone(name, device):
 def test_inputs_on_one_gpu_tune_on_all_of_them():
     kernel, inputs = example("embedding_bag")
     on_last = [tc.to_device(each, gpu_count() - 1) for each in inputs]
-    [outcome] = autotune(kernel, on_last, None, None, False, QUICK | {"gpus": "all"}).outcomes
+    [outcome] = outcomes(kernel, on_last, gpus="all", **QUICK)
     assert outcome.measured >= 4
     assert not outcome.failures
     assert_matches_reference(kernel, inputs, kernel(*on_last))
 
 
-def test_tuning_on_several_gpus_sends_workers_data_and_never_pointers(fake_cuda, monkeypatch):
-    kernel, inputs = example("embedding_bag")
-    setups = []
-
-    def record(self, greeting, descriptors=()):
-        if greeting[0] == "setup":
-            setup = greeting[1]
-            ids = setup.inputs[1]
-            setups.append((setup.ordinal, os.pread(setup.descriptor, ids.nbytes, ids.start)))
-
-    def stop(self):
-        raise KeyboardInterrupt
-
-    for method, replacement in {"__init__": record, "close": id, "stop": id}.items():
-        monkeypatch.setattr(Worker, method, lambda *arguments, replacement=replacement: replacement(*arguments))
-    monkeypatch.setattr(session._Session, "_search", stop)
-    with pytest.raises(KeyboardInterrupt):
-        kernel.autotune(*(tc.to_device(each, 1) for each in inputs), gpus="0,1")
-    assert setups == [(0, inputs[1].tobytes()), (1, inputs[1].tobytes())]
-    assert fake_cuda.opened == {1}
+@pytest.mark.gpu
+def test_the_call_as_upstream_users_wrote_it_from_a_script_with_no_guard_after_cuda_has_started(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "script.py").write_text("""
+import torch
+import tcjit as tc
+f = tc.define("def f(float(B, L, H) x, float(L) w, int32(P, Q) idx) -> y { y(b, p, h) +=! x(b, idx(p, q), h) * w(idx(p, q)) }")
+x, w, idx = torch.randn(4, 32, 100).cuda(), torch.randn(32).cuda(), torch.randint(32, (8, 3)).int().cuda()
+f.autotune(x, w, idx, options=tc.Options("conv"), cache="function.tc", pop_size=10, generations=2, gpus="0,0", threads=15)
+torch.testing.assert_close(f(x, w, idx), (x[:, idx] * w[idx][:, :, None]).sum(2))
+print("once")""")  # noqa: E501
+    assert run_python("script.py", cwd=tmp_path) == "once\n"
+    assert tc.Options.load(tmp_path / "function.tc.yaml").tuned
 
 
-def test_a_gpu_that_does_not_exist_is_refused_before_any_work(fake_cuda):
-    kernel, inputs = example("matmul")
-    with pytest.raises(tc.DeviceError, match="there is no GPU 3"):
-        kernel.autotune(*inputs, gpus=[0, 3])
-    assert not fake_cuda.opened
+def before_the_first_store(line):
+    return lambda source: re.sub(r"(?m)^( +)(?=C\[|store\w*\(C\b)", rf"\1{line}\n\1", source, count=1)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "cause"),
+    ("change", "on_cpu", "on_gpu"),
     [
-        (" * B_regs", " - B_regs", "wrong answer"),
-        ("  C[", "  if block > 99: C[", "wrong answer"),
-        ("def ", "fed ", "did not compile"),
-        ("  C[", "  C[2**50 + ", "crashed"),
+        (lambda source: source.replace("float32(0.0)", "float32(1.0)"), *["wrong answer"] * 2),
+        (before_the_first_store("if block == 0: return"), *["wrong answer"] * 2),
+        (lambda source: source.replace("def ", "fed "), *["did not compile"] * 2),
+        (before_the_first_store("C[2**45] = 1"), "crashed", "device fault"),
+        (before_the_first_store("while A[0] < 2: C[0] += A[0]"), *["hung"] * 2),
     ],
+    ids=["value", "unwritten", "syntax", "address", "hang"],
 )
-def test_a_broken_candidate_is_recorded_and_never_wins(old, new, cause, monkeypatch, own_cache, recwarn):
+def test_a_broken_candidate_is_recorded_and_never_wins(change, on_cpu, on_gpu, device, monkeypatch, recwarn):
     kernel, inputs = example("matmul")
-    default = kernel.source(*inputs)
+    cause, inputs = (on_cpu, inputs) if device == "cpu" else (on_gpu, list(map(tc.to_device, inputs)))
+    monkeypatch.setattr(lab, "_LEAST_PATIENCE_S", 1 if cause == "hung" else 60)
+    sabotage(monkeypatch, change)
+    [outcome] = outcomes(kernel, inputs, UNSPLIT, candidates=4)
+    assert (outcome.measured, outcome.failures) == (3, {cause: 1})
+    assert [record.schedule for record in outcome.records if record.cause] != [outcome.best.choice["C"]]
+    assert_matches_reference(kernel, list(map(tc.to_numpy, inputs)), kernel(*inputs))
+    assert ["a bug in tcjit" in str(each.message) for each in recwarn] == [True] * (cause == "wrong answer")
 
-    def sabotaged(*arguments):
-        job = job_for(*arguments)
-        return job if job.source == default or "combine" in job.source else Job(job.source.replace(old, new), None)
 
-    monkeypatch.setattr(session, "job_for", sabotaged)
-    pins = {"schedule": {"split": 1}}
-    [outcome] = autotune(kernel, inputs, pins, None, False, QUICK | {"generations": 1}).outcomes
-    assert set(outcome.failures) == {cause}
-    assert kernel.source(*inputs) == default
-    if cause == "wrong answer":
-        assert "a bug in tcjit" in str(recwarn.pop(tc.TuningWarning).message)
-        assert tc.Options.load(next(own_cache.glob("bugs/*.yaml"))).schedule["C"]
+def test_a_workspace_that_does_not_fit_is_out_of_memory(device, monkeypatch):
+    measure = lab.Lab.measure
+
+    def greedy(self, trial, best_us, is_default):
+        recipe = trial.recipe if is_default else replace(trial.recipe, workspace_bytes=1 << 50)
+        return measure(self, replace(trial, recipe=recipe), best_us, is_default)
+
+    monkeypatch.setattr(lab.Lab, "measure", greedy)
+    [outcome] = outcomes(*example("matmul"), candidates=3, gpus=0 if device == "cuda" else None)
+    assert (outcome.measured, outcome.failures) == (1, {"out of memory": 2})
+
+
+def test_a_wrong_answer_leaves_a_script_that_reproduces_it(monkeypatch):
+    @tc.define
+    def pick(x, at):
+        """y(i, j) = x(at(i), j) * 3"""
+
+    sabotage(monkeypatch, lambda source: source.replace("3.0", "4.0"))
+    with pytest.warns(tc.TuningWarning, match=r"because (y.*)\. That is a bug") as caught:
+        pick.autotune(np.ones((8, 20), np.float32).T, np.int64([19, 2, 7]), pop_size=2, generations=1)
+    detail, script = re.search(r"because (.*)\. That is .*: (.*)", str(caught[0].message)).groups()
+    assert "passes" in run_python(script)
+    with_the_bug = f"""if True:
+        import runpy
+        from tcjit.runtime import compiler
+        print_right = compiler.to_source
+        compiler.to_source = lambda *arguments: print_right(*arguments).replace("3.0", "4.0")
+        runpy.run_path({script!r})"""
+    failed = subprocess.run([sys.executable, "-c", with_the_bug], env=environment(), capture_output=True, text=True)
+    assert f"WrongAnswer: {detail}" in failed.stderr
+
+
+@pytest.mark.parametrize(("dtype", "length", "dropped"), [("half", 32768, 0), ("half", 8, 1), ("float", 100, 1)])
+def test_the_tolerance_allows_reordering_and_not_a_dropped_term(dtype, length, dropped):
+    source = f"def f({dtype}(R, N) x) -> y {{{{ y(r) +=! x(r, n) where n in 0:N - {{}} }}}}"
+    whole, partial = (tc.define(source.format(count)) for count in (0, dropped))
+    reordered = {"split": min(length // 8, 64), "width": {"n": 4}}
+    bench = Bench(None)
+    bench.load(exam.set_exam(plan_for(whole, [(16, length)], cpu_model()), lambda names: {}, seed=0)[0])
+    plan = plan_for(partial, [(16, length)], cpu_model())
+    with pytest.raises(WrongAnswer) if dropped else contextlib.nullcontext():
+        bench.check(compile_plan(plan, plan.choose(Schedule.from_nested(reordered)), False, None), None)
 
 
 def test_inputs_whose_elements_share_memory():
     windows = np.lib.stride_tricks.sliding_window_view(np.ones(40, np.float32), 9)
     inputs = windows, np.broadcast_to(np.ones(7, np.float32), (9, 7))
-    [outcome] = autotune(example("matmul")[0], inputs, None, None, False, QUICK | {"generations": 1}).outcomes
+    [outcome] = outcomes(example("matmul")[0], inputs, candidates=4)
     assert (outcome.measured, outcome.failures) == (4, {})
 
 
-def test_a_hasty_or_pinned_run_does_not_displace_a_better_winner(monkeypatch):
+def test_a_hasty_or_pinned_run_does_not_displace_a_better_winner():
     kernel, shapes = example("matmul")[0], [(128, 128)] * 2
     good = kernel.source(*shapes)
     slow = {"schedule": {"width": {"m": 1, "n": 1, "k": 1}}}
@@ -133,71 +163,22 @@ def test_a_hasty_or_pinned_run_does_not_displace_a_better_winner(monkeypatch):
     assert example("matmul")[0].source(*shapes) == good
 
     [winner] = example("matmul")[0].autotune(*shapes, budget=0.01).tuned
-    measured, measure = [], session.Lab.measure
-    monkeypatch.setattr(session.Lab, "measure", lambda *given: measured.append(given[1].choice) or measure(*given))
     earlier = tc.Options()
     earlier.tuned = [replace(winner, schedules={"C": winner.schedules["C"] | {("repeat", "k"): 2}})]
-    example("matmul")[0].autotune(*shapes, budget=0.01, options=earlier)
-    assert earlier.tuned[0].schedules in measured
+    [outcome] = outcomes(example("matmul")[0], shapes, earlier, budget=0.01)
+    assert earlier.tuned[0].schedules["C"] in [record.schedule for record in outcome.records]
 
 
 def test_a_program_too_large_for_the_reference_is_compared_with_its_default(monkeypatch):
-    monkeypatch.setattr(lab, "_MOST_TERMS", 0)
-    [outcome] = autotune(*example("matmul"), None, None, False, QUICK | {"generations": 1}).outcomes
+    monkeypatch.setattr(exam, "_MOST_TERMS", 0)
+    [outcome] = outcomes(*example("matmul"), candidates=4)
     assert (outcome.has_reference, outcome.measured, outcome.failures) == (False, 4, {})
-
-
-def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
-    kernel, inputs = example("matmul")
-    collect = session._Session._collect
-
-    def interrupt_once_measured(self, timeout_s):
-        collect(self, timeout_s)
-        if np.isfinite(self._default_us()):
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(session._Session, "_collect", interrupt_once_measured)
-    tuned = autotune(kernel, inputs, None, None, False, {"budget": 600, "threads": 2})
-    assert tuned.outcomes[0].interrupted
-    assert tc.Options.load(tuned.stored_at).tuned == tuned.options.tuned
 
 
 def test_the_callers_bad_indices_are_their_own_error():
     kernel, (table, ids) = example("embedding_bag")
     with pytest.raises(IndexError, match="'Table' is out of range"):
         kernel.autotune(table, ids + 1000, **QUICK)
-
-
-def test_a_worker_that_does_not_answer_is_replaced():
-    worker = Worker(("warm_up", None))
-    try:
-        with pytest.raises(Failure, match="timeout"):
-            worker.ask("build", Job("import time; time.sleep(60)", None), timeout_s=0.2)
-        assert worker.ask("build", Job("def KERNEL(): pass", None), timeout_s=60).code
-    finally:
-        worker.close()
-
-
-def test_workers_exit_when_their_parent_is_killed():
-    script = """
-        import os
-        from tcjit.tune.workers import Worker
-        print(Worker(("warm_up", None))._process.pid, flush=True)
-        os._exit(0)"""
-    status = f"/proc/{int(run_python('-c', script))}/stat"
-
-    def is_running():
-        try:
-            with open(status) as file:
-                return file.read().split()[2] != "Z"
-        except OSError:
-            return False
-
-    for _ in range(600):
-        if not is_running():
-            break
-        time.sleep(0.1)
-    assert not is_running()
 
 
 @pytest.mark.parametrize(

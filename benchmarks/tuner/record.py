@@ -1,0 +1,111 @@
+"""Time every point of three sub-spaces of schedules on GPU 0, for `replay.py`.
+
+    python -m benchmarks.tuner.record [FOLDER]
+
+Each point is also checked against the reference. The files hold all that a replay needs.
+"""
+
+import itertools
+import json
+import sys
+from concurrent.futures import Future
+from contextlib import closing
+from pathlib import Path
+
+import tcjit
+from benchmarks.workloads import WORKLOADS
+from tcjit.codegen.schedule import Schedule
+from tcjit.errors import ScheduleError
+from tcjit.runtime.compiler import job_for, make_recipe
+from tcjit.tune.bench import Trial
+from tcjit.tune.compilers import Compilers, compiler_count
+from tcjit.tune.exam import set_exam
+from tcjit.tune.lab import Lab, SharedExam
+from tcjit.tune.local import LocalSite
+from tcjit.tune.site import Device, Site
+
+ROUNDS = 7
+# For each workload, the knobs that are fixed, and the values of those that vary. Any other knob is 1 or off.
+SPACES = {
+    "tmm_medium": (
+        {"lanes": "n", "shared": {"A": "m", "B": "n"}, "double_buffer": True, "unroll": True},
+        {
+            "threads": {"m": [4, 8, 16], "n": [8, 16, 32], "k": [1, 2, 4]},
+            "repeat": {"k": [4, 8, 16]},
+            "width": {"m": [2, 4, 8], "n": [2, 4]},
+            "split": [1, 4],
+        },
+    ),
+    "tbmm": (
+        {"lanes": "k", "width": {"m": 4}, "unroll": True},
+        {
+            "threads": {"b": [1, 2, 4], "n": [2, 4, 7], "k": [4, 7], "m": [1, 2]},
+            "repeat": {"m": [3, 9]},
+            "width": {"n": [2, 4], "k": [2, 4]},
+            "shared": {"X": [False, "m"], "Y": [False, "k"]},
+        },
+    ),
+    "gconv_14": (
+        {"lanes": "w", "repeat": {"p": 3}, "width": {"q": 3}, "unroll": True},
+        {
+            "threads": {"n": [1, 4], "f": [1, 2], "h": [2, 4], "w": [3, 6]},
+            "repeat": {"c": [1, 4]},
+            "width": {"f": [2, 4, 8], "h": [1, 2, 3], "w": [1, 2]},
+            "shared": {"Wt": [False, "f"]},
+        },
+    ),
+}
+
+
+def record(name: str, site: Site, device: Device, compilers: Compilers) -> dict[str, object]:
+    [workload] = (each for each in WORKLOADS if each.name == name)
+    kernel, shapes = tcjit.define(workload.source), [each.shape for each in workload.inputs]
+    plan = kernel._plan(kernel._comprehension.describe(shapes), device.model)
+    [family] = plan.parts[0].in_use({})
+    fixed, varied = map(Schedule.from_nested, SPACES[name])
+
+    def submit(point: tuple) -> tuple | None:
+        try:
+            kernels = family.lower(family.repair(fixed | dict(zip(varied, point, strict=True))))
+        except ScheduleError:
+            return None
+        return kernels, [compilers.binary(job_for(each, plan, False), device, is_required=True) for each in kernels]
+
+    def time_us(kernels: list, binaries: list) -> float:
+        trial = Trial(make_recipe(plan, kernels, [each.result() for each in binaries]), slice(None))
+        lab.check(trial.recipe).result()
+        return round(lab.compare([trial], ROUNDS).result()[0], 2)
+
+    exam: Future[SharedExam] = Future()
+    lab = Lab(site, [device], exam)
+    exam.set_result(SharedExam(site.share(set_exam(plan, lambda names: {}, seed=0)[0]), True, {}))
+    points = list(map(submit, itertools.product(*varied.values())))
+    times_us = [point and time_us(*point) for point in points]
+    lab.crew.stop()
+    factors = {knob.path: knob.factor_of for knob in family.knobs}
+    return {
+        "about": "times_us has every combination of the choices, the last knob varying fastest; null cannot run",
+        "device": device.model.name,
+        "program": workload.source,
+        "shapes": shapes,
+        "fixed": fixed.to_nested(),
+        "knobs": [{"path": path, "choices": choices, "factor_of": factors[path]} for path, choices in varied.items()],
+        "times_us": times_us,
+    }
+
+
+def main() -> None:
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("timings")
+    with closing(LocalSite()) as site:
+        [device] = site.devices((0,))
+        compilers = Compilers(device.model, compiler_count(None, 1))
+        for name in SPACES:
+            fields = record(name, site, device, compilers).items()
+            lines = (f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in fields)
+            (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            print("recorded", name, flush=True)
+        compilers.crew.stop()
+
+
+if __name__ == "__main__":
+    main()

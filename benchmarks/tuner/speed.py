@@ -1,0 +1,67 @@
+"""Candidates a second on GPU 0, how well budgets hold, and what each budget finds.
+
+    python -m benchmarks.tuner.speed [--only NAME ...] [--budgets 20 120] [--json FILE]
+
+Every run has an empty cache. The first one also waits for the workers' imports. A workload's winners are timed at the
+end, side by side, as `measure.py` times everything.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tcjit
+from tcjit.autotuning import autotune
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from measure import time_graph
+from workloads import WORKLOADS, Workload
+
+
+def runs(workload: Workload, budgets: list[float]) -> list[dict]:
+    inputs, rows, kernels = [each.make("cuda") for each in workload.inputs], [], []
+    for seed, budget in enumerate(budgets):
+        os.environ["TCJIT_CACHE_DIR"] = tempfile.mkdtemp()
+        kernels.append(kernel := tcjit.define(workload.source))
+        started = time.monotonic()
+        [outcome] = autotune(kernel, inputs, None, None, False, {"budget": budget, "seed": seed}).outcomes
+        seconds = time.monotonic() - started
+        kernel(*inputs)
+        rows.append(
+            {
+                "workload": workload.name,
+                "budget": budget,
+                "seconds": round(seconds, 2),
+                "first_s": round(outcome.history[0].at_s, 2),
+                "per_second": round(outcome.measured / seconds, 1),
+                "default_us": round(outcome.best.default_us, 2),
+                "failures": outcome.failures,
+                "history": [(round(each.at_s, 1), round(each.best_us, 2)) for each in outcome.history],
+            }
+        )
+    return [row | {"best_us": round(time_graph(each, inputs)[0], 2)} for row, each in zip(rows, kernels, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", default=[])
+    parser.add_argument("--budgets", nargs="*", type=float, default=[10])
+    parser.add_argument("--json", type=Path)
+    args, rows = parser.parse_args(), []
+    for workload in WORKLOADS:
+        if not args.only or {workload.name, workload.group} & set(args.only):
+            rows += (new := runs(workload, args.budgets))
+            for row in new:
+                print(*(f"{key}={value}" for key, value in row.items() if key != "history"), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(rows))
+    print(f"median: {statistics.median(row['per_second'] for row in rows):.1f} candidates a second")
+
+
+if __name__ == "__main__":
+    main()
