@@ -24,7 +24,6 @@ from tcjit.tune.lab import Lab, SharedExam
 from tcjit.tune.local import LocalSite
 from tcjit.tune.site import Device, Site
 
-ROUNDS = 7
 # For each workload, the knobs that are fixed, and the values of those that vary. Any other knob is 1 or off.
 SPACES = {
     "tmm_medium": (
@@ -74,7 +73,7 @@ def record(name: str, site: Site, device: Device, compilers: Compilers) -> dict[
     def time_us(kernels: list, binaries: list) -> float:
         trial = Trial(make_recipe(plan, kernels, [each.result() for each in binaries]), slice(None))
         lab.check(trial.recipe).result()
-        return round(lab.compare([trial], ROUNDS).result()[0], 2)
+        return round(lab.compare([trial]).result()[0], 2)
 
     exam: Future[SharedExam] = Future()
     lab = Lab(site, [device], exam)

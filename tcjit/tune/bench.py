@@ -22,6 +22,7 @@ _POISONS = (0xFF, 0xA5)  # the first is a NaN in every float type
 _HOPELESS = 6  # times the best so far
 _CHECKING_SHARE, _CHECKING_START_S = 0.25, 0.25  # of the time, for checking candidates that do not lead
 _BRIEF_US = 10_000
+_ROUNDS, _COMPARING_US = 7, 100_000  # a comparison ends with whichever comes first, for each trial
 _SCAN_ELEMENTS = 1 << 18
 
 
@@ -78,14 +79,15 @@ class Bench:
         self._checking_s += time.monotonic() - now
         return time_us, True
 
-    def compare(self, trials: Sequence[Trial], rounds: int) -> list[float]:
+    def compare(self, trials: Sequence[Trial]) -> list[float]:
         """Times the trials in turn, so that a drifting clock treats them alike."""
         self._reserve([trial.recipe for trial in trials])
         with ExitStack() as stack:
             timers = [self._timer(stack, trial) for trial in trials]
-            return list(
-                map(statistics.median, zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True))
-            )
+            rounds = [[timer() for timer in timers]]
+            while len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _COMPARING_US * len(trials):
+                rounds.append([timer() for timer in timers])
+            return list(map(statistics.median, zip(*rounds, strict=True)))
 
     def _timer(self, stack: ExitStack, trial: Trial) -> Timer:
         run = stack.enter_context(self.rig.loaded(trial.recipe, self.arguments, self._workspace))

@@ -75,9 +75,9 @@ class Lab:
         found = self._ask("sample", recipe, timeout_s=_ENDLESS_S).result()
         self._stand_in = {name: loosely(values) for name, values in found.items()}
 
-    def compare(self, trials: Sequence[Trial], rounds: int) -> Future[list[float]]:
+    def compare(self, trials: Sequence[Trial]) -> Future[list[float]]:
         """On one device."""
-        return self._ask("compare", trials, rounds, timeout_s=STARTUP_TIMEOUT_S + _PATIENCE * self.usual_s)
+        return self._ask("compare", trials, timeout_s=STARTUP_TIMEOUT_S + _PATIENCE * self.usual_s)
 
     def check(self, recipe: Recipe) -> Future[None]:
         return self._ask("check", recipe, self._stand_in, timeout_s=STARTUP_TIMEOUT_S + _PATIENCE * self.usual_s)

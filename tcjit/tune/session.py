@@ -25,7 +25,7 @@ from tcjit.tune.workers import Failure
 
 T = TypeVar("T")
 
-_FINALISTS, _ROUNDS = 4, 7
+_FINALISTS = 4
 _NOISE = 0.005  # a winner must beat the default by more than this
 _OVERRUN, _LEAST_FINAL_S = 0.03, 0.25  # what the final round may take beyond the budget: a share of it, or seconds
 
@@ -214,27 +214,27 @@ class Session:
 
     def _final(self) -> None:
         """Times the best few again, side by side, and keeps the default unless the winner beats it."""
-        lines, rounds = self.lines, max(min(_ROUNDS, int(2e5 / max(self.lines.best_us, 1))), 1)
+        lines = self.lines
         default, has_default = lines.candidate(lines.default), math.isfinite(lines.default_us)
         near = [team for teams in lines.parts for team in teams if total_us(team) < 1.3 * min(map(total_us, teams))]
         for line in dict.fromkeys(line for team in near for line in team):
-            self._retime(line, rounds)
+            self._retime(line)
         best = lines.candidate(lines.best)
         if not self._passes(best, "+".join(best.choice), Schedule()):
             if not has_default:
                 raise TuningError(f"no schedule passed its check: {self.records[-1].detail}")
             best = default
-        default_us, best_us = self._await(self.lab.compare([self._trial(default), self._trial(best)], rounds))
+        default_us, best_us = self._await(self.lab.compare([self._trial(default), self._trial(best)]))
         if has_default and (best.choice == default.choice or best_us > default_us * (1 - _NOISE)):
             best, best_us = default, default_us
         self._publish(best.choice, default_us, best_us)
 
-    def _retime(self, line: Line, rounds: int) -> None:
+    def _retime(self, line: Line) -> None:
         times_us = line.search.times_us
         close = (each for each in line.search.best(_FINALISTS) if times_us[each] < 1.2 * line.best_us)
         finalists = list(dict.fromkeys([line.best, *(each for each in close if each in line.candidates)]))
         trials = [self._trial(line.candidates[each]) for each in finalists]
-        retimed = dict(zip(finalists, self._await(self.lab.compare(trials, rounds)), strict=True))
+        retimed = dict(zip(finalists, self._await(self.lab.compare(trials)), strict=True))
         for schedule in sorted(retimed, key=retimed.__getitem__):
             if schedule in line.checked_us or self._passes(line.candidates[schedule], line.name, schedule):
                 line.checked_us, line.best_us = {schedule: retimed[schedule]}, retimed[schedule]
