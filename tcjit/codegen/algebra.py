@@ -17,6 +17,7 @@ from tcjit.codegen.expr import (
     Expr,
     Load,
     Op,
+    Padded,
     Reduce,
     Scatter,
     Sum,
@@ -192,11 +193,13 @@ def unsigned_type(position: Expr) -> DType:
     return DType.UINT32 if position.lo >= -(2**31) and position.hi < 2**32 else DType.UINT64
 
 
-def confine(position: Expr, stop: Operand) -> Expr:
+def confine(position: Expr, stop: Operand, fill: Expr | None = None) -> Expr:
     """A position that is safe to read at, and is the given one wherever that is `inside`."""
     end = _expr(stop)
     if position.lo >= 0 and position.hi < end.lo:
         return position
+    if fill:  # its bounds are a little loose, so that it is never taken for a constant
+        return Padded(INDEX, (position, end, fill), 0, end.hi, 1, "confine")
     if end.hi == 1 or position.hi < 0 or position.lo >= end.hi:
         return ZERO
     return Confined(INDEX, (position, end), 0, end.hi - 1, 1, "confine")

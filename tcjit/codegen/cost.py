@@ -6,6 +6,7 @@ from math import ceil
 
 import numpy as np
 
+from tcjit.codegen.algebra import TRUE
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, Sum, Var
 from tcjit.codegen.footprint import SECTOR_BYTES
@@ -119,6 +120,7 @@ class _Warp:
                 case Move(target, source, lanes):
                     self._access(work, target, lanes)
                     self._access(work, source, lanes)
+                    work.instructions += (statement.condition is not TRUE) * (1 + lanes / 2)
                     if source.buffer.space is Space.GLOBAL:
                         chain = sum(isinstance(node, Load) for node in walk([source.offset])) + 1
                         work.loading = max(work.loading, min(chain, 2))

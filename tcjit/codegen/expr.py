@@ -119,6 +119,15 @@ class Confined(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Padded(Confined):
+    """Where its position is out of range, the load whose offset has it gives `fill`. Only tiled stages have these."""
+
+    @property
+    def fill(self) -> Expr:
+        return self.operands[2]
+
+
+@dataclass(frozen=True, eq=False)
 class Load(Expr):
     buffer: Buffer
 

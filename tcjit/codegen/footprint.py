@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen.expr import INDEX, WIDEST_ACCESS_BYTES, Buffer, Confined, Expr, Load, Op, Var
+from tcjit.codegen.expr import INDEX, WIDEST_ACCESS_BYTES, Buffer, Confined, Expr, Load, Op, Padded, Var
 from tcjit.codegen.integers import round_up
 
 SECTOR_BYTES = 32
@@ -19,9 +19,10 @@ class Window:
     length: Expr | None  # to which it is confined
     scale: Expr | None
     factor: int
+    fill: Expr | None = None
 
     def offset(self, position: Expr, lanes: int = 1) -> Expr:
-        safe = position if self.length is None else al.confine(position, al.sub(self.length, lanes - 1))
+        safe = position if self.length is None else al.confine(position, al.sub(self.length, lanes - 1), self.fill)
         return al.scale(safe if self.scale is None else al.op("mul", safe, self.scale), self.factor)
 
 
@@ -162,10 +163,8 @@ def footprint(access: Load, moving: Sequence[Var], join_rows: bool) -> Footprint
             base = al.linear([(base, 1), (part, -factor)])
             if factor < 0 and window.length and not window.scale:  # a reversed view: count from the other end
                 last = al.sub(window.length, 1)
-                base, window = (
-                    al.linear([(base, 1), (last, factor)]),
-                    replace(window, start=al.sub(last, window.start), factor=-factor),
-                )
+                base = al.linear([(base, 1), (last, factor)])
+                window = replace(window, start=al.sub(last, window.start), factor=-factor)
             windows.append(window)
     irregular = set().union(*map(irregular_variables, [base, *(window.start for window in windows)]))
     regular = [var for var in moving if var not in irregular]
@@ -184,7 +183,9 @@ def _as_window(part: Expr, factor: int, moving: Sequence[Var]) -> Window | None:
     if isinstance(part, Op) and part.name == "mul" and al.variables(part.operands[1:]).isdisjoint(moving):
         position, scale = part.operands
     if isinstance(position, Confined):
-        return Window(position.position, position.length, scale, factor)
+        return Window(
+            position.position, position.length, scale, factor, position.fill if isinstance(position, Padded) else None
+        )
     return Window(position, None, scale, factor) if scale else None
 
 

@@ -48,6 +48,7 @@ class Move:
     source: Load
     lanes: int
     is_early: bool = False  # a load that must be issued here, ahead of a barrier and of its use
+    condition: Expr = al.TRUE  # without which a load from global memory leaves the registers as they are
 
 
 @dataclass(frozen=True)

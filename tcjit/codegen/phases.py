@@ -9,6 +9,7 @@ from tcjit.codegen.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.fusion import Group, Run
 from tcjit.codegen.loops import Assign
 from tcjit.codegen.stage import Place, Stage, Write, build_stage, contiguous_strides, label, stored_type
+from tcjit.codegen.tiled.padding import with_padded_loads
 from tcjit.codegen.tiled.structure import Structure
 from tcjit.codegen.tiled.tiling import Tile
 
@@ -106,7 +107,7 @@ class RowView:
             outside = [Write(self.places[tensor].at(point), value, is_new)] if tensor in self.exported else []
             return outside + ([Write(kept[tensor].at(point), value)] if tensor in kept else [])
 
-        return build_stage(group, self.texts, {**self.places, **kept}, axes, point, writes)
+        return with_padded_loads(build_stage(group, self.texts, {**self.places, **kept}, axes, point, writes))
 
 
 def _shared_places(

@@ -17,7 +17,7 @@ from tcjit.codegen.stage import label
 from tcjit.graph import walk
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import DType
-from tcjit.lang.program import COMPARISONS
+from tcjit.lang.program import COMPARISONS, Reducer
 
 # Python's operator precedence, loosest first.
 _NOT, _COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _NEGATE, _ATOM = range(10)
@@ -40,7 +40,8 @@ _INFIX = {
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
     prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
-    confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max atomic_add_wide
+    confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
+    add_global load_global_if prefetch_if
     round_to_bfloat16 fast_exp2 warp_uniform""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _LONGEST_EXPRESSION = 110
@@ -169,9 +170,10 @@ class _Printer:
             return
         primitive = {Space.GLOBAL: "load_global", Space.SHARED: "load_shared"}.get(source.buffer.space, "store_wide")
         primitive = "prefetch" if move.is_early else primitive
-        to, origin = self._texts(target.offset, source.offset)
+        conditions = [] if move.condition is al.TRUE else [move.condition]
+        to, origin, *tests = self._texts(target.offset, source.offset, *conditions)
         names = self._name(target.buffer.name), self._name(source.buffer.name)
-        self._line(self._call(primitive, names[0], to, names[1], origin, move.lanes)[0])
+        self._line(self._call(primitive + "_if" * len(tests), names[0], to, names[1], origin, move.lanes, *tests)[0])
 
     def _atomic(self, atomic: loops.Atomic) -> None:
         target, value = atomic.target, atomic.value
@@ -179,10 +181,12 @@ class _Printer:
         if atomic.lanes > 1 and isinstance(value, Load):
             to, origin = self._texts(target.offset, value.offset)
             self._line(
-                self._call("atomic_add_wide", memory, to, self._name(value.buffer.name), origin, atomic.lanes)[0]
+                self._call("add_global_wide", memory, to, self._name(value.buffer.name), origin, atomic.lanes)[0]
             )
         else:
-            self._line(self._call(f"atomic_{atomic.reducer.value}", memory, *self._texts(target.offset, value))[0])
+            is_global_sum = self.device.is_gpu and target.buffer.space is Space.GLOBAL and atomic.reducer is Reducer.SUM
+            primitive = "add_global" if is_global_sum else f"atomic_{atomic.reducer.value}"
+            self._line(self._call(primitive, memory, *self._texts(target.offset, value))[0])
 
     def _instruction(self, instruction: loops.Instruction) -> None:
         """A place is two arguments, and a tensor map is its number."""

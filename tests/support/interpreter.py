@@ -4,7 +4,7 @@ It fails on what would be silent on a GPU: an access out of bounds or misaligned
 between barriers, a barrier or shuffle that only some threads reach, and a value outside its claimed bounds.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -87,6 +87,8 @@ class _Grid:
                     self._assign(var, self.value(value, active), active)
                 case loops.Store(target, value):
                     self._store(target, self.value(target.offset, active), self.value(value, active), active)
+                case loops.Move(condition=condition) if condition is not al.TRUE:
+                    self.run([replace(statement, condition=al.TRUE)], active & self.value(condition, active))
                 case loops.Move(target, source, lanes):
                     to, origin = self.value(target.offset, active), self.value(source.offset, active)
                     self._check_alignment(target.buffer, to, lanes, active)

@@ -37,6 +37,7 @@ def primitive(name: str, arity: int, typing: Callable[..., Any], emit: Emit) -> 
         lambda context, a, b, c: resolve(a, b, c),
         lambda context, a, b, c, d: resolve(a, b, c, d),
         lambda context, a, b, c, d, e: resolve(a, b, c, d, e),
+        lambda context, a, b, c, d, e, f: resolve(a, b, c, d, e, f),
     ][arity]
     definition.__name__ = name
     return intrinsic(prefer_literal=True)(definition)
@@ -137,6 +138,10 @@ def _order_key(builder: ir.IRBuilder, signature: Any, x: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_unordered("uno", x, x), whole(-1), key)
 
 
+def atomic_typing(memory: Any, *_: Any) -> Any:
+    return types.void(memory, int64, memory.dtype)
+
+
 def atomic(name: str, add_float: Emit) -> Any:
     """Combines a value into memory. `add_float(builder, address, value)` is the target's own way to do that."""
 
@@ -153,7 +158,7 @@ def atomic(name: str, add_float: Emit) -> Any:
             extreme = _extreme("<" if name == "min" else ">")
             _swap_in(builder, address, dtype, lambda old: extreme(builder, dtype(dtype, dtype), old, value))
 
-    return primitive(f"atomic_{name}", 3, lambda memory, *_: types.void(memory, int64, memory.dtype), emit)
+    return primitive(f"atomic_{name}", 3, atomic_typing, emit)
 
 
 def _swap_in(builder: ir.IRBuilder, address: ir.Value, dtype: Any, change: Callable[[ir.Value], ir.Value]) -> None:

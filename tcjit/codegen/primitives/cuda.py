@@ -13,6 +13,7 @@ from tcjit.codegen.primitives.common import (
     I64,
     Emit,
     atomic,
+    atomic_typing,
     call_external,
     llvm_type,
     lookup,
@@ -20,14 +21,23 @@ from tcjit.codegen.primitives.common import (
     same_type,
 )
 
-_SHARED_SPACE = 3
+_GLOBAL_SPACE, _SHARED_SPACE = 1, 3
+_CONSTRAINTS = {"u16": "h", "u32": "r", "u64": "l", "f32": "f", "f64": "d"}
 _FROM_LANE, BUTTERFLY = 0, 3  # kinds of shuffle
 
 
-def _ptx(builder: ir.IRBuilder, result: ir.Type, text: str, constraints: str, values: Sequence[ir.Value]) -> ir.Value:
+def _ptx(
+    builder: ir.IRBuilder,
+    result: ir.Type,
+    text: str,
+    constraints: str,
+    values: Sequence[ir.Value],
+    is_pure: bool = True,
+) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
-    call = builder.call(ir.InlineAsm(signature, text, constraints), values)
-    call.attributes.add("readnone")
+    call = builder.call(ir.InlineAsm(signature, text, constraints, side_effect=not is_pure), values)
+    if is_pure:
+        call.attributes.add("readnone")
     return call
 
 
@@ -60,8 +70,8 @@ def _shared(builder: ir.IRBuilder, signature: Any, _: ir.Value, offset_bytes: ir
     return builder.bitcast(start, llvm_type(signature.return_type.dtype).as_pointer())
 
 
-def _move_typing(target: Any, _to: Any, source: Any, _from: Any, lanes: Any) -> Any:
-    return types.void(target, types.int64, source, types.int64, lanes)
+def _move_typing(target: Any, _to: Any, source: Any, _from: Any, lanes: Any, *condition: Any) -> Any:
+    return types.void(target, types.int64, source, types.int64, lanes, *[types.boolean] * len(condition))
 
 
 class _Access:
@@ -77,9 +87,34 @@ class _Access:
         self.type = ir.VectorType(self.word, self.words) if self.words > 1 else self.word
         self.address = builder.bitcast(builder.gep(memory, [offset], inbounds=True), self.type.as_pointer())
 
+    def packed(self, builder: ir.IRBuilder, registers: ir.Value, first: ir.Value) -> list[ir.Value]:
+        words = []
+        for number in range(self.words):
+            lanes = range(number * self.per_word, (number + 1) * self.per_word)
+            word, *rest = (builder.load(_lane(builder, registers, first, lane)) for lane in lanes)
+            for part, value in enumerate(rest, start=1):
+                shifted = builder.shl(builder.zext(value, self.word), self.word(part * self.bits))
+                word = builder.or_(builder.zext(word, self.word), shifted)
+            words.append(word)
+        return words
+
+    def unpack(self, builder: ir.IRBuilder, words: Sequence[ir.Value], registers: ir.Value, first: ir.Value) -> None:
+        for lane in range(self.lanes):
+            number, part = divmod(lane, self.per_word)
+            value = words[number]
+            if self.per_word > 1:
+                value = builder.trunc(builder.lshr(value, self.word(part * self.bits)), self.element)
+            builder.store(value, _lane(builder, registers, first, lane))
+
 
 def _lane(builder: ir.IRBuilder, array: ir.Value, first: ir.Value, lane: int) -> ir.Value:
     return builder.gep(array, [builder.add(first, I64(lane))], inbounds=True)
+
+
+def _global_address(builder: ir.IRBuilder, memory: ir.Value, offset: ir.Value) -> ir.Value:
+    """It may lie outside the array, if it is not used."""
+    start = builder.addrspacecast(memory, memory.type.pointee.as_pointer(_GLOBAL_SPACE))
+    return builder.ptrtoint(builder.gep(start, [offset]), I64)
 
 
 def _load(unchanging: bool) -> Emit:
@@ -88,27 +123,43 @@ def _load(unchanging: bool) -> Emit:
         loaded = builder.load(access.address, align=access.nbytes)
         if unchanging:
             loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
-        for lane in range(access.lanes):
-            number, part = divmod(lane, access.per_word)
-            value = builder.extract_element(loaded, I32(number)) if access.words > 1 else loaded
-            if access.per_word > 1:
-                value = builder.trunc(builder.lshr(value, access.word(part * access.bits)), access.element)
-            builder.store(value, _lane(builder, target, to, lane))
+        words = (
+            [builder.extract_element(loaded, I32(at)) for at in range(access.words)] if access.words > 1 else [loaded]
+        )
+        access.unpack(builder, words, target, to)
 
     return emit
+
+
+def _load_if(unchanging: bool) -> Emit:
+    """One predicated instruction. Unlike a branch, it lets the compiler merge equal loads and issue them early."""
+
+    def emit(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, *rest: Any) -> None:
+        access = _Access(builder, signature, source, origin)
+        count, bits = access.words, access.bits * access.per_word
+        whole, register = ir.IntType(bits), ir.IntType(max(bits, 16))
+        earlier = [builder.zext(builder.bitcast(word, whole), register) for word in access.packed(builder, target, to)]
+        values = [_global_address(builder, source, origin), builder.zext(rest[-1], I32), *earlier]
+        load = "ld.global" + ".nc" * unchanging + f".v{count}" * (count > 1) + f".b{bits}"
+        text = f"{{ .reg .pred p; setp.ne.u32 p, ${count + 1}, 0; @p {load} {_operands(0, count)}, [${count}]; }}"
+        constraints = [*[f"={_CONSTRAINTS[f'u{register.width}']}"] * count, "l", "r", *map(str, range(count))]
+        result = ir.LiteralStructType([register] * count) if count > 1 else register
+        loaded = _ptx(builder, result, text, ",".join(constraints), values, is_pure=unchanging)
+        words = [builder.extract_value(loaded, at) for at in range(count)] if count > 1 else [loaded]
+        access.unpack(builder, [builder.bitcast(builder.trunc(each, whole), access.word) for each in words], target, to)
+
+    return emit
+
+
+def _operands(first: int, count: int) -> str:
+    listed = ", ".join(f"${number}" for number in range(first, first + count))
+    return f"{{{listed}}}" if count > 1 else listed
 
 
 def _store(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
     access = _Access(builder, signature, target, to)
     packed = access.type(ir.Undefined)
-    for number in range(access.words):
-        word, *rest = (
-            builder.load(_lane(builder, source, origin, number * access.per_word + part))
-            for part in range(access.per_word)
-        )
-        for part, value in enumerate(rest, start=1):
-            shifted = builder.shl(builder.zext(value, access.word), access.word(part * access.bits))
-            word = builder.or_(builder.zext(word, access.word), shifted)
+    for number, word in enumerate(access.packed(builder, source, origin)):
         packed = builder.insert_element(packed, word, I32(number)) if access.words > 1 else word
     builder.store(packed, access.address, align=access.nbytes)
 
@@ -130,14 +181,16 @@ def _add_float(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> Non
     call_external(builder, f"llvm.nvvm.atomic.load.add.{name}.p0{name}", value.type, [address, value])
 
 
+def _reduce_global(builder: ir.IRBuilder, memory: ir.Value, offset: ir.Value, values: Sequence[ir.Value]) -> None:
+    """`red` sends no old value back, and so is faster than `atom`. Several floats need compute capability 9.0."""
+    kind, count = values[0].type.intrinsic_name.replace("i", "u"), len(values)
+    text = f"red.global.add{f'.v{count}' * (count > 1)}.{kind} [$0], {_operands(1, count)};"
+    constraints = "l" + f",{_CONSTRAINTS[kind]}" * count
+    _ptx(builder, ir.VoidType(), text, constraints, [_global_address(builder, memory, offset), *values], is_pure=False)
+
+
 def _add_wide(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
-    """Floats in global memory, from compute capability 9.0."""
-    lanes = signature.args[4].literal_value
-    address = builder.ptrtoint(builder.gep(target, [to], inbounds=True), I64)
-    values = [address, *(builder.load(_lane(builder, source, origin, lane)) for lane in range(lanes))]
-    text = f"red.global.add.v{lanes}.f32 [$0], {{{', '.join(f'${lane + 1}' for lane in range(lanes))}}};"
-    function = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-    builder.call(ir.InlineAsm(function, text, "l" + ",f" * lanes, side_effect=True), values)
+    _reduce_global(builder, target, to, _Access(builder, signature, target, to).packed(builder, source, origin))
 
 
 def _shuffle_xor(builder: ir.IRBuilder, signature: Any, value: ir.Value, distance: ir.Value) -> ir.Value:
@@ -172,10 +225,15 @@ barrier = primitive("barrier", 0, types.void, _barrier)
 shared = primitive("shared", 2, lambda dtype, _: types.CPointer(dtype.dtype)(dtype, types.int64), _shared)
 load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
 prefetch = primitive("prefetch", 5, _move_typing, _load(unchanging=False))  # may not cross a barrier
+load_global_if = primitive("load_global_if", 6, _move_typing, _load_if(unchanging=True))
+prefetch_if = primitive("prefetch_if", 6, _move_typing, _load_if(unchanging=False))
 load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
 store_wide = primitive("store_wide", 5, _move_typing, _store)
 atomic_add, atomic_mul, atomic_min, atomic_max = (atomic(name, _add_float) for name in ("add", "mul", "min", "max"))
-atomic_add_wide = primitive("atomic_add_wide", 5, _move_typing, _add_wide)
+add_global = primitive(
+    "add_global", 3, atomic_typing, lambda builder, _, memory, offset, x: _reduce_global(builder, memory, offset, [x])
+)
+add_global_wide = primitive("add_global_wide", 5, _move_typing, _add_wide)
 shuffle_xor = primitive("shuffle_xor", 2, lambda value, _: value(value, types.int64), _shuffle_xor)
 min32 = primitive("min32", 2, same_type, _extreme32("<"))
 max32 = primitive("max32", 2, same_type, _extreme32(">"))

@@ -13,13 +13,14 @@ from tcjit.codegen.ranking import default_schedule
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.codegen.stage import Stage, Sweep, label
 from tcjit.codegen.tiled.lowering import TiledLowering, partial_result
+from tcjit.codegen.tiled.padding import with_padded_loads
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.tiling import Tiling, knobs_of
 
 
 class TiledFamily:
     def __init__(self, stage: Stage, device: DeviceModel, may_split: bool = True) -> None:
-        self.stage, self.device, self.name = stage, device, stage.name
+        self.stage, self.device, self.name = with_padded_loads(stage), device, stage.name
         self._may_split = may_split
         self._second_passes: dict[int, list[Kernel]] = {}
 

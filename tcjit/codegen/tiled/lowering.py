@@ -7,8 +7,9 @@ memory, threads take interleaved points instead, which the copy puts side by sid
 and accesses to global memory coalesce.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 from tcjit.codegen import algebra as al
@@ -209,23 +210,24 @@ class TiledLowering:
         tiles = self._shared_tiles(root, scope, slots=1)
         self._copy(tiles)
         counters = self._counters(scope)
-        is_new = al.both(*(self.axes[axis].is_new(indices[axis]) for axis in scope))
         with builder.when(self._leads(root.inner)):
             parts = [expr for write in root.writes for expr in (write.value, write.target.offset, write.condition)]
-            *parts, fault = fragments.load_fragments(
-                builder, self._for_thread([*parts, root.fault], scope, tiles), counters
-            )
+            parts = self._for_thread([*parts, root.fault], scope, tiles)
+            *parts, fault = fragments.load_fragments(builder, parts, counters)
             for at, write in enumerate(root.writes):
                 value, offset, condition = parts[3 * at : 3 * at + 3]
-                # Repeated points get the same values again, and on the CPU a mask would stop stores from vectorising.
-                condition = al.both(is_new, condition) if write.reducer or not builder.simd else condition
-                self._store(Write(al.load(write.target.buffer, offset), value, condition, write.reducer), counters)
+                self._store(Write(al.load(write.target.buffer, offset), value, condition, write.reducer), indices)
             self._note_fault(fault, al.TRUE, scope, counters)
         if tiles and builder.repeats > 1:
             builder.emit(Barrier())
 
-    def _store(self, write: Write, counters: Sequence[Var]) -> None:
-        fragments.store(self.builder, write, counters)
+    def _store(self, write: Write, indices: Mapping[Var, Expr]) -> None:
+        scope = self.tiling.stage.root.axes
+        # Repeated points get the same values again, and on the CPU a mask would stop the stores from vectorising.
+        is_new = (self.axes[axis].is_new(indices[axis]) for axis in scope if not self.builder.simd)
+        fragments.store(
+            self.builder, replace(write, condition=al.both(*is_new, write.condition)), self._counters(scope)
+        )
 
     def _note_fault(self, fault: Expr, has_totals: Expr, scope: Sequence[Var], counters: Sequence[Var]) -> None:
         """Only real points can be at fault: not padding, and not threads that are left with partial results."""
@@ -267,7 +269,7 @@ class TiledLowering:
             for inner in sweep.inner:
                 self._reduce(inner, scope)
             values = self._for_thread(sweep.values, scope, tiles, slot)
-            self._accumulate_tile(sweep, outer, values, accumulators, indices)
+            self._each_point_once(sweep, indices, partial(self._accumulate, sweep, outer, values, accumulators))
             if tiles and not overlapped and builder.repeats > 1:
                 builder.emit(Barrier())
         if overlapped and builder.repeats > 1:
@@ -302,24 +304,17 @@ class TiledLowering:
             self.builder.emit(Store(narrow.current, al.op(wide.reduction.reducer.value, narrow.current, wide.current)))
         return narrow
 
-    def _accumulate_tile(
-        self,
-        sweep: Sweep,
-        outer: Sequence[Var],
-        values: Sequence[Expr],
-        accumulators: Sequence[_Accumulator],
-        indices: Mapping[Var, Expr],
-    ) -> None:
-        """Only the last tile of an axis repeats points, so the others get a copy of the loops with no mask."""
+    def _each_point_once(self, sweep: Sweep, indices: Mapping[Var, Expr], emit: Callable[[Expr], None]) -> None:
+        """`emit` gets a mask. Only the last tile of an axis repeats points, so the others get a simpler one."""
         axes = [(self.axes[axis], indices[axis]) for axis in sweep.axes]
         uneven = [(axis, index) for axis, index in axes if axis.tile.is_uneven]
         with self.builder.capture() as interior:
-            self._accumulate(sweep, outer, values, accumulators, al.both(*(axis.is_new(None) for axis, _ in axes)))
+            emit(al.both(*(axis.is_new(None) for axis, _ in axes)))
         if not uneven:
             self.builder.emit(*interior)
             return
         with self.builder.capture() as edge:
-            self._accumulate(sweep, outer, values, accumulators, al.both(*(axis.is_new(at) for axis, at in axes)))
+            emit(al.both(*(axis.is_new(at) for axis, at in axes)))
         is_interior = al.both(*(al.compare("lt", index, al.sub(axis.tile.count, 1)) for axis, index in uneven))
         self.builder.emit(If(is_interior, tuple(interior), tuple(edge)))
 

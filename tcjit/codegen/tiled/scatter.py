@@ -21,6 +21,7 @@ from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Place, Stage, Sweep, Write, contiguous_strides, label, separate, with_loads
 from tcjit.codegen.tiled import fragments
 from tcjit.codegen.tiled.lowering import TiledLowering
+from tcjit.codegen.tiled.padding import with_padded_loads
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.tiling import Tiling, knobs_of
 from tcjit.lang.dtypes import DType
@@ -38,24 +39,24 @@ class ScatterFamily:
         assert group.scatter
         self.name, self.device, self._shape = group.name, device, shape
         self._reducer, self._target = group.scatter.reducer, places[group.scatter.target]
-        memory = self._target.buffer
-        self._copy = Buffer(f"{label(memory.name)}_copy@private", memory.dtype, Space.SHARED, prod(shape))
-
         operands = group.outputs[0].at([al.add(axis) for axis in group.axes]).operands
         (value, ok, *subscripts), inner, fault = separate(with_loads(operands, places), "")
-        axes, comments = (
-            tuple(axis for axis in group.axes if axis.extent > 1),
-            tuple(texts[n] for n in group.statements),
-        )
-        stages = [
-            Stage(
-                self.name,
-                comments,
-                Sweep(axes, inner, (), (Write(place.at(subscripts), value, ok, self._reducer),), fault),
+        axes = tuple(axis for axis in group.axes if axis.extent > 1)
+
+        # Shared memory has no instruction to add 64 bits, and counts seldom need one.
+        is_small = max(-value.lo, value.hi) * al.points(axes) < 2**31 and self._reducer is Reducer.SUM
+        dtype = DType.INT32 if is_small and not value.dtype.is_float else value.dtype
+        self._copy = Buffer(f"{label(self._target.buffer.name)}_copy@private", dtype, Space.SHARED, prod(shape))
+
+        def stage(place: Place) -> Stage:
+            write = Write(place.at(subscripts), al.cast(value, place.buffer.dtype), ok, self._reducer)
+            return Stage(
+                self.name, tuple(texts[at] for at in group.statements), Sweep(axes, inner, (), (write,), fault)
             )
-            for place in (self._target, Place(self._copy, contiguous_strides(shape)))
-        ]
-        self.stage, self._private_stage = (each.merged(stages[0].mergeable & stages[1].mergeable) for each in stages)
+
+        stages = [stage(self._target), stage(Place(self._copy, contiguous_strides(shape)))]
+        pairs = stages[0].mergeable & stages[1].mergeable
+        self.stage, self._private_stage = (with_padded_loads(each.merged(pairs)) for each in stages)
 
     @cached_property
     def knobs(self) -> list[Knob]:
@@ -106,7 +107,7 @@ class ScatterFamily:
             builder.emit(Barrier(), Comment("Pass on the elements that this block has touched."))
             with self._each_element(builder, thread) as element, builder.when(al.compare("ne", element, identity)):
                 place = al.unflatten(element.offset, self._shape[::-1])[::-1]
-                builder.emit(Atomic(self._target.at(place), element, self._reducer))
+                builder.emit(Atomic(self._target.at(place), al.cast(element, self._target.buffer.dtype), self._reducer))
         kernel = builder.finish(self.name, self.stage.comments, block, thread, tiling.resident_blocks)
         check_kernel(kernel, self.device)
         return [kernel]
@@ -134,7 +135,7 @@ class _ScatterLowering(TiledLowering):
         super().__init__(builder, tiling, thread)
         self._is_alone, self._device = is_alone, device
 
-    def _store(self, write: Write, counters: Sequence[Var]) -> None:
+    def _store(self, write: Write, indices: Mapping[Var, Expr]) -> None:
         assert write.reducer
         kind = write.reducer, write.target.dtype, write.target.buffer.space
         may_widen = (
@@ -142,4 +143,10 @@ class _ScatterLowering(TiledLowering):
         )
         if self._is_alone:
             write = replace(write, value=al.op(write.reducer.value, write.target, write.value), reducer=None)
-        fragments.store(self.builder, write, counters, may_widen)
+        root = self.tiling.stage.root
+
+        def combine(is_new: Expr) -> None:
+            masked = replace(write, condition=al.both(is_new, write.condition))
+            fragments.store(self.builder, masked, self._counters(root.axes), may_widen)
+
+        self._each_point_once(root, indices, combine)

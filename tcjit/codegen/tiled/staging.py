@@ -10,6 +10,7 @@ from tcjit.codegen.footprint import Footprint, split_offset
 from tcjit.codegen.integers import ceil_div, round_up
 from tcjit.codegen.loops import Builder, Move, Store
 from tcjit.codegen.stage import label
+from tcjit.codegen.tiled.padding import load_piece
 from tcjit.codegen.tiled.tiling import Tile
 
 _BANK_BYTES = 4
@@ -84,7 +85,7 @@ class SharedTile:
         self.in_flight = self.in_flight or builder.registers(f"{self.name}_fetched", self.buffer.dtype, size)
         source = al.load(self.box.buffer, al.substitute(self.source.offset, origins))
         with builder.loops(self.rounds[::-1]):
-            builder.emit(Move(al.load(self.in_flight, self.first_lane), source, self.lanes, is_early))
+            load_piece(builder, al.load(self.in_flight, self.first_lane), source, self.lanes, is_early)
 
     def stash(self, slot: Expr) -> None:
         assert self.in_flight

@@ -1,0 +1,159 @@
+"""Time scatter beside PyTorch, and padding and dynamic sizes beside the kernels that have neither.
+
+    python operators.py [--only NAME ...] [--budget-scale X] [--winners DIR]
+
+Scatters are timed with events around several calls, because `torch.bincount` cannot be captured in a graph. The rest
+is timed as measure.py does. Every result is checked against PyTorch in float64. A scale of 0 tunes nothing.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from measure import CALLS_PER_GRAPH, Tensors, as_tuple, check, time_graph
+from workloads import WORKLOADS
+
+import tcjit
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+HISTOGRAM = "def histogram(uint8(N) X) -> (int64(256) Counts) { Counts(X(i)) +=! 1 }"
+PADDED = """def depthwise(float(N,C,H,W) X, float(C,KH,KW) Wt) -> (Y) {
+    Y(n,c,h,w) +=! pad(X(n, c, h + p - KH / 2, w + q - KW / 2), 0) * Wt(c,p,q) where h in 0:H, w in 0:W
+}"""
+WORKLOAD = {each.name: each for each in WORKLOADS}
+
+Timer = Callable[[Callable[..., Any], Sequence[Any]], tuple[float, Tensors]]
+Row = tuple[str, float, float, float]  # a label, and the microseconds of the peer, the default and the winner
+
+
+def time_events(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[float, Tensors]:
+    times = []
+    for _ in range(12):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        fn(*inputs)  # keeps the GPU busy, so that the first launch is not timed
+        start.record()
+        for _ in range(CALLS_PER_GRAPH):
+            results = as_tuple(fn(*inputs))
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / CALLS_PER_GRAPH)
+    return statistics.median(times), results
+
+
+class Bench:
+    def __init__(self, budget_scale: float, winners: Path) -> None:
+        self.budget_scale, self.winners = budget_scale, winners
+
+    def kernels(self, name: str, source: str, inputs: Sequence[Any], budget: float, **keywords: Any) -> list[Any]:
+        """The default, and the winner."""
+        default, winner = tcjit.define(source, options="default", **keywords), self.winners / f"{name}.yaml"
+        if self.budget_scale and not winner.exists():
+            tuning = tcjit.define(source, **keywords)
+            tuning.autotune(*inputs, budget=budget * self.budget_scale, progress=False).save(winner)
+        return [default, tcjit.define(source, options=winner, **keywords) if winner.exists() else default]
+
+    def times(
+        self, kernels: Sequence[Any], inputs: Sequence[Any], peer: Callable[..., Any], timer: Timer
+    ) -> list[float]:
+        wide = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs]
+        exact, dtypes = as_tuple(peer(*wide)), [y.dtype for y in as_tuple(peer(*inputs))]
+        times = []
+        for kernel in kernels:
+            kernel(*inputs)
+            time_us, results = timer(kernel, inputs)
+            check(results, exact, dtypes)
+            times.append(time_us)
+        return times
+
+    def scatter(self, name: str, source: str, peer: Callable[..., Any], data: dict[str, list[Any]]) -> Iterator[Row]:
+        kernels = self.kernels(name, source, next(iter(data.values())), budget=8)
+        for label, inputs in data.items():
+            peer_us, default_us, tuned_us = self.times([peer, *kernels], inputs, peer, time_events)
+            yield f"{name}, {label}", peer_us, default_us, tuned_us
+
+    def histogram(self) -> Iterator[Row]:
+        uniform = torch.randint(256, (10**8,), dtype=torch.uint8, device="cuda")
+        data = {"uniform": [uniform], "one value": [torch.full_like(uniform, 7)]}
+        return self.scatter("histogram", HISTOGRAM, lambda x: torch.bincount(x, minlength=256), data)
+
+    def embedding_grad(self) -> Iterator[Row]:
+        def peer(grad: torch.Tensor, ids: torch.Tensor, rows: int) -> torch.Tensor:
+            return grad.new_zeros(rows, grad.shape[1]).index_add_(0, ids, grad)
+
+        rows, grad = 50257, torch.randn(32768, 768, device="cuda")
+        weights = {"uniform": torch.ones(rows), "Zipf": 1 / torch.arange(1, rows + 1)}
+        data = {label: [grad, torch.multinomial(each, len(grad), True).cuda(), rows] for label, each in weights.items()}
+        return self.scatter("embedding_grad", (EXAMPLES / "embedding_grad.tc").read_text(), peer, data)
+
+    def depthwise(self) -> Iterator[Row]:
+        """The padded input has the shape of the result, so both compute the same number of elements."""
+        workload = WORKLOAD["depthwise"]
+        x, w = (spec.make("cuda") for spec in workload.inputs)
+        plain = self.times(
+            self.kernels("depthwise", workload.source, [x, w], 12), [x, w], workload.torch_fn, time_graph
+        )
+        inputs = [x[..., 3:-3, 3:-3].contiguous(), w]
+        kernels = self.kernels("padded", PADDED, inputs, 12)
+        padded = self.times(kernels, inputs, lambda x, w: workload.torch_fn(F.pad(x, [3] * 4), w), time_graph)
+        yield f"depthwise with pad (unpadded default: {plain[0]:.1f})", plain[1], padded[0], padded[1]
+
+    def dynamic(self, name: str, size: str, budget: float) -> Iterator[Row]:
+        workload = WORKLOAD[name]
+        inputs = [spec.make("cuda") for spec in workload.inputs]
+        fixed = self.kernels(name, workload.source, inputs, budget)
+        varying = self.kernels(f"{name}_dynamic", workload.source, inputs, budget, dynamic=size)
+        for rows in (len(inputs[0]), len(inputs[0]) * 3 // 4 + 1):  # the static kernel is not tuned for the second
+            times = self.times([*fixed, *varying], [inputs[0][:rows], *inputs[1:]], workload.torch_fn, time_graph)
+            yield f"{name}, {rows} dynamic rows (static default: {times[0]:.1f})", times[1], times[2], times[3]
+
+    def softmax(self) -> Iterator[Row]:
+        return self.dynamic("softmax", "N", budget=6)
+
+    def sgemm(self) -> Iterator[Row]:
+        return self.dynamic("sgemm", "M", budget=12)
+
+
+def host_times_us() -> tuple[float, float]:
+    """What a call of a dynamic kernel costs the host, at a length that is new and at one that is not."""
+    kernel, x = tcjit.define(WORKLOAD["softmax"].source, dynamic="N"), torch.randn(2048, 8, device="cuda")
+    kernel(x)
+    inputs, times = [x[:rows] for rows in range(1025, 2048)], []
+    for _ in range(2):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for each in inputs:
+            kernel(each)
+        times.append((time.perf_counter() - began) / len(inputs) * 1e6)
+    return times[0], times[1]
+
+
+def main() -> None:
+    names = ["histogram", "embedding_grad", "depthwise", "softmax", "sgemm"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", default=names, choices=names)
+    parser.add_argument("--budget-scale", type=float, default=1, help="multiplies the 6 to 12 s that each tuning takes")
+    parser.add_argument("--winners", type=Path, help="folder of tuned options: reused if there, else written")
+    args = parser.parse_args()
+    bench = Bench(args.budget_scale, args.winners or Path(tempfile.mkdtemp()))
+    bench.winners.mkdir(parents=True, exist_ok=True)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}\n\n| Case | Peer (us) | Default (us) | Tuned (us) | Tuned / peer |")
+    print("|---|--:|--:|--:|--:|")
+    for name in args.only:
+        for label, peer_us, default_us, tuned_us in getattr(bench, name)():
+            print(
+                f"| {label} | {peer_us:.1f} | {default_us:.1f} | {tuned_us:.1f} | {tuned_us / peer_us:.2f} |",
+                flush=True,
+            )
+    print("\nHost time of a dynamic call: {:.1f} us at a new length, {:.1f} us at a known one".format(*host_times_us()))
+
+
+if __name__ == "__main__":
+    main()
