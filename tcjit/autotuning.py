@@ -80,7 +80,7 @@ def autotune(
         tasks = [_task(kernel, selection, inputs, pool) for pool in pools]
         with progress_display(kernel.name, models, sys.stderr.isatty() if progress is None else progress) as show:
             users_inputs = partial(_host_values, bound, inputs)
-            outcomes = tune(parsed.function, tasks, users_inputs, Settings(**chosen), site, show, started)
+            outcomes = tune(parsed, tasks, users_inputs, Settings(**chosen), site, show, started)
 
     result = Options()
     result.precision = dict(selection.options.precision)

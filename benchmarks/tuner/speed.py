@@ -1,6 +1,6 @@
 """Candidates a second on GPU 0, how well budgets hold, and what each budget finds.
 
-    python -m benchmarks.tuner.speed [--only NAME ...] [--budgets 20 120] [--json FILE]
+    python -m benchmarks.tuner.speed [--only NAME ...] [--budgets 20 120] [--ctrl-c] [--json FILE]
 
 Every run has an empty cache. The first one also waits for the workers' imports. A workload's winners are timed at the
 end, side by side, as `measure.py` times everything.
@@ -9,7 +9,9 @@ end, side by side, as `measure.py` times everything.
 import argparse
 import json
 import os
+import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -47,11 +49,23 @@ def runs(workload: Workload, budgets: list[float]) -> list[dict]:
     return [row | {"best_us": round(time_graph(each, inputs)[0], 2)} for row, each in zip(rows, kernels, strict=True)]
 
 
+def ctrl_c_s() -> float:
+    """From the signal to the end of `tcjit tune`, in the middle of its search."""
+    example = Path(__file__).parents[2] / "examples/matmul.tc"
+    with subprocess.Popen([sys.executable, "-m", "tcjit", "tune", example], stderr=subprocess.PIPE, text=True) as tuner:
+        next(line for line in tuner.stderr if "default" in line)
+        started = time.monotonic()
+        tuner.send_signal(signal.SIGINT)
+        assert tuner.wait() == 130
+        return time.monotonic() - started
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=[])
     parser.add_argument("--budgets", nargs="*", type=float, default=[10])
     parser.add_argument("--json", type=Path)
+    parser.add_argument("--ctrl-c", action="store_true")
     args, rows = parser.parse_args(), []
     for workload in WORKLOADS:
         if not args.only or {workload.name, workload.group} & set(args.only):
@@ -61,6 +75,8 @@ def main() -> None:
             if args.json:
                 args.json.write_text(json.dumps(rows))
     print(f"median: {statistics.median(row['per_second'] for row in rows):.1f} candidates a second")
+    if args.ctrl_c:
+        print(f"Ctrl-C: {ctrl_c_s():.2f} s")
 
 
 if __name__ == "__main__":

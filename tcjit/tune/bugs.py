@@ -15,7 +15,6 @@ from tcjit.errors import FileError, TuningWarning
 from tcjit.files import write_atomically
 from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import BY_NAME, Array
-from tcjit.lang.syntax import Function
 from tcjit.messages import warn
 from tcjit.runtime import cache
 from tcjit.runtime.compiler import compile_plan
@@ -29,7 +28,7 @@ _SCRIPT = """\
 # On {device}, {detail}.
 # Run this file to check that schedule again, on the same data. It raises WrongAnswer while the bug is there.
 import tcjit as tc
-from tcjit.codegen.plan import Layout, Variant
+from tcjit.codegen.variant import Layout, Variant
 from tcjit.tune.bugs import reproduce
 
 
@@ -41,7 +40,7 @@ program.__doc__ = (
 {text}
 )
 reproduce(
-    tc.define(program, results={results})._comprehension,
+    tc.define(program, results={results}, dynamic={dynamic})._comprehension,
     inputs={inputs},
     variant={variant},
     on_gpu={on_gpu},
@@ -55,10 +54,10 @@ reproduce(
 
 
 def report_wrong_answer(
-    function: Function, task: Task, seed: int, kept: Mapping[str, Array], choice: Choice, detail: str
+    parsed: Comprehension, task: Task, seed: int, kept: Mapping[str, Array], choice: Choice, detail: str
 ) -> None:
     """`kept` is the caller's index data, which goes in a file beside the script."""
-    plan, bound = task.plan, task.plan.bound
+    plan, bound, function = task.plan, task.plan.bound, parsed.function
     script = _SCRIPT.format(
         device=plan.device.name,
         detail=detail,
@@ -69,6 +68,7 @@ def report_wrong_answer(
             bound.sizes[name] if name in bound.program.scalar_sizes else (str(bound.dtype(name)), bound.shape(name))
             for name in bound.program.inputs
         ],
+        dynamic=parsed.dynamic_names,
         variant=plan.variant,
         on_gpu=plan.device.is_gpu,
         fast_math=task.fast_math,

@@ -18,7 +18,7 @@ import threading
 import uuid
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
+from multiprocessing.reduction import sendfds
 from typing import Any
 
 from tcjit.codegen.device import DeviceModel
@@ -161,7 +161,7 @@ class _Process:
             self._environment = None
         if arguments and isinstance(shared := arguments[0], SharedFile):
             self._connection.send((request, (), shared.pieces))
-            send_handle(self._connection, shared.file.fileno(), 0)
+            sendfds(self._socket, [shared.file.fileno()])
         else:
             self._connection.send((request, arguments, None))
 

@@ -12,9 +12,11 @@ from typing import Any
 from deap import base, tools
 
 from tcjit.codegen.schedule import Family, Knob, Schedule, Setting
+from tcjit.tune.surrogate import Genes, Surrogate
 
 _TOURNAMENT_SIZE = 3
-_ATTEMPTS = 300
+_BROOD, _BROODS = 32, 10  # children to choose from, and how often to try again with more changes
+_SEEDS_ALONE = 8  # after this many results, children take turns with the seeds that are left
 
 _global_random = threading.Lock()
 
@@ -42,11 +44,17 @@ class _Individual(list[Setting]):
 
 
 class Search:
-    def __init__(self, family: Family, seeds: Sequence[Schedule], pins: Schedule, settings: Settings) -> None:
+    def __init__(
+        self, family: Family, seeds: Sequence[Schedule], pins: Schedule, settings: Settings, uses_surrogate: bool = True
+    ) -> None:
         self.family, self.pins, self.settings = family, pins, settings
         self.knobs = [knob for knob in family.knobs if knob.path not in pins and len(knob.choices) > 1]
         self.times_us: dict[Schedule, float] = {}
         self._seeds = list(dict.fromkeys(seeds))
+        self._surrogate = Surrogate(self.knobs) if uses_surrogate else None
+        self._timed_genes: dict[Genes, float] = {}
+        self._bred: set[Genes] = set()
+        self._is_childs_turn = False
         self._proposed: set[Schedule] = set()
         self._population: list[_Individual] = []
         self._random_state = random.Random(settings.seed).getstate()
@@ -74,12 +82,14 @@ class Search:
         genes = self._genes(schedule)
         self._population = [each for each in self._population if each != genes]
         if time_us is not None:
-            self.times_us[schedule] = time_us
+            self.times_us[schedule] = self._timed_genes[tuple(genes)] = time_us
             self._population = tools.selBest([*self._population, _Individual(genes, time_us)], self.settings.pop_size)
 
     def ask(self, is_worthwhile: Callable[[Schedule], bool] = lambda schedule: True) -> Schedule | None:
-        """The seeds first, and then children. None if nothing new can be found near the population."""
-        for schedule in itertools.chain(self._seeds, self._children()):
+        """A seed or a child. None if nothing new can be found near the population."""
+        self._is_childs_turn = len(self.times_us) >= _SEEDS_ALONE and not self._is_childs_turn
+        order = (self._children(), iter(self._seeds))
+        for schedule in itertools.chain(*(order if self._is_childs_turn else order[::-1])):
             if schedule not in self._proposed:
                 self.reserve(schedule)
                 if is_worthwhile(schedule):
@@ -87,10 +97,14 @@ class Search:
         return None
 
     def _children(self) -> Iterator[Schedule]:
-        for attempt in range(_ATTEMPTS if self.knobs else 0):
+        for attempt in range(_BROODS if self.knobs else 0):
             with self._own_random_stream():
-                child = self._child(changes=1 + attempt // 20)
-            yield child
+                brood = [self._child(changes=1 + attempt) for _ in range(_BROOD)]
+            brood = [genes for genes in dict.fromkeys(brood) if genes not in self._bred]
+            for genes in self._surrogate.ranked(brood, self._timed_genes) if self._surrogate else brood:
+                self._bred.add(genes)
+                settings = {knob.path: gene for knob, gene in zip(self.knobs, genes, strict=True)}
+                yield self.family.repair(self._seeds[0] | settings | self.pins)
 
     @contextmanager
     def _own_random_stream(self) -> Iterator[None]:
@@ -115,7 +129,7 @@ class Search:
             return list(tools.selTournament(elites, 1, 2)[0])
         return list(tools.selTournament(self._population, 1, _TOURNAMENT_SIZE)[0])
 
-    def _child(self, changes: int) -> Schedule:
+    def _child(self, changes: int) -> Genes:
         genes: Any = self._parent()
         if random.random() * 100 < self.settings.crossover_rate:
             genes, _ = tools.cxUniform(genes, self._parent(), 0.5)
@@ -124,8 +138,7 @@ class Search:
         for at in range(len(genes)):
             if random.random() * 100 < self.settings.mutation_rate:
                 self._mutate(genes, at)
-        settings = {knob.path: gene for knob, gene in zip(self.knobs, genes, strict=True)}
-        return self.family.repair(self._seeds[0] | settings | self.pins)
+        return tuple(genes)
 
     def _mutate(self, genes: list[Setting], at: int) -> None:
         knob, old = self.knobs[at], genes[at]

@@ -1,14 +1,15 @@
 """One tuning run: a session for each device model, all at once, while the caller's thread only watches."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
 from functools import partial
 from typing import Any
 
+from tcjit.comprehension import Comprehension
 from tcjit.errors import TuningWarning
-from tcjit.lang.syntax import Function
 from tcjit.messages import warn
 from tcjit.tune import journal
 from tcjit.tune.bugs import report_wrong_answer
@@ -26,7 +27,7 @@ _STOPPING_S = 1.2
 
 
 def tune(
-    function: Function,
+    parsed: Comprehension,
     tasks: Sequence[Task],
     users_inputs: UsersInputs,
     settings: Settings,
@@ -43,6 +44,7 @@ def tune(
     sessions: list[Session] = []
     crews: list[Crew[Any]] = []
     runs: list[Future[None]] = []
+    interrupted = False
     try:
         local_gpus = sum(bool(device.gpu) for task in tasks for device in task.devices)
         compilers = Compilers(tasks[0].plan.device, compiler_count(settings.threads, local_gpus))
@@ -52,18 +54,21 @@ def tune(
             sessions.append(Session(task, settings, started, compilers, Lab(site, task.devices, exam)))
             crews.append(sessions[-1].lab.crew)
         runs += [in_background(partial(session.run, sessions)) for session in sessions]
-        _watch(function, sessions, runs, show)
+        _watch(parsed, sessions, runs, show)
     except KeyboardInterrupt:
         if not any(session.history for session in sessions):
             raise
+        interrupted = True
     finally:
         finished = [run.done() and not run.exception() for run in runs]
         _stop(sessions, crews)
-    return [_outcome(session, done) for session, done in zip(sessions, finished, strict=True) if session.history]
+    for task in itertools.compress(tasks, finished):
+        journal.discard(task.journal)
+    return [_outcome(session, interrupted) for session in sessions if session.history]
 
 
 def _watch(
-    function: Function,
+    parsed: Comprehension,
     sessions: Sequence[Session],
     runs: Sequence[Future[None]],
     show: Callable[[Sequence[Status]], None],
@@ -73,7 +78,7 @@ def _watch(
         for session in sessions:
             while not session.wrong_answers.empty():
                 kept = session.lab.exam.result().kept
-                report_wrong_answer(function, session.task, session.settings.seed, kept, *session.wrong_answers.get())
+                report_wrong_answer(parsed, session.task, session.settings.seed, kept, *session.wrong_answers.get())
         for run in done:
             run.result()
         show(list(map(_status, sessions)))
@@ -120,12 +125,10 @@ def _stop(sessions: Sequence[Session], crews: Sequence[Crew[Any]]) -> None:
             crew.join(until)
 
 
-def _outcome(session: Session, is_finished: bool) -> Outcome:
+def _outcome(session: Session, interrupted: bool) -> Outcome:
     task, history, has_reference = session.task, list(session.history), True
     session.compilers.keep(history[-1].jobs, task.devices[0])
-    if is_finished:
-        journal.discard(task.journal)
     with contextlib.suppress(CancelledError):  # a program with no kernels is done before its exam is set
         has_reference = session.lab.exam.result().has_reference
     records = list(session.records)
-    return Outcome(task, history, records, session.resumed, has_reference, not is_finished, session.elapsed_s)
+    return Outcome(task, history, records, session.resumed, has_reference, interrupted, session.elapsed_s)

@@ -89,7 +89,7 @@ class SimulatedCuda(FakeCuda):
         result.raw = self.cards[device].to_bytes(16)
 
     def _DevicePrimaryCtxRetain(self, result, device):
-        self.machine.note("context", self.cards[device])
+        self.machine.note("context", self.cards[device], parent=os.getppid())
         super()._DevicePrimaryCtxRetain(result, device)
 
     def _CtxSetCurrent(self, context):
@@ -133,9 +133,11 @@ class SimulatedCuda(FakeCuda):
         memories = (self.own_memory(ctypes.c_uint64.from_address(slot).value)[0] for slot in parameters)
         flat = {name: memory.view(np.float32) for name, memory in zip(kernel["parameters"], memories, strict=True)}
         a, b, c = (flat[name].reshape(math.isqrt(flat[name].size), -1) for name in "ABC")
-        c[...] = a @ b + (kernel["fault"] == "wrong")
+        is_reloaded = self.functions.count(kernel) > 1
+        c[...] = a @ b + (kernel["fault"] == "wrong" or (kernel["fault"] == "later" and is_reloaded))
         # Each model ranks the schedules in its own way.
         luck = zlib.crc32(f"{kernel['checksum']}{self.machine.models[self.card]}".encode()) / 2**32
+        luck = -0.5 if kernel["fault"] == "later" else luck  # it wins, and is wrong only when it is loaded again
         slowness = dict(enumerate(self.machine.slowness)).get(self.card, 1)
         self._occupy(3600 if kernel["fault"] == "hang" else self.machine.kernel_us * (1 + luck) * slowness / 1e6)
 

@@ -1,6 +1,7 @@
 """Several GPUs, on a simulated machine."""
 
 import os
+import signal
 import time
 from collections import Counter
 from itertools import pairwise
@@ -13,7 +14,7 @@ from tcjit.runtime import driver, toolchain
 from tcjit.tune import compilers, lab
 from tcjit.tune.task import measured_by_device
 from tests.support.fake_gpus import MATMUL, ONE_LAUNCH, Machine
-from tests.support.processes import still_running
+from tests.support.processes import still_running, wait_until
 from tests.support.tuning import outcomes, sabotage
 
 SHAPES = [(64, 64)] * 2
@@ -150,6 +151,30 @@ def test_a_fault_is_recorded_and_the_search_goes_on(fault, cause, machine, monke
     assert len(workers) == (1 if "compile" in fault else 2)
     assert not still_running(workers)
     assert [each.category for each in recwarn] == [tc.TuningWarning] * (fault == "wrong")
+
+
+def test_a_winner_that_fails_its_last_check_gives_way_to_the_default(machine, monkeypatch):
+    machine("A")
+    sabotage(monkeypatch, lambda source: f"{source}\n# fault: later")
+    with pytest.warns(tc.TuningWarning, match="a bug in tcjit"):
+        [outcome] = tune(gpus=0, candidates=2)
+    assert outcome.failures == {"wrong answer": 1}
+    assert (outcome.best.choice, outcome.best.best_us) == (outcome.history[0].choice, outcome.best.default_us)
+
+
+def test_tuning_works_after_the_fork_servers_have_gone(machine):
+    box = machine("A")
+    tune(gpus=0, candidates=1)
+    [server] = {note["parent"] for note in box.notes("context")}
+    os.kill(server, signal.SIGKILL)
+    wait_until(lambda: not still_running([server]))
+    assert tune(gpus=0, candidates=3)[0].measured == 3
+
+
+def test_a_pin_that_cannot_run_says_which_limit_it_breaks(machine):
+    machine("A")
+    with pytest.raises(tc.ScheduleError, match="4096 threads in a block, and the limit is 1024"):
+        tc.define(MATMUL).autotune(*SHAPES, gpus=0, options={"schedule": {"threads": {"m": 64, "n": 64}}})
 
 
 def test_a_hang_does_not_outlast_the_budget(machine, monkeypatch):

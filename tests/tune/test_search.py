@@ -1,10 +1,12 @@
 import math
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
 
 import tcjit as tc
+from benchmarks.tuner.replay import RECORDINGS, Recording
 from tcjit.codegen.schedule import Schedule
 from tcjit.tune.data import random_inputs
 from tcjit.tune.search import Search, Settings
@@ -30,8 +32,8 @@ def explore(count, seed=0, pins=None, family=FAMILY):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_it_climbs_from_the_plainest_schedule(seed):
-    search, tried = explore(600, seed)
-    assert len(set(tried)) == 600
+    search, tried = explore(300, seed)
+    assert len(set(tried)) == 300
     assert (distance(tried[0]), search.best_us) == (15, 1)
 
 
@@ -39,6 +41,15 @@ def test_a_seed_repeats_the_search_and_the_users_random_stream_is_untouched():
     before = random.getstate()
     assert explore(50, seed=3)[1] == explore(50, seed=3)[1] != explore(50, seed=4)[1]
     assert random.getstate() == before
+
+
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
+def test_on_recorded_timings_it_needs_at_most_half_of_what_random_search_needs(path):
+    space = Recording(path)
+    assert len(space.times_us) > 900
+    assert space.needed(space.genetic) <= min(100, space.needed(space.shuffled) / 2)
+    first, again, other = (list(islice(space.genetic(seed), 40)) for seed in (1, 1, 2))
+    assert first == again != other
 
 
 def test_pinned_knobs_never_move():

@@ -50,6 +50,18 @@ def test_ctrl_c_keeps_the_best_so_far(tuner):
     wait_until(lambda: not still_running(workers))
 
 
+def test_ctrl_c_while_the_command_is_importing_prints_nothing():
+    script = """if True:
+        import runpy, sys
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == "numpy":
+                raise KeyboardInterrupt
+        sys.addaudithook(interrupt)
+        runpy.run_module("tcjit", run_name="__main__")"""
+    done = subprocess.run([sys.executable, "-c", script, "devices"], env=environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
 def test_kill_9_leaves_nothing_behind_and_a_rerun_resumes(tuner, command, capsys):
     workers = descendants(tuner.pid)
     assert len(workers) >= 4

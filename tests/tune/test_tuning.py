@@ -52,6 +52,15 @@ def test_fused_programs_and_gathers_from_shapes_alone(name, device):
     assert_matches_reference(kernel, inputs, kernel(*inputs, device=device))
 
 
+def test_a_scatter_with_a_dynamic_size_is_tuned_for_its_whole_bucket(device):
+    source = "def count(int32(N) ids, float(N) w, int32 K) -> (float(K) h) { h(ids(n)) +=! w(n) }"
+    kernel, rng = tc.define(source, dynamic="N"), np.random.default_rng(0)
+    [outcome] = outcomes(kernel, [(1000,), (1000,), 17], candidates=5, gpus=0 if device == "cuda" else None)
+    assert (outcome.measured >= 5, outcome.failures) == (True, {})
+    ids, w = rng.integers(17, size=700, dtype=np.int32), rng.random(700, np.float32)
+    np.testing.assert_allclose(kernel(ids, w, 17, device=device), np.bincount(ids, w, 17), rtol=1e-5)
+
+
 @pytest.mark.gpu
 def test_inputs_on_one_gpu_tune_on_all_of_them():
     kernel, inputs = example("embedding_bag")
@@ -117,7 +126,7 @@ def test_a_workspace_that_does_not_fit_is_out_of_memory(device, monkeypatch):
 
 
 def test_a_wrong_answer_leaves_a_script_that_reproduces_it(monkeypatch):
-    @tc.define
+    @tc.define(dynamic="at.0")
     def pick(x, at):
         """y(i, j) = x(at(i), j) * 3"""
 
