@@ -174,7 +174,7 @@ def test_tuning_works_after_the_fork_servers_have_gone(machine):
 def test_a_pin_that_cannot_run_says_which_limit_it_breaks(machine):
     machine("A")
     with pytest.raises(tc.ScheduleError, match="4096 threads in a block, and the limit is 1024"):
-        tc.define(MATMUL).autotune(*SHAPES, gpus=0, options={"schedule": {"threads": {"m": 64, "n": 64}}})
+        outcomes(tc.define(MATMUL), [(512, 512)] * 2, {"schedule": {"threads": {"m": 64, "n": 64}}}, 1, gpus=0)
 
 
 def test_a_hang_does_not_outlast_the_budget(machine, monkeypatch):
@@ -199,7 +199,9 @@ def test_a_default_that_cannot_compile_is_explained_by_the_tool_chain(machine, m
 
 def test_the_search_starts_from_the_winners_at_other_sizes(machine):
     machine("A")
-    [earlier] = tune(gpus=0, candidates=60)
-    [outcome] = tune([(256, 256)] * 2, gpus=0, candidates=2)
+    odd = {"schedule": {"split": 1, "threads": {"m": 3, "n": 5, "k": 1}, "repeat": {"m": 1, "n": 1, "k": 1}}}
+    options = tc.define(MATMUL).autotune(*SHAPES, options=odd, gpus=0, pop_size=1, generations=1)
+    options.schedule = ONE_LAUNCH["schedule"]
+    [outcome] = outcomes(tc.define(MATMUL), [(256, 256)] * 2, options, gpus=0, candidates=2)
     assert not outcome.task.earlier
-    assert earlier.best.choice["C"] in [record.schedule for record in outcome.records]
+    assert options.tuned[0].schedules["C"] in [record.schedule for record in outcome.records]
