@@ -1,7 +1,7 @@
 """Programs for the tensor cores, at awkward sizes, and random schedules for them."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,10 +21,19 @@ class Problem:
     values: dict = field(default_factory=dict)  # for inputs that are not random: a function of a generator and a shape
     results: str = "Y"
     tf32: bool = False
+    dynamic: tuple[int, ...] = ()  # lengths that become launch arguments
 
     def kernel(self, dtype="half"):
         text = f"def f({self.parameters}) -> ({self.results}) {{ {self.body} }}".replace("half(", f"{dtype}(")
-        return define_quietly(text, options={"precision": {"tf32": self.tf32}})
+        for length in self.dynamic:
+            header, body = text.split("->", 1)
+            text = re.sub(rf"\b{length}\b", f"L{length}", header) + "->" + re.sub(rf":{length}\b", f":L{length}", body)
+        dynamic = [f"L{length}" for length in self.dynamic]
+        return define_quietly(text, options={"precision": {"tf32": self.tf32}}, dynamic=dynamic)
+
+    def with_dynamic_lengths(self, random):
+        lengths = sorted({int(each) for each in re.findall(r"\b\d+\b", self.parameters)})
+        return replace(self, dynamic=tuple(random.sample(lengths, random.randint(1, len(lengths)))))
 
     def inputs(self, dtype="half", seed=0):
         rng, arrays = np.random.default_rng(seed), []
@@ -155,6 +164,22 @@ CHAINS = {
                 np.arange(np.prod(shape)).reshape(shape) == 3590, np.inf, rng.normal(size=shape)
             )
         },
+    ),
+    "zeros_for_empty_rows": Problem(
+        _QKV,
+        _SCORES
+        + """Top(b,s) max=! t < s - 9 ? S(b,s,t) : -inf  P(b,s,t) = half(t < s - 9 ? exp(S(b,s,t) - Top(b,s)) : 0)
+        Y(b,s,e) +=! P(b,s,t) * V(b,t,e)""",
+    ),
+    "paged_with_bias_table": Problem(
+        "half(40,32) Q, half(9,32) K, half(9,16) V, int32(90) I, float(9) B, int32(40,90) J",
+        """S(s,t) +=! float(Q(s,d)) * float(K(I(t),d))  X(s,t) = S(s,t) + B(J(s,t))  Top(s) max=! X(s,t)
+        Y(s,e) +=! half(exp(X(s,t) - Top(s))) * V(I(t),e)""",
+        {"I": _ids_below(9), "J": _ids_below(9)},
+    ),
+    "assignment": Problem(
+        "half(90,16) X, half(200,16) C, float(200) N",
+        "S(m,n) +=! float(X(m,k)) * float(C(n,k))  Y(m) argmin=! N(n) - 2 * S(m,n)",
     ),
     "soft_cap": Problem(_QKV, _SCORES + " X(b,s,t) = 3 * tanh(S(b,s,t) / 3) " + _SOFTMAX),
     "scale_of_either_sign": Problem(

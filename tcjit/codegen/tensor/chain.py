@@ -5,13 +5,15 @@ two passes. It equals `exp(c * (m - M))` times the sum with `m` in place of `M`,
 the largest `x` so far, rescales its sums whenever that grows, and leaves the first factor to the epilogue.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen.expr import Checked, Expr, Op, Reduce, Var
+from tcjit.codegen.expr import Expr, Op, Reduce, Var
 from tcjit.codegen.inlining import reductions
-from tcjit.codegen.stage import Reduction, Sweep, label
+from tcjit.codegen.stage import Reduction, Sweep, label, separate
 from tcjit.codegen.tensor.contraction import Products
 from tcjit.codegen.tensor.factors import (
     ONE,
@@ -22,13 +24,24 @@ from tcjit.codegen.tensor.factors import (
     summands,
     total,
 )
-from tcjit.codegen.tensor.operands import Operand, Product, Side, axes_in, distinct, main_load, operands_of
+from tcjit.codegen.tensor.faults import place_faults
+from tcjit.codegen.tensor.operands import (
+    Operand,
+    Product,
+    Side,
+    axes_in,
+    distinct,
+    main_load,
+    operands_of,
+    with_operands,
+)
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 
 _MOST_REDUCTIONS, _MOST_SECOND_PRODUCTS = 8, 2
 _F32 = DType.FLOAT32
+_LOWEST = al.const(-math.inf, _F32)
 
 
 @dataclass(frozen=True)
@@ -97,7 +110,7 @@ def as_chain(epilogue: Sweep, tf32: bool) -> Chain | None:
     """`epilogue` still has its reductions inside its values."""
     nodes = list(walk(epilogue.values))
     along_rows = [node for node in nodes if isinstance(node, Reduce) and reductions(node.operands[0])]
-    if not 0 < len(along_rows) <= _MOST_REDUCTIONS or any(isinstance(node, Checked) for node in nodes):
+    if not 0 < len(along_rows) <= _MOST_REDUCTIONS:
         return None
     try:
         return _Finder(epilogue, along_rows, tf32).chain()
@@ -111,39 +124,60 @@ def _require(condition: object) -> None:
 
 
 def _renamed(node: Reduce, term: Expr, axes: Sequence[Var]) -> Expr:
-    _require([axis.extent for axis in node.axes] == [axis.extent for axis in axes])
+    _require(list(map(al.length, node.axes)) == list(map(al.length, axes)))
     return al.substitute(term, dict(zip(node.axes, axes, strict=True)))
+
+
+def _like(axes: Sequence[Var], mark: str) -> tuple[Var, ...]:
+    return tuple(al.counter(f"{label(axis.name)}@{mark}{at}", al.length(axis)) for at, axis in enumerate(axes))
 
 
 class _Finder:
     def __init__(self, epilogue: Sweep, along_rows: Sequence[Reduce], tf32: bool) -> None:
         self.epilogue, self.along_rows = epilogue, along_rows
-        first = along_rows[0]
-        self.columns = tuple(
-            al.counter(f"{label(axis.name)}@column{at}", axis.extent) for at, axis in enumerate(first.axes)
-        )
-        inner = reductions(first.operands[0])[0]
-        self.depth = tuple(
-            al.counter(f"{label(axis.name)}@depth{at}", axis.extent) for at, axis in enumerate(inner.axes)
-        )
+        self.columns = _like(along_rows[0].axes, "column")
+        self.depth = _like(reductions(along_rows[0].operands[0])[0].axes, "depth")
         self.products = Products((*epilogue.axes, *self.columns), self.depth, self.columns[-1], tf32)
         self.values: dict[Expr, Expr] = {}  # of the reductions along rows, once the pass is over
         self.reductions: dict[tuple[Reducer, Expr], Reduction] = {}
         self.weights: dict[tuple[Reduction, Expr], Weight] = {}
         self.wide: dict[Expr, Var] = {}  # the terms of sums that have axes of their own
+        self.faults: list[Expr] = []
+        self.exponentials = 0  # in the term at hand
 
     def chain(self) -> Chain:
-        terms = {}
         for node in self.along_rows:  # each comes after those that it uses
-            _require(not any(axes_in([inner]) & set(node.axes) for inner in reductions(node)[:-1] if inner in terms))
-            terms[node] = self._with_products(_renamed(node, self._known(node.operands[0]), self.columns))
-            self.values[node] = self._reduction(node.reducer, terms[node])
+            earlier = [inner for inner in reductions(node) if inner in self.values]
+            _require(axes_in(earlier).isdisjoint(node.axes))
+            term = self._with_products(_renamed(node, self._known(node.operands[0]), self.columns))
+            self.values[node] = self._reduction(node.reducer, self._unchecked(term))
         epilogue = self.epilogue.map(self._known)
         products = self.products.finish()
         if not products or any(map(reductions, epilogue.values)):
             raise _NoChain
         _require(set(products[0].right.lines.axes) >= set(self.columns))
-        return self._assemble(products, epilogue)
+        values, _, fault = separate([each.value for each in epilogue.writes], "")
+        writes = (replace(each, value=value) for each, value in zip(epilogue.writes, values, strict=True))
+        return self._with_faults(self._assemble(products, replace(epilogue, writes=tuple(writes), fault=fault)))
+
+    def _unchecked(self, term: Expr) -> Expr:
+        [value], _, fault = separate([term], "")
+        self.faults.append(fault)
+        return value
+
+    def _with_faults(self, chain: Chain) -> Chain:
+        """A check that belongs to no operand becomes one more reduction along the row."""
+        _require(not any(self._is_late(each) or self._has_products(each) for each in self.faults))
+        epilogue, operands, unplaced = place_faults(self.faults, chain.epilogue, chain.operands)
+        _require(axes_in(unplaced).isdisjoint([*self.depth, *chain.outputs.axes]))
+        fault = reduce(al.maximum, (self._add(Reducer.MAX, each).result for each in unplaced), epilogue.fault)
+        return replace(
+            chain,
+            products=with_operands(chain.products, operands),
+            reductions=tuple(self.reductions.values()),
+            seconds=tuple(replace(each, right=operands[each.right]) for each in chain.seconds),
+            epilogue=replace(epilogue, fault=fault),
+        )
 
     def _known(self, value: Expr) -> Expr:
         return al.rewrite([value], self.values.get)[0]
@@ -152,7 +186,7 @@ class _Finder:
         def rule(_: Expr, node: Expr) -> Expr:
             if not isinstance(node, Reduce):
                 return node
-            inner = _renamed(node, node.operands[0], self.depth)
+            inner = self._unchecked(_renamed(node, node.operands[0], self.depth))
             _require(node.reducer is Reducer.SUM and not self._is_late(inner) and not self._has_products(inner))
             if (found := self.products.sum_of(inner)) is None:
                 raise _NoChain
@@ -183,15 +217,16 @@ class _Finder:
             return product([self._add(reducer, bare).result, scale])
         if reducer is not Reducer.SUM or term.dtype is not _F32:
             return self._add(reducer, term).result
-        inside, outside = self._split(term)
+        self.exponentials = 0
+        inside, outside = self._split(term, al.TRUE)
         term = product(inside)
-        _require(sum(each.value in al.variables([term]) for each in self.weights.values()) <= 1)
+        _require(self.exponentials <= 1)  # rescaling takes the sum to be linear in its weight
         if axes_in([term]).isdisjoint(set(self.epilogue.axes) - self.products.axes):
             return product([self._add(reducer, term).result, *outside])
         return product([self.wide.setdefault(term, al.variable(f"sum@wide{len(self.wide)}", _F32)), *outside])
 
-    def _split(self, term: Expr) -> tuple[list[Expr], list[Expr]]:
-        """The factors that the pass can compute, and those that wait for its end."""
+    def _split(self, term: Expr, guard: Expr) -> tuple[list[Expr], list[Expr]]:
+        """The factors that the pass can compute, and those that wait for its end. They count where `guard` holds."""
         inside, outside = list[Expr](), list[Expr]()
         for factor in factors(term):
             match factor:
@@ -200,26 +235,27 @@ class _Finder:
                 case _ if not self._varies(factor):
                     outside.append(factor)
                 case Op(name="cast", operands=(Op(name="cast", operands=(unrounded,)) as half,)) if half.dtype.is_half:
-                    early, late = self._split(unrounded)
+                    early, late = self._split(unrounded, guard)
                     inside.append(al.cast(al.cast(product(early), half.dtype), _F32))
                     outside += late
                 case Op(name="exp" | "exp2" as name, operands=(exponent,)) if factor.dtype is _F32:
-                    weight, correction = self._weight(
-                        exponent, ONE if name == "exp" else al.op("log", al.const(2, _F32))
-                    )
-                    _require(all(weight.value not in al.variables([each]) for each in inside))
+                    unit = ONE if name == "exp" else al.const(math.log(2), _F32)
+                    weight, correction = self._weight(exponent, unit, guard)
+                    self.exponentials += 1
                     inside.append(weight.value)
                     outside.append(correction)
                 case Op(name="select", operands=(test, chosen, other)) if constant_value(other) == 0:
-                    _require(not self._is_late(test))
-                    early, late = self._split(chosen)
+                    early, late = self._split(chosen, al.both(guard, test))
                     inside.append(al.select(test, product(early), other))
-                    outside += late
+                    # A row that chooses nothing sums to 0, even if the late factors are NaN.
+                    is_chosen = al.cast(self._add(Reducer.MAX, al.cast(test, DType.INT32)).result, DType.BOOL)
+                    _require(axes_in([test]).isdisjoint(set(self.epilogue.axes) - self.products.axes))
+                    outside.append(al.select(is_chosen, product(late), ONE))
                 case _:
                     raise _NoChain
         return inside, outside
 
-    def _weight(self, exponent: Expr, unit: Expr) -> tuple[Weight, Expr]:
+    def _weight(self, exponent: Expr, unit: Expr, guard: Expr) -> tuple[Weight, Expr]:
         scales = [unit, *(factor for factor in factors(exponent) if not self._varies(factor))]
         [difference, *others] = (factor for factor in factors(exponent) if self._varies(factor))
         early = [each for each in summands(difference) if not self._is_late(each[0])]
@@ -230,7 +266,8 @@ class _Finder:
         if (constant_value(rate) or 0) <= 0:  # the sign goes with `x`, where it rounds nothing
             sign = al.op("copysign", ONE, rate)
             x, shift, rate = product([x, sign]), product([shift, sign]), al.op("fabs", rate)
-        bare, scale = _without_scale(x)
+        is_guarded = isinstance(x, Op) and x.name == "select" and x.operands[::2] == (guard, _LOWEST)
+        bare, scale = _without_scale(x if is_guarded else al.select(guard, x, _LOWEST))
         top, scaled_rate = self._add(Reducer.MAX, bare), product([rate, scale])
         fresh = Weight(al.variable(f"weight@row{len(self.weights)}", _F32), top, scaled_rate)
         weight, reached = self.weights.setdefault((top, scaled_rate), fresh), product([top.result, scale])

@@ -1,13 +1,15 @@
 """Recognising a stage as matrix products followed by an epilogue, from which factors use which axes."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen.expr import Expr, Op, Var
+from tcjit.codegen.expr import Expr, Var
 from tcjit.codegen.footprint import split_offset
-from tcjit.codegen.stage import NO_FAULT, Stage, Sweep
+from tcjit.codegen.stage import Stage, Sweep
 from tcjit.codegen.tensor.factors import factors, product, summands, total
+from tcjit.codegen.tensor.faults import place_faults
 from tcjit.codegen.tensor.operands import (
     Operand,
     Product,
@@ -124,7 +126,7 @@ def as_contraction(stage: Stage, tf32: bool) -> Contraction | None:
         return None
     [sweep], strides = root.inner, split_offset(root.writes[0].target.offset)
     # The columns are where the result is contiguous, since a thread's sums lie along them.
-    finder = Products(root.axes, sweep.axes, min(root.axes, key=lambda axis: abs(strides.get(axis, 0))), tf32)
+    finder = Products(root.axes, sweep.axes, min(root.axes, key=lambda axis: abs(strides.get(axis, math.inf))), tf32)
     sums: dict[Var, Expr] = {}
     for each in sweep.reductions:
         if each.reducer is not Reducer.SUM or (found := finder.sum_of(each.term)) is None:
@@ -133,26 +135,5 @@ def as_contraction(stage: Stage, tf32: bool) -> Contraction | None:
     if not (products := finder.finish()):
         return None
     epilogue = replace(root, inner=()).map(lambda value: al.substitute(value, sums))
-    return _with_faults(Contraction(products, epilogue), sweep)
-
-
-def _with_faults(contraction: Contraction, sweep: Sweep) -> Contraction | None:
-    """Each index is checked where its axes are at hand: in the epilogue, or in the copy of an operand."""
-    epilogue, operands = contraction.epilogue, {each: each for each in contraction.operands}
-    for fault in _separate_faults(sweep.fault):
-        used = axes_in([fault])
-        if used.isdisjoint(sweep.axes):
-            epilogue = replace(epilogue, fault=al.maximum(epilogue.fault, fault))
-        elif owners := [each for each in operands if used <= axes_in([each.value])]:
-            operands[owners[0]] = replace(owners[0], fault=al.maximum(operands[owners[0]].fault, fault))
-        else:
-            return None
-    return Contraction(with_operands(contraction.products, operands), epilogue)
-
-
-def _separate_faults(fault: Expr) -> Iterator[Expr]:
-    if isinstance(fault, Op) and fault.name == "max":
-        for operand in fault.operands:
-            yield from _separate_faults(operand)
-    elif fault is not NO_FAULT:
-        yield fault
+    epilogue, operands, unplaced = place_faults([sweep.fault], epilogue, operands_of(products))
+    return None if unplaced else Contraction(with_operands(products, operands), epilogue)

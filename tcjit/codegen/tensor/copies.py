@@ -58,6 +58,8 @@ def bulk_view(operand: Operand) -> BulkView | None:
     rest = tuple(part for part in strides if part not in own)
     if not own <= set(strides) or own & axes_in(rest) or any(isinstance(node, Load) for node in walk(rest)):
         return None
+    if any(side.length.lo < side.extent for side in sides):  # a map is encoded for one length
+        return None
     if any(strides[a] != strides[b] * b.extent for side in sides for a, b in pairwise(side.axes)):
         return None
     steps = (*(strides[side.axes[-1]] for side in sides), *(strides[part] for part in rest))

@@ -27,6 +27,7 @@ class Window:
     first_row: Expr
     columns: Side
     first_column: Expr
+    is_whole: bool = False  # known to have all its columns
 
     def row_point(self, own: Expr) -> tuple[Point, Expr]:
         point, is_inside = self.rows.confined(al.add(self.first_row, self.warps.row(own)))
@@ -38,7 +39,10 @@ class Window:
         builder, lanes = self.warps.builder, self.columns.run(2)
         first = builder.counter("column", 2 // lanes)
         with builder.loop(first, unrolled=True):
-            point, is_inside = self.columns.confined(al.add(self.first_column, self.warps.column(piece), first), lanes)
+            column = al.add(self.first_column, self.warps.column(piece), first)
+            point, is_inside = (
+                (self.columns.point(column), al.TRUE) if self.is_whole else self.columns.confined(column, lanes)
+            )
             yield Run(builder, self.columns, row | point, builder.counter("e", lanes)), al.add(first), is_inside
 
 

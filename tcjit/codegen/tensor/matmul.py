@@ -42,12 +42,14 @@ class MatmulLowering:
     def __init__(self, contraction: Contraction, shape: Shape, order: Order, part: Var, device: DeviceModel) -> None:
         """`part` counts the pieces that the depth is split into. The epilogue may use it."""
         self.contraction, self.shape, self.order, self.part, self.device = contraction, shape, order, part, device
-        self.steps = ceil_div(ceil_div(contraction.depth.extent, shape.depth), part.extent)
-        self.down = ceil_div(contraction.rows.extent, shape.rows)
-        self.across = ceil_div(contraction.columns.extent, shape.columns)
-        self.count = self.down * self.across * part.extent * contraction.batch.extent
-        blocks = min(self.count, device.processors * shape.blocks_per_processor) if order.is_persistent else self.count
-        self.block, self.thread = al.counter("block@launch", blocks), al.counter("thread@launch", shape.threads)
+        self.steps = al.ceil_quotient(al.ceil_quotient(contraction.depth.length, shape.depth), part.extent)
+        self.down = al.ceil_quotient(contraction.rows.length, shape.rows)
+        self.across = al.ceil_quotient(contraction.columns.length, shape.columns)
+        self.grid = al.product([self.down, self.across]), part.extent, contraction.batch.length
+        self.count = al.product(self.grid)
+        self.most_blocks = device.processors * shape.blocks_per_processor if order.is_persistent else self.count.hi
+        self.block = al.counter("block@launch", al.minimum(self.count, self.most_blocks))
+        self.thread = al.counter("thread@launch", shape.threads)
         self.builder = Builder(simd=False)
 
     def lower(self, name: str, comments: Sequence[str]) -> Kernel:
@@ -62,7 +64,7 @@ class MatmulLowering:
         self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.warps.lag)
         self.sums = {each.result: self.warps.fragments("sums", shape.columns) for each in contraction.products}
 
-        turn = builder.counter("turn", ceil_div(self.count, self.block.extent))
+        turn = builder.counter("turn", ceil_div(self.count.hi, self.most_blocks))
         self.pipeline.fill(self._pass(self._locate(al.ZERO), al.ZERO))
         with builder.loop(turn, unrolled=False), builder.when(self._exists(al.add(turn))):
             self._compute_tile(al.add(turn))
@@ -76,24 +78,22 @@ class MatmulLowering:
         return lines, share if shape.uses_wgmma else lines
 
     def _number(self, turn: Expr) -> Expr:
-        return al.linear([(turn, self.block.extent), (self.block, 1)])
+        return al.linear([(turn, self.most_blocks), (self.block, 1)])
 
     def _exists(self, turn: Expr) -> Expr:
         return al.compare("lt", self._number(turn), self.count)
 
     def _locate(self, turn: Expr) -> _Place:
         let, shape = self.builder.let, self.shape
-        number = let("tile", al.minimum(self._number(turn), self.count - 1))
-        within, part, batch = al.unflatten(
-            number, (self.down * self.across, self.part.extent, self.contraction.batch.extent)
-        )
+        number = let("tile", al.minimum(self._number(turn), al.sub(self.count, 1)))
+        within, part, batch = al.unflatten(number, self.grid)
         row, column = banded(let("within", within), self.down, self.across, self.order.band)
         point = {axis: let(label(axis.name), at) for axis, at in self.contraction.batch.point(batch).items()}
         return _Place(
             point | {self.part: let("part", part)},
             let("first_row", al.scale(row, shape.rows)),
             let("first_column", al.scale(column, shape.columns)),
-            let("first_depth", al.scale(part, self.steps * shape.depth)),
+            let("first_depth", al.product([part, self.steps, shape.depth])),
         )
 
     def _pass(self, place: _Place, turn: Expr) -> Pass:
@@ -104,12 +104,12 @@ class MatmulLowering:
                 for each, tile in self.tiles.items()
             ]
 
-        return Pass(copies, al.const(self.steps), al.scale(turn, self.steps))
+        return Pass(copies, self.steps, al.product([turn, self.steps]))
 
     def _compute_tile(self, turn: Expr) -> None:
         builder, warps, pipeline, contraction = self.builder, self.warps, self.pipeline, self.contraction
         place, sums = self._locate(turn), list(self.sums.values())
-        trip, step = self._pass(place, turn), builder.counter("step", self.steps)
+        trip, step = self._pass(place, turn), al.counter(builder.unique("step"), self.steps)
         warps.reset(sums)
         pipeline.start()
         with builder.loop(step, unrolled=False):
@@ -142,4 +142,4 @@ class MatmulLowering:
         ending.compute(instruction_count(epilogue.values) + 3)
         written = shape.rows * shape.columns * sum(each.target.dtype.itemsize for each in epilogue.writes)
         per_tile = ending.serial + written / _STORE_BYTES_PER_CYCLE
-        return timed(kernel, step, self.steps, self.count, per_tile, self.warps.lag, self.order.is_persistent)
+        return timed(kernel, step, self.steps.hi, self.count.hi, per_tile, self.warps.lag, self.order.is_persistent)

@@ -25,19 +25,24 @@ class Side:
 
     @property
     def extent(self) -> int:
+        """The most that `length` can be."""
         return al.points(self.axes)
+
+    @property
+    def length(self) -> Expr:
+        return al.product(map(al.length, self.axes))
 
     def point(self, position: Expr) -> Point:
         backwards = self.axes[::-1]
-        return dict(zip(backwards, al.unflatten(position, [axis.extent for axis in backwards]), strict=True))
+        return dict(zip(backwards, al.unflatten(position, list(map(al.length, backwards))), strict=True))
 
     def confined(self, position: Expr, lanes: int = 1) -> tuple[Point, Expr]:
         """A point where `lanes` neighbours exist, and whether it is the one at `position`."""
-        return self.point(al.minimum(position, self.extent - lanes)), al.compare("lt", position, self.extent)
+        return self.point(al.minimum(position, al.sub(self.length, lanes))), al.compare("lt", position, self.length)
 
     def run(self, most: int) -> int:
         """How many of `most` neighbours are certain to differ only along the last axis."""
-        return gcd(self.axes[-1].extent, most) if self.axes else 1
+        return gcd(al.length(self.axes[-1]).multiple, most) if self.axes else 1
 
     def lanes(self, access: Load, *conditions: Expr) -> int:
         """How many neighbours along this side one aligned access can move."""
@@ -48,7 +53,7 @@ class Side:
             return 1
         if last in al.variables(conditions):
             return 1
-        return gcd(widest_lanes(access.buffer), last.extent, al.sub(access.offset, last).multiple)
+        return gcd(self.run(widest_lanes(access.buffer)), al.sub(access.offset, last).multiple)
 
     def by_stride(self, access: Load | None) -> "Side":
         """In the order of memory, if `access` is contiguous along one of the axes."""

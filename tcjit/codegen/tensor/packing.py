@@ -10,7 +10,6 @@ from math import gcd
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import INDEX, Expr, Sum, Var
 from tcjit.codegen.footprint import split_offset
-from tcjit.codegen.integers import round_up
 from tcjit.codegen.stage import Stage, Sweep, Write, label
 from tcjit.codegen.tensor.contraction import Contraction
 from tcjit.codegen.tensor.operands import Operand, Side, axes_in, with_operands
@@ -35,7 +34,8 @@ class _Window:
 
     @property
     def joined(self) -> Var:
-        return al.counter(f"{label(self.coarse.name)}_{self.fine.name}", self.position.hi + 1)
+        length = al.linear([(al.length(self.coarse), self.step), (al.length(self.fine), 1)], -self.step)
+        return al.counter(f"{label(self.coarse.name)}_{self.fine.name}", length)
 
 
 def packed(name: str, contraction: Contraction) -> tuple[list[Stage], Contraction] | None:
@@ -48,7 +48,7 @@ def packed(name: str, contraction: Contraction) -> tuple[list[Stage], Contractio
     if not awkward or not steady:
         return None
     last = max(reversed(steady), key=lambda axis: axis.extent)
-    padded = al.counter(last.name, round_up(last.extent, chunk))
+    padded = al.counter(last.name, al.scale(al.ceil_quotient(al.length(last), chunk), chunk))
     depth = Side((*(axis for axis in contraction.depth.axes if axis is not last), padded))
     stages, changed = [], {}
     for number, operand in enumerate(contraction.operands):
@@ -76,12 +76,12 @@ def _windows(operand: Operand) -> list[_Window]:
             is_free = all({line, along}.isdisjoint((each.fine, each.coarse)) for each in found)
             if is_free and len(ratios) == 1 and min(ratio := ratios.pop()) == 1:
                 window = _Window(along, line, ratio[0]) if ratio[1] == 1 else _Window(line, along, ratio[1])
-                found += [window] * (window.step < window.fine.extent)
+                found += [window] * (window.step < al.length(window.fine).lo)
     return found
 
 
 def _pack(name: str, operand: Operand, windows: Sequence[_Window], last: Var, padded: Var) -> tuple[Stage, Expr]:
-    inward: dict[Var, Expr] = {last: al.minimum(padded, last.hi)}
+    inward: dict[Var, Expr] = {last: al.minimum(padded, al.sub(al.length(last), 1))}
     for each in windows:
         inward |= {each.fine: each.joined, each.coarse: al.ZERO}
     value, fault = (al.substitute(each, inward) for each in (operand.value, operand.fault))
@@ -89,6 +89,6 @@ def _pack(name: str, operand: Operand, windows: Sequence[_Window], last: Var, pa
     outer = sorted(axes_in([value, fault]) - {padded}, key=lambda axis: (-abs(strides.get(axis, 0)), axis.name))
     copy = Temporary.over(name, operand.dtype, [*outer, padded])
     zero = al.cast(al.const(0, operand.dtype.computed_as), operand.dtype)
-    write = Write(copy.element, al.select(al.compare("lt", padded, last.extent), value, zero))
+    write = Write(copy.element, al.select(al.compare("lt", padded, al.length(last)), value, zero))
     stage = Stage(name, (f"Pack {operand.name} for the tensor cores.",), Sweep(copy.axes, writes=(write,), fault=fault))
     return stage, al.substitute(copy.element, {each.joined: each.position for each in windows})

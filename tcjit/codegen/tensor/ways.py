@@ -9,12 +9,11 @@ from itertools import islice, product
 from tcjit.codegen import algebra as al
 from tcjit.codegen.definitions import Definition
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.expr import Element, Expr
 from tcjit.codegen.fusion import Group, Run
 from tcjit.codegen.inlining import expand, reductions
 from tcjit.codegen.parts import Part, Way
 from tcjit.codegen.schedule import Family
-from tcjit.codegen.stage import Place, Stage, Sweep, Write, stored_type, whole_stage
+from tcjit.codegen.stage import Place, Stage, Sweep, Write, stored_type, whole_stage, with_loads
 from tcjit.codegen.tensor.chain import as_chain
 from tcjit.codegen.tensor.chain_family import ChainFamily
 from tcjit.codegen.tensor.contraction import as_contraction
@@ -65,7 +64,7 @@ class _Planner:
 
     @cached_property
     def offers(self) -> dict[int, _Offer]:
-        found = {at: self._offer(group) for at, group in enumerate(self.groups) if not getattr(group, "scatter", None)}
+        found = {at: self._offer(group) for at, group in enumerate(self.groups) if not group.scatter}
         return {at: offer for at, offer in found.items() if offer}
 
     def _offer(self, group: Group) -> _Offer | None:
@@ -169,13 +168,7 @@ class _Planner:
 
     def _chain_family(self, group: Group) -> ChainFamily | None:
         context, point = self.context, [al.add(axis) for axis in group.axes]
-
-        def to_load(_: Expr, node: Expr) -> Expr:
-            if isinstance(node, Element):
-                return al.cast(context.places[node.tensor].at(node.operands), node.dtype)
-            return node
-
-        values = al.rewrite([output.at(point) for output in group.outputs], to_load)
+        values = with_loads([output.at(point) for output in group.outputs], context.places)
         writes = (
             Write(context.places[output.tensor].at(point), al.cast(value, stored_type(value.dtype)))
             for output, value in zip(group.outputs, values, strict=True)
