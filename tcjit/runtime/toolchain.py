@@ -102,7 +102,9 @@ def _to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:
     """The driver is never given PTX, which it refuses from a tool chain newer than itself."""
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(1, ["-arch=sm_" + "".join(map(str, _architecture(compute_capability)))])
+    flags = ["-arch=sm_" + "".join(map(str, _architecture(compute_capability)))]
+    flags += ["-no-cache"] * (nvjitlink.version() >= (12, 8))  # its own cache would start the driver
+    linker = nvjitlink.create(len(flags), flags)
     try:
         text = ptx.encode() + b"\0"
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")

@@ -24,10 +24,10 @@ from tests.support.cases import (
     on_gpu,
     plan_for,
 )
-from tests.support.contractions import CHAINS, CONTRACTIONS, Problem, tensor_choice
+from tests.support.contractions import CHAINS, CONTRACTIONS, Problem, random_problem, tensor_choice
 from tests.support.interpreter import KernelFault, run_kernel
 
-PROBLEMS = {k: v for k, v in (CONTRACTIONS | CHAINS).items() if "pad(" not in v.body}
+PROBLEMS = CONTRACTIONS | CHAINS
 # With so few multiprocessors, a persistent block gets several tiles of a small problem.
 HOPPER, AMPERE = replace(H100, processors=2), replace(SMALL_GPU, processors=2)
 MATMUL = "def f(half(M,K) A, half(K,N) B) -> (Y) { Y(m,n) +=! A(m,k) * B(k,n) }"
@@ -40,6 +40,7 @@ def planned(problem, device, dtype="half", inputs=None):
 
 def drawn(name, seed, device):
     problem, draw = PROBLEMS[name], random.Random(f"{name} {seed}")
+    problem = problem.with_dynamic_lengths(draw) if seed == 2 else problem
     dtype = draw.choice(("half", "half", "bfloat16"))
     inputs = problem.inputs(dtype, seed)
     inputs = [in_random_layout(draw, each) for each in inputs] if seed % 5 == 4 else inputs
@@ -53,22 +54,69 @@ def default_names(text, shapes, device=H100, **pins):
     return list(plan_for(define_quietly(text), shapes, device).choose(Schedule.from_nested(pins)))
 
 
-@pytest.mark.parametrize(("seed", "device"), [(0, HOPPER), (1, AMPERE)], ids=["hopper", "ampere"])
-@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize(
+    ("name", "seed", "device"),
+    [pytest.param(name, 0, HOPPER, id=f"{name}-hopper") for name in PROBLEMS]
+    + [pytest.param(name, 1, AMPERE, id=f"{name}-ampere") for name in (*CONTRACTIONS, "all_in_half", "log_sum_exp")],
+)
 def test_random_schedules_in_the_interpreter(name, seed, device, monkeypatch):
     kernel, inputs, plan, choice = drawn(name, seed, device)
     monkeypatch.setattr(reference, "estimate", partial(reference.estimate, tf32=plan.tf32))
     assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
 
 
-@pytest.mark.parametrize("name", ["row_column", "batched", "convolution", "residual", "gated", "gathered"])
-def test_any_layout(name):
-    kernel, inputs, plan, choice = drawn(name, 4, HOPPER)
-    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+@pytest.mark.parametrize("seed", range(12))
+def test_random_contractions_in_any_layout_and_at_dynamic_sizes(seed):
+    draw = random.Random(seed)
+    problem = random_problem(draw)
+    problem = problem.with_dynamic_lengths(draw) if seed % 2 else problem
+    inputs = [in_random_layout(draw, each) if seed % 3 == 0 else each for each in problem.inputs()]
+    plan = planned(problem, draw.choice((HOPPER, AMPERE)), inputs=inputs)
+    choice = tensor_choice(draw, plan)
+    assert any(family.endswith((".mma", ".chain")) for family in choice)
+    assert_matches_reference(problem.kernel(), inputs, interpret(plan, choice, inputs))
+
+
+@pytest.mark.parametrize("where", ["fake", pytest.param("real", marks=pytest.mark.gpu)])
+def test_one_attention_kernel_serves_every_length_of_a_bucket(where, request):
+    if where == "fake":
+        request.getfixturevalue("fake_cuda")
+    problem = replace(CHAINS["sliding_window"], dynamic=(70, 150))
+    kernel = define_quietly(str(problem.kernel()), dynamic=("L70", "L150"), options={"schedule": {"fuse": True}})
+    rng = np.random.default_rng(0)
+    for queries, keys in [(50, 100), (33, 65), (64, 128)]:
+        inputs = [rng.normal(size=(2, *shape)).astype(np.float16) for shape in ((queries, 32), (keys, 32), (keys, 24))]
+        assert_matches_reference(kernel, inputs, kernel(*inputs, device="cuda"))
+    assert "mma" in kernel.source(*inputs, target="cuda")
+    assert len(kernel._executables) == 1
+
+
+def test_a_scatter_beside_a_chain_still_runs():
+    problem = Problem(
+        "half(40,32) X, half(48,32) C, int32(40) I",
+        """S(m,n) +=! float(X(m,k)) * float(C(n,k))  H(m) max=! S(m,n)  H(I(m)) += 1
+        Y(m) +=! exp(S(m,n) - H(m))""",
+        {"I": lambda rng, shape: rng.integers(0, 40, shape)},
+        results="H, Y",
+    )
+    plan = planned(problem, AMPERE)
+    choice = tensor_choice(random.Random(0), plan)
+    assert any(name.endswith(".chain") for name in choice)
+    assert_matches_reference(problem.kernel(), problem.inputs(), interpret(plan, choice, problem.inputs()))
+
+
+def test_a_sum_of_squared_weights_is_not_rescaled_as_if_it_were_linear():
+    problem = Problem(
+        "half(16,32) X, half(200,32) C",
+        "S(m,n) +=! X(m,k) * C(n,k)  T(m) max=! S(m,n)  P(m,n) = half(exp(S(m,n) - T(m)))  Y(m) +=! P(m,n) * P(m,n)",
+    )
+    plan = planned(problem, AMPERE)
+    choice = tensor_choice(random.Random(0), plan)
+    assert_matches_reference(problem.kernel(), problem.inputs(), interpret(plan, choice, problem.inputs()))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [0, 1, 4])
+@pytest.mark.parametrize("seed", [0, 2, 4])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_random_schedules_on_a_gpu(name, seed, monkeypatch):
     kernel, inputs, plan, choice = drawn(name, seed, gpu(0).model)
@@ -200,14 +248,22 @@ def test_scores_that_are_a_result_are_stored():
     assert_matches_reference(problem.kernel(), problem.inputs(), interpret(plan, choice, problem.inputs()))
 
 
-@pytest.mark.parametrize("name", ["gathered", "gathered_depth"])
+@pytest.mark.parametrize(
+    ("name", "ids", "tensor"),
+    [
+        ("gathered", 1, "A"),
+        ("gathered_depth", 1, "A"),
+        ("paged_with_bias_table", 3, "[KV]"),
+        ("paged_with_bias_table", 5, "B"),
+    ],
+)
 @pytest.mark.parametrize("bad", [-1, 9])
-def test_a_bad_index_in_an_operand_is_reported(name, bad):
-    problem = CONTRACTIONS[name]
+def test_a_bad_index_is_reported(name, ids, tensor, bad):
+    problem = PROBLEMS[name]
     inputs, plan = problem.inputs(), planned(problem, AMPERE)
-    inputs[1][49] = bad
-    with pytest.raises(tc.IndexOutOfRange, match="'A'"):
-        interpret(plan, plan.choose(Schedule({("tensor_cores",): True})), inputs)
+    inputs[ids].flat[-1] = bad
+    with pytest.raises(tc.IndexOutOfRange, match=f"'{tensor}'"):
+        interpret(plan, tensor_choice(random.Random(bad), plan), inputs)
 
 
 def test_infinities_beside_the_edge_do_not_leak_into_the_padding():

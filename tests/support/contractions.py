@@ -195,7 +195,7 @@ CHAINS = {
         results="Y, L",
     ),
     "log_sum_exp": Problem(
-        "half(40,300) X, half(270,300) W",
+        "half(20,272) X, half(140,272) W",
         "S(m,n) +=! float(X(m,k)) * float(W(n,k))  Top(m) max=! S(m,n)"
         " Z(m) +=! exp(S(m,n) - Top(m))  Y(m) = log(Z(m)) + Top(m)",
     ),

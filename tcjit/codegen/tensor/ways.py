@@ -146,9 +146,9 @@ class _Planner:
         expanded: dict[int, Group] = {}
         for at in range(source, min(source + _LONGEST_CHAIN, len(self.groups))):
             group = self.groups[at]
-            if (at == source or any(read.tensor in producers for read in group.reads)) and not getattr(
-                group, "scatter", None
-            ):
+            if group.scatter:  # its target is no longer what the definition of that name says
+                producers.pop(group.scatter.target, None)
+            elif at == source or any(read.tensor in producers for read in group.reads):
                 outputs = tuple(expand(output, producers) for output in group.outputs)
                 if sum(1 for _ in walk(output.value for output in outputs)) > _MOST_NODES:
                     break
@@ -158,7 +158,7 @@ class _Planner:
         needed = set(self.context.results)
         for at in reversed(range(source, len(self.groups))):
             group = self.groups[at]
-            if needed.isdisjoint(output.tensor for output in group.outputs):
+            if needed.isdisjoint(output.written for output in group.outputs):
                 chained[at] = None
                 continue
             if at in expanded and (family := self._chain_family(expanded[at])):
