@@ -51,7 +51,8 @@ def estimate(
 
 def affordable_sample(bound: Bound, most_terms: int, rng: np.random.Generator) -> tuple[dict[str, Selection], int]:
     """As much of every result as `most_terms` evaluations allow, but at least its corners, and what that takes."""
-    count, largest = most_terms, dict[int, dict[str, Selection]]()
+    whole = max((2 * prod(bound.shape(name)) for name in bound.program.results), default=1)
+    count, largest = max(min(most_terms, whole), 1), dict[int, dict[str, Selection]]()
     while True:
         wanted = {name: _sample(bound.shape(name), count, rng) for name in bound.program.results}
         terms = _Evaluator(bound, wanted).terms
@@ -184,18 +185,18 @@ class _Evaluator:
     def _scatter(self, statement: Statement, element: Read, points: _Points) -> None:
         name, reducer, dtype = statement.target, statement.reducer, element.dtype
         assert reducer
-        held, box = self.held[name], self.bound.box(name)
+        held = self.held[name]
         start = Estimate(self.values[name], self.errors.get(name))
         if not self._continues(statement):
             start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.numpy))
         totals = Totals(reducer, start, _widest(dtype), self.with_errors)
         for piece in _pieces(points, _POINTS_AT_ONCE) if all(map(len, points.values())) else ():
             terms, *subscripts = self._evaluate(statement, statement.roots, piece)
-            if self._outside(name, subscripts)[0].any():
+            outside, place = self._outside(name, subscripts)
+            if outside.any():
                 raise IndexOutOfRange(out_of_range_message(statement, element))
             if not start.value.size:
                 continue
-            place = tuple(each.value - dim.start for each, dim in zip(subscripts, box, strict=True))
             slots = self._slots(name, place)
             hits = [kept[slot] == at for kept, slot, at in zip(held, slots, place, strict=True)]
             totals.add(terms, slots, hits, [each.slack > 0 for each in subscripts])
@@ -263,8 +264,10 @@ class _Evaluator:
         outside, place = np.array(False), []
         for subscript, dim in zip(subscripts, self.bound.box(tensor), strict=True):
             bad = (subscript.value < dim.start) | (subscript.value >= dim.stop)
-            outside = outside | bad if bad.any() else outside
-            place.append(np.where(bad, 0, subscript.value - dim.start))
+            position = subscript.value - dim.start if dim.start else subscript.value
+            if bad.any():
+                outside, position = outside | bad, np.where(bad, 0, position)
+            place.append(position)
         return outside, tuple(place)
 
     def _read(self, read: Read, subscripts: Sequence[Estimate]) -> tuple[Estimate, Array]:

@@ -30,7 +30,8 @@ class Totals:
         kept, ufunc = reduce(np.logical_and, hits), numerics.UFUNCS[self.reducer]
         flat, values = np.ravel_multi_index(tuple(slots), self.shape)[kept], terms.value[kept]
         ufunc.at(self.values, flat, values.astype(self.values.dtype))
-        if not self.with_errors:
+        is_exact = self.values.dtype.kind != "f" and terms.error is None and not any(each.any() for each in unsure)
+        if is_exact or not self.with_errors:
             return
         sizes, slack = np.abs(values.astype(np.float64)), np.broadcast_to(terms.slack, kept.shape)
         ufunc.at(self.sizes, flat, sizes)

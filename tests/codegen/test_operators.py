@@ -10,7 +10,17 @@ import tcjit as tc
 from tcjit.codegen.schedule import Schedule
 from tcjit.runtime import compiler, toolchain
 from tcjit.runtime.gpu import gpu
-from tests.support.cases import H100, SMALL_GPU, as_options, define_quietly, interpret, plan_for, random_choice
+from tests.support.cases import (
+    H100,
+    SMALL_GPU,
+    as_options,
+    assert_matches_reference,
+    define_quietly,
+    interpret,
+    plan_for,
+    random_choice,
+    random_values,
+)
 from tests.support.operators import OPERATORS, STRIDED, W, X, i32
 
 HISTOGRAM = tc.define("def f(int32(N) x) -> (int32(100) h) { h(x(i)) +=! 1 }")
@@ -111,3 +121,19 @@ def test_on_a_gpu_under_a_random_schedule(name):
     kernel = define_quietly(f"def f{text}")
     options = as_options(random_choice(random.Random(1), plan_for(kernel, inputs, gpu(0).model)))
     np.testing.assert_array_equal(kernel(*inputs, device=0, options=options), expected)
+
+
+@pytest.mark.parametrize("target", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("shared", [False, "v"])
+@pytest.mark.parametrize(("dtype", "fill"), [("float", "-inf"), ("half", "-2.5"), ("int8", "-3"), ("double", "0")])
+def test_padding_arrives_with_wide_loads(dtype, fill, shared, target):
+    kernel = tc.define(f"""def f({dtype}(H, W) x) -> y {{
+        y(h, v) max=! pad(x(h + p - 1, v + q - 16), {fill}) where h in 0:H, v in 0:W + 16, p in 0:3, q in 0:17 }}""")
+    x = random_values(np.random.default_rng(0), (9, 64), dtype) - 5
+    tiles = {"threads": {"h": 2, "v": 2}, "width": {"v": 16, "q": 17}, "shared": {"x": shared}, "double_buffer": True}
+    plan = plan_for(kernel, [x], SMALL_GPU)
+    if target == "cuda":
+        results = kernel(x, device=0, options={"schedule": tiles})
+    else:
+        results = interpret(plan, plan.choose(Schedule.from_nested(tiles)), [x])
+    assert_matches_reference(kernel, [x], results)
