@@ -5,10 +5,12 @@ cd "$(dirname "$0")"
 python=${PYTHON:-python3}
 measure=("$python" measure.py --jobs "${JOBS:-12}" --json results.json)
 
-rm -f results.json shapes.json
+rm -f results.json shapes.json tensor_cores.json
 "${measure[@]}" --only paper memory custom --budget 12
 "${measure[@]}" --only sgemm --budget 45
-"${measure[@]}" --only linear_relu_half conv_half attention_half --sides eager default
+tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
+"${tensor_cores[@]}" --only half --budget 6
+"${tensor_cores[@]}" --only shapes --sides eager default
 "${measure[@]}" --only paper memory custom sgemm --sizes off_by_one --sides default tuned --budget 8
 "${measure[@]}" --only paper memory custom sgemm --sizes tenfold --sides default
 "${measure[@]}" --suite shapes --sides eager default --json shapes.json

@@ -1,23 +1,30 @@
-"""Writes the tables in docs/performance.md, and its chart, from the JSON files that all.sh leaves here."""
+"""Writes the tables in docs/performance.md, and its chart, from the JSON files that are here; see all.sh."""
 
 import json
 import re
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import matplotlib.pyplot as plt
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
-RESULTS = json.loads((HERE / "results.json").read_text())
+
+
+def stored(name: str) -> dict[str, Any]:
+    path = HERE / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+RESULTS = stored("results")
 
 # Calculated for an H100: the largest of bytes at 3.0 TB/s, float32 instructions at 33.4 T/s, 16-bit matrix work at
 # 798 TFLOP/s, and 2 us for a launch.
 FLOORS_US = dict(
     tmm_small=2, tmm_medium=4, tmm_large=257, tbmm=3, gconv_14=10, gconv_56=33, two_lookups=2, mlp1=2, mlp3=2,
     kronecker=13, moments=50, group_norm=101, gated_conv=2, softmax=89, rms_norm=89, permute=157, column_sum=87,
-    jacobi=179, gather_planes=39, min_plus=64, nearest_l1=64, depthwise=57, sgemm=2057, linear_relu_half=172,
-    conv_half=37, attention_half=86,
+    jacobi=179, gather_planes=39, min_plus=64, nearest_l1=64, depthwise=57, sgemm=2057,
 )  # fmt: skip
 COLOURS = {"paper": "#2a6fb0", "memory": "#6b7a88", "custom": "#d9822b", "dense": "#3d9970"}
 
@@ -30,7 +37,7 @@ def speedup(name: str, side: str) -> float:
     return min(filter(None, (figure(name, peer) for peer in ("eager", "compile")))) / figure(name, side)
 
 
-TUNED = [name for name in FLOORS_US if figure(name, "tuned")]
+TUNED = [name for name in FLOORS_US if name in RESULTS]
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -53,8 +60,7 @@ def workloads() -> str:
     rows = []
     for name, floor_us in FLOORS_US.items():
         times = [figure(name, side) for side in ("eager", "compile", "default", "tuned")]
-        side = "tuned" if name in TUNED else "default"
-        ratios = [f"{speedup(name, side):.2f}x", f"{floor_us / figure(name, side):.0%}"]
+        ratios = [f"{speedup(name, 'tuned'):.2f}x", f"{floor_us / figure(name, 'tuned'):.0%}"]
         rows.append([f"`{name}`", RESULTS[name]["group"], *(f"{us:.1f}" if us else "" for us in times), *ratios])
     return table(["workload", "group", "eager", "compile", "default", "tuned", "speed-up", "of floor"], rows)
 
@@ -74,14 +80,23 @@ def scaling() -> str:
 
 def shapes() -> str:
     rows = []
-    for name, entry in json.loads((HERE / "shapes.json").read_text()).items():
+    for name, entry in stored("shapes").items():
         eager, default = (entry["usual"][side]["us"] for side in ("eager", "default"))
         rows.append([f"`{name}`", f"{eager:.1f}", f"{default:.1f}", f"{eager / default:.2f}x"])
     return table(["workload", "eager", "default", "speed-up"], rows)
 
 
+def tensor_cores() -> str:
+    rows = []
+    for name, entry in stored("tensor_cores").items():
+        times = [entry["usual"].get(side, {}).get("us") for side in ("eager", "compile", "default", "tuned")]
+        ratio = min(filter(None, times[:2])) / (times[3] or times[2])
+        rows.append([f"`{name}`", *(f"{us:.1f}" if us else "" for us in times), f"{ratio:.2f}x"])
+    return table(["workload", "eager", "compile", "default", "tuned", "speed-up"], rows)
+
+
 def latency() -> str:
-    figures = json.loads((HERE / "latency.json").read_text())
+    figures = stored("latency")
     return table(["what", "measured"], [[name, f"{value:.3g}"] for name, value in figures.items()])
 
 
@@ -101,11 +116,13 @@ def chart() -> None:
 
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
-    for make in (groups, workloads, scaling, shapes, latency):
+    of_results = [groups, workloads, scaling] if RESULTS else []
+    for make in (*of_results, *(each for each in (shapes, tensor_cores, latency) if stored(each.__name__))):
         marker = f"<!-- {make.__name__} -->\n"
         page = re.sub(re.escape(marker) + r"(\|.*\n)*", f"{marker}{make()}\n", page)
     (DOCS / "performance.md").write_text(page)
-    chart()
+    if RESULTS:
+        chart()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The 16-bit workloads again in bfloat16, and other shapes that the tensor cores must serve.
+"""The suite's 16-bit workloads, some of them again in bfloat16, and other shapes that the tensor cores must serve.
 
 python measure.py --suite tensor_cores
 """
@@ -18,9 +18,9 @@ def in_bfloat16(workload: Workload) -> Workload:
     return replace(workload, name=workload.name.replace("_half", "_bfloat16"), source=source, inputs=inputs)
 
 
-def product(name: str, rows: int, depth: int, columns: int) -> Workload:
+def product(name: str, group: str, rows: int, depth: int, columns: int) -> Workload:
     source = "def product(half(M,K) A, half(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }"
-    return Workload(name, "shapes", source, (f16(rows, depth), f16(depth, columns, scale=0.02)), torch.mm)
+    return Workload(name, group, source, (f16(rows, depth), f16(depth, columns, scale=0.02)), torch.mm)
 
 
 def attention(name: str, each: Input, is_causal: bool) -> Workload:
@@ -31,12 +31,13 @@ def attention(name: str, each: Input, is_causal: bool) -> Workload:
 
 
 WORKLOADS = [
+    *(each for each in SUITE if each.group == "half"),
     *(in_bfloat16(each) for each in SUITE if each.name in ("linear_relu_half", "conv_half", "attention_half")),
-    product("product_4096", 4096, 4096, 4096),
-    product("product_4000", 4000, 4000, 4000),
-    product("product_4001", 4001, 4001, 4001),
-    product("product_1024", 1024, 1024, 1024),
-    product("product_skinny", 16, 4096, 14336),
+    product("product_4096", "half", 4096, 4096, 4096),
+    product("product_4000", "half", 4000, 4000, 4000),
+    product("product_4001", "shapes", 4001, 4001, 4001),
+    product("product_1024", "shapes", 1024, 1024, 1024),
+    product("product_skinny", "shapes", 16, 4096, 14336),
     Workload(
         "conv_padded_nchw",
         "shapes",

@@ -1,7 +1,8 @@
 """The benchmark suite: each workload as a tcjit program and as a PyTorch user would write it.
 
 Groups: `paper` has the operators and sizes that Tensor Comprehensions benchmarked,
-`memory` is bandwidth-bound, `custom` has no vendor kernel, `dense` meets cuBLAS and cuDNN.
+`memory` is bandwidth-bound, `custom` has no vendor kernel, `dense` meets cuBLAS,
+and `half` meets cuBLAS and cuDNN on the tensor cores.
 """
 
 from collections.abc import Callable
@@ -270,7 +271,7 @@ WORKLOADS = [
     ),
     Workload(
         "linear_relu_half",
-        "dense",
+        "half",
         """def linear_relu_half(half(M,K) X, half(N,K) W, half(N) Bias) -> (Y) {
             Acc(m,n) +=! float(X(m,k)) * float(W(n,k))
             Y(m,n) = half(fmax(Acc(m,n) + float(Bias(n)), 0))
@@ -280,7 +281,7 @@ WORKLOADS = [
     ),
     Workload(
         "conv_half",
-        "dense",
+        "half",
         """def conv_half(half(N,H,W,C) X, half(F,KH,KW,C) Wt) -> (Y) {
             Y(n,h,w,f) +=! X(n,h+p,w+q,c) * Wt(f,p,q,c)
         }""",
@@ -289,7 +290,7 @@ WORKLOADS = [
     ),
     Workload(
         "attention_half",
-        "dense",
+        "half",
         """def attention_half(half(B,H,S,D) Q, half(B,H,T,D) K, half(B,H,T,D) V) -> (O) {
             Sc(b,h,s,t) +=! float(Q(b,h,s,d)) * float(K(b,h,t,d))
             Top(b,h,s) max=! Sc(b,h,s,t)
@@ -303,7 +304,7 @@ WORKLOADS = [
     ),
     Workload(
         "gated_half",
-        "dense",
+        "half",
         """def gated_half(half(M,K) X, half(N,K) Wg, half(N,K) Wu) -> (Y) {
             Gate(m,n) +=! float(X(m,k)) * float(Wg(n,k))
             Up(m,n) +=! float(X(m,k)) * float(Wu(n,k))
@@ -314,7 +315,7 @@ WORKLOADS = [
     ),
     Workload(
         "causal_bias_half",
-        "dense",
+        "half",
         """def causal_bias_half(half(B,H,S,D) Q, half(B,H,T,D) K, half(B,H,T,D) V, half(H,S,T) Bias) -> (O) {
             Dot(b,h,s,t) +=! float(Q(b,h,s,d)) * float(K(b,h,t,d))
             Sc(b,h,s,t) = t <= s ? Dot(b,h,s,t) * rsqrt(float(D)) + Bias(h,s,t) : -inf

@@ -81,7 +81,7 @@ def _windows(operand: Operand) -> list[_Window]:
 
 
 def _pack(name: str, operand: Operand, windows: Sequence[_Window], last: Var, padded: Var) -> tuple[Stage, Expr]:
-    inward: dict[Var, Expr] = {last: al.minimum(padded, al.sub(al.length(last), 1))}
+    inward: dict[Var, Expr] = {last: al.confine(padded, al.length(last))}
     for each in windows:
         inward |= {each.fine: each.joined, each.coarse: al.ZERO}
     value, fault = (al.substitute(each, inward) for each in (operand.value, operand.fault))
@@ -89,6 +89,6 @@ def _pack(name: str, operand: Operand, windows: Sequence[_Window], last: Var, pa
     outer = sorted(axes_in([value, fault]) - {padded}, key=lambda axis: (-abs(strides.get(axis, 0)), axis.name))
     copy = Temporary.over(name, operand.dtype, [*outer, padded])
     zero = al.cast(al.const(0, operand.dtype.computed_as), operand.dtype)
-    write = Write(copy.element, al.select(al.compare("lt", padded, al.length(last)), value, zero))
+    write = Write(copy.element, al.select(al.inside(padded, al.length(last)), value, zero))
     stage = Stage(name, (f"Pack {operand.name} for the tensor cores.",), Sweep(copy.axes, writes=(write,), fault=fault))
     return stage, al.substitute(copy.element, {each.joined: each.position for each in windows})
