@@ -72,7 +72,7 @@ class Bench:
         return times
 
     def scatter(self, name: str, source: str, peer: Callable[..., Any], data: dict[str, list[Any]]) -> Iterator[Row]:
-        kernels = self.kernels(name, source, next(iter(data.values())), budget=8)
+        kernels = self.kernels(name, source, next(iter(data.values())), budget=6)
         for label, inputs in data.items():
             peer_us, default_us, tuned_us = self.times([peer, *kernels], inputs, peer, time_events)
             yield f"{name}, {label}", peer_us, default_us, tuned_us
@@ -95,11 +95,9 @@ class Bench:
         """The padded input has the shape of the result, so both compute the same number of elements."""
         workload = WORKLOAD["depthwise"]
         x, w = (spec.make("cuda") for spec in workload.inputs)
-        plain = self.times(
-            self.kernels("depthwise", workload.source, [x, w], 12), [x, w], workload.torch_fn, time_graph
-        )
+        plain = self.times(self.kernels("depthwise", workload.source, [x, w], 9), [x, w], workload.torch_fn, time_graph)
         inputs = [x[..., 3:-3, 3:-3].contiguous(), w]
-        kernels = self.kernels("padded", PADDED, inputs, 12)
+        kernels = self.kernels("padded", PADDED, inputs, 9)
         padded = self.times(kernels, inputs, lambda x, w: workload.torch_fn(F.pad(x, [3] * 4), w), time_graph)
         yield f"depthwise with pad (unpadded default: {plain[0]:.1f})", plain[1], padded[0], padded[1]
 
@@ -113,10 +111,10 @@ class Bench:
             yield f"{name}, {rows} dynamic rows (static default: {times[0]:.1f})", times[1], times[2], times[3]
 
     def softmax(self) -> Iterator[Row]:
-        return self.dynamic("softmax", "N", budget=6)
+        return self.dynamic("softmax", "N", budget=4.5)
 
     def sgemm(self) -> Iterator[Row]:
-        return self.dynamic("sgemm", "M", budget=12)
+        return self.dynamic("sgemm", "M", budget=9)
 
 
 def host_times_us() -> tuple[float, float]:
@@ -137,7 +135,7 @@ def main() -> None:
     names = ["histogram", "embedding_grad", "depthwise", "softmax", "sgemm"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=names, choices=names)
-    parser.add_argument("--budget-scale", type=float, default=1, help="multiplies the 6 to 12 s that each tuning takes")
+    parser.add_argument("--budget-scale", type=float, default=1, help="multiplies the 4.5 to 9 s that a tuning takes")
     parser.add_argument("--winners", type=Path, help="folder of tuned options: reused if there, else written")
     args = parser.parse_args()
     bench = Bench(args.budget_scale, args.winners or Path(tempfile.mkdtemp()))

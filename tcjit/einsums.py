@@ -27,7 +27,9 @@ _MOST_SIGNATURES = 4096
 _by_signature: dict[Hashable, Kernel] = {}
 
 
-def einsum(*operands: Any, out: Any = None, options: OptionsLike = None, device: Any = None, dynamic: str = "") -> Any:
+def einsum(
+    *operands: Any, out: Any = None, options: OptionsLike = None, device: Any = None, dynamic: str | Sequence[str] = ""
+) -> Any:
     """As `numpy.einsum`: subscripts and then the operands, or each operand followed by a list of its labels.
 
     `dynamic` has the letters whose lengths may change without compiling again. The other keywords are a Kernel's.
@@ -39,7 +41,7 @@ def einsum(*operands: Any, out: Any = None, options: OptionsLike = None, device:
     return kernel(*arrays, out=out, options=options, device=device)
 
 
-def einsum_kernel(*operands: Any, dynamic: str = "") -> Kernel:
+def einsum_kernel(*operands: Any, dynamic: str | Sequence[str] = "") -> Kernel:
     """The Kernel that `einsum` calls for these operands, to tune or to inspect."""
     return _kernel(*_split(operands), dynamic)
 
@@ -61,9 +63,11 @@ def _spell(labels: Any) -> str:
         raise ArgumentError(f"einsum: labels are lists of numbers from 0 to 51 and '...', not {labels!r}") from None
 
 
-def _kernel(subscripts: str, arrays: Sequence[Any], dynamic: str) -> Kernel:
-    if not isinstance(dynamic, str):
-        raise ArgumentError(f"einsum: dynamic= takes letters of the subscripts, such as 'bt', not {dynamic!r}")
+def _kernel(subscripts: str, arrays: Sequence[Any], dynamic: str | Sequence[str]) -> Kernel:
+    if not isinstance(dynamic, str):  # as the warning about recompiling names them
+        if not isinstance(dynamic, Sequence) or not all(isinstance(each, str) for each in dynamic):
+            raise ArgumentError(f"einsum: dynamic= takes letters of the subscripts, such as 'bt', not {dynamic!r}")
+        dynamic = re.sub(r"dot\d+", "...", "".join(dynamic).replace(_size(""), ""))
     try:
         key: Hashable = subscripts, dynamic, *[(each.shape, each.dtype) for each in arrays]
         if kernel := _by_signature.get(key):

@@ -74,7 +74,7 @@ def test_dynamic_letters_share_a_kernel():
     for rows in range(5, 9):
         a, b = integers([(rows, 3), (3, 2)])
         np.testing.assert_array_equal(tc.einsum("ij,jk", a, b, dynamic="i"), a @ b)
-    assert len(tc.einsum_kernel("ij,jk", a, b, dynamic="i")._executables) == 1
+    assert len(tc.einsum_kernel("ij,jk", a, b, dynamic=("len_i",))._executables) == 1
 
 
 @pytest.mark.parametrize(

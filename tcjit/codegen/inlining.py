@@ -30,7 +30,6 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Defi
     uses: dict[str, list[_Use]] = defaultdict(list)
     sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
     live, only_reduced = [], set()
-    updated = {each.written for each in definitions if isinstance(each.value, Scatter)}
     for definition in reversed(definitions):
         own = uses[definition.written]
         if sizes[definition.written] and (definition.is_result or own):
@@ -43,7 +42,7 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Defi
     stored, inlined = [], dict[str, Definition]()
     for definition in reversed(live):
         expanded, name = expand(definition, inlined), definition.tensor
-        may_inline = not definition.is_result and definition.written not in updated
+        may_inline = not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter))
         if may_inline and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes):
             inlined[name] = expanded
         else:

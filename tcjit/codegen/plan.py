@@ -5,7 +5,6 @@ from functools import cached_property
 from math import prod
 
 from tcjit.codegen.cost import estimate_us
-from tcjit.codegen.definitions import define
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.fused import FusedFamily
@@ -26,6 +25,7 @@ from tcjit.codegen.tiled.scatter import ScatterFamily
 from tcjit.codegen.variant import Layout as Layout
 from tcjit.codegen.variant import Variant as Variant
 from tcjit.codegen.variant import stride_argument
+from tcjit.codegen.writes import define
 from tcjit.errors import ScheduleError
 from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import DType
@@ -47,7 +47,7 @@ class Plan:
         self.bound, self.variant, self.device, self.tf32 = bound, variant, device, tf32
         self.general, self.launch_sizes = variant.in_bucket(bound)
         lengths, arrays = Lengths(bound), variant.arrays(bound)
-        definitions, self.faults = define(lengths, variant.scalars, variant.continued)
+        definitions, self.faults = define(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
         self._shapes = {array: _largest(lengths.shape(tensor)) for array, tensor in arrays.items()}
         self.guards = lengths.guards
         self.places = {array: self._place(array, bound.dtype(tensor)) for array, tensor in arrays.items()}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from math import gcd
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen.expr import Buffer, Expr, Load, Op, Space, Var
+from tcjit.codegen.expr import Expr, Load, Op, Space, Var
 from tcjit.codegen.footprint import Footprint, footprint
-from tcjit.codegen.loops import Atomic, Builder, If, Move, Store
+from tcjit.codegen.loops import Atomic, Builder, Move, Store
 from tcjit.codegen.stage import Write, label
-from tcjit.codegen.tiled import padding
+from tcjit.codegen.tiled.padding import load_piece
 
 
 def load_fragments(builder: Builder, values: Sequence[Expr], moving: Sequence[Var]) -> list[Expr]:
@@ -24,20 +24,6 @@ def load_fragments(builder: Builder, values: Sequence[Expr], moving: Sequence[Va
 
 def _load_box(builder: Builder, box: Footprint) -> Load:
     fragment = builder.registers(f"{label(box.buffer.name)}_regs", box.buffer.dtype, box.size)
-    corners = [box.at([al.const(end * (size - 1)) for size in box.sizes]) for end in (0, 1)]
-    is_interior = al.both(*map(padding.is_inside, corners))
-    if builder.simd and is_interior is not al.TRUE and all(dim.step for dim in box.dims):  # only plain loads vectorise
-        with builder.capture() as interior:
-            _load_rows(builder, box, fragment, is_interior=True)
-        with builder.capture() as edge:
-            _load_rows(builder, box, fragment)
-        builder.emit(If(is_interior, tuple(interior), tuple(edge)))
-    else:
-        _load_rows(builder, box, fragment)
-    return al.load(fragment, al.flatten([dim.coordinate for dim in box.dims], box.sizes))
-
-
-def _load_rows(builder: Builder, box: Footprint, fragment: Buffer, is_interior: bool = False) -> None:
     rows = [al.counter(f"i{at}@loop", size) for at, size in enumerate(box.sizes[box.run > 1 :], start=1)]
     with builder.loops(reversed(rows)):
         done, lanes = 0, 1 if builder.simd else box.aligned_lanes
@@ -45,11 +31,11 @@ def _load_rows(builder: Builder, box: Footprint, fragment: Buffer, is_interior: 
             if pieces := (box.run - done) // lanes:
                 piece = al.counter("i0@loop", pieces)
                 coordinates = [al.linear([(piece, lanes)], done)] * (box.run > 1) + [al.add(row) for row in rows]
-                source = box.at(coordinates, lanes)
-                source = padding.without_marks(source, is_known_inside=True) if is_interior else source
+                target = al.load(fragment, al.flatten(coordinates, box.sizes))
                 with builder.loops([piece]):
-                    padding.load_piece(builder, al.load(fragment, al.flatten(coordinates, box.sizes)), source, lanes)
+                    load_piece(builder, target, box.at(coordinates, lanes), lanes)
             done, lanes = done + pieces * lanes, lanes // 2
+    return al.load(fragment, al.flatten([dim.coordinate for dim in box.dims], box.sizes))
 
 
 def store(builder: Builder, write: Write, moving: Sequence[Var], may_widen: bool = True) -> None:

@@ -71,10 +71,6 @@ def _with_subscripts(load: Load, changed: Mapping[Expr, Expr]) -> Load:
     return al.load(load.buffer, al.linear(zip(parts, terms.values(), strict=True), constant))
 
 
-def _marks(load: Load) -> list[Padded]:
-    return [part for part in _subscripts(load) if isinstance(part, Padded)]
-
-
 def _fill_that_gives(wanted: Const, value: Expr, load: Load) -> Expr | None:
     """What the load must give for `value` to be `wanted`, bit for bit. That is `wanted` itself, or there is none."""
     nodes = list(_outside_loads(value))
@@ -93,29 +89,20 @@ def _fill_that_gives(wanted: Const, value: Expr, load: Load) -> Expr | None:
     )
 
 
-def is_inside(source: Load) -> Expr:
-    return al.both(*(al.inside(mark.position, mark.length) for mark in _marks(source)))
-
-
-def without_marks(source: Load, is_known_inside: bool) -> Load:
-    plain: dict[Expr, Expr] = {
-        mark: mark.position if is_known_inside else al.confine(mark.position, mark.length) for mark in _marks(source)
-    }
-    return _with_subscripts(source, plain)
-
-
 def load_piece(builder: Builder, target: Load, source: Load, lanes: int, is_early: bool = False) -> None:
     """Brings neighbouring elements into registers. They are all inside their tensor, or else all padding."""
-    if not (marks := _marks(source)):
+    if not (marks := [part for part in _subscripts(source) if isinstance(part, Padded)]):
         builder.emit(Move(target, source, lanes, is_early))
         return
-    lane, inside = al.counter("lane@loop", lanes), is_inside(source)
+    lane, inside = al.counter("lane@loop", lanes), al.both(*(al.inside(mark.position, mark.length) for mark in marks))
     element = al.load(target.buffer, al.add(target.offset, lane))
     if source.buffer.space is Space.GLOBAL and not builder.simd:
         with builder.loops([lane]):
             builder.emit(Store(element, marks[0].fill))
-        builder.emit(Move(target, without_marks(source, is_known_inside=True), lanes, is_early, inside))
+        unconfined = _with_subscripts(source, {mark: mark.position for mark in marks})
+        builder.emit(Move(target, unconfined, lanes, is_early, inside))
     else:
-        builder.emit(Move(target, without_marks(source, is_known_inside=False), lanes))
+        safe = _with_subscripts(source, {mark: al.confine(mark.position, mark.length) for mark in marks})
+        builder.emit(Move(target, safe, lanes))
         with builder.loops([lane]):
             builder.emit(Store(element, al.select(inside, element, marks[0].fill)))
