@@ -13,6 +13,7 @@ from tcjit.graph import walk
 _MOST_NODES = 1500  # in one kernel's expression, to bound compile time
 _MOST_REDUCTIONS = 8
 _DEEPEST_NESTING = 3
+_NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
 _FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
 _CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
 
@@ -104,6 +105,8 @@ def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: b
         return once or free or cheap or oversized
     if once and not any(use.is_reduced for use in uses):
         return True
+    if len(uses) > 1 and excess < _NEGLIGIBLE_EXCESS:  # each reader would repeat a pass over the data
+        return False
     # A reduction inside another cannot be split across blocks, which a few long ones need.
     few_and_long = size < 1 << 14 and max(al.points(node.axes) for node in inner) > max(size, 1 << 10)
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING

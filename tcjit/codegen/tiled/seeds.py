@@ -6,7 +6,7 @@ from math import prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import Load, Var
-from tcjit.codegen.footprint import footprint
+from tcjit.codegen.footprint import footprint, split_offset
 from tcjit.codegen.integers import ceil_div, next_power_of_two, round_up
 from tcjit.codegen.schedule import Path, Schedule, Setting
 from tcjit.codegen.stage import Stage
@@ -64,7 +64,7 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
     """With `block_threads`, the whole stage is for one block of that many threads."""
     structure = Structure(stage)
     if device.is_gpu:
-        kinds = (_along_outputs, _along_reduction, _transposed, _register_tiles, _shared_tiles)
+        kinds = (_along_outputs, _along_reduction, _transposed, _register_tiles, _window_of_sums, _shared_tiles)
         drafts = [draft for kind in kinds for draft in kind(stage, structure, block_threads)]
     else:
         drafts = [_simd(stage, structure)]
@@ -209,6 +209,29 @@ def _register_tiles(stage: Stage, s: Structure, block_threads: int | None) -> It
         if s.reduced:
             _unroll_window(draft, s, max(min(1400 // (width * row_count * channel_count), 64), 9))
         yield draft
+
+
+def _window_of_sums(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[_Draft]:
+    """Each thread keeps a short window of outputs, and takes a patch of the long reduction: a filter's gradient."""
+    for read in s.reads:
+        strides = split_offset(read.load.offset)
+        pairs = [
+            (short, long)
+            for long in s.reduced
+            for short in s.outer
+            if short.extent <= 9 < long.extent and strides.get(short, 0) and strides.get(long) == strides[short]
+        ]
+        if not pairs or al.points(window := [short for short, _ in pairs]) > 64:
+            continue
+        sliding = sorted((long for _, long in pairs), key=lambda axis: abs(strides[axis]))
+        channels = [axis for axis in s.outer if axis not in read.axes]
+        for width, rows in [(4, 7), (2, 7), (2, 4)]:
+            draft = _Draft(stage, sliding[0])
+            draft.fill("width", channels, draft.fill("width", window, 64))
+            draft.fill("width", sliding[:1], width)
+            draft.fill("width", sliding[1:], rows)
+            draft.fill("threads", [*sliding, *s.reduced], block_threads or _THREADS, whole_warps=True)
+            yield draft
 
 
 # Threads and registers along each side of the output, then threads and points along the reduction.
