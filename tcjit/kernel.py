@@ -1,7 +1,7 @@
 """The Kernel class: a program that can be called, tuned and inspected."""
 
 import sys
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from tcjit.messages import warn
 from tcjit.options.options import Options, OptionsLike, as_options, cache_file
 from tcjit.options.winners import Winner, merged
 from tcjit.recompiling import Recompilations
-from tcjit.runtime import resizing, warm
+from tcjit.runtime import warm
 from tcjit.runtime.arguments import Argument, Number, read_argument, read_outputs, scalar_value
 from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View
@@ -30,10 +30,10 @@ from tcjit.runtime.gpu import gpu, gpu_count
 from tcjit.runtime.launch_cpu import CpuExecutable, cpu_model
 from tcjit.runtime.launch_gpu import GpuExecutable
 from tcjit.runtime.placement import choose_device
+from tcjit.runtime.resizing import WarmCalls
 from tcjit.selection import Selection
 
 _CALL_KEYWORDS = ("out", "outputs", "options", "device", "cache")
-_MOST_WARM_CALLS = 4096  # that are remembered; dynamic sizes would add one at every call
 
 
 class Kernel:
@@ -44,8 +44,7 @@ class Kernel:
         self._options = Options().updated_with(as_options(options))
         self._winners: list[Winner] = []
         self._executables: dict[Hashable, list[Executable]] = {}  # those of one bucket differ in their guards
-        self._warm: dict[Hashable, warm.WarmCall] = {}
-        self._resizers: dict[Hashable, list[resizing.Resizer]] = {}
+        self._warm = WarmCalls()
         self._recompilations = Recompilations()
         self._has_warned = False
 
@@ -65,7 +64,7 @@ class Kernel:
         """
         if not keywords:
             key, values = warm.signature(inputs)
-            if (repeat := self._warm.get(key)) and (results := repeat(values)):
+            if (repeat := self._warm.by_key.get(key)) and (results := repeat(values)):
                 return results[0] if len(results) == 1 else tuple(results)
         return self._call(inputs, keywords)
 
@@ -96,7 +95,7 @@ class Kernel:
         )
         key, values = warm.signature([*inputs, *supplied])
         if key is not None and all(map(_is_writable, supplied)):
-            for repeat in self._warm_calls(key, asked, [*inputs, *supplied]):
+            for repeat in self._warm.candidates(key, asked, [*inputs, *supplied]):
                 if (made := repeat(list(values))) is not None:
                     return tuple(made or map(_written, supplied))
 
@@ -109,30 +108,8 @@ class Kernel:
         call = Call(bound, arguments, outputs, ordinal)
         made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, self._selection(own)))
         if prepared := warm.prepare(call, [*inputs, *supplied], executable):
-            self._keep_warm(*prepared, asked, call)
+            self._warm.keep(*prepared, asked, call)
         return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
-
-    def _warm_calls(self, key: warm.Signature, asked: Hashable, arguments: Sequence[Any]) -> Iterator[warm.WarmCall]:
-        """The one for this very signature, and then one that is made from a call at other sizes."""
-        if repeat := self._warm.get((key, asked) if asked else key):
-            yield repeat
-        for resizer in self._resizers.get((resizing.without_sizes(key), asked), ()) if self._resizers else ():
-            if repeat := resizer(arguments):
-                self._remember(key, asked, repeat)
-                yield repeat
-                return
-
-    def _keep_warm(self, key: warm.Signature, repeater: warm.Repeater, asked: Hashable, call: Call) -> None:
-        self._remember(key, asked, repeater.same)
-        if resizing.can_resize(call):
-            known = self._resizers.setdefault((resizing.without_sizes(key), asked), [])
-            if all(each.executable is not repeater.executable for each in known):
-                known.append(resizing.Resizer(call, repeater))
-
-    def _remember(self, key: warm.Signature, asked: Hashable, repeat: warm.WarmCall) -> None:
-        if len(self._warm) > _MOST_WARM_CALLS:
-            self._warm = {}
-        self._warm[(key, asked) if asked else key] = repeat
 
     def _unfilled(self, positional: Sequence[Any]) -> Sequence[str]:
         return self._comprehension.inputs[len(positional) :]
@@ -151,7 +128,7 @@ class Kernel:
                 return executable
         self._recompilations.note(bound, self._comprehension.dynamic(bound.program).sizes)
         device = None if ordinal is None else gpu(ordinal)
-        plan = Plan(bound, variant, device.model if device else cpu_model(), _tf32(selection.options))
+        plan = Plan(bound, variant, device.model if device else cpu_model(), selection.tf32)
         self._warn_of_unused_tuning(plan, selection)
         recipe = compile_plan(plan, selection.choice(plan), selection.fast_math, device)
         known.append(executable := GpuExecutable(recipe, device) if device else CpuExecutable(recipe))
@@ -196,7 +173,7 @@ class Kernel:
 
     def _adopt(self, winners: Sequence[Winner]) -> None:
         self._winners = merged(self._winners, winners)
-        self._warm, self._resizers = {}, {}
+        self._warm = WarmCalls()
 
     def _plan(self, inputs: Sequence[Described], device: DeviceModel, tf32: bool = False) -> Plan:
         """The plan of a call on these inputs, if its results are newly allocated."""
@@ -212,7 +189,7 @@ class Kernel:
         """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU."""
         described = self._comprehension.describe(self._comprehension.in_order(inputs, named))
         selection = self._selection(options)
-        plan = self._plan(described, target_model(target, described), _tf32(selection.options))
+        plan = self._plan(described, target_model(target, described), selection.tf32)
         kernels = plan.lower(selection.choice(plan))
         return "\n\n".join(to_source(kernel, plan.device, selection.fast_math) for kernel in kernels)
 
@@ -238,10 +215,6 @@ def _call_options(options: OptionsLike, cache: StrPath | bool | None) -> Options
     if cache and cache is not True and cache_file(cache).exists():
         return as_options(cache_file(cache)).updated_with(as_options(options))
     return None if options is None else as_options(options)
-
-
-def _tf32(options: Options) -> bool:
-    return options.precision.get("tf32", False)
 
 
 def _is_writable(array: Any) -> bool:

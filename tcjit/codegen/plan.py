@@ -81,8 +81,7 @@ class Plan:
         program = self.bound.program
         texts = [statement.span.text for statement in program.statements]
         context = Context(self.device, self.tf32, self.places, program.results, texts)
-        parts = [self._part(run, texts) for run in self._runs]
-        return parts if self.launch_sizes else with_tensor_cores(parts, self._runs, context)
+        return with_tensor_cores([self._part(run, texts) for run in self._runs], self._runs, context)
 
     @cached_property
     def families(self) -> dict[str, Family]:

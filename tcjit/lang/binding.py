@@ -28,8 +28,6 @@ from tcjit.lang.program import (
 )
 from tcjit.lang.sizes import LONGEST, Size
 
-__all__ = ["LONGEST", "Bound", "Shape", "bind"]
-
 Shape = tuple[int, ...]
 
 _MOST_POINTS_TRIED = 1 << 16

@@ -1,6 +1,6 @@
-"""A warm call at sizes that have not been seen before, for contiguous arrays and a kernel that is compiled."""
+"""Finding a warm call, and making one for sizes that are new but need no compiling, on contiguous arrays."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -11,19 +11,47 @@ from tcjit.runtime.arrays.view import View
 from tcjit.runtime.call import Call
 from tcjit.runtime.warm import Repeater, Signature, WarmCall
 
+_MOST_WARM_CALLS = 4096  # that are remembered; dynamic sizes would add one at every call
 
-def without_sizes(key: Signature) -> Hashable:
+
+class WarmCalls:
+    """Those of one kernel. `asked` is what a call wants beside its arrays, and is None for a plain call."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Hashable, WarmCall] = {}  # a plain call's key is its signature
+        self._resizers: dict[Hashable, list[_Resizer]] = {}
+
+    def candidates(self, key: Signature, asked: Hashable, arguments: Sequence[Any]) -> Iterator[WarmCall]:
+        """The one for this very signature, and then one that is made from a call at other sizes."""
+        if repeat := self.by_key.get((key, asked) if asked else key):
+            yield repeat
+        for resizer in self._resizers.get((_without_sizes(key), asked), ()) if self._resizers else ():
+            if repeat := resizer(arguments):
+                self._remember(key, asked, repeat)
+                yield repeat
+                return
+
+    def keep(self, key: Signature, repeater: Repeater, asked: Hashable, call: Call) -> None:
+        self._remember(key, asked, repeater.same)
+        views = (each for each in (*call.inputs, *call.outputs) if isinstance(each, View))
+        varies = call.bound.bucket.ranges or call.bound.program.scalar_sizes
+        if varies and all(view.is_contiguous and view.size for view in views):
+            known = self._resizers.setdefault((_without_sizes(key), asked), [])
+            if all(each.executable is not repeater.executable for each in known):
+                known.append(_Resizer(call, repeater))
+
+    def _remember(self, key: Signature, asked: Hashable, repeat: WarmCall) -> None:
+        if len(self.by_key) > _MOST_WARM_CALLS:
+            self.by_key = {}
+        self.by_key[(key, asked) if asked else key] = repeat
+
+
+def _without_sizes(key: Signature) -> Hashable:
     """A signature with a rank in place of each shape and of each set of strides."""
     return tuple([len(each) if isinstance(each, tuple) else each for each in key])
 
 
-def can_resize(call: Call) -> bool:
-    views = [each for each in (*call.inputs, *call.outputs) if isinstance(each, View)]
-    varies = call.bound.bucket.ranges or call.bound.program.scalar_sizes
-    return bool(varies) and all(view.is_contiguous and view.size for view in views)
-
-
-class Resizer:
+class _Resizer:
     """Repeats the checks of the general path that depend on sizes. If any fails, that path explains why."""
 
     def __init__(self, call: Call, repeater: Repeater) -> None:

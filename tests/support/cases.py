@@ -254,7 +254,7 @@ def plan_for(kernel, inputs, device):
     bound = bind(kernel, inputs)
     arrays = [(name, x) for name, x in zip(bound.program.inputs, inputs, strict=True) if isinstance(x, np.ndarray)]
     layouts = {name: layout for name, x in arrays if (layout := numpy_view(x).layout(device.is_gpu))}
-    return Plan(bound, Variant(layouts), device)
+    return Plan(bound, Variant(layouts), device, kernel._selection(None).tf32)
 
 
 def _memory_of(array, dtype):
@@ -297,7 +297,9 @@ def assert_matches_reference(kernel, inputs, results, most_terms=10**7):
     bound = bind(kernel, hosts)
     results = results if isinstance(results, list | tuple) else [results]
     wanted, _ = reference.affordable_sample(bound, most_terms, np.random.default_rng(0))
-    expected = reference.estimate(bound, dict(zip(bound.program.inputs, hosts, strict=True)), wanted)
+    expected = reference.estimate(
+        bound, dict(zip(bound.program.inputs, hosts, strict=True)), wanted, tf32=kernel._selection(None).tf32
+    )
     complaints = []
     for (name, want), result in zip(expected.items(), map(tc.to_numpy, results), strict=True):
         assert (result.shape, result.dtype) == (bound.shape(name), bound.dtype(name).numpy)
