@@ -28,11 +28,17 @@ _by_signature: dict[Hashable, Kernel] = {}
 
 
 def einsum(
-    *operands: Any, out: Any = None, options: OptionsLike = None, device: Any = None, dynamic: str | Sequence[str] = ""
+    *operands: Any,
+    out: Any = None,
+    options: OptionsLike = None,
+    device: Any = None,
+    dynamic: str | Sequence[str] = "",
+    optimize: object = True,
 ) -> Any:
     """As `numpy.einsum`: subscripts and then the operands, or each operand followed by a list of its labels.
 
-    `dynamic` has the letters whose lengths may change without compiling again. The other keywords are a Kernel's.
+    `dynamic` has the letters whose lengths may change without compiling again. `optimize` is accepted for NumPy's sake:
+    the order is always chosen. The other keywords are a Kernel's.
     """
     subscripts, arrays = _split(operands)
     kernel = _kernel(subscripts, arrays, dynamic)

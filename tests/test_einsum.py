@@ -46,7 +46,7 @@ def test_it_runs(subscripts, shapes, device):
 
 def test_labels_as_lists_and_out():
     a, b, out = integers([(2, 3, 4), (2, 4, 5), (2, 3, 5)])
-    assert tc.einsum(a, [..., 0, 30], b, [..., 30, 2], [..., 0, 2], out=out) is out
+    assert tc.einsum(a, [..., 0, 30], b, [..., 30, 2], [..., 0, 2], out=out, optimize=True) is out
     np.testing.assert_array_equal(out, a @ b)
 
 

@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from tcjit.errors import ArgumentError, ShapeError
+from tcjit.errors import ArgumentError, IndexOutOfRange, ShapeError
 from tcjit.graph import fold, walk
 from tcjit.lang import numerics
 from tcjit.lang.buckets import Bucket, Dynamic
@@ -167,6 +167,9 @@ def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]
     for read in unguarded_reads([statement.value, statement.scatter] if statement.scatter else [statement.value]):
         is_write = read is statement.scatter
         for subscript, valid in zip(read.operands, bound.box(read.tensor), strict=True):
+            if is_write and not valid:  # no kernel is made for an empty tensor, so none could report this
+                message = f"'{read.tensor}' has no elements, so '{statement.span.text}' writes out of range"
+                raise read.span.error(message, "give it a length above 0", IndexOutOfRange)
             if reads_in([subscript]):
                 continue
             used = {index: ranges[index] for index in indices_in([subscript])}

@@ -163,7 +163,7 @@ class StatementChecker:
         require_integer(value, written.span)
         if (form := form_of(value.expr)) is None:
             raise written.span.error("expected integral type throughout this bound", fix)
-        self.scope.bounding |= form.offset.names
+        self.scope.bounding |= {*form.offset.names, *(node.text for node in walk([written]))}
         return form.offset
 
     def _check_self_reads(self, indices: tuple[str, ...] | None, reduced: tuple[str, ...]) -> None:
