@@ -19,8 +19,7 @@ def stored(name: str) -> dict[str, Any]:
 
 RESULTS = stored("results")
 
-# Calculated for an H100: the largest of bytes at 3.0 TB/s, float32 instructions at 33.4 T/s, 16-bit matrix work at
-# 798 TFLOP/s, and 2 us for a launch.
+# Calculated for an H100: the largest of bytes at 3.0 TB/s, float32 instructions at 33.4 T/s, and 2 us for a launch.
 FLOORS_US = dict(
     tmm_small=2, tmm_medium=4, tmm_large=257, tbmm=3, gconv_14=10, gconv_56=33, two_lookups=2, mlp1=2, mlp3=2,
     kronecker=13, moments=50, group_norm=101, gated_conv=2, softmax=89, rms_norm=89, permute=157, column_sum=87,

@@ -1,15 +1,12 @@
 import random
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 
 import tcjit as tc
 from tcjit.codegen.loops import Instruction, statements_in
-from tcjit.codegen.plan import Plan
 from tcjit.codegen.schedule import Schedule
-from tcjit.lang import reference
 from tcjit.runtime import toolchain
 from tcjit.runtime.compiler import job_for
 from tcjit.runtime.gpu import gpu
@@ -34,8 +31,7 @@ MATMUL = "def f(half(M,K) A, half(K,N) B) -> (Y) { Y(m,n) +=! A(m,k) * B(k,n) }"
 
 
 def planned(problem, device, dtype="half", inputs=None):
-    plan = plan_for(problem.kernel(dtype), inputs or problem.inputs(dtype), device)
-    return Plan(plan.bound, plan.variant, device, problem.tf32)
+    return plan_for(problem.kernel(dtype), inputs or problem.inputs(dtype), device)
 
 
 def drawn(name, seed, device):
@@ -59,9 +55,8 @@ def default_names(text, shapes, device=H100, **pins):
     [pytest.param(name, 0, HOPPER, id=f"{name}-hopper") for name in PROBLEMS]
     + [pytest.param(name, 1, AMPERE, id=f"{name}-ampere") for name in (*CONTRACTIONS, "all_in_half", "log_sum_exp")],
 )
-def test_random_schedules_in_the_interpreter(name, seed, device, monkeypatch):
+def test_random_schedules_in_the_interpreter(name, seed, device):
     kernel, inputs, plan, choice = drawn(name, seed, device)
-    monkeypatch.setattr(reference, "estimate", partial(reference.estimate, tf32=plan.tf32))
     assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
 
 
@@ -82,7 +77,9 @@ def test_one_attention_kernel_serves_every_length_of_a_bucket(where, request):
     if where == "fake":
         request.getfixturevalue("fake_cuda")
     problem = replace(CHAINS["sliding_window"], dynamic=(70, 150))
-    kernel = define_quietly(str(problem.kernel()), dynamic=("L70", "L150"), options={"schedule": {"fuse": True}})
+    kernel = define_quietly(
+        str(problem.kernel()), dynamic=("L70", "L150"), options={"schedule": {"fuse": True, "tensor_cores": True}}
+    )
     rng = np.random.default_rng(0)
     for queries, keys in [(50, 100), (33, 65), (64, 128)]:
         inputs = [rng.normal(size=(2, *shape)).astype(np.float16) for shape in ((queries, 32), (keys, 32), (keys, 24))]
@@ -118,9 +115,8 @@ def test_a_sum_of_squared_weights_is_not_rescaled_as_if_it_were_linear():
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", [0, 2, 4])
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_random_schedules_on_a_gpu(name, seed, monkeypatch):
-    kernel, inputs, plan, choice = drawn(name, seed, gpu(0).model)
-    monkeypatch.setattr(reference, "estimate", partial(reference.estimate, tf32=plan.tf32))
+def test_random_schedules_on_a_gpu(name, seed):
+    kernel, inputs, _, choice = drawn(name, seed, gpu(0).model)
     schedule = {family: each.to_nested() for family, each in choice.items()}
     assert_matches_reference(kernel, inputs, kernel(*map(on_gpu, inputs), options={"schedule": schedule}))
 

@@ -74,7 +74,7 @@ CONTRACTIONS = {
         "Y(n,h,w,f) +=! pad(X(n,h+p-1,w+q-1,c), 0) * W(f,p,q,c) where h in 0:7, w in 0:6",
     ),
     "guarded": Problem(
-        "half(40,16) X, half(16,3,16) W", "Y(t,f) +=! (t >= p ? X(t-p,c) : 0) * W(f,p,c) where t in 0:40"
+        "half(40,16) X, half(16,3,16) W", "Y(t,f) +=! (t >= p ? X(t-p,c) : 0) * W(f,p,c) where t in 0:40, p in 0:3"
     ),
     "channels_first": Problem(
         "half(2,5,9,8) X, half(20,5,3,3) W",
