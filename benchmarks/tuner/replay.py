@@ -44,7 +44,7 @@ class Recording:
         """With `at_once`, a result arrives only after that many more have been proposed, as with parallel compilers."""
         starts, pending = self.shuffled(seed)[:STARTING_POINTS], deque()
         search = Search(self, starts, Schedule(), Settings(seed=seed), uses_surrogate)
-        while (schedule := search.ask(self.times_us.__contains__)) is not None:
+        while (schedule := next(filter(self.times_us.__contains__, search.untried()), None)) is not None:
             yield schedule
             pending.append(schedule)
             if len(pending) == at_once:

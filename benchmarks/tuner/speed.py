@@ -52,6 +52,7 @@ def runs(workload: Workload, budgets: list[float]) -> list[dict]:
 def ctrl_c_s() -> float:
     """From the signal to the end of `tcjit tune`, in the middle of its search."""
     example = Path(__file__).parents[2] / "examples/matmul.tc"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job, it would inherit "ignore"
     with subprocess.Popen([sys.executable, "-m", "tcjit", "tune", example], stderr=subprocess.PIPE, text=True) as tuner:
         next(line for line in tuner.stderr if "default" in line)
         started = time.monotonic()

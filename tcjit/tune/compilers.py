@@ -1,6 +1,5 @@
 """The workers that compile, which every device model shares. They always run on this machine."""
 
-import contextlib
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -34,12 +33,7 @@ class Compilers:
         self.count = count
         self.crew = Crew([_CompilingWorker(partial(connect_compiler, model)) for _ in range(count)])
         self._binaries: dict[Job, Future[Binary]] = {}
-        self._unfinished: set[Future[Binary]] = set()
         self._patience_s: float = _LEAST_PATIENCE_S
-
-    @property
-    def unfinished(self) -> int:
-        return len(self._unfinished)
 
     def binary(self, job: Job, device: Device, is_required: bool) -> Future[Binary]:
         """Each job is compiled at most once. One that is required goes first, and may take as long as it needs."""
@@ -50,8 +44,6 @@ class Compilers:
             else:
                 future = self.crew.submit(partial(self._build, job, is_required), is_urgent=is_required)
             self._binaries[job] = future
-            self._unfinished.add(future)
-            future.add_done_callback(self._unfinished.discard)
         return self._binaries[job]
 
     def _build(self, job: Job, is_required: bool, worker: Worker) -> Binary:
@@ -67,7 +59,7 @@ class Compilers:
     def keep(self, jobs: Iterable[Job], device: Device) -> None:
         """Puts finished jobs in the disk cache, so that the first call need not compile them again."""
         for job in jobs if _has_cache(device) else ():
-            with contextlib.suppress(KeyError):
+            if job in self._binaries:  # a program with nothing to measure compiles nothing
                 compiler.store_binary(job, device.gpu, self._binaries[job].result(0))
 
 

@@ -1,9 +1,9 @@
 """A line of search for each kernel that a program could have, and which of them deserves the next candidate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from tcjit.codegen.cost import estimate_us
 from tcjit.codegen.loops import Kernel
@@ -132,12 +132,15 @@ class Lines:
     def best(self) -> Choice:
         return {line.name: line.best for teams in self.parts for line in min(teams, key=total_us)}
 
-    def propose(self) -> tuple[Line, Schedule] | None:
-        """None if no line has anything new."""
+    def propose(self, has_time: Callable[[], bool]) -> tuple[Line, Schedule] | None:
+        """None if no line has anything new. Finding that out takes seconds, so it gives up when the time is up."""
         while open_lines := [line for line in self.by_name.values() if not line.is_exhausted]:
             line = max(open_lines, key=lambda line: line.priority)
-            if (schedule := line.search.ask(partial(self._is_worthwhile, line))) is not None:
-                return line, schedule
+            for schedule in line.search.untried():
+                if not has_time():
+                    return None
+                if self._is_worthwhile(line, schedule):
+                    return line, schedule
             line.is_exhausted = True
         return None
 

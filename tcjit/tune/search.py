@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -85,16 +85,14 @@ class Search:
             self.times_us[schedule] = self._timed_genes[tuple(genes)] = time_us
             self._population = tools.selBest([*self._population, _Individual(genes, time_us)], self.settings.pop_size)
 
-    def ask(self, is_worthwhile: Callable[[Schedule], bool] = lambda schedule: True) -> Schedule | None:
-        """A seed or a child. None if nothing new can be found near the population."""
+    def untried(self) -> Iterator[Schedule]:
+        """Seeds and children, for the caller to take the first that will do. None is ever offered again."""
         self._is_childs_turn = len(self.times_us) >= _SEEDS_ALONE and not self._is_childs_turn
         order = (self._children(), iter(self._seeds))
         for schedule in itertools.chain(*(order if self._is_childs_turn else order[::-1])):
             if schedule not in self._proposed:
                 self.reserve(schedule)
-                if is_worthwhile(schedule):
-                    return schedule
-        return None
+                yield schedule
 
     def _children(self) -> Iterator[Schedule]:
         for attempt in range(_BROODS if self.knobs else 0):

@@ -96,7 +96,7 @@ class Session:
         most = self.settings.pop_size * (self.settings.generations or math.inf)
         is_prepared = False
         while not self.is_stopped:
-            has_time = self.left_s > self._final_s()
+            has_time = self._has_time()
             if not has_time and not any(entry.is_required for entry in self._entries):
                 break
             if not is_prepared and (is_prepared := self.lab.exam.done()):
@@ -104,7 +104,7 @@ class Session:
             if is_prepared:
                 self._dispatch(has_time)
             wants_more = has_time and self.lines.tried < most and self._has_room(searching())
-            if proposal := wants_more and self.lines.propose():
+            if proposal := wants_more and self.lines.propose(self._has_time):
                 self._enter(*proposal, is_required=False)
             elif not self._entries:
                 break
@@ -118,10 +118,10 @@ class Session:
             if entry.measuring:
                 entry.measuring.cancel()
 
-    def _final_s(self) -> float:
-        """Kept back for the final round, and for stopping the workers."""
+    def _has_time(self) -> bool:
+        """Some is kept back for the final round, and for stopping the workers."""
         kernels_s = sum(line.best_us for line in self.lines.by_name.values() if line.checked_us) / 1e6
-        return min(0.3 + 2 * self.lab.usual_s + 100 * kernels_s, (self.settings.budget or 0) / 4)
+        return self.left_s > min(0.3 + 2 * self.lab.usual_s + 100 * kernels_s, (self.settings.budget or 0) / 4)
 
     def _prepare(self) -> None:
         if not self.lab.exam.result().has_reference:
@@ -134,7 +134,7 @@ class Session:
             return len(entries) < 2 * count and not any(entry.measuring for entry in entries)
         compiling = sum(not entry.measuring and bool(entry.awaited) for entry in entries)
         backlog = 2 * len(self.task.devices) + (count // 2 if self.history else 2 * count)
-        is_due = compiling < count / sessions or self.compilers.unfinished <= count
+        is_due = compiling < count / sessions or self.compilers.crew.unfinished <= count
         return is_due and len(entries) - compiling < backlog
 
     def _enter(self, line: Line, schedule: Schedule, is_required: bool) -> None:
@@ -155,7 +155,7 @@ class Session:
 
     def _dispatch(self, has_time: bool) -> None:
         """The default goes first, to show what is slow and what is a hang."""
-        if not self.task.plan.device.is_gpu and has_time and self.compilers.unfinished:
+        if not self.task.plan.device.is_gpu and has_time and self.compilers.crew.unfinished:
             return  # compiling would disturb the timings
         for entry in list(self._entries):
             if not entry.awaited and (entry.is_default or self._has_baseline):

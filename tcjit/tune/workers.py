@@ -95,13 +95,19 @@ class Crew(Generic[W]):
         self.dropouts: dict[W, Exception] = {}
         self._jobs: queue.PriorityQueue[tuple[int, int, Any, Any]] = queue.PriorityQueue()
         self._order = itertools.count()
+        self._futures: set[Future[Any]] = set()
+        self._is_stopped = False
         self._threads = [threading.Thread(target=self._work, args=[each], daemon=True) for each in workers]
         for thread in self._threads:
             thread.start()
 
     def submit(self, job: Callable[[W], T], is_urgent: bool = False) -> Future[T]:
         future: Future[T] = Future()
+        self._futures.add(future)
         self._jobs.put((1 if is_urgent else 2, next(self._order), job, future))
+        if self._is_stopped:
+            future.cancel()
+        future.add_done_callback(self._futures.discard)
         return future
 
     def _work(self, worker: W) -> None:
@@ -131,7 +137,15 @@ class Crew(Generic[W]):
                     self.dropouts[worker] = failure
         return False
 
+    @property
+    def unfinished(self) -> int:
+        return len(self._futures)
+
     def stop(self) -> None:
+        """Cancels every job."""
+        self._is_stopped = True
+        for future in list(self._futures):
+            future.cancel()
         for worker in self.workers:
             worker.stop()
             self._jobs.put((0, next(self._order), None, None))

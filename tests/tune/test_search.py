@@ -24,7 +24,7 @@ def distance(schedule):
 def explore(count, seed=0, pins=None, family=FAMILY):
     pins = Schedule(pins)
     search, tried = Search(family, [family.repair(pins)], pins, Settings(seed=seed)), []
-    while len(tried) < count and (schedule := search.ask()) is not None:
+    while len(tried) < count and (schedule := next(search.untried(), None)) is not None:
         tried.append(schedule)
         search.tell(schedule, distance(schedule) if family is FAMILY else 1)
     return search, tried
