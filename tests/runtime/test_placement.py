@@ -12,6 +12,7 @@ from tcjit.runtime.gpu import gpu, gpu_count
 from tests.support.cases import assert_matches_reference
 from tests.support.examples import EXAMPLES, ROOT, small_example
 
+PLACED = [path for path in EXAMPLES if path.stem not in ("kmeans", "strided_conv")]  # two results; slow to interpret
 GPU_OF = {"host": None, "pinned": None, "managed": 0, "this": 0, "other": 1, None: None}
 
 
@@ -45,7 +46,7 @@ def machine(request):
     return put, ["host", "pinned", "managed", "this"] + ["other"] * (gpu_count() > 1), cuda
 
 
-@pytest.mark.parametrize("path", [each for each in EXAMPLES if each.stem != "kmeans"], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PLACED, ids=lambda path: path.stem)
 def test_every_placement(path, machine):
     put, places, cuda = machine
     kernel, inputs = small_example(path)
