@@ -12,7 +12,7 @@ from tcjit.graph import walk
 from tcjit.lang import syntax
 from tcjit.lang.binding import Bound, Shape, bind
 from tcjit.lang.buckets import Dynamic
-from tcjit.lang.check import InputType, check, check_untyped
+from tcjit.lang.check import InputType, check, check_untyped, guessed_rank
 from tcjit.lang.dtypes import DType
 from tcjit.lang.parser import has_header, parse_function, parse_short_form
 from tcjit.lang.program import Program
@@ -31,6 +31,7 @@ class Placeholder:
 
 
 Described = Argument | Placeholder
+Types = tuple[InputType, ...] | None  # only the short form has them
 
 _MOST_BINDINGS = 1024  # that are remembered; dynamic sizes would add one at every call
 
@@ -39,7 +40,7 @@ class Comprehension:
     def __init__(self, function: syntax.Function, defaults: Mapping[str, Any] | None = None, warn: bool = True) -> None:
         self.function, self.defaults = function, dict(defaults or {})
         self.inputs = tuple(parameter.name.text for parameter in function.inputs)
-        self._programs: dict[tuple[InputType, ...] | None, Program] = {}
+        self._programs: dict[Types, Program] = {}
         self._bound: dict[tuple[Program, tuple[Shape, ...], tuple[int, ...]], Bound] = {}
         self.dynamic_names: tuple[str, ...] = ()
         self._dynamic: dict[Program, Dynamic] = {}
@@ -52,6 +53,12 @@ class Comprehension:
     def declared(self) -> Program | None:
         """The program, unless its types depend on the arguments."""
         return self._programs.get(None)
+
+    @property
+    def continues(self) -> bool:
+        """Whether some first write reduces without `!`, and so would start from `out=`."""
+        first_writes = {each.target.text: each.assignment.text for each in self.function.statements[::-1]}
+        return any(symbol != "=" and not symbol.endswith("!") for symbol in first_writes.values())
 
     def with_dynamic(self, names: Sequence[str] | str | None) -> "Comprehension":
         """Makes these sizes launch arguments. It must come before any call."""
@@ -102,7 +109,7 @@ class Comprehension:
         return list(map(one, self.inputs, values))
 
     def bind(self, inputs: Sequence[Described]) -> Bound:
-        program = self.declared or self._typed(tuple(map(self._input_type, self.inputs, inputs)))
+        program = self.program(self.types(inputs))
         check_dtypes(program, inputs)
         scalars = (_size_value(program, name, inputs[self.inputs.index(name)]) for name in program.scalar_sizes)
         key = program, tuple(each.shape for each in inputs), tuple(scalars)
@@ -110,7 +117,14 @@ class Comprehension:
             self._bound = {}
         return self._bound.get(key) or self._bound.setdefault(key, bind(*key, self.dynamic(program)))
 
-    def _typed(self, types: tuple[InputType, ...]) -> Program:
+    def types(self, inputs: Sequence[Described]) -> Types:
+        return None if self.declared else tuple(map(self._input_type, self.inputs, inputs))
+
+    def guessed_types(self) -> Types:
+        """Those of a call on shape tuples that fit the subscripts."""
+        return self.types([Placeholder((1,) * guessed_rank(self.function, name)) for name in self.inputs])
+
+    def program(self, types: Types) -> Program:
         return self._programs.get(types) or self._programs.setdefault(types, check(self.function, types))
 
     def _input_type(self, name: str, given: Described) -> InputType:
@@ -136,7 +150,7 @@ def _size_value(program: Program, name: str, given: Described) -> int:
 
 
 def from_text(text: str, filename: str, name: str | None, constants: Mapping[str, Any] | None) -> Comprehension:
-    return Comprehension(parse_function(Source(_fill(text, constants), filename), name))
+    return Comprehension(parse_function(Source(fill_constants(text, constants), filename), name))
 
 
 def from_docstring(
@@ -144,7 +158,7 @@ def from_docstring(
 ) -> Comprehension:
     if not python.__doc__ or not python.__doc__.strip():
         raise ProgramError(f"{python.__name__} has no docstring to hold its program (python -OO removes them)")
-    source = Source(_fill(python.__doc__, constants), *_docstring_place(python))
+    source = Source(fill_constants(python.__doc__, constants), *_docstring_place(python))
     if has_header(source):
         if results is not None:
             raise ArgumentError("results= is for the short form; this program lists its results after '->'")
@@ -156,7 +170,7 @@ def from_docstring(
     return Comprehension(function, {each.name: each.default for each in parameters if each.default is not each.empty})
 
 
-def _fill(text: str, constants: Mapping[str, Any] | None) -> str:
+def fill_constants(text: str, constants: Mapping[str, Any] | None) -> str:
     try:
         return text.format(**constants) if constants else text
     except (KeyError, IndexError, ValueError, AttributeError) as failure:

@@ -1,17 +1,18 @@
 """The Kernel class: a program that can be called, tuned and inspected."""
 
+import copy
 import sys
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tcjit import comprehension
+from tcjit import comprehension, handles
 from tcjit.codegen.device import TYPICAL_GPU, DeviceModel
 from tcjit.codegen.plan import Plan, Variant
 from tcjit.codegen.printer import to_source
 from tcjit.comprehension import Comprehension, Described, Placeholder
-from tcjit.errors import ArgumentError, OptionsError, TuningWarning
+from tcjit.errors import OptionsError, TuningWarning
 from tcjit.files import StrPath
 from tcjit.lang import reference
 from tcjit.lang.binding import Bound
@@ -39,8 +40,17 @@ _CALL_KEYWORDS = ("out", "outputs", "options", "device", "cache")
 class Kernel:
     """Made by `tcjit.define` and `tcjit.load`. It compiles once for each set of sizes, layouts and device."""
 
-    def __init__(self, parsed: Comprehension, options: OptionsLike = None) -> None:
+    def __init__(
+        self,
+        parsed: Comprehension,
+        options: OptionsLike = None,
+        training: bool = False,
+        backward: Callable[..., Any] | None = None,
+    ) -> None:
         self._comprehension = parsed
+        self._training, self._backward = training, backward
+        self._gradients: dict[Hashable, Kernel] = {}
+        self._handle = handles.register(self, self.name, parsed.function.identity, backward)
         self._options = Options().updated_with(as_options(options))
         self._winners: list[Winner] = []
         self._executables: dict[Hashable, list[Executable]] = {}  # those of one bucket differ in their guards
@@ -62,20 +72,29 @@ class Kernel:
         - `device`: "cpu", "cuda", "cuda:1" or a GPU's number. Otherwise the call runs where its inputs are.
         - `cache`: the prefix that `autotune` was given.
         """
+        if is_compiling():
+            from tcjit.pytorch.operator import call_compiled
+
+            ordered, given = self._sort_arguments(inputs, keywords)
+            return call_compiled(self, ordered, **given)
         if not keywords:
             key, values = warm.signature(inputs)
             if (repeat := self._warm.by_key.get(key)) and (results := repeat(values)):
                 return results[0] if len(results) == 1 else tuple(results)
-        return self._call(inputs, keywords)
+        ordered, given = self._sort_arguments(inputs, keywords)
+        made = self._run(ordered, **given)
+        return made[0] if len(made) == 1 else made
 
-    def _call(self, positional: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    def _sort_arguments(
+        self, positional: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The inputs in order, and the call's own keywords."""
         unfilled = self._unfilled(positional)
         given = {name: keywords.pop(name) for name in list(keywords) if name in _CALL_KEYWORDS and name not in unfilled}
         inputs = self._comprehension.in_order(positional, keywords)
         if "outputs" in given:
             given.setdefault("out", given.pop("outputs"))
-        results = self._run(inputs, **given)
-        return results[0] if len(results) == 1 else results
+        return inputs, given
 
     def _run(
         self,
@@ -86,20 +105,23 @@ class Kernel:
         cache: StrPath | None = None,
     ) -> tuple[Any, ...]:
         supplied = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
-        own = _call_options(options, cache)
+        own = call_options(options, cache)
         # What the call asks for, beside its arrays. A plain call has only their signature as its key.
         asked = (
             None
             if out is None and device is None and own is None
             else (len(supplied), str(device), own.key if own else None)
         )
-        key, values = warm.signature([*inputs, *supplied])
+        key, values = warm.signature(arrays := [*inputs, *supplied])
         if key is not None and all(map(_is_writable, supplied)):
-            for repeat in self._warm.candidates(key, asked, [*inputs, *supplied]):
+            for repeat in self._warm.candidates(key, asked, arrays):
                 if (made := repeat(list(values))) is not None:
                     return tuple(made or map(_written, supplied))
 
-        _refuse_gradients(self.name, [*inputs, *supplied])
+        if requires_gradients(arrays) or any(map(is_traced, arrays)):
+            from tcjit.pytorch.dispatch import dispatch
+
+            return dispatch(self, inputs, out, own, device)
         arguments = list(map(read_argument, self._comprehension.inputs, inputs))
         bound = self._comprehension.bind(arguments)
         given = [None] * len(bound.program.results) if out is None else supplied
@@ -107,7 +129,7 @@ class Kernel:
         ordinal = choose_device(bound.program, arguments, outputs, device)
         call = Call(bound, arguments, outputs, ordinal)
         made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, self._selection(own)))
-        if prepared := warm.prepare(call, [*inputs, *supplied], executable):
+        if prepared := warm.prepare(call, arrays, executable):
             self._warm.keep(*prepared, asked, call)
         return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
 
@@ -117,7 +139,7 @@ class Kernel:
     def _selection(self, options: OptionsLike, cache: StrPath | None = None) -> Selection:
         tuned = Options()
         tuned.tuned = self._winners
-        effective = self._options.updated_with(tuned).updated_with(as_options(_call_options(options, cache)))
+        effective = self._options.updated_with(tuned).updated_with(as_options(call_options(options, cache)))
         return Selection(self._comprehension.function, effective)
 
     def _executable(self, bound: Bound, variant: Variant, ordinal: int | None, selection: Selection) -> Executable:
@@ -166,10 +188,20 @@ class Kernel:
         - `threads`: how many compilations run at once.
 
         `cache` is the prefix of a YAML file to save to. `progress` is on by default only in a terminal.
+        If inputs require gradients, or the kernel was defined for `training`, the backward kernel is tuned too.
         """
-        from tcjit.autotuning import autotune
+        from tcjit.training import autotune_for_training
 
-        return autotune(self, inputs, options, cache, progress, keywords).options
+        return autotune_for_training(self, inputs, options, cache, progress, keywords)
+
+    def grad(self, *wrt: str) -> "Kernel":
+        """The kernel that gives the gradients of the named inputs; by default, of all that are floating-point.
+
+        It takes this kernel's inputs, and then the gradient of each result.
+        """
+        from tcjit.gradients import gradient_of
+
+        return gradient_of(self, wrt)
 
     def _adopt(self, winners: Sequence[Winner]) -> None:
         self._winners = merged(self._winners, winners)
@@ -208,13 +240,21 @@ class Kernel:
 
     def __reduce__(self) -> Any:
         parsed = self._comprehension
-        return _unpickle, (parsed.function, parsed.defaults, self._options, self._winners, parsed.dynamic_names)
+        state = parsed.function, parsed.defaults, self._options, self._winners
+        return _unpickle, (*state, parsed.dynamic_names, self._training, self._backward)
 
 
-def _call_options(options: OptionsLike, cache: StrPath | bool | None) -> Options | None:
+def call_options(options: OptionsLike, cache: StrPath | bool | None) -> Options | None:
     if cache and cache is not True and cache_file(cache).exists():
         return as_options(cache_file(cache)).updated_with(as_options(options))
     return None if options is None else as_options(options)
+
+
+def without_pins(options: Options) -> Options:
+    """A backward kernel shares precision and winners, but pinned knobs name the forward kernel's axes."""
+    shared = copy.copy(options)
+    shared.schedule = {}
+    return shared
 
 
 def _is_writable(array: Any) -> bool:
@@ -222,9 +262,15 @@ def _is_writable(array: Any) -> bool:
 
 
 def _unpickle(
-    function: Any, defaults: Mapping[str, Any], options: Options, winners: Sequence[Winner], dynamic: Sequence[str] = ()
+    function: Any,
+    defaults: Mapping[str, Any],
+    options: Options,
+    winners: Sequence[Winner],
+    dynamic: Sequence[str] = (),
+    training: bool = False,
+    backward: Callable[..., Any] | None = None,
 ) -> Kernel:
-    kernel = Kernel(Comprehension(function, defaults, warn=False).with_dynamic(dynamic), options)
+    kernel = Kernel(Comprehension(function, defaults, warn=False).with_dynamic(dynamic), options, training, backward)
     kernel._adopt(winners)
     return kernel
 
@@ -250,12 +296,25 @@ def host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]
     return {name: value(name, each) for name, each in pairs if name in names and not isinstance(each, Placeholder)}
 
 
-def _refuse_gradients(name: str, arrays: Sequence[Any]) -> None:
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller."""
     torch = sys.modules.get("torch")
-    if torch and torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays):
-        raise ArgumentError(
-            f"{name} cannot pass gradients back: call it under torch.no_grad(), or detach its arguments"
-        )
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def is_traced(array: Any) -> bool:
+    """Whether it is a tensor whose class takes over its operations, as those that PyTorch traces with do."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(array, torch.Tensor) and array.layout is torch.strided):
+        return False
+    return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def requires_gradients(arrays: Sequence[Any]) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(
+        torch and torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays)
+    )
 
 
 def _written(array: Any) -> Any:

@@ -67,15 +67,17 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
 
 def check_untyped(function: syntax.Function) -> None:
     """Reports the mistakes in a short form that no choice of arguments could mend."""
-    nodes = list(walk(expr for statement in function.statements for expr in statement.expressions))
-
-    def guess(name: str) -> InputType:
-        ranks = [len(node.operands) for node in nodes if node.text == name]
-        selected = [int(node.text.partition(".")[2][:2]) + 1 for node in nodes if node.text.startswith(name + ".")]
-        return InputType(DType.INT32, ranks[0] if ranks else max(selected, default=0))
-
+    types = [InputType(DType.INT32, guessed_rank(function, parameter.name.text)) for parameter in function.inputs]
     with contextlib.suppress(TypeMismatch):
-        check(function, [guess(parameter.name.text) for parameter in function.inputs], warn=False)
+        check(function, types, warn=False)
+
+
+def guessed_rank(function: syntax.Function, name: str) -> int:
+    """That of the first read of an input, or else enough for the lengths that are asked of it."""
+    nodes = list(walk(expr for statement in function.statements for expr in statement.expressions))
+    ranks = [len(node.operands) for node in nodes if node.text == name]
+    selected = [int(node.text.partition(".")[2][:2]) + 1 for node in nodes if node.text.startswith(name + ".")]
+    return ranks[0] if ranks else max(selected, default=0)
 
 
 def _declare(scope: Scope, parameter: syntax.Parameter, given: InputType | None) -> None:

@@ -47,8 +47,7 @@ def has_header(source: Source) -> bool:
     return re.search(r"^[^#\n]*\bdef\b", source.text, re.MULTILINE) is not None
 
 
-def parse_function(source: Source, name: str | None = None) -> Function:
-    """The function called `name`, which may be left out if there is only one."""
+def parse_functions(source: Source) -> dict[str, Function]:
     functions: dict[str, Function] = {}
     for function in _parse(source, "source"):
         if functions.setdefault(function.name, function) is not function:
@@ -56,6 +55,12 @@ def parse_function(source: Source, name: str | None = None) -> Function:
             warn(function.span.describe("warning", message, "rename or remove one of them"), ProgramWarning)
     if not functions:
         raise ProgramError(f"{source.filename}: no function found; write 'def f(float(N) x) -> (y) {{ y(i) = x(i) }}'")
+    return functions
+
+
+def parse_function(source: Source, name: str | None = None) -> Function:
+    """The function called `name`, which may be left out if there is only one."""
+    functions = parse_functions(source)
     if name is None and len(functions) > 1:
         raise ProgramError(f"{source.filename} defines {', '.join(functions)}: give the name of the one to use")
     if name is not None and name not in functions:

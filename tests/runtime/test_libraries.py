@@ -67,14 +67,6 @@ def test_results_follow_the_first_gpu_input_or_else_the_first(device, torch):
         assert kernel(tensor, tensor, device="cpu").device == tensor.device
 
 
-def test_gradients_are_refused_rather_than_dropped(torch):
-    kernel, x = doubling(), torch.nn.Parameter(torch.ones(2, 2))
-    with torch.no_grad():
-        assert kernel(x).sum() == kernel(x).sum() == 8
-    with pytest.raises(tc.ArgumentError, match="no_grad"):
-        kernel(x)
-
-
 def test_autograd_learns_that_out_was_overwritten(torch):
     saved, weight = torch.ones(2, 2), torch.ones(2, 2, requires_grad=True)
     loss = (saved * weight).sum()

@@ -1,0 +1,58 @@
+"""Upstream's tuner settings."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tcjit.compat.switches import ignore
+from tcjit.options.values import TUNER_SETTINGS
+
+autotuner_settings = {"threads": 32}
+small_sizes_autotuner_settings = {"threads": 32, "generations": 5, "tuner_min_launch_total_threads": 1}
+
+MASTER_DEFAULTS = {
+    "generations": 25,
+    "pop_size": 100,
+    "crossover_rate": 80,
+    "mutation_rate": 7,
+    "number_elites": 10,
+    "threads": 8,
+}
+RELEASE_DEFAULTS = MASTER_DEFAULTS | {"generations": 2, "pop_size": 10, "number_elites": 1}
+
+_IGNORED = "restore_from_proto restore_number proto log_generations logtostderr stderrthreshold".split()
+# Upstream's floor on threads keeps its random search off hopeless launches. The cost model does that here.
+_ALWAYS_MET = "tuner_min_launch_total_threads"
+
+
+def tuner_keywords(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings among `given`, for `Kernel.autotune`, which checks their values."""
+    for name in given:
+        if name in _IGNORED:
+            ignore(name)
+    settings = {**defaults, **{name: value for name, value in given.items() if name in TUNER_SETTINGS}}
+    if "devices" in given:
+        settings["gpus"] = given["devices"]
+    if all(isinstance(settings[name], int) for name in ("number_elites", "pop_size", "threads")):
+        settings["number_elites"] = min(settings["number_elites"], settings["pop_size"] // 2)
+        settings["threads"] = min(settings["threads"], len(os.sched_getaffinity(0)))
+    return settings
+
+
+class TunerConfig:
+    """Has a chaining setter for each setting."""
+
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Callable[[Any], "TunerConfig"]:
+        if name not in (*TUNER_SETTINGS, *_IGNORED, _ALWAYS_MET, "devices"):
+            raise AttributeError(f"'TunerConfig' object has no attribute '{name}'")
+
+        def setter(value: Any) -> "TunerConfig":
+            if name in _IGNORED:
+                ignore(name)
+            self.settings[name] = value
+            return self
+
+        return setter

@@ -1,0 +1,99 @@
+"""Reverse-mode differentiation, from a checked program to the text of another."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from tcjit.errors import ArgumentError
+from tcjit.lang.gradient import terms
+from tcjit.lang.gradient.backward import Backward
+from tcjit.lang.gradient.forward import Forward
+from tcjit.lang.gradient.inversion import primed
+from tcjit.lang.gradient.ordering import in_order
+from tcjit.lang.gradient.printing import Printer
+from tcjit.lang.gradient.steps import Builder, Step
+from tcjit.lang.program import Program
+from tcjit.lang.sizes import Range, Size
+from tcjit.messages import suggest
+
+
+def differentiable(program: Program, tensors: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in tensors if program.tensors[name].dtype.is_float)
+
+
+def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] = ()) -> str:
+    """A function of the inputs and the gradients `of` some results, which gives the gradients of the inputs `wrt`.
+
+    Both default to all that are floating-point.
+    """
+    wrt, of = wrt or differentiable(program, program.inputs), of or differentiable(program, program.results)
+    _refuse_the_undifferentiable(program, wrt, of)
+    builder = Builder()
+    forward = Forward(program, builder)
+    given = {name: builder.claim(f"d{name}") for name in of}
+    wanted = {forward.current[name]: builder.claim(f"d{name}") for name in wrt}
+    declared = {name: list(axes.values()) for name, (_, axes) in builder.inputs.items()}
+    seeds = []
+    for result, name in given.items():
+        seeds.append((forward.current[result], _seed(builder, name, forward.current[result])))
+        declared[name] = [
+            _declarable(builder, name, dim, found) for dim, found in enumerate(builder.axes_of(name).values())
+        ]
+    backward = Backward(forward, seeds, {name: builder.dtype_of(name) for name in wanted})
+
+    names = _name_results(builder, {name: (tensor, backward.gradient(tensor).term) for tensor, name in wanted.items()})
+
+    printer = Printer(builder, declared, names)
+    return printer.function(f"{program.name}_grad", wanted, in_order(builder, list(names)))
+
+
+def refuse_unknown_inputs(function: str, inputs: Sequence[str], wrt: Sequence[str]) -> None:
+    for at, name in enumerate(wrt):
+        if not isinstance(name, str) or name not in inputs:
+            hint = suggest(name, inputs) if isinstance(name, str) else ""
+            given = repr(name) if isinstance(name, str) else f"that is a {type(name).__name__}"
+            raise ArgumentError(f"{function} has no input {given}; {hint or 'name some of ' + ', '.join(inputs)}")
+        if name in wrt[:at]:
+            raise ArgumentError(f"{function}: the gradient of '{name}' is asked for twice")
+
+
+def _refuse_the_undifferentiable(program: Program, wrt: Sequence[str], of: Sequence[str]) -> None:
+    refuse_unknown_inputs(program.name, program.inputs, wrt)
+    for name in wrt:
+        if not program.tensors[name].dtype.is_float:
+            message = f"'{name}' is {program.tensors[name].dtype}, and only floating-point inputs have gradients"
+            raise program.declarations[name].error(message, "leave it out", ArgumentError)
+    for names, listed, kind in ((wrt, program.inputs, "input"), (of, program.results, "result")):
+        if not names:
+            found = ", ".join(f"'{name}' is {program.tensors[name].dtype}" for name in listed) or "it has none"
+            raise ArgumentError(f"{program.name} has no floating-point {kind} to differentiate: {found}")
+
+
+def _seed(builder: Builder, name: str, result: str) -> terms.Term:
+    """Adds the input that holds a result's gradient. It starts at 0, as the result need not."""
+    axes, dtype = builder.axes_of(result), builder.dtype_of(result)
+    builder.inputs[name] = dtype, {axis: Range(Size.of(0), found.length) for axis, found in axes.items()}
+    place = [terms.apply("sub", terms.index(axis), terms.size(found.lo)) for axis, found in primed(axes).items()]
+    return terms.cast(terms.make("read", dtype, place, name), dtype.computed_as)
+
+
+def _declarable(builder: Builder, tensor: str, dim: int, found: Range) -> Range:
+    """A header cannot hold arithmetic, nor an integer input as a length."""
+    length = str(found.hi)
+    is_plain = length.isdigit() or (length.isidentifier() and length not in builder.inputs)
+    return found if is_plain else Range(found.lo, Size.of(builder.claim(f"{tensor}_{dim}")))
+
+
+def _name_results(builder: Builder, gradients: Mapping[str, tuple[str, terms.Term]]) -> dict[str, str]:
+    """The step that gives each result. It is a new one unless the gradient is some step's whole tensor."""
+    values = [value for _, value in gradients.values()]
+    sources = [access.label for value in values for access in terms.accesses([value])]
+    readers = Counter(sources + [name for step in builder.needed_for(sources) for name in step.sources])
+    names: dict[str, str] = {}
+    for name, (tensor, value) in gradients.items():
+        axes = builder.axes_of(tensor)
+        rounds_for_others = builder.dtype_of(tensor).is_half and readers[value.label] > 1
+        if builder.is_whole_step(value, axes) and value.label not in names and not rounds_for_others:
+            names[value.label] = name
+        else:
+            builder.steps[name], names[name] = Step(name, axes, value), name
+    return names

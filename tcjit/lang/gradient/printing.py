@@ -1,0 +1,184 @@
+"""Steps as TC statements, which check to the same types and ranges."""
+
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tcjit.graph import walk
+from tcjit.lang.dtypes import DType
+from tcjit.lang.gradient import terms
+from tcjit.lang.gradient.steps import Axes, Builder, Step, unused_name
+from tcjit.lang.gradient.terms import Term
+from tcjit.lang.program import Reducer
+from tcjit.lang.sizes import Range
+
+_CHOICE, _SUM, _PREFIX, _ATOM = 1, 5, 7, 8
+_INFIX = {
+    op: (symbol, level)
+    for level, pairs in enumerate(
+        ["or ||", "and &&", "lt < le <= gt > ge >= eq == ne !=", "add + sub -", "mul * div / mod %"], start=2
+    )
+    for op, symbol in zip(pairs.split()[::2], pairs.split()[1::2], strict=True)
+}
+_ASSIGNMENTS = {Reducer.SUM: "+=", Reducer.PRODUCT: "*=", Reducer.MIN: "min=", Reducer.MAX: "max="}
+_WIDTH, _NO_BREAK = 120, "\N{NO-BREAK SPACE}"
+_LONGEST_REPEATED = 24  # characters; a longer expression that is used twice becomes a macro
+
+
+def _type_name(dtype: DType) -> str:
+    return {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(dtype, dtype.label)
+
+
+@dataclass(frozen=True)
+class _Text:
+    """A weak text has no type of its own: it is made of float literals, or of sizes and indices."""
+
+    text: str
+    level: int = _ATOM
+    is_weak: bool = False
+
+    def at(self, level: int) -> str:
+        return self.text if self.level >= level else f"({self.text})"
+
+    def typed(self, dtype: DType) -> "_Text":
+        return _Text(f"{_type_name(dtype)}({self.text})") if self.is_weak and dtype is not DType.FLOAT32 else self
+
+
+class Printer:
+    """`declared` has the boxes that the header gives, and `names` the printed name of some tensors."""
+
+    def __init__(self, builder: Builder, declared: Mapping[str, Sequence[Range]], names: Mapping[str, str]) -> None:
+        self.builder, self.declared, self.names = builder, declared, names
+
+    def function(self, name: str, results: Mapping[str, str], steps: Sequence[Step]) -> str:
+        """`results` has the name of the gradient of some inputs."""
+
+        def parameter(name: str, like: str) -> str:
+            lengths = ", ".join(str(found.hi) for found in self.declared[like])
+            return _unbroken(_type_name(self.builder.dtype_of(like)) + f"({lengths})" * bool(lengths) + f" {name}")
+
+        inputs = ", ".join(parameter(each, each) for each in self.declared)
+        outputs = ", ".join(parameter(each, like) for like, each in results.items())
+        lines = [_wrapped("", f"def {name}({inputs})", f"-> ({outputs}) {{")]
+        return "\n".join([*lines, *(line for step in steps for line in self._statements(step)), "}"])
+
+    def _statements(self, step: Step) -> list[str]:
+        indices: dict[str, str] = {}
+        for name in {**step.axes, **step.reduced}:
+            indices[name] = unused_name(name, {*self.builder.names, *indices.values()})
+        step = step.renamed(indices)
+        if step.start and step.reducer:
+            target = step.at_target(step.element)
+            return [
+                self._statement(step.element, "=", step.start, step.axes),
+                self._statement(target, _ASSIGNMENTS[step.reducer], step.value, step.reduced, is_written=True),
+            ]
+        assignment = "arg" * step.gives_position + _ASSIGNMENTS[step.reducer] + "!" if step.reducer else "="
+        return [self._statement(step.element, assignment, step.value, step.points)]
+
+    def _statement(self, target: Term, assignment: str, value: Term, points: Axes, is_written: bool = False) -> str:
+        nodes = list(walk([value, *target.operands]))
+        uses = Counter(operand for node in [*nodes, target] for operand in node.operands)
+        texts: dict[Term, _Text] = {}
+        macros: dict[str, str] = {}
+        for node in nodes:
+            texts[node] = text = self._text(node, texts)
+            if uses[node] > 1 and len(text.text) > _LONGEST_REPEATED and node.operands:
+                name = unused_name(f"t{len(macros) + 1}", {*self.builder.names, *points, *macros})
+                macros[name], texts[node] = text.text, _Text(name, is_weak=text.is_weak)
+        inferred = self._inferred([*nodes, target] if is_written else nodes, points)
+        clauses = [_unbroken(f"{name} in {r.lo}:{r.hi}") for name, r in points.items() if name not in inferred]
+        clauses += [f"{name} = {text}" for name, text in macros.items()]
+        line = f"{self._read(target, texts)} {assignment} {texts[value].typed(value.dtype).text}"
+        return _wrapped("    ", line, f"where {', '.join(clauses)}" if clauses else "")
+
+    def _inferred(self, nodes: Sequence[Term], points: Axes) -> set[str]:
+        """The indices that need no `where`, because they stand only bare, in dimensions that have their range."""
+        fitting, others = set(), set[str]()
+        for read in (node for node in nodes if node.op == "read"):
+            box = self.declared.get(read.label) or self.builder.axes_of(read.label).values()
+            for subscript, valid in zip(read.operands, box, strict=True):
+                if subscript.op == "index" and points[subscript.label] == valid:
+                    fitting.add(subscript.label)
+                elif not any(access.subscripts for access in terms.accesses([subscript])):
+                    others |= subscript.indices
+        return fitting - others
+
+    def _read(self, access: Term, texts: Mapping[Term, _Text]) -> str:
+        def subscript(node: Term) -> str:
+            is_widened = node.op == "cast" and not node.operands[0].dtype.is_float
+            return texts[node.operands[0] if is_widened else node].text
+
+        name = self.names.get(access.label, access.label)
+        return _unbroken(f"{name}({', '.join(map(subscript, access.subscripts))})") if access.subscripts else name
+
+    def _text(self, node: Term, texts: Mapping[Term, _Text]) -> _Text:
+        match node.op:
+            case "number":
+                return _number(node.label, node.dtype)
+            case "size" | "index":
+                text = str(node.label)
+                return _Text(text, _ATOM if text.isidentifier() or text.isdigit() else _SUM, is_weak=True)
+            case "read":
+                return _Text(self._read(node, texts))
+            case "pad":
+                stored, fallback = self.builder.dtype_of(node.label), texts[node.operands[-1]]
+                fallback = fallback if stored is node.dtype else fallback.typed(node.dtype)
+                text = f"pad({self._read(node, texts)}, {fallback.text})"
+                return _Text(f"{_type_name(node.dtype)}({text})" if stored.is_half else text)
+            case "cast":
+                return _Text(f"{_type_name(node.dtype)}({texts[node.operands[0]].text})")
+            case "select":
+                chosen, other = _promoted(node.operands[1:], texts, must_be_typed=True)
+                condition = texts[node.operands[0]].at(_CHOICE + 1)
+                return _Text(f"{condition} ? {chosen.at(_CHOICE + 1)} : {other.text}", _CHOICE)
+        operands = _promoted(node.operands, texts)
+        is_weak = all(each.is_weak for each in operands) and node.dtype is not DType.BOOL
+        if node.op in _INFIX:
+            symbol, level = _INFIX[node.op]
+            return _Text(f"{operands[0].at(level)} {symbol} {operands[1].at(level + 1)}", level, is_weak)
+        if node.op in ("neg", "not"):
+            return _Text(("-" if node.op == "neg" else "!") + operands[0].at(_ATOM), _PREFIX, is_weak)
+        return _Text(f"{node.op}({', '.join(each.text for each in operands)})", _ATOM, is_weak)
+
+
+def _unbroken(text: str) -> str:
+    return text.replace(" ", _NO_BREAK)
+
+
+def _wrapped(indent: str, head: str, tail: str) -> str:
+    """`tail` starts a line if the two do not fit on one."""
+    wrapper = textwrap.TextWrapper(_WIDTH, indent, " " * 8, break_long_words=False, break_on_hyphens=False)
+    lines = wrapper.wrap(f"{head} {tail}")
+    if len(lines) > 1:
+        lines = wrapper.wrap(head)
+        wrapper.initial_indent = wrapper.subsequent_indent
+        lines += wrapper.wrap(tail)
+    return "\n".join(lines).replace(_NO_BREAK, " ")
+
+
+def _promoted(operands: Sequence[Term], texts: Mapping[Term, _Text], must_be_typed: bool = False) -> list[_Text]:
+    """Operands of one type, with no more casts than it takes for promotion to give that type."""
+    dtype, found = operands[0].dtype, [texts[each] for each in operands]
+    is_counted = [
+        each.op == "cast" and each.operands[0].dtype is DType.INT64 and texts[each.operands[0]].is_weak
+        for each in operands
+    ]
+    if any(not (text.is_weak or counted) for text, counted in zip(found, is_counted, strict=True)):
+        if dtype.is_float or dtype is DType.INT32:
+            pairs = zip(operands, is_counted, strict=True)
+            return [texts[each.operands[0] if counted else each] for each, counted in pairs]
+    elif dtype is DType.FLOAT64 or must_be_typed:
+        found[-1] = found[-1].typed(dtype)
+    return found
+
+
+def _number(value: float, dtype: DType) -> _Text:
+    if math.isnan(value):
+        return _Text("(inf - inf)", is_weak=True)
+    text = _Text(str(np.float32(value)) if dtype is DType.FLOAT32 else repr(value), is_weak=True)
+    return replace(text, level=_PREFIX) if text.text.startswith("-") else text

@@ -1,0 +1,118 @@
+"""Recording a call for autograd, and passing gradients back through it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tcjit.comprehension import Comprehension, Types
+from tcjit.errors import ArgumentError
+from tcjit.gradients import derive
+from tcjit.kernel import Kernel, without_pins
+from tcjit.lang.check import InputType
+from tcjit.messages import counted
+from tcjit.options.options import Options
+from tcjit.runtime.arguments import input_type, read_argument
+from tcjit.runtime.arrays.view import dtype_named
+
+Gradients = Sequence[torch.Tensor | None]
+# Takes the inputs, whether each needs a gradient, and the results' gradients. Gives those of the inputs.
+Pull = Callable[[Sequence[Any], Sequence[bool], Gradients], Gradients]
+
+NUMBERS = bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, list | tuple) else (results,)
+
+
+def types_of(parsed: Comprehension, values: Sequence[Any]) -> Types:
+    """Tensors and numbers may be symbolic."""
+
+    def type_of(name: str, value: Any) -> InputType:
+        if isinstance(value, torch.Tensor):
+            return InputType(dtype_named(str(value.dtype).removeprefix("torch.")), value.dim())
+        sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(value), value)
+        return input_type(read_argument(name, sample))
+
+    return None if parsed.declared else tuple(map(type_of, parsed.inputs, values))
+
+
+def as_argument(value: Any) -> Any:
+    """Other libraries' arrays become tensors, so that the results are tensors too."""
+    if isinstance(value, (torch.Tensor, np.generic, *NUMBERS)):
+        return value
+    if isinstance(value, np.ndarray):
+        is_shareable = value.flags.writeable and min(value.strides, default=0) >= 0
+        return torch.from_numpy(value if is_shareable else value.copy())
+    return torch.utils.dlpack.from_dlpack(value) if hasattr(value, "__dlpack__") else value
+
+
+def record(kernel: Kernel, inputs: Sequence[Any], options: Options | None, device: Any) -> tuple[torch.Tensor, ...]:
+    run = partial(kernel, **_keywords(options, device))
+    return recorded(run, pull_for(kernel, options, device), list(map(as_argument, inputs)), bool(kernel._backward))
+
+
+def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:
+    """With `fills_zeros`, `pull` gets zeros in place of None for a result that the loss does not use."""
+    return _Call.apply(run, pull, fills_zeros, *inputs)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Any], pull: Pull, fills_zeros: bool, *inputs: Any) -> Any:
+        ctx.set_materialize_grads(fills_zeros)
+        ctx.pull, ctx.numbers = pull, [None if isinstance(each, torch.Tensor) else each for each in inputs]
+        ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
+        return as_tuple(run(*inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        inputs = [
+            number if saved is None else saved for saved, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)
+        ]
+        return None, None, None, *ctx.pull(inputs, ctx.needs_input_grad[3:], gradients)
+
+
+def _keywords(options: Options | None, device: Any) -> dict[str, Any]:
+    return {name: value for name, value in (("options", options), ("device", device)) if value is not None}
+
+
+def pull_for(kernel: Kernel, options: Options | None, device: Any) -> Pull:
+    keywords = _keywords(options and without_pins(options), device)
+    if isinstance(kernel._backward, Kernel):
+        return partial(pull_by_hand, partial(kernel._backward, **keywords))
+    return partial(pull_by_hand, kernel._backward) if kernel._backward else partial(_pull_derived, kernel, keywords)
+
+
+def _pull_derived(
+    kernel: Kernel, keywords: dict[str, Any], inputs: Sequence[Any], needs: Sequence[bool], gradients: Gradients
+) -> Gradients:
+    parsed = kernel._comprehension
+    types = types_of(parsed, inputs)
+    pairs = zip(parsed.program(types).results, gradients, strict=True)
+    given = {name: each for name, each in pairs if each is not None and each.is_floating_point()}
+    wrt = [name for name, is_needed in zip(parsed.inputs, needs, strict=True) if is_needed]
+    if not given or not wrt:
+        return [None] * len(inputs)
+    found = iter(as_tuple(derive(kernel, types, wrt, list(given))(*inputs, *given.values(), **keywords)))
+    return [_beside(next(found), each) if is_needed else None for each, is_needed in zip(inputs, needs, strict=True)]
+
+
+def pull_by_hand(
+    backward: Callable[..., Any], inputs: Sequence[Any], needs: Sequence[bool], gradients: Gradients
+) -> Gradients:
+    """`backward` gives a gradient for each input, or for each floating-point tensor among them."""
+    found = as_tuple(backward(*inputs, *gradients))
+    real = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    if len(found) not in (len(inputs), len(real)):
+        expected = counted(len(inputs), "gradient")
+        raise ArgumentError(f"the backward function must give {expected}, one for each input, but gave {len(found)}")
+    by_input = dict(zip(range(len(inputs)) if len(found) == len(inputs) else real, found, strict=True))
+    return [_beside(by_input[at], inputs[at]) if is_needed else None for at, is_needed in enumerate(needs)]
+
+
+def _beside(gradient: torch.Tensor | None, tensor: torch.Tensor) -> torch.Tensor | None:
+    return gradient if gradient is None or gradient.device == tensor.device else gradient.to(tensor.device)

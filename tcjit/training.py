@@ -1,0 +1,71 @@
+"""Tuning a kernel together with the backward kernel that training will call."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tcjit.autotuning import _DEFAULT_BUDGET_S, autotune
+from tcjit.comprehension import Placeholder
+from tcjit.files import StrPath
+from tcjit.gradients import derive
+from tcjit.kernel import Kernel, requires_gradients, without_pins
+from tcjit.lang.binding import Bound
+from tcjit.options.options import Options, OptionsLike
+from tcjit.runtime.arguments import Number
+
+_FORWARD_SHARE = 0.4  # of the budget; the backward pass has about twice the work
+
+
+def result_placeholders(bound: Bound) -> list[Placeholder]:
+    return [Placeholder(bound.shape(name), bound.dtype(name)) for name in bound.program.results]
+
+
+def autotune_for_training(
+    kernel: Kernel,
+    positional: Sequence[Any],
+    options: OptionsLike,
+    cache: StrPath | bool | None,
+    progress: bool | None,
+    keywords: Mapping[str, Any],
+) -> Options:
+    started = time.monotonic()
+    named = {name: value for name, value in keywords.items() if name in kernel._unfilled(positional)}
+    inputs = kernel._comprehension.in_order(positional, named)
+    backward, gradients = _backward_of(kernel, inputs)
+    if backward is None:
+        return autotune(kernel, positional, options, cache, progress, keywords).options
+
+    settings = {name: value for name, value in keywords.items() if name not in named and value is not None}
+    chosen = kernel._selection(options, None if isinstance(cache, bool) else cache).options.tuner | settings
+    budget: Any = chosen.get("budget", None if "generations" in chosen else _DEFAULT_BUDGET_S)
+    is_timed = isinstance(budget, int | float) and budget > 0  # the tuner reports anything else
+    share = {"budget": budget * _FORWARD_SHARE} if is_timed else {}
+    forward = autotune(kernel, inputs, options, cache, progress, settings | share)
+    if any(outcome.interrupted for outcome in forward.outcomes):
+        return forward.options
+    if is_timed:
+        settings["budget"] = max(budget - (time.monotonic() - started), budget * _FORWARD_SHARE)
+    if report := settings.get("report"):
+        settings["report"] = Path(report).with_stem(f"{Path(report).stem}_backward")
+    shared = without_pins(kernel._selection(options).options)
+    tuned = autotune(backward, [*inputs, *gradients], shared, cache, progress, settings).options
+    kernel._adopt(tuned.tuned)  # so that a pickled copy has them
+    return forward.options.updated_with(tuned)
+
+
+def _backward_of(kernel: Kernel, inputs: Sequence[Any]) -> tuple[Kernel | None, list[Placeholder]]:
+    """The kernel that autograd will call for these inputs, if any, and what it takes after them."""
+    parsed = kernel._comprehension
+    wrt = [name for name, x in zip(parsed.inputs, inputs, strict=True) if requires_gradients([x])]
+    if not wrt and not kernel._training:
+        return None, []
+    described = parsed.describe(inputs)
+    bound = parsed.bind(described)
+    if kernel._backward:
+        return kernel._backward if isinstance(kernel._backward, Kernel) else None, result_placeholders(bound)
+    arrays = [name for name, each in zip(parsed.inputs, described, strict=True) if not isinstance(each, Number)]
+    wrt = wrt or [name for name in arrays if bound.dtype(name).is_float]
+    if not any(bound.dtype(name).is_float for name in bound.program.results):
+        return None, []
+    return derive(kernel, parsed.types(described), wrt), result_placeholders(bound)
