@@ -8,7 +8,7 @@ from typing import Any
 from tcjit import handles
 from tcjit.comprehension import Comprehension, Described, Types
 from tcjit.errors import ArgumentError, Error, ShapeError
-from tcjit.kernel import Kernel, is_compiling, without_pins
+from tcjit.kernel import Kernel, without_pins
 from tcjit.lang.binding import Bound
 from tcjit.lang.check import InputType
 from tcjit.lang.dtypes import BY_NAME
@@ -17,6 +17,7 @@ from tcjit.lang.parser import parse_function
 from tcjit.lang.source import Source
 from tcjit.options.options import Options
 from tcjit.options.winners import Winner
+from tcjit.pytorch.probes import is_compiling
 
 TypesOf = Callable[[Comprehension, Sequence[Any]], Types]
 

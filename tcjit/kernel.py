@@ -20,6 +20,7 @@ from tcjit.lang.dtypes import Array
 from tcjit.messages import warn
 from tcjit.options.options import Options, OptionsLike, as_options, cache_file
 from tcjit.options.winners import Winner, merged
+from tcjit.pytorch.probes import is_compiling, is_watched
 from tcjit.recompiling import Recompilations
 from tcjit.runtime import warm
 from tcjit.runtime.arguments import Argument, Number, read_argument, read_outputs, scalar_value
@@ -118,7 +119,7 @@ class Kernel:
                 if (made := repeat(list(values))) is not None:
                     return tuple(made or map(_written, supplied))
 
-        if requires_gradients(arrays) or any(map(is_traced, arrays)):
+        if is_watched(arrays):
             from tcjit.pytorch.dispatch import dispatch
 
             return dispatch(self, inputs, out, own, device)
@@ -294,27 +295,6 @@ def host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]
 
     pairs = zip(bound.program.inputs, inputs, strict=True)
     return {name: value(name, each) for name, each in pairs if name in names and not isinstance(each, Placeholder)}
-
-
-def is_compiling() -> bool:
-    """Whether torch.compile is tracing the caller."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
-def is_traced(array: Any) -> bool:
-    """Whether it is a tensor whose class takes over its operations, as those that PyTorch traces with do."""
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(array, torch.Tensor) and array.layout is torch.strided):
-        return False
-    return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def requires_gradients(arrays: Sequence[Any]) -> bool:
-    torch = sys.modules.get("torch")
-    return bool(
-        torch and torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays)
-    )
 
 
 def _written(array: Any) -> Any:

@@ -9,9 +9,10 @@ from tcjit.autotuning import _DEFAULT_BUDGET_S, autotune
 from tcjit.comprehension import Placeholder
 from tcjit.files import StrPath
 from tcjit.gradients import derive
-from tcjit.kernel import Kernel, requires_gradients, without_pins
+from tcjit.kernel import Kernel, without_pins
 from tcjit.lang.binding import Bound
 from tcjit.options.options import Options, OptionsLike
+from tcjit.pytorch.probes import requires_gradients
 from tcjit.runtime.arguments import Number
 
 _FORWARD_SHARE = 0.4  # of the budget; the backward pass has about twice the work

@@ -10,11 +10,12 @@ from tcjit.compat import hints, switches
 from tcjit.compat.mapping_options import Options
 from tcjit.comprehension import Described, Placeholder
 from tcjit.defining import define
-from tcjit.kernel import Kernel, requires_gradients, target_model
+from tcjit.kernel import Kernel, target_model
 from tcjit.lang.parser import parse_functions
 from tcjit.lang.source import Source
 from tcjit.options import options as core
 from tcjit.options.winners import Winner
+from tcjit.pytorch.probes import requires_gradients
 from tcjit.runtime.arrays.view import View
 from tcjit.runtime.compiler import job_for
 from tcjit.runtime.gpu import gpu_count

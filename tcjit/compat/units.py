@@ -15,8 +15,8 @@ from tcjit.comprehension import fill_constants
 from tcjit.defining import define
 from tcjit.errors import ArgumentError, OptionsError
 from tcjit.files import StrPath
-from tcjit.kernel import requires_gradients
 from tcjit.options.options import OptionsLike, cache_file
+from tcjit.pytorch.probes import requires_gradients
 from tcjit.training import result_placeholders
 
 

@@ -1,1 +1,1 @@
-"""Kernels under autograd and torch.compile. Only a call on PyTorch tensors imports this."""
+"""Kernels under autograd, torch.func and torch.compile."""

@@ -57,15 +57,20 @@ def record(kernel: Kernel, inputs: Sequence[Any], options: Options | None, devic
 
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:
     """With `fills_zeros`, `pull` gets zeros in place of None for a result that the loss does not use."""
-    return _Call.apply(run, pull, fills_zeros, *inputs)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
+    function = _TransformedCall if torch._C._are_functorch_transforms_active() else _Call
+    return function.apply(run, pull, fills_zeros, *inputs)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
+
+
+def _save(ctx: Any, pull: Pull, fills_zeros: bool, *inputs: Any) -> None:
+    ctx.set_materialize_grads(fills_zeros)
+    ctx.pull, ctx.numbers = pull, [None if isinstance(each, torch.Tensor) else each for each in inputs]
+    ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
 
 
 class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Any], pull: Pull, fills_zeros: bool, *inputs: Any) -> Any:
-        ctx.set_materialize_grads(fills_zeros)
-        ctx.pull, ctx.numbers = pull, [None if isinstance(each, torch.Tensor) else each for each in inputs]
-        ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
+        _save(ctx, pull, fills_zeros, *inputs)
         return as_tuple(run(*inputs))
 
     @staticmethod
@@ -74,6 +79,26 @@ class _Call(torch.autograd.Function):
             number if saved is None else saved for saved, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)
         ]
         return None, None, None, *ctx.pull(inputs, ctx.needs_input_grad[3:], gradients)
+
+
+class _TransformedCall(_Call):
+    """The form that torch.func needs, which takes longer to apply."""
+
+    @staticmethod
+    def forward(run: Callable[..., Any], _pull: Pull, _fills_zeros: bool, *inputs: Any) -> Any:  # type: ignore[override]
+        return as_tuple(run(*inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _save(ctx, *inputs[1:])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *values: Any) -> Any:
+        """One call for each item of the batch."""
+        pairs = list(zip(values, in_dims, strict=True))
+        items = [[x if dim is None else x.select(dim, at) for x, dim in pairs] for at in range(info.batch_size)]
+        calls = [recorded(run, pull, inputs, fills_zeros) for run, pull, fills_zeros, *inputs in items]
+        return tuple(map(torch.stack, zip(*calls, strict=True))), 0
 
 
 def _keywords(options: Options | None, device: Any) -> dict[str, Any]:

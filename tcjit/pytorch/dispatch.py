@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tcjit.errors import ArgumentError
-from tcjit.kernel import Kernel, is_traced, requires_gradients
+from tcjit.kernel import Kernel
 from tcjit.options.options import Options
 from tcjit.pytorch.autograd import as_tuple, record
+from tcjit.pytorch.probes import is_traced, requires_gradients
 
 
 def dispatch(kernel: Kernel, inputs: Sequence[Any], out: Any, options: Options | None, device: Any) -> tuple[Any, ...]:

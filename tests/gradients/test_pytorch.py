@@ -118,6 +118,14 @@ def test_mistakes_in_a_handwritten_backward():
     assert pickle.loads(pickle.dumps(tc.define(SQUARE, name="square", backward="wrong")))._backward.name == "wrong"
 
 
+def test_torch_func():
+    x, w = (each.detach() for each in leaves((4, 9), 3))
+    per_sample = torch.vmap(torch.func.grad(lambda w, x: windows(x, w, 3).sum()), (None, 0))(w, x)
+    torch.testing.assert_close(per_sample, x.view(4, 3, 3).sum(1) / 2)
+    torch.testing.assert_close(torch.vmap(lambda x: windows(x, w, 3))(x), x.view(4, 3, 3) @ w / 2)
+    torch.testing.assert_close(torch.func.jacrev(lambda w: windows(x[0], w, 3))(w), x[0].view(3, 3) / 2)
+
+
 def test_opcheck(device):
     from tcjit.pytorch.operator import arguments, run
 
