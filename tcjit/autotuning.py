@@ -36,7 +36,7 @@ from tcjit.tune.site import Device, Site
 from tcjit.tune.task import Outcome, Task
 from tcjit.tune.tuner import tune
 
-_DEFAULT_BUDGET_S = 60
+DEFAULT_BUDGET_S = 60
 # Tensor Comprehensions' tuner took these as well. None of them has a meaning here.
 _IGNORED = (
     "tuner_min_launch_total_threads restore_from_proto restore_number proto log_generations logtostderr stderrthreshold"
@@ -157,4 +157,4 @@ def _read_settings(from_file: Mapping[str, Any], keywords: Mapping[str, Any]) ->
             except ValueError as expected:
                 raise OptionsError(f"{key} must be {expected}, not {value!r}") from None
     settings = {**from_file, **given}
-    return settings if "generations" in settings else {"budget": _DEFAULT_BUDGET_S, **settings}
+    return settings if "generations" in settings else {"budget": DEFAULT_BUDGET_S, **settings}

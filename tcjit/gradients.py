@@ -137,9 +137,14 @@ class Deferred(Kernel):
     def name(self) -> str:
         return f"{self._forward.name}_grad"
 
-    @property
-    def _comprehension(self) -> Comprehension:  # type: ignore[override]
-        return self._likeliest()._comprehension
+    def __getattr__(self, name: str) -> Any:
+        """The command line works on a kernel's parts."""
+        if name not in ("_comprehension", "_options", "_winners"):
+            raise AttributeError(f"'Kernel' object has no attribute '{name}'")
+        return getattr(self._likeliest(), name)
+
+    def _adopt(self, winners: Sequence[Winner]) -> None:
+        self._likeliest()._adopt(winners)
 
     def _likeliest(self) -> Kernel:
         if self._latest:

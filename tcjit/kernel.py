@@ -187,6 +187,8 @@ class Kernel:
         - `budget`: wall-clock seconds; 60 unless `generations` is given.
         - `pop_size`, `generations`, `crossover_rate`, `mutation_rate`, `number_elites`, `seed`: the search.
         - `threads`: how many compilations run at once.
+        - `report`: an HTML page to write.
+        - `ray`: the address of a cluster to tune on.
 
         `cache` is the prefix of a YAML file to save to. `progress` is on by default only in a terminal.
         If inputs require gradients, or the kernel was defined for `training`, the backward kernel is tuned too.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tcjit.autotuning import _DEFAULT_BUDGET_S, autotune
+from tcjit.autotuning import DEFAULT_BUDGET_S, autotune
 from tcjit.comprehension import Placeholder
 from tcjit.files import StrPath
 from tcjit.gradients import derive
@@ -39,7 +39,7 @@ def autotune_for_training(
 
     settings = {name: value for name, value in keywords.items() if name not in named and value is not None}
     chosen = kernel._selection(options, None if isinstance(cache, bool) else cache).options.tuner | settings
-    budget: Any = chosen.get("budget", None if "generations" in chosen else _DEFAULT_BUDGET_S)
+    budget: Any = chosen.get("budget", None if "generations" in chosen else DEFAULT_BUDGET_S)
     is_timed = isinstance(budget, int | float) and budget > 0  # the tuner reports anything else
     share = {"budget": budget * _FORWARD_SHARE} if is_timed else {}
     forward = autotune(kernel, inputs, options, cache, progress, settings | share)

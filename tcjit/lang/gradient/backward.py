@@ -1,6 +1,6 @@
 """Reverse-mode differentiation of a program's steps."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -48,9 +48,9 @@ class Backward:
         return flow
 
     def _pass_back(self, step: Step) -> None:
-        flow, narrow = self.gradient(step.name), self._matrix_type(step)
-        if narrow:  # tensor cores need both factors in 16 bits
-            flow = Flow(terms.cast(self._named(step, terms.cast(flow.term, narrow)), step.dtype))
+        flow = self.gradient(step.name)
+        if narrow := self._matrix_type(step):  # tensor cores need both factors in 16 bits
+            flow = Flow(self._named(step, flow.term, narrow))
         elif not (_is_lookup(flow.value) and (flow.guard is None or _is_lookup(flow.guard))):
             # The guard is passed on where it is cheap, so that an infinite slope further back cannot spoil the 0.
             flow = Flow(self._named(step, flow.term), None if step.reducer else flow.guard)
@@ -58,10 +58,11 @@ class Backward:
         stored = None if step.reducer or step.dtype.is_half else step.element
         reads = list(pull_back(step.value, of_value, self.dtypes, self.builder, stored))
         summed_first = _common_sum([access for access, _ in reads], step.points)
-        counts = Counter(own for _, own in reads)
         for access, own in reversed(reads):
-            if counts[own] > 1 and not step.reducer and not _is_lookup(own.value):  # as a sum passes to both terms
-                own = Flow(self._named(step, own.term), own.guard)
+            sharers = [self.builder.steps.get(each.label) for each, flow in reads if flow == own]
+            if sharers[1:] and not step.reducer and not _is_lookup(own.value):  # as a product and its bias do
+                narrow = next(filter(None, map(self._matrix_type, filter(None, sharers))), None)
+                own = Flow(self._named(step, own.term, narrow), None if narrow else own.guard)
             self._add(access, own, step, step.points, summed_first)
         if step.start and of_start:
             for access, own in pull_back(step.start, of_start, self.dtypes, self.builder):
@@ -85,8 +86,10 @@ class Backward:
             return self.builder.dtype_of(factor.label)
         return factor.operands[0].dtype if factor.op == "cast" else factor.dtype
 
-    def _named(self, step: Step, value: Term) -> Term:
-        return value if value.op == "read" else self.builder.add(Step(f"d{step.name}", step.axes, value))
+    def _named(self, step: Step, value: Term, stored_as: DType | None = None) -> Term:
+        stored = terms.cast(value, stored_as or value.dtype)
+        read = stored if stored.op == "read" else self.builder.add(Step(f"d{step.name}", step.axes, stored))
+        return terms.cast(read, value.dtype)
 
     def _add(self, access: Term, flow: Flow, step: Step, points: Axes, summed_first: Collection[str]) -> None:
         """Gives the tensor that `access` reads at each of the points what flows into it there."""

@@ -120,6 +120,8 @@ class Printer:
         match node.op:
             case "number":
                 return _number(node.label, node.dtype)
+            case "size" if node.equals(lowest := DType.INT64.limits[0]):  # no literal is that large
+                return _Text(f"{lowest + 1} - 1", _SUM, is_weak=True)
             case "size" | "index":
                 text = str(node.label)
                 return _Text(text, _ATOM if text.isidentifier() or text.isdigit() else _SUM, is_weak=True)

@@ -65,10 +65,7 @@ def index(name: str) -> Term:
 
 def number(value: int | float, dtype: DType) -> Term:
     if not dtype.is_float:
-        value = DType.INT64.wrap(int(value))
-        if value == DType.INT64.limits[0]:  # no literal is that large
-            return cast(make("sub", DType.INT64, [size(value + 1), size(1)]), dtype)
-        return cast(size(value), dtype)
+        return cast(size(DType.INT64.wrap(int(value))), dtype)
     return make("number", dtype, label=float(numerics.cast(np.array(float(value)), dtype)))
 
 
