@@ -65,6 +65,11 @@ GATHERS = {
     ),
     "trace": ("(d(N, N) x) -> y { y +=! exp(x(i, i)) }", [values(4, 4)]),
     "labels": ("(d(N, C) x, int32(N) t) -> y { y +=! exp(x(n, t(n))) }", [values(5, 3), ids(5, below=3)]),
+    "fewer labels": ("(d(N, C) x, int32(M) t) -> y { y(n) = x(n, t(n)) }", [values(5, 3), ids(3, below=3)]),
+    "a guard on two indices": (
+        "(d(N) x, d(K) w) -> y { y(i) +=! k > i ? x(i + k) * w(k - 1) : 0 where i in 0:N - K, k in 0:K }",
+        [values(7), values(3)],
+    ),
     "concatenation": (
         "(d(N) a, d(M) b) -> y { y(i) = pad(a(i), b(i - N)) where i in 0:N + M }",
         [values(3), values(4)],
@@ -136,6 +141,54 @@ def test_two_derivatives_match_finite_differences(name):
 def test_random_programs_match_finite_differences(seed):
     case = differentiable_case(Random(seed), in_double=True)
     assert_matches_differences(case.kernel, case.inputs, order=1 + seed % 2)
+
+
+def random_subscripts(random):
+    """Reads of every form, over ranges that do not fill the tensors."""
+
+    def subscript():
+        i, j = random.choices("ijk", k=2)
+        a, b = random.choices(["1", "1", "2", "3", "-1", "-2"], k=2)
+        forms = [
+            i,
+            i,
+            i,
+            f"{a} * {i} + 2",
+            f"{a} * {i} + {b} * {j} + 1",
+            f"({i} + {j}) / 2",
+            f"t({i})",
+            f"{i} % 2",
+            "1",
+        ]
+        return random.choice(forms)
+
+    def read():
+        tensor, first, second = random.choice("xw"), subscript(), subscript()
+        inside = " && ".join(f"{each} >= 0 && {each} < {size}" for each, size in ((first, "N"), (second, "M")))
+        forms = ["pad({0}, 0)", "pad({0}, 0)", "pad({0}, 0.5)", "({1} ? {0} : 0)"]
+        forms += ["{0}"] * 6 * ("*" not in first + second)
+        return random.choice(forms).format(f"{tensor}({first}, {second})", inside)
+
+    ranges = ", ".join(f"{each} in {random.choice(['0:T', '0:T', '1:T', '0:2'])}" for each in "ijk")
+    value = random.choice(["{} * {}", "{} * {}", "sin({}) * {}", "{} + {}"]).format(read(), read())
+    left = ", ".join(random.sample("ijk", random.randint(0, 3)))
+    text = f"(d(N, M) x, d(N, M) w, int32(T) t) -> y {{ y({left}) +=! {value} where {ranges} }}"
+    return kernel_of(text), [values(6, 5), values(6, 5), ids(4, below=5)]
+
+
+@pytest.mark.filterwarnings("ignore:.*does not start at 0")
+@pytest.mark.parametrize("seed", range(40))
+def test_random_subscripts_match_finite_differences(seed):
+    assert_matches_differences(*random_subscripts(Random(seed)), order=1 + seed % 2)
+
+
+@pytest.mark.parametrize("name", ["softmax", "norm", "embedding", "scatter max= x(n, d)", "products with zeros"])
+def test_an_empty_batch(name):
+    text, inputs = (GATHERS | SCATTERS)[name]
+    kernel = kernel_of(text)
+    tensors = kernel._comprehension.declared.tensors.values()
+    emptied = [x[:0] if "(N" in str(tensor) else x for x, tensor in zip(inputs, tensors, strict=False)]
+    assert_matches_differences(kernel, emptied)
 
 
 @pytest.mark.parametrize("name", [*ARITY, "%"])

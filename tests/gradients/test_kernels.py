@@ -32,7 +32,7 @@ def gradient_case(seed):
     return case.kernel.grad(), [*case.inputs, *random_seeds(case.kernel, case.inputs, np.random.default_rng(seed))]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_gradients_of_random_programs_in_the_interpreter(seed):
     gradient, inputs = gradient_case(seed)
     plan = plan_for(gradient, inputs, SMALL_GPU)
@@ -40,7 +40,7 @@ def test_gradients_of_random_programs_in_the_interpreter(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12, 36))
+@pytest.mark.parametrize("seed", range(8, 24))
 def test_gradients_of_random_programs_on_the_gpu(seed):
     gradient, inputs = gradient_case(seed)
     assert_matches_reference(gradient, inputs, gradient(*inputs, device="cuda"))

@@ -168,7 +168,10 @@ class Inverter:
         if test is None:
             return
         own, others = Product.of(self.flow.value).split([name])
-        if (guard and terms.accesses([guard])) or others.divisors or not all(map(terms.is_plain, others.factors)):
+        is_product = own.parts and not others.divisors and all(map(terms.is_plain, others.factors))
+        # Outside its range, the index could lead a guard or a subscript to a read that the program never made.
+        exposed = [*([guard] if guard else []), *terms.accesses(self._pending.values())]
+        if not is_product or any(name in each.indices for each in exposed):
             self.flow = Flow(self.flow.value, terms.both(test, guard))
         elif inside and (padded := self._padded(own.term, name)):
             self.flow = Flow(others.times(terms.masked(condition, padded)).term, guard)
