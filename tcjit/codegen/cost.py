@@ -7,6 +7,7 @@ from math import ceil
 import numpy as np
 
 from tcjit.codegen.algebra import TRUE
+from tcjit.codegen.cpu_cost import cpu_cycles
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, Sum, Var
 from tcjit.codegen.footprint import SECTOR_BYTES
@@ -41,7 +42,8 @@ def instruction_count(values: Iterable[Expr]) -> float:
 
 
 def estimate_us(kernels: Sequence[Kernel], device: DeviceModel) -> float:
-    return sum(_LAUNCH_US + _cycles(kernel, device) / device.clock_mhz for kernel in kernels)
+    cycles = _cycles if device.is_gpu else cpu_cycles
+    return sum(_LAUNCH_US + cycles(kernel, device) / device.clock_mhz for kernel in kernels)
 
 
 @dataclass

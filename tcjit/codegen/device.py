@@ -19,6 +19,8 @@ class DeviceModel:
     cache_bytes: int = 0
     clock_mhz: float = 0
     bandwidth_gb_s: float = 0
+    vector_bytes: int = 16  # of a CPU's registers
+    vector_registers: int = 16
 
     @property
     def is_gpu(self) -> bool:

@@ -59,11 +59,13 @@ class FusedFamily:
         row_bytes = sum(buffer.nbytes for buffer in one_row.kept)
         most = min(filling, self.view.row_extent, 64, next_power_of_two(48 * 1024 // (row_bytes + 1) + 1) // 2 or 1)
         row_points = max(al.points(stage.axes.values()) for stage in one_row.stages)
+        is_streaming = all(Structure(stage).is_streaming for stage in self._widest)
         if not self.device.is_gpu:
             yield (1 if row_points > 4096 else min(most, 4)), 1
+            yield from [] if is_streaming else [(most, 1)]
         elif not self.view.chained:
             yield 1, 256
-        elif all(Structure(stage).is_streaming for stage in self._widest):
+        elif is_streaming:
             for per_thread in (16, 32):
                 rows = max(min(128 * per_thread // next_power_of_two(row_points), most), 1)
                 yield rows, min(max(next_power_of_two(rows * row_points // per_thread), 32), 1024)
@@ -75,7 +77,7 @@ class FusedFamily:
             kernel = self._kernel(schedule, self.view.followers(leader))
         except ScheduleError:
             return float("inf")
-        return estimate_us([kernel], self.device) if self.device.is_gpu else 0
+        return estimate_us([kernel], self.device)
 
     def repair(self, schedule: Schedule) -> Schedule:
         rows = self._rows(schedule)

@@ -134,17 +134,6 @@ class Kernel:
     cycles: float | None = None  # the family's own estimate, where the cost model cannot follow the code
 
     @property
-    def operations(self) -> int:
-        """Roughly how many statements the whole launch runs."""
-
-        def count(body: Sequence[Statement]) -> int:
-            return sum(
-                count(each.body) * getattr(each, "trips", 1) if isinstance(each, For | If) else 1 for each in body
-            )
-
-        return count(self.body) * self.block.extent * self.thread.extent
-
-    @property
     def has_register_tile(self) -> bool:
         arrays = (each.buffer for each in statements_in(self.body) if isinstance(each, Declare))
         return any(buffer.space is Space.REGISTERS and buffer.size > 1 for buffer in arrays)

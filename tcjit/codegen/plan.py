@@ -182,10 +182,7 @@ class Plan:
 
     def _preference(self, choice: Choice) -> float:
         kernels = [kernel for name, schedule in choice.items() for kernel in self.families[name].lower(schedule)]
-        if self.device.is_gpu:
-            return estimate_us(kernels, self.device)
-        starves = len(choice) == 1 and kernels[0].block.extent < self.device.processors and kernels[0].operations > 1e5
-        return float("inf") if starves else len(kernels)
+        return estimate_us(kernels, self.device)
 
     def lower(self, choice: Mapping[str, Schedule]) -> list[Kernel]:
         families = (family for part in self.parts for family in part.in_use(choice))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tcjit.codegen import algebra as al
-from tcjit.codegen import loops
+from tcjit.codegen import loops, simd
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, Sum, Var
 from tcjit.codegen.stage import label
@@ -42,8 +42,10 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
     add_global load_global_if prefetch_if
+    scratch lane_numbers load_lanes gather store_lanes fold_lanes convert
     round_to_bfloat16 fast_exp2 warp_uniform""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
+_STACK_ARRAYS = {Space.REGISTERS: "registers", Space.SHARED: "scratch"}
 _LONGEST_EXPRESSION = 110
 _MOST_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
 
@@ -67,6 +69,7 @@ class _Printer:
         self.lines: list[str] = []
         self.indent = ""
         self.values = 0
+        self.lane: Var | None = None  # of the loop that is being printed as vector statements
 
     def module(self) -> str:
         kernel = self.kernel
@@ -137,10 +140,16 @@ class _Printer:
                 case loops.Declare(buffer, offset_bytes):
                     is_shared = buffer.space is Space.SHARED and self.device.is_gpu
                     arguments = (self._type(buffer.dtype), offset_bytes if is_shared else buffer.size)
-                    declared = self._call("shared" if is_shared else "registers", *arguments)[0]
+                    declared = self._call("shared" if is_shared else _STACK_ARRAYS[buffer.space], *arguments)[0]
                     self._line(f"{self._name(buffer.name)} = {declared}" + f"  # {buffer.size} elements" * is_shared)
                 case loops.Assign(var, value):
                     self._line(f"{self._name(var.name)} = {self._texts(value)[0]}")
+                case loops.Store() | loops.Move() if self.lane:
+                    self._store_lanes(simd.as_store(statement), self.lane)
+                case loops.For() if not self.device.is_gpu and simd.is_vector_loop(statement):
+                    self.lane = statement.var
+                    self._body(statement.body)
+                    self.lane = None
                 case loops.Store(target, Op(name="add", operands=(old, term))) if old is target and old.dtype.is_float:
                     self._line(" += ".join(self._texts(target, term, places=1)))
                 case loops.Store(target, value):
@@ -161,6 +170,24 @@ class _Printer:
                         self._suite("else:", second)
                 case loops.Barrier() if self.device.is_gpu:
                     self._line(self._call("barrier")[0])
+
+    def _store_lanes(self, store: loops.Store, lane: Var) -> None:
+        target, term = store.target, simd.folded_term(store, lane)
+        value = simd.with_vector_loads(term or store.value, lane)
+        if lane in al.variables([value]):
+            self._line(f"{self._name(lane.name)} = {self._call('lane_numbers', lane.extent)[0]}")
+        if term and isinstance(store.value, Op):
+            folded = al.variable(f"folded@{len(self.lines)}", term.dtype)
+            call = self._call("fold_lanes", *self._texts(value), repr(store.value.name))[0]
+            self._line(f"{self._name(folded.name)} = {call}")
+            self._line(" = ".join(self._texts(target, al.op(store.value.name, target, folded), places=1)))
+        else:
+            texts, stride = self._texts(simd.first_lane(target, lane), value), simd.stride_along(target, lane)
+            self._line(self._call("store_lanes", self._name(target.buffer.name), *texts, stride, lane.extent)[0])
+
+    def _convert(self, dtype: DType, text: str) -> _Text:
+        """Numba's types convert only numbers."""
+        return self._call("convert", self._type(dtype), text) if self.lane else self._call(self._type(dtype), text)
 
     def _move(self, move: loops.Move) -> None:
         target, source = move.target, move.source
@@ -232,6 +259,12 @@ class _Printer:
                 return (str(node.lo) if node.is_fixed else self._name(node.name)), _ATOM
             case Load():
                 return f"{self._name(node.buffer.name)}[{operands[0][0]}]", _ATOM
+            case simd.VectorLoad(stride=None):
+                return self._call("gather", self._name(node.buffer.name), operands[0][0])
+            case simd.VectorLoad() if self.lane:
+                return self._call(
+                    "load_lanes", self._name(node.buffer.name), operands[0][0], node.stride, self.lane.extent
+                )
             case Sum():
                 return _sum(node, operands)
             case Op(name="cast"):
@@ -241,7 +274,9 @@ class _Printer:
         if node.name == "confine":
             return self._call(f"confine{al.unsigned_type(node.operands[0]).bits}", *arguments)
         if node.name == "not":
-            return f"not {_wrap(operands[0], _ATOM)}", _NOT
+            return (
+                (f"~{_wrap(operands[0], _ATOM)}", _NEGATE) if self.lane else (f"not {_wrap(operands[0], _ATOM)}", _NOT)
+            )
         if self.device.is_gpu and all(map(_fits_32_bits, node.operands)):  # GPUs compare 64 bits in two steps
             if node.name in ("min", "max"):
                 return self._call(f"{node.name}32", *arguments)
@@ -279,7 +314,7 @@ class _Printer:
             return self._call(f"from_{source}" if source.is_half else f"to_{dtype}", text)
         if source.is_float and not dtype.is_float:
             return self._call("saturate", self._type(dtype), text)
-        return self._call(self._type(dtype), text)
+        return self._convert(dtype, text)
 
     def _integer(self, node: Op, operands: Sequence[_Text]) -> _Text:
         """Numba computes in 64 bits and assumes that signed numbers never overflow; the language wraps."""
@@ -299,8 +334,8 @@ class _Printer:
         if node.dtype is INDEX:
             if (node.lo, node.hi) != INDEX.limits:
                 return _infix(pair[0], *_INFIX[name], pair[1])
-            pair = [self._call(self._type(DType.UINT64), text) for text, _ in pair]
-        return self._call(self._type(node.dtype), _infix(pair[0], *_INFIX[name], pair[1])[0])
+            pair = [self._convert(DType.UINT64, text) for text, _ in pair]
+        return self._convert(node.dtype, _infix(pair[0], *_INFIX[name], pair[1])[0])
 
 
 def _imports(module: str, names: set[str]) -> str:

@@ -19,8 +19,7 @@ def ranked_seeds(family: Family, pins: Schedule = _NO_PINS) -> list[Schedule]:
 
 
 def default_schedule(family: Family, pins: Schedule = _NO_PINS) -> Schedule:
-    # The model is of a GPU. For the CPU, families list their seeds in order of preference.
-    return ranked_seeds(family, pins)[0] if family.device.is_gpu else next(_legal_seeds(family, pins))[0]
+    return ranked_seeds(family, pins)[0]
 
 
 def _legal_seeds(family: Family, pins: Schedule) -> Iterator[tuple[Schedule, float]]:
@@ -33,7 +32,7 @@ def _legal_seeds(family: Family, pins: Schedule) -> Iterator[tuple[Schedule, flo
         except ScheduleError as failure:
             failures.append(failure)
         else:
-            yield schedule, estimate_us(kernels, family.device) if family.device.is_gpu else 0
+            yield schedule, estimate_us(kernels, family.device)
     if len(failures) == len(schedules):
         raise ScheduleError(f"the schedule of '{family.name}' cannot run on {family.device.name}: {failures[-1]}")
 

@@ -108,6 +108,9 @@ class Stage:
         loads = list(dict.fromkeys(load for sweep in self.root.nest() for load in sweep.loads))
         return dict(zip(_numbered([label(load.buffer.name) for load in loads]), loads, strict=True))
 
+    def name_of(self, load: Load) -> str:
+        return next(name for name, operand in self.operands.items() if operand is load)
+
     @cached_property
     def mergeable(self) -> set[tuple[Var, Var]]:
         """The neighbouring axes that every expression uses only as `outer * inner.extent + inner`."""

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from tcjit.codegen import algebra as al
+from tcjit.codegen.cpu_cost import worthwhile_threads
 from tcjit.codegen.definitions import earlier_contents, scalar_type
 from tcjit.codegen.lengths import Guards, as_size
 from tcjit.codegen.loops import Kernel, TensorMap
@@ -36,9 +37,9 @@ class Launch:
     blocks: int
     threads: int
     shared_bytes: int
-    operations: int
+    cpu_threads: int  # that it has work enough for
     tensor_maps: tuple[TensorMap, ...] = ()
-    grid: Size | None = None  # the blocks, in terms of dynamic sizes; `blocks` and `operations` are then the most
+    grid: Size | None = None  # the blocks, in terms of dynamic sizes; `blocks` is then the most
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def make_recipe(plan: Plan, kernels: Sequence[Kernel], binaries: Sequence[Binary
             kernel.block.extent,
             kernel.thread.extent,
             kernel.shared_bytes,
-            kernel.operations,
+            0 if plan.device.is_gpu else worthwhile_threads(kernel, plan.device),
             tuple(kernel.tensor_maps),
             as_size(al.length(kernel.block)) if plan.launch_sizes else None,
         )

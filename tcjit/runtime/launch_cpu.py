@@ -18,7 +18,9 @@ from tcjit.runtime import toolchain
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
 from tcjit.runtime.compiler import Launch, Recipe, Sizing
 
-_OPERATIONS_WORTH_A_THREAD = 400_000
+_SCRATCH_BYTES = 640 << 10  # on the stack of each thread
+_CACHE_BYTES, _CLOCK_MHZ = 1 << 20, 3000  # typical, for the cost model
+_VECTORS = {"+avx512f": (64, 32), "+avx": (32, 16), "+neon": (16, 32), "+fp-armv8": (16, 32)}  # bytes and registers
 _SPECIAL_SIGNATURE = b"double (double, int __pyx_skip_dispatch)"
 
 
@@ -31,7 +33,20 @@ def cpu_model() -> DeviceModel:
     threads = os.environ.get("TCJIT_THREADS") or str(usable_cores())
     if not threads.isdecimal() or int(threads) < 1:
         raise OptionsError(f"TCJIT_THREADS must be a whole number from 1, not {threads!r}")
-    return DeviceModel("cpu", f"CPU ({toolchain.host_cpu()[0]})", int(threads))
+    name, features = toolchain.host_cpu()
+    vector_bytes, vector_registers = next(
+        (shape for each, shape in _VECTORS.items() if each in features.split(",")), (16, 16)
+    )
+    return DeviceModel(
+        "cpu",
+        f"CPU ({name})",
+        int(threads),
+        shared_bytes=_SCRATCH_BYTES,
+        cache_bytes=_CACHE_BYTES,
+        clock_mhz=_CLOCK_MHZ,
+        vector_bytes=vector_bytes,
+        vector_registers=vector_registers,
+    )
 
 
 @cache
@@ -56,7 +71,7 @@ class CpuExecutable:
                 self._load(launch, [types.get(name, ctypes.c_void_p) for name in launch.parameters]),
                 [names.index(name) for name in launch.parameters],
                 launch.blocks,
-                min(cpu_model().processors, launch.blocks, launch.operations // _OPERATIONS_WORTH_A_THREAD),
+                min(cpu_model().processors, launch.cpu_threads),
             )
             for launch in recipe.launches
         ]

@@ -167,40 +167,42 @@ def cuda_version(driver_major: int = 13) -> tuple[int, int]:
     return major, minor
 
 
-def host_machine() -> Any:
+def host_machine(without: tuple[str, ...] = ()) -> Any:
+    """`without` has the beginnings of features to leave out."""
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.Target.from_default_triple().create_target_machine(*host_cpu(), opt=3, jit=True)
+    name, features = host_cpu()
+    kept = ",".join("-" + each[1:] if each[1:].startswith(without) else each for each in features.split(","))
+    return llvm.Target.from_default_triple().create_target_machine(name, kept, opt=3, jit=True)
 
 
 @cache
 def host_cpu() -> tuple[str, str]:
-    """The processor's name, and the features that kernels use.
-
-    AVX-512 is left out: LLVM 22 miscompiles selects on the lanes of a short vector mask with it.
-    """
+    """The processor's name and features."""
     import llvmlite.binding as llvm
 
     try:
-        features = llvm.get_host_cpu_features()
+        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         return "generic", ""
-    features.update({name: False for name in features if name.startswith(("avx512", "avx10", "amx"))})
-    return llvm.get_host_cpu_name(), features.flatten()
 
 
 def _to_object(job: Job) -> Binary:
-    """Numba only translates. Its own optimiser leaves straight-line code scalar, and would also load the result."""
+    """Numba only translates, since it would also load the result. The source says where the vectors are."""
     import llvmlite.binding as llvm
 
     with compiling:
-        machine, module = host_machine(), llvm.parse_assembly(_to_llvm(job), llvm.create_context())
+        module = llvm.parse_assembly(_to_llvm(job), llvm.create_context())
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
-        tuning.slp_vectorization = True
+        tuning.slp_vectorization = tuning.loop_vectorization = False
+        machine = host_machine()
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
+        # LLVM 22 miscompiles some selects on short masks with AVX-512, so kernels that have one do without it.
+        if any(int(lanes) % 8 for lanes in re.findall(r"<(\d+) x i1>", str(module))):
+            machine = host_machine(without=("avx512", "avx10", "amx"))
         return Binary(machine.emit_object(module), _CPU_ENTRY)
 
 
@@ -226,13 +228,9 @@ def _to_llvm(job: Job) -> str:
     inner = unit.globals[result.fndesc.llvm_func_name]
     inner.linkage = "internal"
     outer = ir.Function(unit, ir.FunctionType(ir.VoidType(), [each.type for each in inner.args[2:]]), _CPU_ENTRY)
+    for parameter in (each for each in outer.args if isinstance(each.type, ir.PointerType)):
+        parameter.add_attribute("noalias")  # a call never writes to memory that it also reads by another name
     builder = ir.IRBuilder(outer.append_basic_block())
     builder.call(inner, [*(builder.alloca(each.type.pointee) for each in inner.args[:2]), *outer.args])
     builder.ret_void()
     return str(unit)
-
-
-def warm_up(compute_capability: tuple[int, int] | None) -> None:
-    """Numba loads most of itself during its first compilation, so a worker gets that over with early."""
-    source = "from tcjit.codegen.primitives.common import int64\ndef KERNEL(x: int64): pass\nLAUNCH_BOUNDS = 1"
-    build(Job(source, compute_capability))

@@ -17,7 +17,6 @@ from tcjit.tune.search import Search, Settings
 from tcjit.tune.task import Record, Task
 
 _IMPLAUSIBLE = 2.5  # times the model's estimate for the best schedule so far
-_IMPLAUSIBLE_ON_CPU = 1.8  # times its count of operations, where there is no model
 _FIRST_FEW = 4  # candidates that every line gets, whatever the model says of them
 _RETIMED_ON_RESUMING = 3
 
@@ -160,9 +159,9 @@ class Lines:
 
     def _is_worthwhile(self, line: Line, schedule: Schedule) -> bool:
         """The model is too rough to pick winners, but it can spare the compilers the hopeless."""
-        is_gpu, [leader] = self.plan.device.is_gpu, line.search.best() or [line.context[line.name]]
-        limit = self._cost(line.name, leader) * (_IMPLAUSIBLE if is_gpu else _IMPLAUSIBLE_ON_CPU)
-        is_plausible = self._cost(line.name, schedule) < (math.inf if is_gpu and line.tried < _FIRST_FEW else limit)
+        [leader] = line.search.best() or [line.context[line.name]]
+        limit = math.inf if line.tried < _FIRST_FEW else self._cost(line.name, leader) * _IMPLAUSIBLE
+        is_plausible = self._cost(line.name, schedule) < limit
         return is_plausible and self._jobs(line.name, schedule) not in line.sources
 
     def _print(self, name: str, schedule: Schedule) -> tuple[Job, ...]:
@@ -170,7 +169,6 @@ class Lines:
 
     def _estimate(self, name: str, schedule: Schedule) -> float:
         try:
-            kernels, device = self._lowered(name, schedule), self.plan.device
+            return estimate_us(self._lowered(name, schedule), self.plan.device)
         except ScheduleError:
             return math.inf
-        return estimate_us(kernels, device) if device.is_gpu else sum(kernel.operations for kernel in kernels)

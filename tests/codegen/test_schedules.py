@@ -51,7 +51,7 @@ def test_aligned_data_moves_16_bytes_at_a_time(dtype):
 def test_numpy_is_left_as_it_was_found(monkeypatch):
     pytest.importorskip("numba_cuda")
     monkeypatch.delitem(vars(np), "row_stack", raising=False)
-    toolchain.warm_up((8, 0))
+    toolchain.to_ptx(toolchain.Job("def KERNEL(): pass\nLAUNCH_BOUNDS = 1", (8, 0)))
     assert "row_stack" not in vars(sys.modules["numpy"])
 
 

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from tcjit.codegen.primitives.lanes import lane_count, lifted
 from tcjit.lang.builtins import ARITY
 
 inf, nan = math.inf, math.nan
@@ -22,12 +23,15 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 Emit = Callable[..., Any]
 
 
-def primitive(name: str, arity: int, typing: Callable[..., Any], emit: Emit) -> Any:
-    """A Numba intrinsic. `typing` maps argument types to a signature, and `emit(builder, signature, *values)`."""
+def primitive(name: str, arity: int, typing: Callable[..., Any], emit: Emit, is_lanewise: bool = True) -> Any:
+    """A Numba intrinsic. `typing` maps argument types to a signature, and `emit(builder, signature, *values)`.
 
-    def resolve(*argument_types: Any) -> Any:
-        signature = typing(*argument_types)
-        return signature, lambda _context, builder, _signature, values: emit(builder, signature, *values)
+    Both are written for numbers. Given vectors, a lanewise primitive does the same in each lane.
+    """
+
+    def resolve(*kinds: Any) -> Any:
+        signature, code = lifted(kinds, typing, emit) if is_lanewise and lane_count(kinds) else (typing(*kinds), emit)
+        return signature, lambda _context, builder, _signature, values: code(builder, signature, *values)
 
     # Numba reads a fixed list of parameters from the function.
     definition: Any = [
@@ -66,10 +70,11 @@ def call_external(builder: ir.IRBuilder, name: str, result: ir.Type, values: Seq
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), values)
 
 
-def _registers(builder: ir.IRBuilder, signature: Any, *_: ir.Value) -> ir.Value:
+def stack_array(builder: ir.IRBuilder, signature: Any, *_: ir.Value, alignment: int | None = None) -> ir.Value:
     element = llvm_type(signature.return_type.dtype)
     with builder.goto_entry_block():
         array = builder.alloca(ir.ArrayType(element, signature.args[1].literal_value))
+    array.align = alignment
     return builder.bitcast(array, element.as_pointer())
 
 
@@ -87,7 +92,7 @@ def _unroll(builder: Any, _: Any) -> None:
     builder.branch = branch
 
 
-def _extreme(symbol: str) -> Emit:
+def extreme(symbol: str) -> Emit:
     def emit(builder: ir.IRBuilder, signature: Any, a: ir.Value, b: ir.Value) -> ir.Value:
         if isinstance(signature.return_type, types.Float):
             keep = builder.or_(builder.fcmp_ordered(symbol, a, b), builder.fcmp_unordered("uno", a, a))
@@ -155,8 +160,8 @@ def atomic(name: str, add_float: Emit) -> Any:
         elif name == "mul":
             _swap_in(builder, address, dtype, lambda old: (builder.fmul if is_float else builder.mul)(old, value))
         else:
-            extreme = _extreme("<" if name == "min" else ">")
-            _swap_in(builder, address, dtype, lambda old: extreme(builder, dtype(dtype, dtype), old, value))
+            pick = extreme("<" if name == "min" else ">")
+            _swap_in(builder, address, dtype, lambda old: pick(builder, dtype(dtype, dtype), old, value))
 
     return primitive(f"atomic_{name}", 3, atomic_typing, emit)
 
@@ -199,7 +204,11 @@ def _to_bfloat16(builder: ir.IRBuilder, _: Any, x: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_unordered("uno", x, x), I16(0x7FC0), rounded)
 
 
-registers = primitive("registers", 2, lambda dtype, size: pointer(dtype.dtype)(dtype, size), _registers)
+def array_typing(dtype: Any, size: Any) -> Any:
+    return pointer(dtype.dtype)(dtype, size)
+
+
+registers = primitive("registers", 2, array_typing, stack_array)
 unroll = primitive("unroll", 0, types.void, _unroll)
 select = primitive(
     "select",
@@ -207,8 +216,8 @@ select = primitive(
     lambda _, a, b: types.unliteral(a)(types.boolean, types.unliteral(a), types.unliteral(a)),
     lambda builder, _, condition, a, b: builder.select(condition, a, b),
 )
-minimum = primitive("minimum", 2, same_type, _extreme("<"))
-maximum = primitive("maximum", 2, same_type, _extreme(">"))
+minimum = primitive("minimum", 2, same_type, extreme("<"))
+maximum = primitive("maximum", 2, same_type, extreme(">"))
 floor_divide = primitive("floor_divide", 2, same_type, lambda *arguments: _floor_divmod(*arguments)[0])
 floor_modulo = primitive("floor_modulo", 2, same_type, lambda *arguments: _floor_divmod(*arguments)[1])
 divide32 = primitive("divide32", 2, same_type, _narrow("udiv"))

@@ -1,7 +1,7 @@
 """The primitives of CPU kernels."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -13,12 +13,16 @@ from tcjit.codegen.primitives.common import (
     I16,
     I32,
     Emit,
+    array_typing,
     atomic,
     call_external,
     lookup,
     primitive,
     same_type,
+    stack_array,
 )
+from tcjit.codegen.primitives.elementary import ELEMENTARY
+from tcjit.codegen.primitives.simd import SIMD
 
 _LLVM = {name: name for name in "ceil copysign fabs floor fma round sqrt trunc".split()} | {
     "fmax": "maxnum",
@@ -35,6 +39,8 @@ _SCIPY = {name: name for name in "erfcinv erfcx erfinv exp10 j0 j1 y0 y1".split(
 
 def _library(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
     dtype = values[0].type
+    if name in ELEMENTARY:
+        return ELEMENTARY[name](builder, *values)
     if name in _LLVM:
         return call_external(builder, f"llvm.{_LLVM[name]}.{dtype.intrinsic_name}", dtype, values)
     if name not in _SCIPY and name not in _COMPOSED:
@@ -121,6 +127,7 @@ def _to_float16(builder: ir.IRBuilder, _: Any, x: ir.Value) -> ir.Value:
     return builder.trunc(builder.or_(result, builder.and_(builder.lshr(bits, I32(16)), I32(0x8000))), I16)
 
 
+scratch = primitive("scratch", 2, array_typing, partial(stack_array, alignment=64))
 fence = primitive(
     "fence",
     1,
@@ -140,4 +147,4 @@ def _built_in(name: str) -> Emit:
 
 
 def __getattr__(name: str) -> Any:
-    return lookup(name, globals(), _built_in)
+    return SIMD.get(name) or lookup(name, globals(), _built_in)

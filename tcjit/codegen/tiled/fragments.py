@@ -8,7 +8,7 @@ from tcjit.codegen.expr import Expr, Load, Op, Space, Var
 from tcjit.codegen.footprint import Footprint, footprint
 from tcjit.codegen.loops import Atomic, Builder, Move, Store
 from tcjit.codegen.stage import Write, label
-from tcjit.codegen.tiled.padding import load_piece
+from tcjit.codegen.tiled.padding import is_padded, load_piece
 
 
 def load_fragments(builder: Builder, values: Sequence[Expr], moving: Sequence[Var]) -> list[Expr]:
@@ -16,6 +16,8 @@ def load_fragments(builder: Builder, values: Sequence[Expr], moving: Sequence[Va
 
     def to_registers(_: Expr, node: Expr) -> Expr:
         if not isinstance(node, Load) or node.buffer.space is Space.REGISTERS:
+            return node
+        if builder.simd and not is_padded(node):  # a CPU's cache is as quick as a copy, and its compiler merges loads
             return node
         return _load_box(builder, footprint(node, moving, join_rows=True).widened)
 

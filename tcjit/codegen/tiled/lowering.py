@@ -7,7 +7,8 @@ memory, threads take interleaved points instead, which the copy puts side by sid
 and accesses to global memory coalesce.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -19,8 +20,9 @@ from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store
 from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.tiled import fragments
 from tcjit.codegen.tiled.combine import Team, combine_in_team
+from tcjit.codegen.tiled.panels import Panel
 from tcjit.codegen.tiled.staging import SharedLayout, SharedTile
-from tcjit.codegen.tiled.tiling import Tile, Tiling
+from tcjit.codegen.tiled.tiling import Tile, Tiling, staging_axes
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class TiledLowering:
         self.axes = {axis: self._axis(axis, at) for axis, at in zip(self.order, coordinates, strict=True)}
         self.origins: dict[Var, Expr] = {}
         self.results: dict[Var, Expr] = {}
+        self.panels: dict[Load, Panel] = {}
+        self.steps_taken: dict[Sweep, Expr] = {}
 
     def _axis(self, axis: Var, coordinate: Expr) -> _Axis:
         builder, tile, name = self.builder, self.tiling.tiles[axis], label(axis.name)
@@ -109,26 +113,62 @@ class TiledLowering:
     def lower(self, block: Expr, partials: Mapping[Var, Buffer] | None = None) -> None:
         """With a split reduction, each result goes to its buffer in `partials`, and the stage's writes are left out."""
         root, tiling = self.tiling.stage.root, self.tiling
-        tile, part = al.unflatten(block, [tiling.steps(root), tiling.split])
-        indices = self._enter_tile(root, tile)
+        others = [axis for axis in root.axes if axis not in tiling.sharing]
+        groups = al.ceil_quotient(tiling.sharing_tiles, tiling.tiles_per_block)
+        count = al.product(self.axes[axis].tile.count for axis in others)
+        group, tile, part = al.unflatten(block, [groups, count, tiling.split])
+        indices = self._enter_tile(others, tile)
         part = self.builder.let("part", part)
-        for sweep in root.inner:
-            self._reduce(sweep, root.axes, part if partials else None)
+        for load, sweep in tiling.packed.items():
+            self._pack(load, sweep, part if partials and sweep is root.inner[0] else None)
         if partials:
             writes = tuple(Write(partial_result(buffer, root, part), result) for result, buffer in partials.items())
             root = replace(root, writes=writes, fault=NO_FAULT)
-        self._write(root, indices)
+        with self._sharing_tiles(group) as number:
+            indices |= self._enter_tile(tiling.sharing, number)
+            for sweep in root.inner:
+                self._reduce(sweep, root.axes, part if partials else None)
+            self._write(root, indices)
 
-    def _tile_indices(self, sweep: Sweep, number: Expr) -> dict[Var, Expr]:
-        axes = sweep.axes[::-1]
-        return dict(zip(axes, al.unflatten(number, [self.axes[axis].tile.count for axis in axes]), strict=True))
+    @contextmanager
+    def _sharing_tiles(self, group: Expr) -> Iterator[Expr]:
+        if (count := self.tiling.tiles_per_block) == 1:
+            yield group
+            return
+        number = self.builder.counter("tile", self.tiling.sharing_tiles)
+        with self.builder.loop(number, unrolled=False, start=al.scale(group, count), trips=count):
+            yield al.add(number)
+
+    def _steps(self, sweep: Sweep, part: Expr | None) -> tuple[Var, Expr, Expr]:
+        """A counter of a reduction's steps, the first that this block takes, and how many it takes at most."""
+        step = self.builder.counter("step", self.tiling.steps(sweep))
+        trips = al.length(step) if part is None else al.ceil_quotient(al.length(step), self.tiling.split)
+        return step, al.ZERO if part is None else al.op("mul", part, trips), trips
+
+    def _pack(self, load: Load, sweep: Sweep, part: Expr | None) -> None:
+        builder, (step, first, trips) = self.builder, self._steps(sweep, part)
+        used = sorted(staging_axes(self.tiling.stage, load), key=lambda axis: axis is self.tiling.lanes)[::-1]
+        tiles = {axis: self.axes[axis].tile for axis in used}
+        builder.emit(Comment(f"Pack what the block's tiles read of {label(load.buffer.name)}."))
+        self.panels[load] = panel = Panel.declare(builder, load, tiles, trips.hi)
+        piece = builder.counter("piece", panel.pieces)
+        with builder.loop(piece, unrolled=False), builder.loop(step, False, first, None if part is None else trips):
+            self._enter_tile(sweep.axes, al.add(step))
+            panel.fill(
+                builder, al.sub(step, first), piece, {axis: self.origins[self.axes[axis].origin] for axis in used}
+            )
+
+    def _tile_indices(self, axes: Sequence[Var], number: Expr) -> dict[Var, Expr]:
+        return dict(
+            zip(axes[::-1], al.unflatten(number, [self.axes[axis].tile.count for axis in axes[::-1]]), strict=True)
+        )
 
     def _tile_origins(self, indices: Mapping[Var, Expr], suffix: str) -> dict[Var, Expr]:
         axes = [(self.axes[axis], index) for axis, index in reversed(list(indices.items()))]
         return {axis.origin: self.builder.let(axis.name + suffix, axis.tile.origin(index)) for axis, index in axes}
 
-    def _enter_tile(self, sweep: Sweep, number: Expr) -> dict[Var, Expr]:
-        indices = self._tile_indices(sweep, number)
+    def _enter_tile(self, axes: Sequence[Var], number: Expr) -> dict[Var, Expr]:
+        indices = self._tile_indices(axes, number)
         for axis, index in indices.items():
             if self.axes[axis].tile.is_uneven:
                 indices[axis] = self.builder.let(f"{self.axes[axis].name}_tile", index)
@@ -146,6 +186,10 @@ class TiledLowering:
         """The values at the point that this thread's register loops are at."""
         points = {self.axes[axis].inside: self.axes[axis].in_shared for axis in scope}
         table: dict[Expr, Expr] = {load: tile.read(points, slot) for load, tile in tiles.items()}
+        for load, panel in self.panels.items():
+            if set(panel.tiles) <= set(scope):
+                inside = {axis: self.axes[axis].local for axis in panel.tiles}
+                table[load] = panel.at(self.steps_taken[self.tiling.packed[load]], inside)
         table.update(self.results.items())
         for axis in scope:
             table[axis] = al.add(self.origins[self.axes[axis].origin], self.axes[axis].local)
@@ -192,7 +236,7 @@ class TiledLowering:
         self.builder.emit(*copy, *[Barrier()] * bool(tiles))
 
     def _prefetch(self, sweep: Sweep, tiles: Mapping[Expr, SharedTile], step: Expr, suffix: str) -> None:
-        origins = self.origins | self._tile_origins(self._tile_indices(sweep, step), suffix)
+        origins = self.origins | self._tile_origins(self._tile_indices(sweep.axes, step), suffix)
         for tile in tiles.values():
             tile.fetch(origins, is_early=True)
 
@@ -245,17 +289,15 @@ class TiledLowering:
         lanes = self.axes[tiling.lanes].lane if builder.simd and tiling.lanes in sweep.axes else None
         accumulators = [self._accumulator(each, sweep, outer, lanes) for each in sweep.reductions]
 
-        step = builder.counter("step", tiling.steps(sweep))
-        steps = al.length(step)
-        trips = steps if part is None else al.ceil_quotient(steps, tiling.split)
-        first = al.ZERO if part is None else al.op("mul", part, trips)
+        step, first, trips = self._steps(sweep, part)
+        steps, self.steps_taken[sweep] = al.length(step), al.sub(step, first)
         self._count_reads(sweep.loads, scope, trips.hi)
         overlapped = tiling.double_buffer and trips.hi > 1 and any(load in tiling.shared for load in sweep.loads)
         tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
         if overlapped:
             self._prefetch(sweep, tiles, al.minimum(first, al.sub(steps, 1)), "_first")
         with builder.loop(step, unrolled=False, start=first, trips=None if part is None else trips):
-            indices = self._enter_tile(sweep, al.add(step))
+            indices = self._enter_tile(sweep.axes, al.add(step))
             slot = builder.let("slot", al.modulo(step, 2)) if overlapped else al.ZERO
             if overlapped:
                 # Loading before the barrier keeps the compiler from putting the loads off until they are needed.
@@ -292,11 +334,14 @@ class TiledLowering:
     def _start(self, reduction: Reduction, counters: Sequence[Var]) -> _Accumulator:
         dtype, each = reduction.result.dtype, al.counter("i0@loop", al.points(counters))
         registers = self.builder.registers(f"{label(reduction.result.name)}_acc", dtype, each.extent)
-        with self.builder.loops([each]):
-            self.builder.emit(
-                Store(al.load(registers, al.add(each)), al.const(reduction.reducer.identity(dtype), dtype))
-            )
-        return _Accumulator(reduction, registers, tuple(reversed(counters)))
+        accumulator = _Accumulator(reduction, registers, tuple(reversed(counters)))
+        # A vector stays in a register only if every access to it is to the same lanes.
+        loops, place = (
+            (counters, accumulator.current) if self.builder.simd else ([each], al.load(registers, al.add(each)))
+        )
+        with self.builder.loops(loops):
+            self.builder.emit(Store(place, al.const(reduction.reducer.identity(dtype), dtype)))
+        return accumulator
 
     def _fold_lanes(self, wide: _Accumulator) -> _Accumulator:
         narrow = self._start(wide.reduction, wide.counters[:0:-1])

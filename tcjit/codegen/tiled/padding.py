@@ -89,6 +89,10 @@ def _fill_that_gives(wanted: Const, value: Expr, load: Load) -> Expr | None:
     )
 
 
+def is_padded(load: Load) -> bool:
+    return any(isinstance(part, Padded) for part in _subscripts(load))
+
+
 def load_piece(builder: Builder, target: Load, source: Load, lanes: int, is_early: bool = False) -> None:
     """Brings neighbouring elements into registers. They are all inside their tensor, or else all padding."""
     if not (marks := [part for part in _subscripts(source) if isinstance(part, Padded)]):

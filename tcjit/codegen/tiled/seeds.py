@@ -1,6 +1,6 @@
 """Starting points for the tiled family, chosen by how a stage uses its axes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import prod
 
 from tcjit.codegen import algebra as al
@@ -8,56 +8,14 @@ from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import Load, Var
 from tcjit.codegen.footprint import footprint, split_offset
 from tcjit.codegen.integers import ceil_div, next_power_of_two, round_up
-from tcjit.codegen.schedule import Path, Schedule, Setting
+from tcjit.codegen.schedule import Schedule
 from tcjit.codegen.stage import Stage
+from tcjit.codegen.tiled.draft import Draft
 from tcjit.codegen.tiled.structure import Structure
-from tcjit.codegen.tiled.tiling import LEVELS, Tiling
+from tcjit.codegen.tiled.tiling import Tiling
+from tcjit.codegen.tiled.vector_seeds import vector_drafts
 
 _THREADS = 256
-_CPU_LANES = 16
-
-
-class _Draft:
-    def __init__(self, stage: Stage, lanes: Var | None = None) -> None:
-        self.stage = stage
-        self.names = {axis: name for name, axis in stage.axes.items()}
-        self.settings: dict[Path, Setting] = {("lanes",): self.names[lanes]} if lanes else {}
-
-    def factor(self, level: str, axis: Var) -> int:
-        return int(self.settings.get((level, self.names[axis]), 1))
-
-    def left(self, axis: Var) -> int:
-        """How many tiles the axis still has."""
-        return ceil_div(axis.extent, prod(self.factor(level, axis) for level in LEVELS))
-
-    def fill(self, level: str, axes: Sequence[Var], amount: int, whole_warps: bool = False) -> int:
-        """Spreads a factor of at most `amount` over the axes, earlier ones first. Returns what is left of it."""
-        for axis in axes:
-            left, amount = self.left(axis), max(amount, 1)
-            factor = min(next_power_of_two(left), amount) if whole_warps else _fit(left, amount)
-            self.settings[level, self.names[axis]] = self.factor(level, axis) * factor
-            amount //= factor
-        return amount
-
-    def share(self, load: Load, contiguous: Var) -> None:
-        name = next(name for name, operand in self.stage.operands.items() if operand is load)
-        self.settings["shared", name] = self.names[contiguous]
-
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.settings)
-
-
-def _fit(extent: int, most: int) -> int:
-    """A factor of at most `most` that wastes little of the last tile."""
-    if extent <= most:
-        return extent
-
-    def merit(factor: int) -> float:
-        used = extent / round_up(extent, factor)
-        return float(used * (factor / most) ** 0.25 + 0.06 * (factor & (factor - 1) == 0))
-
-    return max(range(most, most // 3, -1), key=merit)
 
 
 def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = None) -> Iterator[Schedule]:
@@ -67,15 +25,15 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
         kinds = (_along_outputs, _along_reduction, _transposed, _register_tiles, _window_of_sums, _shared_tiles)
         drafts = [draft for kind in kinds for draft in kind(stage, structure, block_threads)]
     else:
-        drafts = [_simd(stage, structure)]
+        drafts = list(vector_drafts(stage, structure, device, bool(block_threads)))
     for draft in drafts:
         yield from [draft.schedule] if block_threads else _splits(draft, device)
-    plain = _Draft(stage)
+    plain = Draft(stage)
     plain.fill("threads", stage.root.axes[::-1], min(block_threads or 128, device.most_threads))
     yield plain.schedule
 
 
-def _splits(draft: _Draft, device: DeviceModel) -> Iterator[Schedule]:
+def _splits(draft: Draft, device: DeviceModel) -> Iterator[Schedule]:
     """The draft, and before it the same with its reduction cut up if there are too few blocks to fill the device."""
     tiling, inner = Tiling(draft.stage, draft.schedule), draft.stage.root.inner
     if len(inner) == 1:
@@ -87,7 +45,7 @@ def _splits(draft: _Draft, device: DeviceModel) -> Iterator[Schedule]:
     yield draft.schedule
 
 
-def _along_outputs(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[_Draft]:
+def _along_outputs(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[Draft]:
     """Neighbouring threads take neighbouring outputs: pointwise code, column reductions and gathers."""
     if not s.outer:
         return
@@ -96,7 +54,7 @@ def _along_outputs(stage: Stage, s: Structure, block_threads: int | None) -> Ite
     lanes = max(leader.lanes, s.widest.lanes if s.widest.contiguous is order[0] else 1)
     teams = [team for team in (1, 8, 32) if team < 2 * al.points(s.reduced)] if s.reduced else []
     for team, runs in [(team, 1) for team in teams] or [(1, 1), (1, 2), (1, 4 if lanes > 1 else 8)]:
-        draft = _Draft(stage, order[0])
+        draft = Draft(stage, order[0])
         draft.fill("width", order[:1], lanes)
         draft.fill("repeat", order[:1], s.full_lanes // lanes if s.reduced and team == 1 else 1)
         spare = draft.fill("threads", s.reduced, team, whole_warps=True)
@@ -106,7 +64,7 @@ def _along_outputs(stage: Stage, s: Structure, block_threads: int | None) -> Ite
         yield draft
 
 
-def _along_reduction(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[_Draft]:
+def _along_reduction(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[Draft]:
     """Neighbouring threads share one reduction: sums of rows, and products with a vector."""
     leader = next((read for read in s.reads if read.contiguous in s.reduced), None)
     if not s.reduced or (leader is None and al.points(s.outer) >= WARP):
@@ -120,7 +78,7 @@ def _along_reduction(stage: Stage, s: Structure, block_threads: int | None) -> I
         filling = min(max(block_threads // next_power_of_two(al.points(s.outer)), 1), next_power_of_two(pieces))
         teams = [filling] if s.is_streaming else [filling, *teams]
     for team in dict.fromkeys(min(size, most) for size in teams):
-        draft = _Draft(stage, order[0])
+        draft = Draft(stage, order[0])
         draft.fill("width", order[:1], lanes)
         if len(order) > 1 and team > 2 * WARP:  # a power of two that divides the inner axis wastes no thread
             even = draft.left(order[0]) & -draft.left(order[0])
@@ -136,7 +94,7 @@ def _along_reduction(stage: Stage, s: Structure, block_threads: int | None) -> I
         yield draft
 
 
-def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[_Draft]:
+def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[Draft]:
     """Reads that are contiguous along another axis than the output turn in shared memory."""
     turned = [read for read in s.reads if read.contiguous not in (None, s.write.contiguous) and read.size > 1024]
     if s.reduced or not turned or not turned[0].contiguous:
@@ -149,7 +107,7 @@ def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterat
     if not outward:  # a scatter
         return
     for out_points, in_points, lanes in [(32, 32, 1), (64, 64, 1), (32, 96, 1), (128, 32, 1), (64, 64, s.write.lanes)]:
-        draft = _Draft(stage, s.outer[0])
+        draft = Draft(stage, s.outer[0])
         draft.fill("width", outward[:1], lanes)
         across = min(out_points // lanes, WARP)
         spare = draft.fill("threads", outward, across)
@@ -162,7 +120,7 @@ def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterat
         yield draft
     # Rows of the output that are not aligned need long stretches, since blocks share a sector at each end.
     for most_across, down in [(256, 4), (128, 4)] if not block_threads else []:
-        draft = _Draft(stage, s.outer[0])
+        draft = Draft(stage, s.outer[0])
         stretch = ceil_div(outward[0].extent, ceil_div(outward[0].extent, most_across))
         draft.settings["threads", draft.names[outward[0]]] = round_up(stretch, WARP)
         draft.fill("threads", inward, down, whole_warps=True)
@@ -172,7 +130,7 @@ def _transposed(stage: Stage, s: Structure, block_threads: int | None) -> Iterat
         yield draft
 
 
-def _unroll_window(draft: _Draft, s: Structure, most_points: int) -> None:
+def _unroll_window(draft: Draft, s: Structure, most_points: int) -> None:
     """A short innermost reduction is one run, so that its loads merge; the rest repeat."""
     first = next((read.contiguous for read in s.reads if read.contiguous in s.reduced), None) or s.reduced[0]
     width = (
@@ -185,7 +143,7 @@ def _unroll_window(draft: _Draft, s: Structure, most_points: int) -> None:
             width *= draft.factor("repeat", axis)
 
 
-def _register_tiles(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[_Draft]:
+def _register_tiles(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[Draft]:
     """Each thread takes a patch of outputs that share loads, straight from the cache: convolutions and stencils."""
     if s.is_streaming:
         return
@@ -199,7 +157,7 @@ def _register_tiles(stage: Stage, s: Structure, block_threads: int | None) -> It
         else [(1, 8, 1), (2, 8, 1), (2, 14, 1), (4, 4, 1), (1, 4, 1)]
     )
     for width, row_count, channel_count in shapes:
-        draft = _Draft(stage, inner)
+        draft = Draft(stage, inner)
         draft.fill("width", [inner], width)
         draft.fill("width", rows, row_count)
         draft.fill("width", channels, channel_count)
@@ -211,7 +169,7 @@ def _register_tiles(stage: Stage, s: Structure, block_threads: int | None) -> It
         yield draft
 
 
-def _window_of_sums(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[_Draft]:
+def _window_of_sums(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[Draft]:
     """Each thread keeps a short window of outputs, and takes a patch of the long reduction: a filter's gradient."""
     for read in s.reads:
         strides = split_offset(read.load.offset)
@@ -226,7 +184,7 @@ def _window_of_sums(stage: Stage, s: Structure, block_threads: int | None) -> It
         sliding = sorted((long for _, long in pairs), key=lambda axis: abs(strides[axis]))
         channels = [axis for axis in s.outer if axis not in read.axes]
         for width, rows in [(4, 7), (2, 7), (2, 4)]:
-            draft = _Draft(stage, sliding[0])
+            draft = Draft(stage, sliding[0])
             draft.fill("width", channels, draft.fill("width", window, 64))
             draft.fill("width", sliding[:1], width)
             draft.fill("width", sliding[1:], rows)
@@ -249,14 +207,14 @@ _CONTRACTION_TILES = [
 ]
 
 
-def _shared_tiles(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[_Draft]:
+def _shared_tiles(stage: Stage, s: Structure, block_threads: int | None) -> Iterator[Draft]:
     """Blocks stage both operands, and threads take an outer product of registers: matmul and its relatives."""
     if not s.sides:
         return
     for *threads, rows, columns, team, depth in _CONTRACTION_TILES:
         if prod(threads) * team > (block_threads or 1024):
             continue
-        draft = _Draft(stage, s.sides[1][0])
+        draft = Draft(stage, s.sides[1][0])
         for side, thread_count, registers in zip(s.sides, threads, (rows, columns), strict=True):
             registers *= draft.fill("width", side[:1], min(registers, 4))
             draft.fill("threads", side, thread_count, whole_warps=side[0].extent >= thread_count)
@@ -272,28 +230,3 @@ def _shared_tiles(stage: Stage, s: Structure, block_threads: int | None) -> Iter
         if rows * columns >= 64 and not block_threads and len(stage.root.inner[0].reductions) == 1:
             draft.settings[("resident_blocks",)] = 512 * 64 // (rows * columns * prod(threads) * team)
         yield draft
-
-
-def _simd(stage: Stage, s: Structure) -> _Draft:
-    """On the CPU: vectors along an axis where the large reads are contiguous, and a few rows of them."""
-
-    def gathers(axis: Var) -> int:
-        return sum(read.size for read in s.reads if axis in read.axes and read.contiguous is not axis)
-
-    candidates = [*s.outer[:1], *(read.contiguous for read in s.reads if read.contiguous)]
-    lanes = min(candidates, key=lambda axis: (axis.extent < 4, gathers(axis)), default=None)
-    if not s.reduced and s.outer:
-        lanes = s.outer[0]
-    draft = _Draft(stage, lanes)
-    draft.settings[("unroll",)] = False
-    if lanes:
-        draft.settings["width", draft.names[lanes]] = min(_CPU_LANES, next_power_of_two(lanes.extent + 1) // 2)
-    if not s.is_streaming and s.reduced:
-        sides = s.sides or (s.reused,)
-        for side in sides:
-            if lanes not in side[:1] or not s.sides:
-                draft.fill("width", [axis for axis in side if axis is not lanes], 2 if lanes in s.reduced else 4)
-    for axis in s.reduced[:-1][:3]:
-        if axis.extent % draft.factor("width", axis) == 0:
-            draft.fill("repeat", [axis], axis.extent)
-    return draft

@@ -11,6 +11,7 @@ from tcjit.codegen.footprint import footprint, split_offset
 from tcjit.codegen.integers import ceil_div, next_power_of_two
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Stage, Sweep
+from tcjit.codegen.tiled.padding import is_padded
 from tcjit.errors import ScheduleError
 
 _MOST_UNROLLED_POINTS = 8192
@@ -74,6 +75,26 @@ class Tiling:
         self.resident_blocks = schedule.number("resident_blocks", default=0)
         steps = self.steps(stage.root.inner[0]).hi if len(stage.root.inner) == 1 else 1
         self.split = ceil_div(steps, ceil_div(steps, schedule.number("split")))
+        self.reuse = stage.operands.get(str(schedule.get(("reuse",))))
+        # Tiles that differ only along these axes read the same part of that operand, so they follow one another.
+        self.sharing = [axis for axis in stage.root.axes if self.reuse and axis not in al.variables([self.reuse])]
+        self.packed = self._packable() if self.reuse and schedule.get(("pack",)) else {}
+        self.tiles_per_block = min(schedule.number("tiles"), self.sharing_tiles.hi) if self.packed else 1
+
+    def _packable(self) -> dict[Load, Sweep]:
+        """The reads of vectors that are the same for all the tiles that share, and the sweep that each moves with."""
+        root = self.stage.root
+        steady, found = set(root.axes) - set(self.sharing), {}
+        for sweep in list(root.nest())[1:] if self.lanes in steady else ():
+            for load in sweep.loads:
+                used = set(staging_axes(self.stage, load))
+                if self.lanes in used and set() < used - steady <= set(sweep.axes) and not is_padded(load):
+                    found[load] = sweep
+        return found
+
+    @property
+    def sharing_tiles(self) -> Expr:
+        return al.product(self.tiles[axis].count for axis in self.sharing)
 
     def steps(self, sweep: Sweep) -> Expr:
         return al.product(self.tiles[axis].count for axis in sweep.axes)
@@ -92,7 +113,8 @@ class Tiling:
 
     @property
     def blocks(self) -> Expr:
-        return al.scale(self.steps(self.stage.root), self.split)
+        others = (self.tiles[axis].count for axis in self.stage.root.axes if axis not in self.sharing)
+        return al.product([*others, al.ceil_quotient(self.sharing_tiles, self.tiles_per_block), self.split])
 
     @property
     def threads(self) -> int:
@@ -113,6 +135,8 @@ class Tiling:
             settings["shared", name] = names[self.shared[load]] if load in self.shared else False
         settings[("lanes",)] = names[self.lanes] if self.lanes else False
         settings |= {(name,): getattr(self, name) for name in ("double_buffer", "unroll", "split", "resident_blocks")}
+        settings[("reuse",)] = self.stage.name_of(self.reuse) if self.reuse and (self.sharing or self.packed) else False
+        settings |= {("pack",): bool(self.packed), ("tiles",): self.tiles_per_block}
         return Schedule({knob.path: settings[knob.path] for knob in knobs})
 
     def check(self, device: DeviceModel) -> None:
@@ -125,6 +149,8 @@ class Tiling:
             tiles = [self.tiles[axis] for sweep in path for axis in sweep.axes]
             rolled = [self.tiles[axis].repeat for axis in path[-1].axes if len(path) > 1 and not self.unroll]
             unrolled = prod(tile.repeat * tile.width for tile in tiles) // prod(rolled)
+            if not device.is_gpu and self.lanes and any(self.lanes in sweep.axes for sweep in path):
+                unrolled //= min(self.tiles[self.lanes].width, 4)
             if unrolled > _MOST_UNROLLED_POINTS:
                 raise ScheduleError(f"it unrolls {unrolled} points, and the limit is {_MOST_UNROLLED_POINTS}")
             if (loops := sum((tile.repeat > 1) + (tile.width > 1) for tile in tiles)) > _MOST_NESTED_LOOPS:
@@ -162,7 +188,7 @@ def knobs_of(stage: Stage, device: DeviceModel, in_one_block: bool = False) -> l
     knobs = []
     for level in LEVELS if device.is_gpu else LEVELS[1:]:
         for name, axis in stage.axes.items():
-            most = {"threads": 1024, "repeat": 64, "width": 16 if device.is_gpu else 64}[level]
+            most = {"threads": 1024, "repeat": 64, "width": 16 if device.is_gpu else 256}[level]
             factor_of = (("tile", name), ("threads",) if level == "threads" else ("registers",))
             knobs.append(Knob((level, name), _factors(axis.extent, most), factor_of))
     if stage.axes:
@@ -176,6 +202,10 @@ def knobs_of(stage: Stage, device: DeviceModel, in_one_block: bool = False) -> l
             knobs.append(Knob(("double_buffer",), (False, True)))
     if stage.root.inner:
         knobs.append(Knob(("unroll",), (False, True)))
+    if stage.root.inner and stage.root.axes and not device.is_gpu:
+        knobs.append(Knob(("reuse",), (False, *stage.operands)))
+        knobs.append(Knob(("pack",), (False, True)))
+        knobs.append(Knob(("tiles",), tuple(2**power for power in range(al.points(stage.root.axes).bit_length()))))
     if len(stage.root.inner) == 1 and not in_one_block:
         fills = {ceil_div(device.processors * waves, share) for waves in (1, 2, 4, 8) for share in (1, 2, 4, 8)}
         splits = {*_factors(al.points(stage.root.inner[0].axes), 16), *(2**power for power in range(12)), *fills}

@@ -1,0 +1,89 @@
+"""Starting points on the CPU: vectors along each likely axis, and as many as the registers hold."""
+
+from collections.abc import Iterator, Sequence
+from math import gcd
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.expr import Var
+from tcjit.codegen.integers import ceil_div, next_power_of_two
+from tcjit.codegen.stage import Stage
+from tcjit.codegen.tiled.draft import Draft
+from tcjit.codegen.tiled.structure import Structure
+from tcjit.codegen.tiled.tiling import Tiling
+
+_MOST_ROWS = 14  # that a tile reads side by side, each with an address register and a way of the cache
+_FEW_POINTS = 1 << 12  # up to here, the first draft is as good as any
+
+
+def vector_drafts(stage: Stage, s: Structure, device: DeviceModel, in_one_block: bool) -> Iterator[Draft]:
+    itemsize = max(max(each.load.dtype.computed_as.itemsize for each in (*s.reads, s.write)), 4)
+    full = device.vector_bytes // itemsize
+    for lanes in _vector_axes(s, full):
+        most = next_power_of_two(al.length(lanes).lo + 1) // 2
+        counts = (4, 1, 16) if s.is_streaming and s.reduced else (4, 2, 1) if s.reduced else (2, 1)
+        for width in dict.fromkeys(min(count * full, most) for count in counts):
+            for draft in _register_tiles(stage, s, device, lanes, width, ceil_div(width, full)):
+                yield draft
+                if al.points(s.scope) <= _FEW_POINTS:
+                    return
+                yield from _packed(draft, device, in_one_block)
+
+
+def _vector_axes(s: Structure, full: int) -> list[Var]:
+    """Where memory is contiguous, and where packing an operand can make it so."""
+    contiguous = [each.contiguous for each in (s.widest, s.write, *s.reads[:2]) if each.contiguous]
+    sides = [max(side, key=lambda axis: min(axis.extent, 4 * full)) for side in s.sides or ()]
+    found = list(dict.fromkeys([*contiguous, *sides])) or s.scope[-1:]
+    return sorted(found, key=lambda axis: axis.extent < 4)[:4]
+
+
+def _register_tiles(
+    stage: Stage, s: Structure, device: DeviceModel, lanes: Var, width: int, vectors: int
+) -> Iterator[Draft]:
+    """Beside the vectors, a tile takes points along the axes where they share loads."""
+    sums = max(len(sweep.reductions) for sweep in stage.root.nest())
+    room = max(device.vector_registers * 3 // 4 // (vectors * max(sums, 1)), 1)
+    shares: list[list[tuple[Sequence[Var], int]]] = [[]]
+    if s.sides and lanes in s.reduced:
+        rows = 2 if room < 16 else 4
+        shares = [[(s.sides[0], rows), (s.sides[1], room // rows)]]
+    elif s.sides:
+        shares = [[(s.sides[lanes in s.sides[0]], min(room, _MOST_ROWS))]]
+    elif s.reduced and s.reused:
+        shares = [[(s.reused, min(room, 8))]]
+    elif not s.reduced and (
+        across := [each.contiguous for each in (*s.reads[:1], s.write) if each.contiguous not in (None, lanes)]
+    ):
+        shares.append([([axis for axis in across if axis], 16)])
+    for share in shares:
+        draft = Draft(stage, lanes)
+        draft.settings |= {("unroll",): False, ("width", draft.names[lanes]): width}
+        for axes, amount in share:
+            draft.fill("width", [axis for axis in axes if axis is not lanes], amount)
+        for axis in s.reduced[:-1][:3]:
+            if axis.extent % draft.factor("width", axis) == 0:
+                draft.fill("repeat", [axis], axis.extent)
+        if s.reduced[1:] and al.points(s.reduced[:-1]) <= 9 and lanes not in s.reduced:
+            draft.settings[("unroll",)] = True
+        if s.sides:
+            draft.reuse(s.reads[0].load)
+        yield draft
+
+
+def _packed(plain: Draft, device: DeviceModel, in_one_block: bool) -> Iterator[Draft]:
+    """A block takes all the tiles that share a panel, unless that leaves a processor with less to do."""
+    stage = plain.stage
+    for load in stage.operands.values():
+        draft = plain.copy()
+        draft.reuse(load)
+        draft.settings[("pack",)] = True
+        tiling = Tiling(stage, draft.schedule)
+        if load in tiling.packed and (sharing := tiling.sharing_tiles.hi) > 1:
+            panels = tiling.steps(stage.root).hi // sharing
+            is_even = in_one_block or panels >= 8 * device.processors
+            draft.settings[("tiles",)] = ceil_div(
+                sharing, 1 if is_even else device.processors // gcd(panels, device.processors)
+            )
+            yield draft
+            return
