@@ -193,8 +193,8 @@ def _to_object(job: Job) -> Binary:
     """Numba only translates, since it would also load the result. The source says where the vectors are."""
     import llvmlite.binding as llvm
 
-    with compiling:
-        module = llvm.parse_assembly(_to_llvm(job), llvm.create_context())
+    # Left to the collector, the context could be freed before its module.
+    with compiling, llvm.create_context() as context, llvm.parse_assembly(_to_llvm(job), context) as module:
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
         tuning.slp_vectorization = tuning.loop_vectorization = False
         machine = host_machine()
