@@ -1,34 +1,38 @@
 """Reading text as editors save it, and writing files that are never seen half-written."""
 
-import codecs
+import json
 import os
 import shutil
 import uuid
 from pathlib import Path
 
 from tcjit.errors import FileError
+from tcjit.messages import format_bytes
 
 StrPath = str | os.PathLike[str]
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+MOST_TEXT_BYTES = 16 << 20
 
 
 def read_text(path: StrPath) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f"expected the path of a file, not {type(path).__name__}")
     try:
-        data = Path(path).read_bytes()
-    except OSError as failure:
-        raise FileError(f"cannot read {path}: {failure.strerror}") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+        with open(path, "rb") as file:
+            data = file.read(MOST_TEXT_BYTES + 1)
+    except (OSError, ValueError) as failure:
+        raise unreadable(path, failure) from None
+    if len(data) > MOST_TEXT_BYTES:
+        raise FileError(f"cannot read {path}: it is too long, and the limit is {format_bytes(MOST_TEXT_BYTES)}")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        text = data.decode("latin-1")  # only comments may hold anything but ASCII
+        text = data.decode("cp1252", "replace").removeprefix("ï»¿")  # only comments and spaces are not ASCII
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def unreadable(path: StrPath, failure: Exception, hint: str = "") -> FileError:
+    return FileError(f"cannot read {path}: {getattr(failure, 'strerror', None) or failure}" + f"; {hint}" * bool(hint))
 
 
 def check_writable(path: StrPath) -> None:

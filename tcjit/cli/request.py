@@ -1,22 +1,26 @@
 """From a command's file and flags to a kernel and its inputs."""
 
 import contextlib
+import os
 import re
 import runpy
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tcjit.capacity import require_host_memory
 from tcjit.comprehension import Placeholder
 from tcjit.defining import load
 from tcjit.errors import ArgumentError, Error, FileError, OptionsError, ProgramError
+from tcjit.files import unreadable
 from tcjit.kernel import Kernel
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.lang.source import Span
-from tcjit.messages import suggest
+from tcjit.messages import brief, suggest, typing_slip, with_slip
 from tcjit.options.options import Options, as_options
 from tcjit.options.values import whole_number
 
@@ -60,7 +64,8 @@ class Request:
                 shape = tuple(whole_number(length) for length in match[2].split(",") if match[2].strip())
                 return name, Placeholder(shape, BY_NAME[match[1]])
             except (ValueError, KeyError):
-                raise UsageError(f"--input: '{value}' is not a type and a shape, such as half[128,64]") from None
+                problem = f"--input: '{value}' is not a type and a shape, such as half[128,64]"
+                raise UsageError(with_slip(problem, value)) from None
         for number in (int, float):
             with contextlib.suppress(ValueError):
                 return name, number(value)
@@ -129,13 +134,13 @@ def _parse_sizes(text: str) -> dict[str, int]:
     for item in filter(None, re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text))):
         name, equals, value = item.partition("=")
         if not equals or not name.isidentifier():
-            raise ValueError(f"expected NAME=LENGTH but found '{item}'" + " (write 1024, not 1,024)" * item.isdigit())
+            raise ValueError(with_slip(f"expected NAME=LENGTH but found {brief(item)}", text))
         if name in sizes:
             raise ValueError(f"{name} is given twice")
         try:
-            sizes[name] = whole_number(value)
+            sizes[name] = whole_number(value.strip("\"'"))
         except ValueError as expected:
-            raise ValueError(f"{name} must be {expected}, not '{value}'") from None
+            raise ValueError(with_slip(f"{name} must be {expected}, not {brief(value)}", value)) from None
     return sizes
 
 
@@ -144,25 +149,38 @@ def _kernel(file: str, name: str | None) -> Kernel:
     if not match:
         return load(file, name=name)
     path, wanted = Path(match[1]), match[2] or name
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise FileError(f"cannot read {path}: No such file")
-    sys.path.insert(0, str(path.parent))
-    with contextlib.redirect_stdout(sys.stderr):
-        defined = runpy.run_path(str(path), run_name=path.stem)
-    kernels = {key: value for key, value in defined.items() if isinstance(value, Kernel)}
+    kernels = {key: value for key, value in _run_script(path).items() if isinstance(value, Kernel)}
     if wanted in kernels or (wanted is None and len(kernels) == 1):
         return kernels[wanted or next(iter(kernels))]
     raise ProgramError(f"write {path}:NAME, where NAME is one of its kernels: {', '.join(kernels) or 'it has none'}")
 
 
+def _run_script(path: Path) -> dict[str, Any]:
+    sys.path.insert(0, str(path.parent))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            return runpy.run_path(str(path), run_name=path.stem)
+    except Error:
+        raise
+    except Exception as failure:
+        lines = [frame.lineno for frame in traceback.extract_tb(failure.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(failure, "lineno", None) or 1
+        raise ProgramError(f"{path}:{line}: error: {type(failure).__name__}: {failure}") from None
+
+
 def _read_array(path: str) -> Any:
     try:
-        array = np.load(path, allow_pickle=False)
+        with open(os.path.expanduser(path), "rb") as file:  # a shell leaves the ~ after A= as it is
+            require_host_memory(os.fstat(file.fileno()).st_size, path)
+            array = np.load(file, allow_pickle=False)
     except OSError as failure:
-        raise FileError(f"cannot read {path}: {failure.strerror or failure}") from None
-    except (ValueError, EOFError):
-        raise FileError(f"cannot read {path}: it is not a whole .npy file of numbers") from None
+        raise unreadable(path, failure, typing_slip(path) if re.fullmatch(r"[\W\d]+", path) else "") from None
+    except Error:
+        raise
+    except Exception:  # a damaged header fails in Python's tokenizer, in zipfile, or when its shape is allocated
+        raise FileError(f"cannot read {path}: it is not a whole .npy file of numbers that fits in memory") from None
     if not isinstance(array, np.ndarray):
-        array.close()
         raise ArgumentError(f"{path} is an archive; save the one array with numpy.save")
     return array

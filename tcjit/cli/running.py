@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tcjit.capacity import require_host_memory
 from tcjit.cli.request import Request, UsageError
 from tcjit.errors import PlacementError
 from tcjit.files import write_atomically
@@ -36,6 +37,7 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
     given = request.inputs(request.size_sets()[0])
     described = request.parsed.describe(given)
     bound, rng = request.parsed.bind(described), np.random.default_rng(seed)
+    require_host_memory(sum(map(bound.nbytes, bound.program.inputs + bound.program.results)), "the inputs and results")
     inputs = random_inputs(bound, host_values(bound, described, bound.program.inputs), rng)
     arguments = [
         each.value if isinstance(each, Number) else array

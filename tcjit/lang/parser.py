@@ -11,10 +11,10 @@ from lark import Lark, Token, UnexpectedCharacters, UnexpectedInput, UnexpectedT
 from lark.visitors import Transformer_NonRecursive
 
 from tcjit.errors import Error, ProgramError, ProgramWarning
-from tcjit.lang import syntax
+from tcjit.lang import limits, syntax
 from tcjit.lang.source import Source, Span
 from tcjit.lang.syntax import Expr, Function, Name, Parameter
-from tcjit.messages import suggest, warn
+from tcjit.messages import brief, suggest, typing_slip, warn
 
 _TOKEN_WORDS = {"NAME": "a name", "NUMBER": "a number", "TYPE": "a type", "REDUCE": "+=!", "$END": "the end"}
 _STRAY_FIXES = {
@@ -33,6 +33,7 @@ _TOKEN_FIXES = {
     r"\b(min|max)$": "'min' and 'max' are reserved; their reductions have no space: 'max=!'",
     r"\barg(min|max)$": "write 'argmax=!' or 'argmin=!', with the '!' and no space",
 }
+_SPLIT_NUMBER = re.compile(r"#.*|(?<![\w.])([1-9]\d{0,2},0\d\d)(?![\w.])")
 _Arguments = tuple[tuple[Expr, ...], Span]
 
 
@@ -50,6 +51,7 @@ def has_header(source: Source) -> bool:
 def parse_functions(source: Source) -> dict[str, Function]:
     functions: dict[str, Function] = {}
     for function in _parse(source, "source"):
+        limits.check_function(function)
         if functions.setdefault(function.name, function) is not function:
             message = f"'{function.name}' is defined again; the first definition is used"
             warn(function.span.describe("warning", message, "rename or remove one of them"), ProgramWarning)
@@ -77,18 +79,27 @@ def parse_short_form(source: Source, name: str, inputs: Sequence[str], results: 
         return tuple(Parameter(Name(span, each)) for each in names)
 
     result_names = results or [statements[-1].target.text]
-    return Function(span, name, parameters(inputs), parameters(result_names), statements, short_form=True)
+    function = Function(span, name, parameters(inputs), parameters(result_names), statements, short_form=True)
+    limits.check_function(function)
+    return function
 
 
 def _parse(source: Source, start: str) -> Any:
+    limits.check_text(source)
     try:
         tree = _parser().parse(source.text, start=start, on_error=_retry_as_name)
     except UnexpectedCharacters as stray:
         at = stray.pos_in_stream or 0
-        fix = _STRAY_FIXES.get(stray.char, "remove it, or replace it with its plain ASCII form")
+        fix = _STRAY_FIXES.get(stray.char) or typing_slip(stray.char) or "remove it"
         raise Span(source, at, at + 1).error(f"stray character {stray.char!r}", fix) from None
     except UnexpectedToken as unexpected:
         raise _explain(source, unexpected) from None
+    if split := next((match for match in _SPLIT_NUMBER.finditer(source.text) if match[1]), None):
+        message, fix = (
+            f"'{split[0]}' is read as two numbers",
+            f"{typing_slip(split[0])}, or put a space after the comma",
+        )
+        warn(Span(source, *split.span()).describe("warning", message, fix), ProgramWarning)
     return _TreeBuilder(source).transform(tree)
 
 
@@ -106,7 +117,7 @@ def _retry_as_name(error: UnexpectedInput) -> bool:
 def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
     token = unexpected.token
     span = Span(source, token.start_pos or 0, token.end_pos or 0)
-    found = "the end of the program" if token.type == "$END" else f"'{token}'"
+    found = "the end of the program" if token.type == "$END" else brief(str(token))
     accepted = set(unexpected.accepts or unexpected.expected)
     if {"NUMBER", "MINUS"} <= accepted:
         wanted = ["an expression"]
@@ -117,6 +128,8 @@ def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
         wanted = sorted(map(_spell, accepted))
     before = source.text[max(span.start - 20, 0) : span.end]
     fix = next((fix for habit, fix in _TOKEN_FIXES.items() if re.search(habit, before)), "")
+    around = re.findall(r"[\d,]*$", before[: -len(token) or None])[0] + source.text[span.start : span.end + 12]
+    fix = fix or typing_slip(re.findall(r"^[\d,]*", around)[0])
     return span.error(
         f"expected {' or '.join(wanted)} but found {found}", fix or f"put {wanted[-1]} before it, or remove it"
     )

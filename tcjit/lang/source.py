@@ -1,8 +1,11 @@
 """Places in a program's text, and the diagnostics that point at them."""
 
+import re
 from dataclasses import dataclass
 
 from tcjit.errors import Error, ProgramError
+
+_CONTEXT = 200  # characters shown on either side of a mistake
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Span:
 
     def describe(self, severity: str, message: str, fix: str) -> str:
         _, column, line, width = self._locate()
+        first = max(column - _CONTEXT, 0)
+        line, column, width = line[first : column + _CONTEXT], column - first, min(width, _CONTEXT)
+        line = re.sub(r"[\0-\x08\n-\x1f\x7f-\x9f]", "?", line)  # a terminal would obey these
         indent = "".join(c if c == "\t" else " " for c in line[:column].ljust(column))
         lines = [f"{self.location}: {severity}: {message}", f"  {line}", f"  {indent}{'^' * width}"]
         return "\n".join([*lines, f"help: {fix}"] if fix else lines)

@@ -16,6 +16,18 @@ class Expr:
     text: str
     operands: tuple["Expr", ...] = ()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Flat, since pickle would recurse once for each term of a long sum."""
+        return _from_postfix, ([(type(node), node.span, node.text, len(node.operands)) for node in walk([self])],)
+
+
+def _from_postfix(nodes: list[tuple[type[Expr], Span, str, int]]) -> Expr:
+    stack: list[Expr] = []
+    for kind, span, text, count in nodes:
+        first = len(stack) - count
+        stack[first:] = [kind(span, text, tuple(stack[first:]))]
+    return stack[0]
+
 
 class Number(Expr):
     pass

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tcjit.errors import FileError, OptionsError
-from tcjit.files import StrPath, read_text, write_atomically
-from tcjit.messages import suggest
+from tcjit.files import MOST_TEXT_BYTES, StrPath, read_text, unreadable, write_atomically
+from tcjit.messages import format_bytes, suggest
 from tcjit.options import document, schema, winners
 from tcjit.options.winners import Winner
 from tcjit.runtime import cache
@@ -79,7 +79,11 @@ class Options:
                 changes = {
                     key: value for key, value in new.items() if key not in (parsed.data or {}) or value != old.get(key)
                 }
-                write_atomically(path, document.updated(text, changes).encode())
+                text = document.updated(text, changes)
+                if len(text.encode()) > MOST_TEXT_BYTES:
+                    raise FileError(f"cannot write {path}: it would pass the limit of {format_bytes(MOST_TEXT_BYTES)}")
+                document.parse(text, str(path))  # a file past its limits would lose all that it holds
+                write_atomically(path, text.encode())
         except Timeout:
             raise FileError(f"cannot write {path}: another process has held it for {_LOCK_WAIT_S} s") from None
 
@@ -131,9 +135,8 @@ def as_options(value: OptionsLike) -> Options:
         return Options(str(value))
     try:
         status = os.stat(value)
-    except OSError as failure:
-        hint = suggest(str(value), PRESETS)
-        raise FileError(f"cannot read {value}: {failure.strerror}" + f"; {hint}" * bool(hint)) from None
+    except (OSError, ValueError) as failure:
+        raise unreadable(value, failure, suggest(str(value), PRESETS)) from None
     return _load_unchanged(os.fspath(value), status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
 
 

@@ -1,11 +1,12 @@
 """Checking the contents of an options file."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tcjit.messages import suggest
+from tcjit.messages import brief, suggest, typing_slip, with_slip
 from tcjit.options import values
-from tcjit.options.document import Document, Place
+from tcjit.options.document import DEEPEST, TOO_DEEP, Document, Place
 from tcjit.options.winners import FIELD_TYPES, Winner
 
 VERSION = 1
@@ -16,9 +17,9 @@ def read_sections(document: Document) -> dict[str, Any]:
     """Every section but the version, in its checked form."""
     data = _mapping(document, (), document.data)
     version = data.get("version")
-    if version is not None and str(version) != str(VERSION):
+    if version is not None and _value(document, ("version",), version, values.whole_number) != VERSION:
         raise document.error(
-            ("version",), f"this tcjit reads version {VERSION}, not {version!r}; a newer one may read it"
+            ("version",), f"this tcjit reads version {VERSION}, not {version}; a newer one may read it"
         )
     _known_keys(document, (), data, _SECTIONS)
     return {
@@ -30,27 +31,31 @@ def read_sections(document: Document) -> dict[str, Any]:
     }
 
 
+def _wrong(document: Document, place: Place, rule: str, value: Any) -> Exception:
+    return document.error(place, with_slip(f"{rule}, not {brief(value)}", brief(value)))
+
+
 def _mapping(document: Document, place: Place, value: Any) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
         what = f"'{place[-1]}'" if place and isinstance(place[-1], str) else "this"
-        raise document.error(place, f"{what} must hold 'key: value' pairs, not {str(value)[:60]!r}")
+        raise _wrong(document, place, f"{what} must hold 'key: value' pairs", value)
     return {str(key): each for key, each in value.items()}
 
 
 def _known_keys(document: Document, place: Place, data: Mapping[str, Any], known: Iterable[str]) -> None:
     for key in data:
         if key not in known:
-            hint = suggest(key, known) or f"the keys here are {', '.join(known)}"
-            raise document.error((*place, key), f"unknown key '{key}'; {hint}")
+            hint = typing_slip(key) or suggest(key, known) or f"the keys here are {', '.join(known)}"
+            raise document.error((*place, key), f"unknown key {brief(key)}; {hint}")
 
 
 def _value(document: Document, place: Place, value: Any, read: Callable[[Any], Any]) -> Any:
     try:
         return read(value)
     except ValueError as expected:
-        raise document.error(place, f"'{place[-1]}' must be {expected}, not {value!r}") from None
+        raise _wrong(document, place, f"{brief(place[-1])} must be {expected}", value) from None
 
 
 def _settings(
@@ -81,12 +86,15 @@ def _sizes(document: Document, value: Any) -> list[dict[str, int]]:
 
 def _schedule(document: Document, place: Place, value: Any) -> dict[str, Any]:
     """Knobs depend on the program, so here only the shape of the data is checked."""
+    if len(place) > DEEPEST:
+        raise document.error(place, TOO_DEEP)
     data = _mapping(document, place, value)
+    _refuse_split_values(document, place, data)
     for key, each in data.items():
         if isinstance(each, Mapping):
             data[key] = _schedule(document, (*place, key), each)
-        elif not isinstance(each, int | str):
-            raise document.error((*place, key), f"'{key}' must be a whole number, a name, true or false, not {each!r}")
+        else:
+            data[key] = _value(document, (*place, key), each, values.setting)
     return data
 
 
@@ -98,6 +106,10 @@ def _winners(document: Document, value: Any) -> list[Winner]:
         place: Place = ("tuned", at)
         data = _mapping(document, place, entry)
         _known_keys(document, place, data, FIELD_TYPES)
+        for key in ("default_us", "best_us"):
+            if isinstance(data.get(key), str):  # YAML takes 1e3 for text
+                with contextlib.suppress(ValueError):
+                    data[key] = float(data[key])
         for key, kind in FIELD_TYPES.items():
             if not isinstance(data.get(key), kind):
                 raise document.error((*place, key), f"this winner lacks a valid '{key}'; remove it, or tune again")

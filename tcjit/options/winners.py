@@ -31,7 +31,7 @@ class Problem:
 
     @property
     def _forms(self) -> list[str]:
-        return [_EXTENT.sub("", each) for each in self.inputs]
+        return [_EXTENT.sub("0", each) for each in self.inputs]
 
     @property
     def _extents(self) -> list[int]:

@@ -1,0 +1,47 @@
+"""The most that a program's text may hold. docs/limits.md lists these."""
+
+import re
+from collections.abc import Sequence
+
+from tcjit.errors import ProgramError
+from tcjit.graph import walk
+from tcjit.lang import syntax
+from tcjit.lang.source import Source, Span
+
+MOST_CHARACTERS = 1 << 20
+MOST_STATEMENTS = 10_000
+DEEPEST_NESTING = 1000
+HIGHEST_RANK = 64  # NumPy's
+
+
+def check_text(source: Source) -> None:
+    """What can be refused before any time goes into parsing."""
+    if len(source.text) > MOST_CHARACTERS:
+        raise ProgramError(
+            f"{source.filename} has {len(source.text)} characters, and the limit is {MOST_CHARACTERS}; split it up"
+        )
+    depth = 0
+    for match in re.finditer(r"#.*|[()]", source.text):
+        depth += (match[0] == "(") - (match[0] == ")")
+        if depth > DEEPEST_NESTING:
+            message = f"parentheses nest too deeply here: the limit is {DEEPEST_NESTING}"
+            raise Span(source, *match.span()).error(message, "name a part of it, with 'where t = ...'")
+
+
+def check_function(function: syntax.Function) -> None:
+    statements = function.statements
+    if len(statements) > MOST_STATEMENTS:
+        message = f"'{function.name}' has {len(statements)} statements, and the limit is {MOST_STATEMENTS}"
+        raise statements[MOST_STATEMENTS].span.error(message, "split it into several functions")
+    for parameter in function.inputs + function.results:
+        _check_rank(parameter.name, parameter.dims or ())
+    for statement in statements:
+        _check_rank(statement.target, statement.subscripts)
+        for node in walk(statement.expressions):
+            _check_rank(node, node.operands)
+
+
+def _check_rank(tensor: syntax.Expr, dims: Sequence[syntax.Expr]) -> None:
+    if len(dims) > HIGHEST_RANK:
+        message = f"'{tensor.text}' has rank {len(dims)}, and the limit is {HIGHEST_RANK}"
+        raise tensor.span.error(message, "merge some of its dimensions")
