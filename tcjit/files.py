@@ -37,8 +37,13 @@ def unreadable(path: StrPath, failure: Exception, hint: str = "") -> FileError:
 
 def check_writable(path: StrPath) -> None:
     """For finding out before long work, not after it."""
-    folder = next((parent for parent in Path(os.path.realpath(path)).parents if parent.exists()), Path("/"))
-    if os.path.isdir(path) or not folder.is_dir() or not os.access(folder, os.W_OK):
+    target = Path(os.path.realpath(path))
+    try:
+        folder = next((parent for parent in target.parents if parent.exists()), Path("/"))
+        is_writable = not target.is_dir() and folder.is_dir() and os.access(folder, os.W_OK)
+    except OSError as failure:
+        raise FileError(f"cannot write {path}: {failure.strerror}") from None
+    if not is_writable:
         raise FileError(f"cannot write {path}: it is a folder, or its folder cannot be written")
 
 

@@ -66,7 +66,8 @@ class Request:
             except (ValueError, KeyError):
                 problem = f"--input: '{value}' is not a type and a shape, such as half[128,64]"
                 raise UsageError(with_slip(problem, value)) from None
-        for number in (int, float):
+        is_size = self.parsed.declared and name in self.parsed.declared.scalar_sizes
+        for number in (int, whole_number, float) if is_size else (int, float):
             with contextlib.suppress(ValueError):
                 return name, number(value)
         return name, _read_array(value)

@@ -215,7 +215,7 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
         return syntax.Operator(self._span(symbol).through(operand.span), str(symbol), (operand,))
 
     def number(self, token: Token) -> syntax.Number:
-        return syntax.Number(self._span(token), str(token))
+        return syntax.Number(self._span(token), token.replace("_", ""))
 
     def name(self, token: Token) -> Name:
         return Name(self._span(token), str(token))

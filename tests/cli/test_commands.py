@@ -7,27 +7,11 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit.cli.main import main
 from tcjit.runtime.gpu import gpu_count
 from tcjit.tune import progress
 from tests.support.examples import EXAMPLES, ROOT
 
 MATMUL = ROOT / "examples/matmul.tc"
-
-
-@pytest.fixture
-def tcjit(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, checks its exit status, and gives what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
-        return printed
-
-    return run
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
@@ -170,6 +154,8 @@ def test_with_no_gpu_there_is_one_clear_line(tcjit):
         (["tune", MATMUL, "--gpus", "0", "--cpu"], 2, "cannot both"),
         (["tune", MATMUL, "-o", MATMUL], 1, "matmul.tc"),
         (["tune", MATMUL, "-o", MATMUL / "tuned.yaml"], 1, "cannot write"),
+        (["tune", MATMUL, "-o", "x" * 300], 1, "name too long"),
+        (["run", MATMUL, "--input", "A=\u22121"], 1, "MINUS SIGN"),
         (["tune", MATMUL, "--report", "."], 1, "cannot write"),
         (["run", MATMUL, "--size", "M=1,K=1,N=1", "-o", "."], 1, "cannot write"),
         (["show", MATMUL, "--target", "metal"], 2, "metal"),
