@@ -94,6 +94,20 @@ def tensor_cores() -> str:
     return table(["workload", "eager", "compile", "default", "tuned", "speed-up"], rows)
 
 
+def cpu() -> str:
+    sides, figures = ("eager", "compile", "default", "tuned"), stored("cpu")
+    rows = [
+        [f"`{name}`", *(f"{row[side]:.0f}" for side in sides), f"{row['eager'] / row['tuned']:.2f}x"]
+        for name, row in figures.items()
+    ]
+    means = (geometric_mean(row["eager"] / row[side] for row in figures.values()) for side in sides[1:])
+    rows.append(["geometric mean, over eager", "", *(f"{mean:.2f}x" for mean in means), ""])
+    blas = figures["sgemm"]
+    ratios = (f"{blas['numpy'] / blas[side]:.2f}x" for side in sides)
+    rows.append([f"`sgemm`, over NumPy's {blas['numpy']:.0f}", *ratios, ""])
+    return table(["workload", *sides, "tuned, over eager"], rows)
+
+
 def latency() -> str:
     figures = stored("latency")
     return table(["what", "measured"], [[name, f"{value:.3g}"] for name, value in figures.items()])
@@ -116,7 +130,7 @@ def chart() -> None:
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
     of_results = [groups, workloads, scaling] if RESULTS else []
-    for make in (*of_results, *(each for each in (shapes, tensor_cores, latency) if stored(each.__name__))):
+    for make in (*of_results, *(each for each in (shapes, tensor_cores, cpu, latency) if stored(each.__name__))):
         marker = f"<!-- {make.__name__} -->\n"
         page = re.sub(re.escape(marker) + r"(\|.*\n)*", f"{marker}{make()}\n", page)
     (DOCS / "performance.md").write_text(page)
