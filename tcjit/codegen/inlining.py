@@ -44,6 +44,7 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Defi
     for definition in reversed(live):
         expanded, name = expand(definition, inlined), definition.tensor
         may_inline = not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter))
+        may_inline = may_inline and not _boils_down(expanded, uses[name], sizes, footprint_bytes)
         if may_inline and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes):
             inlined[name] = expanded
         else:
@@ -80,6 +81,15 @@ def _uses_by(reader: Definition, sizes: Mapping[str, int]) -> Iterator[_Use]:
             reduced = next((axes for axes, inside in scopes if element in inside), set())
             copies = al.points([*reader.axes, *reduced]) / sizes[element.tensor]
             yield _Use(reader, element, copies, bool(reduced & al.variables(element.operands)))
+
+
+def _boils_down(definition: Definition, uses: Sequence[_Use], sizes: Mapping[str, int], footprint_bytes: int) -> bool:
+    """Whether it is a small reduction of a huge stored temporary. Nesting would keep it out of a chain."""
+    value = definition.value
+    is_small = sizes[definition.tensor] * value.dtype.itemsize < footprint_bytes
+    is_nested = bool(reductions(value)) and any(use.is_reduced for use in uses)
+    largest = max((sizes.get(each.tensor, 0) * each.dtype.itemsize for each in elements(value)), default=0)
+    return is_small and is_nested and largest > footprint_bytes
 
 
 def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: bool, footprint_bytes: int) -> bool:

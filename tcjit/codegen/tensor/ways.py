@@ -102,7 +102,7 @@ class _Planner:
     def parts(self) -> list[Part]:
         """Chains join the parts that they cross into one."""
         spans: list[tuple[int, int, dict[int, ChainFamily | None]]] = []
-        for chained in self._chains():
+        for chained in self._best_chains():
             first, last = self.part_of[min(chained)], self.part_of[max(chained)]
             if spans and first <= spans[-1][1]:
                 first, earlier_last, earlier = spans.pop()
@@ -132,16 +132,30 @@ class _Planner:
         ]
         return Part((fused, *others))
 
-    def _chains(self) -> Iterator[dict[int, ChainFamily | None]]:
+    def _best_chains(self) -> list[dict[int, ChainFamily | None]]:
+        """A backward pass reads each row's sums along the columns too, so there they must be stored, not repeated."""
+        points = [al.points(group.axes) for group in self.groups]
+
+        def saved(chains: Sequence[Mapping[int, ChainFamily | None]]) -> list[int]:
+            return [points[at] for chained in chains for at, family in chained.items() if family is None]
+
+        repeating, largest = list(self._chains(least_points=0)), max(points, default=0)
+        if not repeating or largest in saved(repeating):
+            return repeating
+        storing = list(self._chains(largest))
+        return storing if largest in saved(storing) else repeating
+
+    def _chains(self, least_points: int) -> Iterator[dict[int, ChainFamily | None]]:
         """For each chain, the groups that it replaces: with a family, or with nothing where they are not stored."""
         taken: set[int] = set()
         for source, group in enumerate(self.groups):
             may_start = source not in taken and any(reductions(output.value) for output in group.outputs)
-            if may_start and (chained := self._chains_from(source)) and taken.isdisjoint(chained):
+            if may_start and (chained := self._chains_from(source, least_points)) and taken.isdisjoint(chained):
                 taken |= set(chained)
                 yield chained
 
-    def _chains_from(self, source: int) -> dict[int, ChainFamily | None]:
+    def _chains_from(self, source: int, least_points: int) -> dict[int, ChainFamily | None]:
+        """Only groups of at least so many points are recomputed by those that read them."""
         producers: dict[str, Definition] = {}
         expanded: dict[int, Group] = {}
         for at in range(source, min(source + _LONGEST_CHAIN, len(self.groups))):
@@ -153,7 +167,8 @@ class _Planner:
                 if sum(1 for _ in walk(output.value for output in outputs)) > _MOST_NODES:
                     break
                 expanded[at] = replace(group, outputs=outputs)
-                producers |= {output.tensor: output for output in outputs}
+                if al.points(group.axes) >= least_points:
+                    producers |= {output.tensor: output for output in outputs}
         chained: dict[int, ChainFamily | None] = {}
         needed = set(self.context.results)
         for at in reversed(range(source, len(self.groups))):
