@@ -115,7 +115,9 @@ def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: b
         return once or free or cheap or oversized
     if once and not any(use.is_reduced for use in uses):
         return True
-    if len(uses) > 1 and excess < _NEGLIGIBLE_EXCESS:  # each reader would repeat a pass over the data
+    # Readers that keep different dimensions cannot share a sweep, so each would repeat a pass over the data.
+    kept = {tuple(al.variables([each]) <= set(use.reader.axes) for each in use.element.operands) for use in uses}
+    if len(kept) > 1 and excess < _NEGLIGIBLE_EXCESS:
         return False
     # A reduction inside another cannot be split across blocks, which a few long ones need.
     few_and_long = size < 1 << 14 and max(al.points(node.axes) for node in inner) > max(size, 1 << 10)
