@@ -1,7 +1,7 @@
 """Starting points on the CPU: vectors along each likely axis, and as many as the registers hold."""
 
 from collections.abc import Iterator, Sequence
-from math import gcd
+from math import gcd, prod
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
@@ -10,7 +10,7 @@ from tcjit.codegen.integers import ceil_div, next_power_of_two
 from tcjit.codegen.stage import Stage
 from tcjit.codegen.tiled.draft import Draft
 from tcjit.codegen.tiled.structure import Structure
-from tcjit.codegen.tiled.tiling import Tiling
+from tcjit.codegen.tiled.tiling import Tiling, staging_axes
 
 _MOST_ROWS = 14  # that a tile reads side by side, each with an address register and a way of the cache
 _FEW_POINTS = 1 << 12  # up to here, the first draft is as good as any
@@ -44,19 +44,7 @@ def _register_tiles(
     """Beside the vectors, a tile takes points along the axes where they share loads."""
     sums = max(len(sweep.reductions) for sweep in stage.root.nest())
     room = max(device.vector_registers * 3 // 4 // (vectors * max(sums, 1)), 1)
-    shares: list[list[tuple[Sequence[Var], int]]] = [[]]
-    if s.sides and lanes in s.reduced:
-        rows = 2 if room < 16 else 4
-        shares = [[(s.sides[0], rows), (s.sides[1], room // rows)]]
-    elif s.sides:
-        shares = [[(s.sides[lanes in s.sides[0]], min(room, _MOST_ROWS))]]
-    elif s.reduced and s.reused:
-        shares = [[(s.reused, min(room, 8))]]
-    elif not s.reduced and (
-        across := [each.contiguous for each in (*s.reads[:1], s.write) if each.contiguous not in (None, lanes)]
-    ):
-        shares.append([([axis for axis in across if axis], 16)])
-    for share in shares:
+    for share in _shares(s, lanes, room):
         draft = Draft(stage, lanes)
         draft.settings |= {("unroll",): False, ("width", draft.names[lanes]): width}
         for axes, amount in share:
@@ -71,6 +59,19 @@ def _register_tiles(
         yield draft
 
 
+def _shares(s: Structure, lanes: Var, room: int) -> list[list[tuple[Sequence[Var], int]]]:
+    """Ways to spend the room: each has some lists of axes, and the points to take along each."""
+    if s.sides and lanes in s.reduced:
+        rows = 2 if room < 16 else 4
+        return [[(s.sides[0], rows), (s.sides[1], room // rows)]]
+    if s.sides:
+        return [[(s.sides[lanes in s.sides[0]], min(room, _MOST_ROWS))]]
+    if s.reduced:
+        return [[(s.reused, min(room, 8))]]
+    across = [each.contiguous for each in (*s.reads[:1], s.write) if each.contiguous and each.contiguous is not lanes]
+    return [[], [(across, 16)]] if across else [[]]  # a transpose uses whole cache lines on both sides
+
+
 def _packed(plain: Draft, device: DeviceModel, in_one_block: bool) -> Iterator[Draft]:
     """A block takes all the tiles that share a panel, unless that leaves a processor with less to do."""
     stage = plain.stage
@@ -80,10 +81,12 @@ def _packed(plain: Draft, device: DeviceModel, in_one_block: bool) -> Iterator[D
         draft.settings[("pack",)] = True
         tiling = Tiling(stage, draft.schedule)
         if load in tiling.packed and (sharing := tiling.sharing_tiles.hi) > 1:
-            panels = tiling.steps(stage.root).hi // sharing
+            sweep, spans = tiling.packed[load], [tiling.tiles[axis].span for axis in staging_axes(stage, load)]
+            panel_bytes = tiling.steps(sweep).hi * prod(spans) * load.dtype.itemsize * len(tiling.packed)
+            split = ceil_div(panel_bytes, device.shared_bytes * 4 // 5)
+            panels = tiling.steps(stage.root).hi // sharing * split
             is_even = in_one_block or panels >= 8 * device.processors
-            draft.settings[("tiles",)] = ceil_div(
-                sharing, 1 if is_even else device.processors // gcd(panels, device.processors)
-            )
+            blocks = 1 if is_even else device.processors // gcd(panels, device.processors)
+            draft.settings |= {("tiles",): ceil_div(sharing, blocks), ("split",): split}
             yield draft
             return
