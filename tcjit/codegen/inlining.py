@@ -8,11 +8,12 @@ from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import instruction_count
 from tcjit.codegen.definitions import Definition
 from tcjit.codegen.expr import Element, Expr, Reduce, Scatter
-from tcjit.graph import walk
+from tcjit.graph import fold, walk
 
 _MOST_NODES = 1500  # in one kernel's expression, to bound compile time
 _MOST_REDUCTIONS = 8
 _DEEPEST_NESTING = 3
+_DEEPEST_GATHER = 16  # lowering x(p(p(...))) takes time that grows with the square of its depth
 _NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
 _FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
 _CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
@@ -97,6 +98,8 @@ def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: b
     inner = reductions(value)
     if sum(1 for _ in walk([value])) * len(uses) > _MOST_NODES or len(inner) * len(uses) > _MOST_REDUCTIONS:
         return False
+    if fold(value, _gather_depth) > _DEEPEST_GATHER:
+        return False
     if inner and any(len(elements(use.element)) > 1 for use in uses):
         return False
 
@@ -122,6 +125,10 @@ def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: b
     # A reduction inside another cannot be split across blocks, which a few long ones need.
     few_and_long = size < 1 << 14 and max(al.points(node.axes) for node in inner) > max(size, 1 << 10)
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING
+
+
+def _gather_depth(node: Expr, depths: list[int]) -> int:
+    return max(depths, default=0) + isinstance(node, Element)
 
 
 def _depth(value: Expr) -> int:

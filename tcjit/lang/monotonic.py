@@ -9,6 +9,7 @@ from tcjit.lang.program import Apply, Expr, Index, SizeValue
 from tcjit.lang.sizes import SIZE_OPERATIONS, Range, Size
 
 _ZERO, _ONE = Size.of(0), Size.of(1)
+_MOST_QUOTIENTS = 100  # macros can double them at every step
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Form:
     @property
     def indices(self) -> set[str]:
         return {index for part, _ in self.parts for index in _indices(part)}
+
+    @property
+    def quotients(self) -> int:
+        return sum(1 + part.dividend.quotients for part, _ in self.parts if isinstance(part, _Quotient))
 
     @property
     def size_names(self) -> set[str]:
@@ -148,7 +153,7 @@ def _visit(node: Expr, operands: list[Form | None]) -> Form | None:
             return operand.times(-_ONE)
         case "mul", [operand, Form((), factor)] | [Form((), factor), operand]:
             return operand.times(factor)
-        case "div", [operand, Form((), divisor)] if divisor != _ZERO:
+        case "div", [operand, Form((), divisor)] if divisor != _ZERO and operand.quotients < _MOST_QUOTIENTS:
             return Form.of(_Quotient(operand, divisor))
     return None
 

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from tcjit.capacity import require_host_memory
 from tcjit.errors import IndexOutOfRange
 from tcjit.graph import fold
 from tcjit.lang import numerics, rounding
@@ -34,10 +35,12 @@ _Points = dict[str, Array]
 _Value = tuple[Estimate, Array | None]  # and where evaluating it reads out of range: which read, from 1
 
 _POINTS_AT_ONCE = 1 << 20
+_MOST_DIMENSIONS = 63  # NumPy takes no more arrays in one subscript
 
 
 def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """Every result, whole. A result among the `inputs` is the caller's data for it."""
+    require_host_memory(sum(map(bound.nbytes, bound.program.results)), "the results")
     wanted = {name: everything(bound, name) for name in bound.program.results}
     return {name: found.value for name, found in _Evaluator(bound, wanted).run(inputs, with_errors=False).items()}
 
@@ -101,6 +104,8 @@ class _Evaluator:
         self.with_errors = False
 
     def run(self, inputs: Mapping[str, Array], with_errors: bool) -> dict[str, Estimate]:
+        held_bytes = (prod(map(len, held)) * self.bound.dtype(name).itemsize for name, held in self.held.items())
+        require_host_memory(sum(held_bytes), "the reference's tensors")
         self.given, self.values, self.with_errors = set(inputs), dict(inputs), with_errors
         for name, held in self.held.items():
             shape, dtype = tuple(map(len, held)), self.bound.dtype(name).numpy
@@ -117,6 +122,9 @@ class _Evaluator:
 
     def _needed_points(self, statement: Statement) -> _Points:
         """The index values at which a statement must run. What it reads there is needed from earlier ones."""
+        ranks = [len(access.operands) for access in statement.accesses]
+        if max(len(statement.ranges) - 1, len(statement.indices), *ranks) > _MOST_DIMENSIONS:
+            raise statement.span.error("this has too many dimensions for the reference evaluator", "merge some of them")
         points = {index: np.arange(r.start, r.stop) for index, r in self.bound.ranges(statement).items()}
         box, left = self.bound.box(statement.target), _bare_indices(statement)
         for index, positions, dim in zip(left, self.held[statement.target], box, strict=True):

@@ -1,15 +1,20 @@
 """Exact integer expressions in a program's sizes."""
 
+import hashlib
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from tcjit.graph import walk
 
 T = TypeVar("T")
 
 LONGEST = 2**31 - 1
+
+_LONGEST_TEXT = 10_000
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "div": lambda a, b: a // b if b else 0,
@@ -21,24 +26,29 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
 
 @dataclass(frozen=True)
 class _Opaque:
-    """An operation that a polynomial cannot express."""
+    """An operation that a polynomial cannot express. Its text identifies it, so comparing never walks its sides."""
 
-    operation: str
-    left: "Size"
-    right: "Size"
+    operation: str = field(compare=False, repr=False)
+    left: "Size" = field(compare=False, repr=False)
+    right: "Size" = field(compare=False, repr=False)
+    _text: str = field(init=False)
 
-    @cached_property
-    def _text(self) -> str:
+    def __post_init__(self) -> None:
         if self.operation in ("min", "max"):
-            return f"{self.operation}({self.left}, {self.right})"
-        left, right = (f"({side})" if " " in side else side for side in map(str, (self.left, self.right)))
-        return f"({left} {'/' if self.operation == 'div' else '%'} {right})"
+            text = f"{self.operation}({self.left}, {self.right})"
+        else:
+            left, right = (f"({side})" if " " in side else side for side in map(str, (self.left, self.right)))
+            text = f"({left} {'/' if self.operation == 'div' else '%'} {right})"
+        if len(text) > _LONGEST_TEXT:  # it can double with every macro or statement
+            text = f"<{self.operation} {hashlib.sha256(text.encode()).hexdigest()[:32]}>"
+        object.__setattr__(self, "_text", text)
+
+    @property
+    def operands(self) -> list["_Opaque"]:
+        return self.left._outermost + self.right._outermost
 
     def __str__(self) -> str:
         return self._text
-
-    def __hash__(self) -> int:
-        return hash(self._text)
 
 
 class Signed(str):
@@ -78,31 +88,49 @@ class Size:
         return False
 
     @cached_property
+    def _outermost(self) -> list[_Opaque]:
+        return [factor for monomial, _ in self.terms for factor in monomial if isinstance(factor, _Opaque)]
+
+    @cached_property
+    def _opaques(self) -> list[_Opaque]:
+        """Each once, however often it is used, and the innermost first."""
+        return list(walk(self._outermost))
+
+    @cached_property
     def names(self) -> frozenset[str]:
-        factors = [factor for monomial, _ in self.terms for factor in monomial]
-        return frozenset().union(*({f} if isinstance(f, str) else f.left.names | f.right.names for f in factors))
+        sides = [self, *(side for each in self._opaques for side in (each.left, each.right))]
+        return frozenset(f for side in sides for monomial, _ in side.terms for f in monomial if isinstance(f, str))
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
+        if not self._opaques:
+            return self._total(sizes)
+        values: dict[Any, int] = dict(sizes)
+        for each in self._opaques:
+            values[each] = _OPERATIONS[each.operation](each.left._total(values), each.right._total(values))
+        return self._total(values)
+
+    def _total(self, values: Mapping[Any, int]) -> int:
         total = 0
         for monomial, term in self.terms:
             for factor in monomial:
-                if isinstance(factor, str):
-                    term *= sizes[factor]
-                else:
-                    term *= _OPERATIONS[factor.operation](factor.left.evaluate(sizes), factor.right.evaluate(sizes))
+                term *= values[factor]
             total += term
         return total
 
     def fold(self, leaf: Callable[[str | int], T], apply: Callable[[str, T, T], T]) -> T:
         """The same expression in another algebra, whose operations are add, mul, div, mod, min and max."""
+        values: dict[_Opaque, T] = {}
 
         def value(factor: str | _Opaque) -> T:
-            if isinstance(factor, str):
-                return leaf(factor)
-            return apply(factor.operation, factor.left.fold(leaf, apply), factor.right.fold(leaf, apply))
+            return leaf(factor) if isinstance(factor, str) else values[factor]
 
-        products = (reduce(partial(apply, "mul"), map(value, factors), leaf(scale)) for factors, scale in self.terms)
-        return reduce(partial(apply, "add"), products, leaf(0))
+        def total(size: Size) -> T:
+            products = (reduce(partial(apply, "mul"), map(value, each), leaf(scale)) for each, scale in size.terms)
+            return reduce(partial(apply, "add"), products, leaf(0))
+
+        for each in self._opaques:
+            values[each] = apply(each.operation, total(each.left), total(each.right))
+        return total(self)
 
     def substitute(self, values: Mapping[str, "Size | int"]) -> "Size":
         return self.fold(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tcjit.capacity import require_host_memory
 from tcjit.codegen.plan import Variant
 from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import DType
@@ -52,6 +53,7 @@ class Call:
             faults.raise_before_launch(self.gpu, self.stream)
         else:
             faults.raise_pending()
+        self._require_memory()
         finals = [out or self._new_result(name) for name, out in zip(program.results, self.outputs, strict=True)]
         with borrowed([*self.resident, *finals], self.ordinal, self.stream):
             executable = self._fill(finals, executable_for)
@@ -75,6 +77,7 @@ class Call:
         executable = executable_for(variant)
         self.variant, sizes = variant.in_bucket(self.bound)
         self.sizing = executable.recipe.sizing(sizes) if sizes else None
+        self._require_memory(executable.workspace_bytes)
         workspace = self._temporary((executable.workspace_bytes,), DType.UINT8) if executable.workspace_bytes else None
         arguments = [
             each.pointer if isinstance(each, View) else scalar_value(name, each.value, self.bound.dtype(name))
@@ -89,6 +92,12 @@ class Call:
             if target is not final:
                 copy(self._on_our_stream(final), target)
         return executable
+
+    def _require_memory(self, workspace_bytes: int = 0) -> None:
+        """A GPU refuses what it cannot hold, but the host grants each piece on its own."""
+        if not self.gpu:
+            fresh = [name for name, out in zip(self.bound.program.results, self.outputs, strict=True) if not out]
+            require_host_memory(sum(map(self.bound.nbytes, fresh)) + workspace_bytes, "the results and temporaries")
 
     def _new_result(self, name: str) -> View:
         model, shape, dtype = model_for_results(self.inputs), self.bound.shape(name), self.bound.dtype(name)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
-from tcjit.errors import IndexOutOfRange, OptionsError
+from tcjit.errors import DeviceError, IndexOutOfRange, OptionsError
 from tcjit.runtime import toolchain
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
 from tcjit.runtime.compiler import Launch, Recipe, Sizing
@@ -21,6 +21,7 @@ from tcjit.runtime.compiler import Launch, Recipe, Sizing
 _SCRATCH_BYTES = 640 << 10  # on the stack of each thread
 _CACHE_BYTES, _CLOCK_MHZ = 1 << 20, 3000  # typical, for the cost model
 _VECTORS = {"+avx512f": (64, 32), "+avx": (32, 16), "+neon": (16, 32), "+fp-armv8": (16, 32)}  # bytes and registers
+_MOST_ARGUMENTS = 1022  # ctypes passes 1024, and two are the range of blocks
 _SPECIAL_SIGNATURE = b"double (double, int __pyx_skip_dispatch)"
 
 
@@ -79,6 +80,8 @@ class CpuExecutable:
     def _load(self, launch: Launch, types: Sequence[Any]) -> Callable[..., None]:
         import llvmlite.binding as llvm
 
+        if len(types) > _MOST_ARGUMENTS:
+            raise DeviceError(f"one kernel needs {len(types)} tensors and scalars, and the limit is {_MOST_ARGUMENTS}")
         with toolchain.compiling:
             for name in set(re.findall(rb"scipy\.(\w+)\0", launch.binary.code)):
                 llvm.add_symbol(f"scipy.{name.decode()}", _special_function(name.decode()))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tcjit.capacity import require_host_memory
 from tcjit.codegen.plan import Plan
 from tcjit.errors import IndexOutOfRange
 from tcjit.lang import reference
@@ -37,6 +38,8 @@ class Exam:
 def set_exam(plan: Plan, users_inputs: UsersInputs, seed: int) -> tuple[Exam, dict[str, Array]]:
     """Also gives the caller's inputs that it kept: only index data, since people tune on ones, which hides bugs."""
     bound, program, rng = plan.bound, plan.bound.program, np.random.default_rng(seed)
+    on_host = program.inputs + (() if plan.device.is_gpu else program.results)
+    require_host_memory(sum(map(bound.nbytes, on_host)), "the data to tune on")
     wanted, terms = reference.affordable_sample(bound, _USUAL_TERMS, rng)
     results = {name: (bound.shape(name), bound.dtype(name)) for name in program.results}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tcjit.capacity import require_host_memory
 from tcjit.errors import OutOfMemory
 from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import Array, DType
@@ -33,6 +34,7 @@ def _free(device: Gpu, pointer: int, exports: list[bool]) -> None:
 
 
 def host_empty(shape: Shape, dtype: DType) -> Array:
+    require_host_memory(prod(shape) * dtype.itemsize, "an array")
     try:
         return np.empty(shape, dtype.numpy)
     except (MemoryError, ValueError):
