@@ -94,13 +94,15 @@ def _parse(source: Source, start: str) -> Any:
         raise Span(source, at, at + 1).error(f"stray character {stray.char!r}", fix) from None
     except UnexpectedToken as unexpected:
         raise _explain(source, unexpected) from None
-    if split := next((match for match in _SPLIT_NUMBER.finditer(source.text) if match[1]), None):
-        message, fix = (
-            f"'{split[0]}' is read as two numbers",
-            f"{typing_slip(split[0])}, or put a space after the comma",
-        )
-        warn(Span(source, *split.span()).describe("warning", message, fix), ProgramWarning)
+    _warn_of_split_number(source)
     return _TreeBuilder(source).transform(tree)
+
+
+def _warn_of_split_number(source: Source) -> None:
+    """`float(1,024)` is valid, and has two dimensions."""
+    if split := next((match for match in _SPLIT_NUMBER.finditer(source.text) if match[1]), None):
+        span, fix = Span(source, *split.span()), f"{typing_slip(split[0])}, or put a space after the comma"
+        warn(span.describe("warning", f"'{span.text}' is read as two numbers", fix), ProgramWarning)
 
 
 def _retry_as_name(error: UnexpectedInput) -> bool:
@@ -128,8 +130,8 @@ def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
         wanted = sorted(map(_spell, accepted))
     before = source.text[max(span.start - 20, 0) : span.end]
     fix = next((fix for habit, fix in _TOKEN_FIXES.items() if re.search(habit, before)), "")
-    around = re.findall(r"[\d,]*$", before[: -len(token) or None])[0] + source.text[span.start : span.end + 12]
-    fix = fix or typing_slip(re.findall(r"^[\d,]*", around)[0])
+    numerals = re.findall(r"[\d,]*$", before)[0] + re.findall(r"^[\d,]*", source.text[span.end : span.end + 20])[0]
+    fix = fix or typing_slip(numerals)
     return span.error(
         f"expected {' or '.join(wanted)} but found {found}", fix or f"put {wanted[-1]} before it, or remove it"
     )

@@ -46,7 +46,8 @@ def parse(text: str, name: str) -> Document:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _error(name, key, "a key must be a name")
-            if key.value in mapping:
+            is_split_number = key.value.isdigit() and not value.value  # as in {M: 1,024}, which the schema explains
+            if key.value in mapping and not is_split_number:
                 raise _error(name, key, f"{brief(key.value)} appears twice, first on line {lines[*place, key.value]}")
             lines[*place, key.value] = key.start_mark.line + 1
             mapping[key.value] = convert(value, (*place, key.value))
@@ -95,6 +96,8 @@ def _compose(text: str, name: str) -> tuple[str, yaml.Node | None]:
             return spaced, yaml.compose(spaced, _Loader)
         except yaml.MarkedYAMLError as failure:
             failures.append(failure)
+        except (UnicodeError, OverflowError) as failure:  # from an escape in a tag or a string
+            raise OptionsError(f"{name}: this is not valid YAML: {failure}") from None
     raise _explain(failures[0], text, name)
 
 
@@ -150,8 +153,8 @@ def updated(text: str, changes: Mapping[str, Any]) -> str:
     lines = _compose(text, "options")[0].splitlines(keepends=True)
     if lines and not lines[-1].endswith("\n"):
         lines[-1] += "\n"
-    starts = {key: document.lines[(key,)] - 1 for key in document.data or {}}
-    for key in reversed([key for key in starts if key in changes]):
+    starts = {place[0]: line - 1 for place, line in document.lines.items() if len(place) == 1}
+    for key in reversed([str(key) for key in starts if key in changes]):
         stop = min((start for start in starts.values() if start > starts[key]), default=len(lines))
         while stop > starts[key] + 1 and lines[stop - 1].strip()[:1] in ("", "#"):
             stop -= 1

@@ -1,6 +1,7 @@
 """Checking the contents of an options file."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -72,6 +73,8 @@ def _refuse_split_values(document: Document, place: Place, data: Mapping[str, An
         if key.isdigit() and value is None:
             fix = "write 1024 for 1,024, and [0, 1] for a list"
             raise document.error((*place, key), f"inside braces, the comma before {key} starts a new entry: {fix}")
+        if value is None and re.search("[:=]", key):
+            raise document.error((*place, key), f"{brief(key)} is read as one name; write 'key: value', with the space")
 
 
 def _sizes(document: Document, value: Any) -> list[dict[str, int]]:

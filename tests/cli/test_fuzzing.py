@@ -28,6 +28,7 @@ TC_WORDS = """def -> where in exists = += +=! *=! min= max=! argmax=! argmin=! <
     pad min max exp pow abs fma float half bool int int64 uint8 double bfloat16 lambda""".split()
 YAML_WORDS = """&a *a <<: ? - | > --- ... ~ [] {} [[1]] {a:1} NO true .inf .nan 0x1f 0b_ 1:30 2020-13-45 = ! !x !!int
     !!float !!bool !!null !!str !!binary !!timestamp !!set !!omap !!map !!seq !!merge "" "\\ud800" %YAML all
+    !%ff !%ed%a0%80 !%c0%80
     float32[,] sizes tuner tuned gpus budget schedule precision tf32""".split()
 
 pytestmark = pytest.mark.filterwarnings("ignore::tcjit.ProgramWarning", "ignore::tcjit.TuningWarning")
@@ -83,6 +84,8 @@ def test_options(tmp_path):
     def attempt(text):
         path.write_bytes(text.encode())
         options = tc.Options.load(path)
+        tc.Options.from_dict({"tuner": {"seed": 5}}).save(path)
+        assert tc.Options.load(path).tuner["seed"] == 5
         path.write_text(str(options))
         assert str(tc.Options.load(path)) == str(options)
         kernel.source((64, 32), (32, 48), target="cuda", options=options)

@@ -50,6 +50,12 @@ def test_options_load_and_keep_their_comments(sample, form, tmp_path):
     assert path.read_text(encoding="utf-8").replace("\t", " ").split()[:5] == REMARK.split()
 
 
+def test_saving_over_merged_keys(tmp_path):
+    (tmp_path / "o.yaml").write_text("<<: {tuner: {seed: 1}, sizes: {M: 2}}\n")
+    tc.Options.from_dict({"tuner": {"seed": 9}}).save(tmp_path / "o.yaml")
+    assert tc.Options.load(tmp_path / "o.yaml").to_dict() == {"version": 1, "sizes": {"M": 2}, "tuner": {"seed": 9}}
+
+
 def test_a_mark_that_the_caller_read_as_text():
     assert tc.define("\ufeff" + MATMUL.read_text()).name == "matmul"
 
@@ -94,6 +100,8 @@ def test_sizes_are_spelled_alike_in_flags_comments_and_options(tcjit, tmp_path):
         ("  M: \x1b", "stray character"),
         ("  M: " + "9" * 400, "must be a whole number"),
         ("schedule: {split: 1,024}", "write 1024"),
+        ("tuner: {seed: 1,024, budget: 1,024}", "write 1024"),
+        ("tuner: {seed:1}", "with the space"),
         ("tuner: {gpus: 0,1}", r"\[0, 1\] for a list"),
     ],
 )
