@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
 
+from tcjit.errors import ProgramError
 from tcjit.graph import walk
 
 T = TypeVar("T")
 
 LONGEST = 2**31 - 1
 
-_LONGEST_TEXT = 10_000
+LONGEST_TEXT = 100_000
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "div": lambda a, b: a // b if b else 0,
@@ -39,7 +40,7 @@ class _Opaque:
         else:
             left, right = (f"({side})" if " " in side else side for side in map(str, (self.left, self.right)))
             text = f"({left} {'/' if self.operation == 'div' else '%'} {right})"
-        if len(text) > _LONGEST_TEXT:  # it can double with every macro or statement
+        if len(text) > LONGEST_TEXT:  # it can double with every macro or statement
             text = f"<{self.operation} {hashlib.sha256(text.encode()).hexdigest()[:32]}>"
         object.__setattr__(self, "_text", text)
 
@@ -187,6 +188,12 @@ class Size:
         if self.constant is not None and other.constant is not None:
             return Size.of(_OPERATIONS[operation](self.constant, other.constant))
         return _collect({(_Opaque(operation, self, other),): 1})
+
+    def as_source(self) -> str:
+        """Text that parses back to this size. `str` abbreviates one that is too long."""
+        if "<" in (text := str(self)):
+            raise ProgramError(f"a size expands to more than {LONGEST_TEXT} characters, too many to write out")
+        return text
 
     def __str__(self) -> str:
         text = ""

@@ -74,6 +74,10 @@ ACCEPTED = {
     "rank.tc": f"def f(float({'1,' * 63}1) x) -> y {{ y +=! x({indices(64)}) }}",
     "statements_200.tc": chain("tanh({t}(i)) * {t}(i)", 200),
     "stencils_200.tc": chain("{t}(i) + {t}(i + 1)", 200),
+    "strides.tc": chain("{t}(2 * i) + {t}(3 * i)", 50),
+    "size_macros.tc": doubled("N", "{m} / 2 + {m} / 3", "x(i) + x(i + m40)"),
+    "quotient_macros.tc": doubled("i", "{m} / 2 + {m} / 3", "x(i) + x(m40)"),
+    "quotients.tc": program(f"y(i) = x(i) + x(i{' / 2' * 1000}) + N{' / 2' * 1000}"),
     "macros.tc": doubled("x(i)", "sin({m}) + cos({m})", "m40"),
     "guard_macros.tc": doubled("x(i)", "x(i) > 0 ? {m} * 2 : {m} + 1", "m40"),
     "subscript_macros.tc": doubled("i", "({m} + {m}) % 7", "x(i) + x(m40)"),
@@ -122,6 +126,39 @@ def test_arrays_that_fit_only_one_at_a_time_are_refused_before_any_is_made(tcjit
     message = tcjit("run", ROOT / "examples/matmul.tc", "--size", "M=4096,K=4096,N=4096", status=1).err
     assert "192 MiB more was needed" in message
     assert "110 MiB in all" in message
+
+
+def test_doubling_macros_in_sizes_and_subscripts_give_the_right_values():
+    size, place, x = 10**6, np.arange(1000), np.arange(1000, dtype=np.float32)
+    for _ in range(40):
+        size, place = size // 2 + size // 3, place // 2 + place // 3 + 9
+    assert tc.define(doubled("N * N", "{m} / 2 + {m} / 3", "x(i) + m40"))(x).tolist() == (x + size).tolist()
+    assert tc.define(doubled("i", "{m} / 2 + {m} / 3 + 9", "x(i) + x(m40)"))(x).tolist() == (x + x[place]).tolist()
+
+
+def test_a_size_too_long_to_write_out_has_no_gradient():
+    with pytest.raises(tc.ProgramError, match="more than 100000 characters"):
+        tc.define(ACCEPTED["size_macros.tc"]).grad()
+
+
+def test_a_long_chain_of_gathers_is_cut_into_kernels():
+    kernel = tc.define(chain("{t}(p(i))", 40).replace("x)", "x, int(N) p)", 1))
+    assert kernel.source((10**6,), (10**6,), target="cpu").count("KERNEL = ") == 3
+
+
+def test_calls_and_tuning_add_up_their_arrays_first(monkeypatch, own_cache):
+    monkeypatch.setattr(capacity, "host_capacity", lambda: 100 << 20)
+    x = np.ones(4096, np.float32)
+    two = tc.define("def f(float(N) x) -> (y, z) { y(i, j) = x(i) * x(j)  z(i, j) = x(i) + x(j) }")
+    for attempt in (two, two.reference, lambda x: two.autotune(x, generations=1)):
+        with pytest.raises(tc.OutOfMemory, match="128 MiB more was needed"):
+            attempt(x)
+
+
+def test_a_statement_beyond_numpys_dimensions_has_no_reference():
+    kernel = tc.define(program(f"y +=! {' * '.join(f'x(i{at})' for at in range(70))}"))
+    with pytest.raises(tc.ProgramError, match="too many dimensions"):
+        kernel.reference(np.ones(1, np.float32))
 
 
 def test_a_long_sum_can_be_pickled():

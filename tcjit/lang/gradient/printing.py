@@ -91,7 +91,11 @@ class Printer:
                 name = unused_name(f"t{len(macros) + 1}", {*self.builder.names, *points, *macros})
                 macros[name], texts[node] = text.text, _Text(name, is_weak=text.is_weak)
         inferred = self._inferred([*nodes, target] if is_written else nodes, points)
-        clauses = [_unbroken(f"{name} in {r.lo}:{r.hi}") for name, r in points.items() if name not in inferred]
+        clauses = [
+            _unbroken(f"{name} in {r.lo.as_source()}:{r.hi.as_source()}")
+            for name, r in points.items()
+            if name not in inferred
+        ]
         clauses += [f"{name} = {text}" for name, text in macros.items()]
         line = f"{self._read(target, texts)} {assignment} {texts[value].typed(value.dtype).text}"
         return _wrapped("    ", line, f"where {', '.join(clauses)}" if clauses else "")
@@ -123,7 +127,7 @@ class Printer:
             case "size" if node.equals(lowest := DType.INT64.limits[0]):  # no literal is that large
                 return _Text(f"{lowest + 1} - 1", _SUM, is_weak=True)
             case "size" | "index":
-                text = str(node.label)
+                text = node.label.as_source() if node.op == "size" else node.label
                 return _Text(text, _ATOM if text.isidentifier() or text.isdigit() else _SUM, is_weak=True)
             case "read":
                 return _Text(self._read(node, texts))
