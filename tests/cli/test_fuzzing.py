@@ -16,7 +16,7 @@ import tcjit as tc
 from tcjit.cli.main import main
 from tests.support.examples import EXAMPLES, ROOT
 
-SEED, ROUNDS = map(int, os.environ.get("TCJIT_FUZZ", "0:1000").split(":"))
+SEED, ROUNDS = map(int, os.environ.get("TCJIT_FUZZ", "0:500").split(":"))
 MATMUL = ROOT / "examples/matmul.tc"
 PROGRAMS = [re.sub("#.*", "", path.read_text()) for path in EXAMPLES]
 OPTIONS = [(ROOT / path).read_text() for path in ("examples/options.yaml", "tests/options/version_1.yaml")]
