@@ -38,9 +38,7 @@ from tcjit.tune.tuner import tune
 
 DEFAULT_BUDGET_S = 60
 # Tensor Comprehensions' tuner took these as well. None of them has a meaning here.
-_IGNORED = (
-    "tuner_min_launch_total_threads restore_from_proto restore_number proto log_generations logtostderr stderrthreshold"
-).split()
+_IGNORED = ("restore_from_proto restore_number proto log_generations logtostderr stderrthreshold").split()
 
 
 @dataclass(frozen=True)
@@ -110,7 +108,7 @@ def _usual_gpus(bound: Bound, inputs: Sequence[Described], site: Site) -> Gpus |
 
 
 def _task(kernel: Kernel, selection: Selection, inputs: Sequence[Described], devices: Sequence[Device]) -> Task:
-    plan = kernel._plan(inputs, devices[0].model, selection.tf32)
+    plan = kernel._plan(inputs, devices[0].model, selection.tf32).fitted(selection.pins, ())
     selection.check_pins(plan)
     identity = selection.problem(plan), selection.function.identity, plan.variant.key, sorted(selection.pins.items())
     earlier, nearby = selection.tuned_choice(plan), selection.nearby_choices(plan)
@@ -149,6 +147,10 @@ def _read_settings(from_file: Mapping[str, Any], keywords: Mapping[str, Any]) ->
     for key, value in keywords.items():
         if key in _IGNORED:
             warn(f"the tuner has no use for {key}=, and ignores it", TuningWarning)
+        elif key == "tuner_min_launch_total_threads":
+            if type(value) is not int or value < 0:
+                raise OptionsError(f"{key} must be a whole number, not {value!r}")
+            given["least_threads"] = value
         elif key not in TUNER_SETTINGS:
             raise OptionsError(f"autotune has no keyword '{key}'; {suggest(key, known)}".rstrip("; "))
         elif value is not None:

@@ -12,7 +12,7 @@ from tcjit.codegen.device import TYPICAL_GPU, DeviceModel
 from tcjit.codegen.plan import Plan, Variant
 from tcjit.codegen.printer import to_source
 from tcjit.comprehension import Comprehension, Described, Placeholder
-from tcjit.errors import OptionsError, TuningWarning
+from tcjit.errors import ArgumentError, OptionsError, TuningWarning
 from tcjit.files import StrPath
 from tcjit.lang import reference
 from tcjit.lang.binding import Bound
@@ -20,7 +20,7 @@ from tcjit.lang.dtypes import Array
 from tcjit.messages import warn
 from tcjit.options.options import Options, OptionsLike, as_options, cache_file
 from tcjit.options.winners import Winner, merged
-from tcjit.pytorch.probes import is_compiling, is_watched
+from tcjit.pytorch.probes import has_tangents, is_compiling, is_in_forward_mode, is_watched
 from tcjit.recompiling import Recompilations
 from tcjit.runtime import warm
 from tcjit.runtime.arguments import Argument, Number, read_argument, read_outputs, scalar_value
@@ -78,7 +78,7 @@ class Kernel:
 
             ordered, given = self._sort_arguments(inputs, keywords)
             return call_compiled(self, ordered, **given)
-        if not keywords:
+        if not keywords and not is_in_forward_mode():
             key, values = warm.signature(inputs)
             if (repeat := self._warm.by_key.get(key)) and (results := repeat(values)):
                 return results[0] if len(results) == 1 else tuple(results)
@@ -106,6 +106,8 @@ class Kernel:
         cache: StrPath | None = None,
     ) -> tuple[Any, ...]:
         supplied = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
+        if has_tangents([*inputs, *supplied]):
+            raise ArgumentError(f"{self.name} cannot differentiate in forward mode: use backward(), or kernel.grad()")
         own = call_options(options, cache)
         # What the call asks for, beside its arrays. A plain call has only their signature as its key.
         asked = (
@@ -151,7 +153,7 @@ class Kernel:
                 return executable
         self._recompilations.note(bound, self._comprehension.dynamic(bound.program).sizes)
         device = None if ordinal is None else gpu(ordinal)
-        plan = Plan(bound, variant, device.model if device else cpu_model(), selection.tf32)
+        plan = selection.fitted(Plan(bound, variant, device.model if device else cpu_model(), selection.tf32))
         self._warn_of_unused_tuning(plan, selection)
         recipe = compile_plan(plan, selection.choice(plan), selection.fast_math, device)
         known.append(executable := GpuExecutable(recipe, device) if device else CpuExecutable(recipe))
@@ -224,7 +226,7 @@ class Kernel:
         """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU."""
         described = self._comprehension.describe(self._comprehension.in_order(inputs, named))
         selection = self._selection(options)
-        plan = self._plan(described, target_model(target, described), selection.tf32)
+        plan = selection.fitted(self._plan(described, target_model(target, described), selection.tf32))
         kernels = plan.lower(selection.choice(plan))
         return "\n\n".join(to_source(kernel, plan.device, selection.fast_math) for kernel in kernels)
 

@@ -97,6 +97,9 @@ class Selection:
         alike = [each for each in self._relatives(plan, inf) if each.problem.target == plan.device.target]
         return [each.choice_for(self.function.identity[1]) for each in merged(alike)[:_MOST_NEARBY]]
 
+    def fitted(self, plan: Plan) -> Plan:
+        return plan.fitted(self.pins, self.tuned_choice(plan))
+
     def choice(self, plan: Plan) -> Choice:
         self.check_pins(plan)
         if tuned := self.tuned_choice(plan):

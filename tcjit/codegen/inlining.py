@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import instruction_count
 from tcjit.codegen.definitions import Definition
-from tcjit.codegen.expr import Element, Expr, Reduce, Scatter
+from tcjit.codegen.expr import Confined, Element, Expr, Reduce, Scatter
 from tcjit.graph import fold, walk
 
 _MOST_NODES = 1500  # in one kernel's expression, to bound compile time
@@ -27,8 +27,11 @@ class _Use:
     is_reduced: bool  # whether the reader reduces over one of the subscripts
 
 
-def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Definition]:
-    """The definitions that have to be stored. `footprint_bytes` is the size of all inputs and results."""
+def inline(definitions: Sequence[Definition], footprint_bytes: int, eagerly: bool) -> list[Definition]:
+    """The definitions that have to be stored. `footprint_bytes` is the size of all inputs and results.
+
+    `eagerly` also inlines what is better stored. Existing option files name the kernels that this gives.
+    """
     uses: dict[str, list[_Use]] = defaultdict(list)
     sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
     live, only_reduced = [], set()
@@ -45,7 +48,7 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int) -> list[Defi
     for definition in reversed(live):
         expanded, name = expand(definition, inlined), definition.tensor
         may_inline = not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter))
-        may_inline = may_inline and not _boils_down(expanded, uses[name], sizes, footprint_bytes)
+        may_inline = may_inline and (eagerly or not _is_better_stored(expanded, uses[name], sizes, footprint_bytes))
         if may_inline and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes):
             inlined[name] = expanded
         else:
@@ -84,21 +87,28 @@ def _uses_by(reader: Definition, sizes: Mapping[str, int]) -> Iterator[_Use]:
             yield _Use(reader, element, copies, bool(reduced & al.variables(element.operands)))
 
 
-def _boils_down(definition: Definition, uses: Sequence[_Use], sizes: Mapping[str, int], footprint_bytes: int) -> bool:
-    """Whether it is a small reduction of a huge stored temporary. Nesting would keep it out of a chain."""
+def _is_better_stored(
+    definition: Definition, uses: Sequence[_Use], sizes: Mapping[str, int], footprint_bytes: int
+) -> bool:
     value = definition.value
-    is_small = sizes[definition.tensor] * value.dtype.itemsize < footprint_bytes
-    is_nested = bool(reductions(value)) and any(use.is_reduced for use in uses)
+    if fold(value, _gather_depth) > _DEEPEST_GATHER:
+        return True
+    share = sizes[definition.tensor] * value.dtype.itemsize / max(footprint_bytes, 1)
+    if not reductions(value) or share >= 1:
+        return False
+    # Nesting a small reduction of a huge stored temporary would keep it out of a chain.
     largest = max((sizes.get(each.tensor, 0) * each.dtype.itemsize for each in elements(value)), default=0)
-    return is_small and is_nested and largest > footprint_bytes
+    if largest > footprint_bytes and any(use.is_reduced for use in uses):
+        return True
+    # Readers that keep different dimensions cannot share a sweep, so each would repeat a pass over the data.
+    kept = {tuple(al.variables([each]) <= set(use.reader.axes) for each in use.element.operands) for use in uses}
+    return len(kept) > 1 and share < _NEGLIGIBLE_EXCESS
 
 
 def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: bool, footprint_bytes: int) -> bool:
     value, size = definition.value, al.points(definition.axes)
     inner = reductions(value)
     if sum(1 for _ in walk([value])) * len(uses) > _MOST_NODES or len(inner) * len(uses) > _MOST_REDUCTIONS:
-        return False
-    if fold(value, _gather_depth) > _DEEPEST_GATHER:
         return False
     if inner and any(len(elements(use.element)) > 1 for use in uses):
         return False
@@ -110,7 +120,8 @@ def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: b
     once = sum(use.copies for use in uses) <= 1
 
     if not inner:
-        instructions, loads = instruction_count([value]), len(elements(value))
+        clamps = sum(isinstance(node, Confined) for node in walk([value]))
+        instructions, loads = instruction_count([value]) + 2 * clamps, len(elements(value))
         free = instructions <= _FREE_INSTRUCTIONS and loads <= 1
         cheap = most_copies <= 1 and (
             only_reduced or (instructions + 8 * loads) * (len(uses) - 1) <= _CHEAP_INSTRUCTIONS
@@ -118,10 +129,6 @@ def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: b
         return once or free or cheap or oversized
     if once and not any(use.is_reduced for use in uses):
         return True
-    # Readers that keep different dimensions cannot share a sweep, so each would repeat a pass over the data.
-    kept = {tuple(al.variables([each]) <= set(use.reader.axes) for each in use.element.operands) for use in uses}
-    if len(kept) > 1 and excess < _NEGLIGIBLE_EXCESS:
-        return False
     # A reduction inside another cannot be split across blocks, which a few long ones need.
     few_and_long = size < 1 << 14 and max(al.points(node.axes) for node in inner) > max(size, 1 << 10)
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING

@@ -1,6 +1,6 @@
 """The launches that compute a program, and the choices that they leave open."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from math import prod
 
@@ -43,8 +43,11 @@ def _largest(shape: Sequence[Expr]) -> Shape:
 
 
 class Plan:
-    def __init__(self, bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False) -> None:
+    def __init__(
+        self, bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False, inlines_eagerly: bool = False
+    ) -> None:
         self.bound, self.variant, self.device, self.tf32 = bound, variant, device, tf32
+        self._inlines_eagerly = inlines_eagerly
         self.general, self.launch_sizes = variant.in_bucket(bound)
         lengths, arrays = Lengths(bound), variant.arrays(bound)
         definitions, self.faults = define(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
@@ -52,7 +55,7 @@ class Plan:
         self.guards = lengths.guards
         self.places = {array: self._place(array, bound.dtype(tensor)) for array, tensor in arrays.items()}
         data_bytes = sum(self.places[name].buffer.nbytes for name in bound.program.inputs + bound.program.results)
-        groups = form_groups(inline(definitions, data_bytes))
+        groups = form_groups(inline(definitions, data_bytes, inlines_eagerly))
         self.external = {*self.places, STATUS.name}
         for output in (output for group in groups if not group.scatter for output in group.outputs):
             if output.tensor not in self.external:  # a temporary is laid out for the largest sizes of the bucket
@@ -63,7 +66,21 @@ class Plan:
     @property
     def key(self) -> tuple[object, ...]:
         """With the program and the device, it decides all the kernels that are on offer."""
-        return self.bound.key, self.general.key, tuple(self.guards.items()), self.tf32
+        return self.bound.key, self.general.key, tuple(self.guards.items()), self.tf32, self._inlines_eagerly
+
+    def fitted(self, pins: Schedule, winners: Container[str]) -> "Plan":
+        """This plan, unless the pins or the winners are for the kernels that eager inlining gives."""
+        if self._has_kernels_for(pins, winners):
+            return self
+        eager = Plan(self.bound, self.variant, self.device, self.tf32, inlines_eagerly=True)
+        return eager if eager._has_kernels_for(pins, winners) else self
+
+    def _has_kernels_for(self, pins: Schedule, winners: Container[str]) -> bool:
+        try:
+            self.read_pins(pins)
+        except ScheduleError:
+            return False
+        return not winners or all(each.name in winners for part in self.parts for each in part.in_use(winners))
 
     def _place(self, name: str, dtype: DType) -> Place:
         shape = self._shapes[name]

@@ -21,8 +21,7 @@ MASTER_DEFAULTS = {
 RELEASE_DEFAULTS = MASTER_DEFAULTS | {"generations": 2, "pop_size": 10, "number_elites": 1}
 
 _IGNORED = "restore_from_proto restore_number proto log_generations logtostderr stderrthreshold".split()
-# Upstream's floor on threads keeps its random search off hopeless launches. The cost model does that here.
-_ALWAYS_MET = "tuner_min_launch_total_threads"
+_SETTINGS = (*TUNER_SETTINGS, "tuner_min_launch_total_threads")
 
 
 def tuner_keywords(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +29,7 @@ def tuner_keywords(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dic
     for name in given:
         if name in _IGNORED:
             ignore(name)
-    settings = {**defaults, **{name: value for name, value in given.items() if name in TUNER_SETTINGS}}
+    settings = {**defaults, **{name: value for name, value in given.items() if name in _SETTINGS}}
     if "devices" in given:
         settings["gpus"] = given["devices"]
     if all(isinstance(settings[name], int) for name in ("number_elites", "pop_size", "threads")):
@@ -46,7 +45,7 @@ class TunerConfig:
         self.settings: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Callable[[Any], "TunerConfig"]:
-        if name not in (*TUNER_SETTINGS, *_IGNORED, _ALWAYS_MET, "devices"):
+        if name not in (*_SETTINGS, *_IGNORED, "devices"):
             raise AttributeError(f"'TunerConfig' object has no attribute '{name}'")
 
         def setter(value: Any) -> "TunerConfig":

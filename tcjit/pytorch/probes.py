@@ -26,6 +26,19 @@ def requires_gradients(arrays: Sequence[Any]) -> bool:
     )
 
 
+def has_tangents(arrays: Sequence[Any]) -> bool:
+    """Whether any is a dual tensor of forward-mode differentiation."""
+    if not is_in_forward_mode():
+        return False
+    torch = sys.modules["torch"]
+    tensors = (x for x in arrays if isinstance(x, torch.Tensor))
+    return any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+def is_in_forward_mode() -> bool:
+    return getattr(sys.modules.get("torch.autograd.forward_ad"), "_current_level", -1) >= 0
+
+
 def is_watched(arrays: Sequence[Any]) -> bool:
     """Whether a call on these arrays has to go through autograd, torch.func or the operator."""
     if not (torch := sys.modules.get("torch")):

@@ -103,6 +103,7 @@ def reproduce(
     given = [each if isinstance(each, int) else Placeholder(each[1], BY_NAME[each[0]]) for each in inputs]
     device, bound = gpu(0) if on_gpu else None, parsed.bind(parsed.describe(given))
     plan, kept = Plan(bound, variant, device.model if device else cpu_model(), tf32), {}
+    plan = plan.fitted(Schedule.from_nested(schedule), schedule)
     if (path := Path(script).with_suffix(".npz")).exists():
         with np.load(path) as archive:
             names = map(str, archive["names"])

@@ -162,7 +162,15 @@ class Lines:
         [leader] = line.search.best() or [line.context[line.name]]
         limit = math.inf if line.tried < _FIRST_FEW else self._cost(line.name, leader) * _IMPLAUSIBLE
         is_plausible = self._cost(line.name, schedule) < limit
-        return is_plausible and self._jobs(line.name, schedule) not in line.sources
+        return (
+            is_plausible
+            and self._has_threads(line.name, schedule)
+            and self._jobs(line.name, schedule) not in line.sources
+        )
+
+    def _has_threads(self, name: str, schedule: Schedule) -> bool:
+        launched = (kernel.block.extent * kernel.thread.extent for kernel in self._lowered(name, schedule))
+        return not self.plan.device.is_gpu or max(launched) >= self.settings.least_threads
 
     def _print(self, name: str, schedule: Schedule) -> tuple[Job, ...]:
         return tuple(job_for(kernel, self.plan, self.task.fast_math) for kernel in self._lowered(name, schedule))

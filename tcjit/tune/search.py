@@ -31,6 +31,7 @@ class Settings:
     number_elites: int = 3  # the best few, who are the parents half of the time
     threads: int | None = None
     seed: int = 0
+    least_threads: int = 1  # of a GPU candidate's largest launch
 
 
 class _Time(base.Fitness):  # type: ignore[misc]

@@ -84,3 +84,14 @@ def test_nearest_neighbours_among_a_million_points():
     inputs = list(np.random.default_rng(0).random((2, 10**6, 3), np.float32))
     kernel = pairwise("nearest")
     assert_matches_reference(kernel, inputs, kernel(*inputs, device="cuda"), most_terms=10**6)
+
+
+def test_a_file_that_names_the_kernels_of_eager_inlining_still_applies(own_cache):
+    kernel = tc.define("def f(float(N,D,K) X) -> (A, B) { S(n,d) +=! X(n,d,k)  A(n) +=! S(n,d)  B(d) +=! S(n,d) }")
+    x = np.random.default_rng(0).normal(size=(6, 10, 40)).astype(np.float32)
+    plan = plan_for(kernel, [x], SMALL_GPU)
+    assert "S" in plan.families
+    assert list(plan.fitted(Schedule(), {"A+B"}).families) == ["A", "B", "A+B"]
+    pins = {"schedule": {"A": {"width": {"k": 8}, "lanes": "k"}}}
+    assert "load_lanes(X" in kernel.source(x, options=pins)
+    assert_matches_reference(kernel, [x], kernel(x, options=pins))

@@ -191,3 +191,13 @@ def test_the_example_learns_as_plain_pytorch_does(device):
     ours, theirs = runpy.run_path(str(ROOT / "examples" / "train_rbf.py"))["loss_curves"](device, steps=40)
     assert ours[-1] < ours[0] / 2
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_is_refused_even_on_a_warm_call():
+    kernel, x = tc.define(SQUARE, name="square"), torch.ones(3)
+    kernel(x)
+    with torch.autograd.forward_ad.dual_level():
+        assert kernel(x).tolist() == [1, 1, 1]
+        with pytest.raises(tc.ArgumentError, match="forward mode"):
+            kernel(torch.autograd.forward_ad.make_dual(x, x))

@@ -1,6 +1,7 @@
 import math
 import random
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import tcjit as tc
 from benchmarks.tuner.replay import RECORDINGS, Recording
 from tcjit.codegen.schedule import Schedule
 from tcjit.tune.data import random_inputs
+from tcjit.tune.lines import Lines
 from tcjit.tune.search import Search, Settings
+from tcjit.tune.task import Task
 from tests.support.cases import H100, bind, plan_for
 from tests.support.examples import ROOT
 
@@ -71,3 +74,16 @@ def test_random_indices_fill_the_valid_range(subscript, lowest, highest):
     inputs = random_inputs(bind(kernel, [(50,), (2000,), (2000,)]), {}, np.random.default_rng(0))
     values = inputs["spot" if lowest is None else "at"]
     assert (values.min(), values.max()) == ((0, 49) if lowest is None else (lowest, highest))
+
+
+@pytest.mark.parametrize("least_threads", [1 << 14, 1 << 30])
+def test_candidates_with_too_few_threads_are_skipped_but_never_the_default(least_threads):
+    plan = plan_for(tc.define("def f(float(N) x) -> y { y(i) = 2 * x(i) }"), [(1 << 15,)], H100)
+    lines = Lines(Task(plan, [], Schedule(), False, {}, [], Path()), Settings(least_threads=least_threads))
+    assert lines.by_name["y"].required == [lines.default["y"]]
+    proposal = lines.propose(lambda: True)
+    if least_threads > 1 << 15:
+        assert proposal is None
+    else:
+        [kernel] = plan.families["y"].lower(proposal[1])
+        assert kernel.block.extent * kernel.thread.extent >= least_threads
