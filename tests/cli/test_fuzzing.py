@@ -109,7 +109,7 @@ def test_flags(tmp_path, monkeypatch):
 def test_array_files(tmp_path):
     np.save(data := io.BytesIO(), np.ones((2, 2), np.float32))
     header, statuses = data.getvalue()[10:128].decode(), set()
-    for text in damaged([header.strip()], ["f2", "c8", "O", "U1", "M8", "V4", "True", "None"], ROUNDS // 10):
+    for text in [header, *damaged([header.strip()], "f2 c8 O U1 M8 V4 True None".split(), ROUNDS // 10)]:
         head = b"\x93NUMPY\1\0" + len(text.encode()).to_bytes(2, "little") + text.encode()
         (tmp_path / "a.npy").write_bytes(head + bytes(64))
         statuses.add(status_of("check", MATMUL, "--input", f"A={tmp_path}/a.npy"))
