@@ -15,6 +15,7 @@ tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
 "${measure[@]}" --only paper memory custom sgemm --sizes tenfold --sides default
 "${measure[@]}" --suite shapes --sides eager default --json shapes.json
 "$python" operators.py  # prints its table
-"$python" cpu.py --threads 2 --json cpu.json
+"$python" training.py --budget 5  # likewise
+"$python" cpu.py --threads 2 --budget 10 --json cpu.json
 "$python" latency.py --jobs 6 --json latency.json
 "$python" report.py

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
@@ -16,6 +15,7 @@ from tcjit.graph import walk
 _THREAD_START_CYCLES = 150_000
 _INSTRUCTIONS = {"min": 3, "max": 3, "div": 8, "sqrt": 8, "rsqrt": 24, "exp": 22, "log": 32, "tanh": 34, "mod": 40}
 _BASIC = frozenset("add sub mul neg fabs fmin fmax fma cast select lt le gt ge eq ne and or not confine".split())
+_SERIES, _SERIES_REGISTERS = ("exp", "log", "tanh"), 4  # which each vector of one holds at a time
 _CALL_INSTRUCTIONS = 40  # for each lane
 _PORTS, _LATENCY, _LOOP_CYCLES, _FOLD_CYCLES, _ATOMIC_CYCLES = 2, 4, 1, 6, 20
 _LINE_BYTES, _NEAR_BYTES, _PAGE_BYTES = 64, 32 << 10, 1 << 10
@@ -54,13 +54,14 @@ class _Trip:
 
     def __init__(self, device: DeviceModel, counter: Var) -> None:
         self.device = device
-        self.arithmetic = self.accesses = self.lines = self.nested = self.accumulators = 0.0
+        self.arithmetic = self.accesses = self.lines = self.nested = self.accumulators = self.temporaries = 0.0
         self.seen: set[Expr] = set()
+        self.variables: dict[Expr, frozenset[Var]] = {}
         self.steps: dict[Var, int] = {counter: 1}  # by how much a variable grows from trip to trip
 
     def cycles(self, body: Sequence[Statement]) -> float:
         self._add(body, _Scope(frozenset(), None))
-        spilled = max(self.accumulators + 3 - self.device.vector_registers, 0) * (not self.nested)
+        spilled = max(self.accumulators + self.temporaries + 3 - self.device.vector_registers, 0) * (not self.nested)
         bounds = [self.arithmetic / _PORTS, (self.accesses + 3 * spilled) / _PORTS, self.lines, _LATENCY]
         return float(sum(bound**3 for bound in bounds) ** (1 / 3)) + _LOOP_CYCLES + self.nested
 
@@ -68,9 +69,8 @@ class _Trip:
         for statement in body:
             match statement:
                 case For(unrolled=False):
-                    self.nested += (
-                        _Trip(self.device, statement.var).cycles(statement.body) * statement.trips * self._all(scope)
-                    )
+                    trip = _Trip(self.device, statement.var).cycles(statement.body)
+                    self.nested += trip * statement.trips * al.points(scope.unrolled)
                 case For():
                     lane = statement.var if is_vector_loop(statement) else None
                     self._add(statement.body, _Scope(scope.unrolled | {statement.var}, lane))
@@ -83,17 +83,20 @@ class _Trip:
                 case Store() | Move():
                     self._store(as_store(statement), scope)
                 case Atomic():
-                    self.nested += _ATOMIC_CYCLES * self._all(scope)
+                    self.nested += _ATOMIC_CYCLES * al.points(scope.unrolled)
 
-    def _all(self, scope: _Scope) -> int:
-        return prod(var.extent for var in scope.unrolled)
+    def _variables(self, root: Expr) -> frozenset[Var]:
+        known = self.variables
+        for node in walk([root], lambda node: [each for each in node.operands if each not in known]):
+            own = [node] if isinstance(node, Var) else []
+            known[node] = frozenset(own).union(*(known[each] for each in node.operands))
+        return known[root]
 
     def _copies(self, node: Expr, scope: _Scope) -> tuple[int, int]:
         """How many different instances the unrolled loops make of `node`, and the lanes of each."""
-        used = al.variables([node]) & scope.unrolled
-        return prod(
-            var.extent for var in used - {scope.lane}
-        ), scope.lane.extent if scope.lane in used and scope.lane else 1
+        used = self._variables(node) & scope.unrolled
+        lanes = scope.lane.extent if scope.lane and scope.lane in used else 1
+        return al.points(used) // lanes, lanes
 
     def _vectors(self, lanes: int, itemsize: int) -> int:
         """Whole vectors, and then a piece for each bit of what is left."""
@@ -118,13 +121,14 @@ class _Trip:
     def _operation(self, node: Op, scope: _Scope) -> None:
         copies, lanes = self._copies(node, scope)
         if any(isinstance(each, Load) and each.buffer.space is Space.REGISTERS for each in node.operands):
-            copies = max(copies, self._all(scope) // (scope.lane.extent if scope.lane else 1))
+            copies = max(copies, al.points(scope.unrolled) // (scope.lane.extent if scope.lane else 1))
         vectors = self._vectors(lanes, max(each.dtype.itemsize for each in (node, *node.operands)))
         fuses = node.name in ("add", "sub") and any(
             isinstance(each, Op) and each.name == "mul" for each in node.operands
         )
         if node.name in _BASIC or node.name in _INSTRUCTIONS:
             self.arithmetic += copies * vectors * (_INSTRUCTIONS.get(node.name, 1) - fuses)
+            self.temporaries = max(self.temporaries, _SERIES_REGISTERS * vectors * (node.name in _SERIES))
         else:
             self.arithmetic += copies * lanes * _CALL_INSTRUCTIONS
 
@@ -135,15 +139,8 @@ class _Trip:
         is_whole = lanes == 1 or (scope.lane is not None and stride_along(access, scope.lane) == 1)
         self.accesses += weight * copies * (self._vectors(lanes, itemsize) if is_whole else lanes)
         self.arithmetic += 0 if is_whole else copies * lanes
-        strides = split_offset(access.offset)
-        step_bytes = (
-            sum(
-                abs(strides.get(var, _PAGE_BYTES)) * step
-                for var, step in self.steps.items()
-                if var in al.variables([access])
-            )
-            * itemsize
-        )
+        strides, moving = split_offset(access.offset), self._variables(access) & set(self.steps)
+        step_bytes = itemsize * sum(abs(strides.get(var, _PAGE_BYTES)) * self.steps[var] for var in moving)
         if access.buffer.nbytes > _NEAR_BYTES and step_bytes:
             run_bytes, runs = (lanes * itemsize, copies) if is_whole else (itemsize, copies * lanes)
             jumps = step_bytes > max(run_bytes, _PAGE_BYTES // 2)

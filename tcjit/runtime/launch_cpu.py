@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -119,14 +119,17 @@ class CpuExecutable:
 
 def _in_parallel(function: Callable[..., None], arguments: Sequence[int | float], blocks: int, threads: int) -> None:
     mine, *others = pairwise(blocks * part // threads for part in range(threads + 1))
-    running = []
+    running: dict[Future[None], tuple[int, int]] = {}
     try:
         for share in others:
             try:
-                running.append(_pool().submit(function, *arguments, *share))
+                running[_pool().submit(function, *arguments, *share)] = share
             except RuntimeError:  # the pool closes when the main thread ends, and other threads may go on
                 function(*arguments, *share)
         function(*arguments, *mine)
+        for future in list(running):  # a thread that has not woken yet is not worth waiting for
+            if future.cancel():
+                function(*arguments, *running.pop(future))
         wait(running)
     except BaseException:
         wait(running)  # after Ctrl-C too, the arrays must outlive the threads that write them

@@ -116,7 +116,7 @@ def _store_typing(memory: Any, _: Any, value: Any, stride: Any, count: Any) -> A
 
 
 def _fold(builder: ir.IRBuilder, signature: Any, vector: ir.Value, _: ir.Value) -> ir.Value:
-    """Combines the halves until one lane is left, so always in the same order."""
+    """Combines halves, and then pairs of what is left, always in the same order."""
     dtype, name = signature.return_type, signature.args[1].literal_value
     is_float = isinstance(dtype, types.Float)
 
@@ -125,14 +125,14 @@ def _fold(builder: ir.IRBuilder, signature: Any, vector: ir.Value, _: ir.Value) 
             return extreme("<" if name == "min" else ">")(builder, dtype(dtype, dtype), a, b)
         return getattr(builder, "f" * is_float + name)(a, b)
 
-    odd = []
-    while (count := vector.type.count) > 1:
-        odd += [builder.extract_element(vector, I64(count - 1))] if count % 2 else []
+    # A mask of fewer than 8 lanes would cost the whole kernel its AVX-512.
+    multiple = 16 if name in ("min", "max") else 2
+    while (count := vector.type.count) % multiple == 0:
         vector = combine(*(shuffled(builder, vector, range(at, at + count // 2)) for at in (0, count // 2)))
-    [result] = lanes_of(builder, vector)
-    for value in odd:
-        result = combine(result, value)
-    return result
+    values = lanes_of(builder, vector)
+    while len(values) > 1:
+        values = [*values[2:], combine(*values[:2])]
+    return values[0]
 
 
 def _lane_numbers(_builder: ir.IRBuilder, signature: Any, _: ir.Value) -> ir.Value:
