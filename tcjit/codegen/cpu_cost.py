@@ -15,7 +15,6 @@ from tcjit.graph import walk
 _THREAD_START_CYCLES = 150_000
 _INSTRUCTIONS = {"min": 3, "max": 3, "div": 8, "sqrt": 8, "rsqrt": 24, "exp": 22, "log": 32, "tanh": 34, "mod": 40}
 _BASIC = frozenset("add sub mul neg fabs fmin fmax fma cast select lt le gt ge eq ne and or not confine".split())
-_SERIES, _SERIES_REGISTERS = ("exp", "log", "tanh"), 4  # which each vector of one holds at a time
 _CALL_INSTRUCTIONS = 40  # for each lane
 _PORTS, _LATENCY, _LOOP_CYCLES, _FOLD_CYCLES, _ATOMIC_CYCLES = 2, 4, 1, 6, 20
 _LINE_BYTES, _NEAR_BYTES, _PAGE_BYTES = 64, 32 << 10, 1 << 10
@@ -54,14 +53,14 @@ class _Trip:
 
     def __init__(self, device: DeviceModel, counter: Var) -> None:
         self.device = device
-        self.arithmetic = self.accesses = self.lines = self.nested = self.accumulators = self.temporaries = 0.0
+        self.arithmetic = self.accesses = self.lines = self.nested = self.accumulators = 0.0
         self.seen: set[Expr] = set()
         self.variables: dict[Expr, frozenset[Var]] = {}
         self.steps: dict[Var, int] = {counter: 1}  # by how much a variable grows from trip to trip
 
     def cycles(self, body: Sequence[Statement]) -> float:
         self._add(body, _Scope(frozenset(), None))
-        spilled = max(self.accumulators + self.temporaries + 3 - self.device.vector_registers, 0) * (not self.nested)
+        spilled = max(self.accumulators + 3 - self.device.vector_registers, 0) * (not self.nested)
         bounds = [self.arithmetic / _PORTS, (self.accesses + 3 * spilled) / _PORTS, self.lines, _LATENCY]
         return float(sum(bound**3 for bound in bounds) ** (1 / 3)) + _LOOP_CYCLES + self.nested
 
@@ -128,7 +127,6 @@ class _Trip:
         )
         if node.name in _BASIC or node.name in _INSTRUCTIONS:
             self.arithmetic += copies * vectors * (_INSTRUCTIONS.get(node.name, 1) - fuses)
-            self.temporaries = max(self.temporaries, _SERIES_REGISTERS * vectors * (node.name in _SERIES))
         else:
             self.arithmetic += copies * lanes * _CALL_INSTRUCTIONS
 

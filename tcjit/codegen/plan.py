@@ -13,8 +13,7 @@ from tcjit.codegen.inlining import inline
 from tcjit.codegen.integers import round_up
 from tcjit.codegen.lengths import Lengths
 from tcjit.codegen.loops import STATUS, Kernel
-from tcjit.codegen.parts import Part as Part
-from tcjit.codegen.parts import Way, rivals
+from tcjit.codegen.parts import Part, Way, rivals
 from tcjit.codegen.phases import RowView
 from tcjit.codegen.ranking import check_knobs, default_schedule
 from tcjit.codegen.schedule import Family, Path, Schedule, Setting

@@ -58,7 +58,7 @@ def record(kernel: Kernel, inputs: Sequence[Any], options: Options | None, devic
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:
     """With `fills_zeros`, `pull` gets zeros in place of None for a result that the loss does not use."""
     function = _TransformedCall if torch._C._are_functorch_transforms_active() else _Call
-    return function.apply(run, pull, fills_zeros, *inputs)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
+    return function.apply(run, pull, fills_zeros, *inputs)  # type: ignore[no-any-return]
 
 
 def _save(ctx: Any, pull: Pull, fills_zeros: bool, *inputs: Any) -> None:
@@ -85,7 +85,7 @@ class _TransformedCall(_Call):
     """The form that torch.func needs, which takes longer to apply."""
 
     @staticmethod
-    def forward(run: Callable[..., Any], _pull: Pull, _fills_zeros: bool, *inputs: Any) -> Any:  # type: ignore[override]
+    def forward(run: Callable[..., Any], _pull: Pull, _fills_zeros: bool, *inputs: Any) -> Any:
         return as_tuple(run(*inputs))
 
     @staticmethod

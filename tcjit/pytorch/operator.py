@@ -45,7 +45,7 @@ def call_compiled(kernel: Kernel, inputs: Sequence[Any], out: Any = None, output
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+@torch.compiler.assume_constant_result
 def _spelled(options: OptionsLike, cache: StrPath | None, _identity: int) -> str:
     """Asking for the identity of the options makes the graph depend on it."""
     found = call_options(options, cache)

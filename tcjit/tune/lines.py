@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from tcjit.codegen.cost import estimate_us
 from tcjit.codegen.loops import Kernel
-from tcjit.codegen.plan import Choice, Part
+from tcjit.codegen.parts import Part
+from tcjit.codegen.plan import Choice
 from tcjit.codegen.ranking import ranked_seeds
 from tcjit.codegen.schedule import Family, Schedule
 from tcjit.errors import ScheduleError

@@ -21,7 +21,8 @@ def vector_drafts(stage: Stage, s: Structure, device: DeviceModel, in_one_block:
     full = device.vector_bytes // itemsize
     for lanes in _vector_axes(s, full):
         most = next_power_of_two(al.length(lanes).lo + 1) // 2
-        counts = (4, 1, 16) if s.is_streaming and s.reduced else (4, 2, 1) if s.reduced else (2, 1)
+        is_down_columns = s.is_streaming and lanes not in s.reduced  # then long runs of each row prefetch better
+        counts = (2, 1) if not s.reduced else (4, 1, 16) if is_down_columns else (4, 2, 1)
         for width in dict.fromkeys(min(count * full, most) for count in counts):
             for draft in _register_tiles(stage, s, device, lanes, width, ceil_div(width, full)):
                 yield draft
