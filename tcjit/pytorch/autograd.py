@@ -85,7 +85,7 @@ class _TransformedCall(_Call):
     """The form that torch.func needs, which takes longer to apply."""
 
     @staticmethod
-    def forward(run: Callable[..., Any], _pull: Pull, _fills_zeros: bool, *inputs: Any) -> Any:
+    def forward(run: Callable[..., Any], _pull: Pull, _fills_zeros: bool, *inputs: Any) -> Any:  # type: ignore[override]
         return as_tuple(run(*inputs))
 
     @staticmethod
