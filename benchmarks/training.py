@@ -12,14 +12,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from measure import SIDES, Row, Tensors, allocated_bytes, check, describe, prepare, speedup, time_graph
+from measure import SIDES, Row, Tensors, check, describe, measure_sides, prepare, speedup
 from workloads import WORKLOADS, Workload
 
 import tcjit
@@ -65,19 +64,8 @@ def compile_ahead(workloads: Sequence[Workload], args: argparse.Namespace) -> No
 def measure(workload: Workload, args: argparse.Namespace) -> Row:
     given = arguments(workload)
     exact = both_passes(workload.torch_fn, *(each.double() if each.is_floating_point() else each for each in given))
-    row: Row = {}
-    for side in args.sides:
-        try:
-            began = time.perf_counter()
-            step = step_of(side, workload, given, args)
-            step(*given)
-            setup_s = time.perf_counter() - began
-            time_us, results = time_graph(step, given)
-            check(results, exact, [given[0].dtype] * len(exact))
-            row[side] = {"us": time_us, "setup_s": setup_s, "allocated_bytes": allocated_bytes(step, given)}
-        except Exception as failure:  # one failing side must not hide the rest of the table
-            row[side] = {"failed": f"{type(failure).__name__}: {failure}"[:200]}
-    return row
+    verify = partial(check, exact=exact, dtypes=[given[0].dtype] * len(exact))
+    return measure_sides(args.sides, lambda side: step_of(side, workload, given, args), given, verify)
 
 
 def main() -> int:

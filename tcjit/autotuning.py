@@ -20,7 +20,7 @@ from tcjit.lang.dtypes import Array, DType
 from tcjit.messages import suggest, warn
 from tcjit.options import store
 from tcjit.options.options import Options, OptionsLike, cache_file
-from tcjit.options.values import TUNER_SETTINGS, Gpus
+from tcjit.options.values import IGNORED_TUNER_KEYWORDS, TUNER_SETTINGS, Gpus
 from tcjit.options.winners import Winner
 from tcjit.runtime.arrays.memory import numpy_view
 from tcjit.runtime.arrays.transfer import to_host
@@ -37,8 +37,6 @@ from tcjit.tune.task import Outcome, Task
 from tcjit.tune.tuner import tune
 
 DEFAULT_BUDGET_S = 60
-# Tensor Comprehensions' tuner took these as well. None of them has a meaning here.
-_IGNORED = ("restore_from_proto restore_number proto log_generations logtostderr stderrthreshold").split()
 
 
 @dataclass(frozen=True)
@@ -145,7 +143,7 @@ def _host_values(bound: Bound, inputs: Sequence[Described], names: Container[str
 def _read_settings(from_file: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     given, known = {}, [*TUNER_SETTINGS, "report", "ray"]
     for key, value in keywords.items():
-        if key in _IGNORED:
+        if key in IGNORED_TUNER_KEYWORDS:
             warn(f"the tuner has no use for {key}=, and ignores it", TuningWarning)
         elif key == "tuner_min_launch_total_threads":
             if type(value) is not int or value < 0:

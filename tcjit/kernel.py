@@ -9,8 +9,9 @@ import numpy as np
 
 from tcjit import comprehension, handles
 from tcjit.codegen.device import TYPICAL_GPU, DeviceModel
-from tcjit.codegen.plan import Plan, Variant
+from tcjit.codegen.plan import Plan
 from tcjit.codegen.printer import to_source
+from tcjit.codegen.variant import Variant
 from tcjit.comprehension import Comprehension, Described, Placeholder
 from tcjit.errors import ArgumentError, OptionsError, TuningWarning
 from tcjit.files import StrPath
@@ -222,11 +223,15 @@ class Kernel:
         }
         return Plan(self._comprehension.bind(inputs), variant_of(in_place, device.is_gpu), device, tf32)
 
+    def _selected_plan(self, inputs: Sequence[Described], device: DeviceModel, selection: Selection) -> Plan:
+        """That plan, with the precision and the grouping that the selection asks for."""
+        return selection.fitted(self._plan(inputs, device, selection.tf32))
+
     def source(self, /, *inputs: Any, target: str | None = None, options: OptionsLike = None, **named: Any) -> str:
         """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU."""
         described = self._comprehension.describe(self._comprehension.in_order(inputs, named))
         selection = self._selection(options)
-        plan = selection.fitted(self._plan(described, target_model(target, described), selection.tf32))
+        plan = self._selected_plan(described, target_model(target, described), selection)
         kernels = plan.lower(selection.choice(plan))
         return "\n\n".join(to_source(kernel, plan.device, selection.fast_math) for kernel in kernels)
 

@@ -18,9 +18,8 @@ def check(request: Request, as_json: bool) -> None:
     inputs = [] if missing else request.parsed.describe(request.inputs(sizes))
     bound = None if missing else request.parsed.bind(inputs)
     if bound and request.options.schedule:
-        plan = request.kernel._plan(inputs, target_model("cuda"), request.tf32)
         selection = request.kernel._selection(request.options)
-        selection.check_pins(selection.fitted(plan))
+        selection.check_pins(request.kernel._selected_plan(inputs, target_model("cuda"), selection))
     program = bound.program if bound else request.parsed.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
     declared = program.tensors if program else {}
@@ -51,7 +50,7 @@ def show(request: Request, target: str, ptx: bool, as_json: bool) -> None:
         toolchain.cuda_version()
     inputs = request.parsed.describe(request.inputs(request.size_sets()[0]))
     selection = request.kernel._selection(request.options)
-    plan = selection.fitted(request.kernel._plan(inputs, target_model(target), request.tf32))
+    plan = request.kernel._selected_plan(inputs, target_model(target), selection)
     choice = selection.choice(plan)
     kernels = plan.lower(choice)
     jobs = [job_for(kernel, plan, selection.fast_math) for kernel in kernels]

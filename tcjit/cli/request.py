@@ -44,7 +44,6 @@ class Request:
             raise UsageError(f"--size: {problem}") from None
         self.kernel = _kernel(file, name)
         self.options: Options = self.kernel._options.updated_with(as_options(options))
-        self.tf32 = self.options.precision.get("tf32", False)
         self.parsed = self.kernel._comprehension
         self.given = dict(map(self._input, inputs or ()))
         declared = self.parsed.declared

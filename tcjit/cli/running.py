@@ -52,7 +52,8 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
         _save(output, results)
         report["output"] = str(output)
     if check:
-        report["check"] = _check(bound, inputs, results, rng, request.tf32 and ordinal is not None)
+        tf32 = ordinal is not None and request.kernel._selection(request.options).tf32
+        report["check"] = _check(bound, inputs, results, rng, tf32)
     if as_json:
         for name, values in results.items() if not output else ():
             report["results"][name]["values"] = _for_json(_portable(values))

@@ -23,9 +23,9 @@ _LIBRARY_INSTRUCTIONS = 24
 _LAUNCH_US = 1.2
 _LINE_BYTES, _BANKS = 128, 32
 _RAGGED_STORE_BYTES = 160  # what a sector costs in memory time when two blocks write parts of it
-_SCHEDULERS = 4
+SCHEDULERS = 4
 _ATOMIC_SECTORS_PER_CYCLE, _SAME_SECTOR_CYCLES = 32, 4  # for the whole device
-_SPARE_REGISTERS = 24
+SPARE_REGISTERS = 24
 _CACHE_BYTES_PER_CYCLE = 28  # from L2 to one multiprocessor
 _CACHE_CYCLES, _MEMORY_CYCLES, _SHARED_CYCLES, _BARRIER_CYCLES, _BLOCK_START_CYCLES = 350, 900, 30, 40, 300
 
@@ -75,7 +75,7 @@ def _cycles(kernel: Kernel, device: DeviceModel) -> float:
         return kernel.cycles
     work = _Warp(kernel).run(kernel.body).wait()
     warps, blocks = ceil(kernel.thread.extent / WARP), ceil(kernel.block.extent / device.processors)
-    wanted = kernel.live_registers + _SPARE_REGISTERS
+    wanted = kernel.live_registers + SPARE_REGISTERS
     registers = min(wanted, register_budget(kernel))
     room = [REGISTER_FILE // (registers * warps * WARP), device.threads_per_processor // (warps * WARP), 32]
     resident = max(min(*room, (device.shared_bytes + 1024) // (kernel.shared_bytes + 1024), blocks), 1)
@@ -87,7 +87,7 @@ def _cycles(kernel: Kernel, device: DeviceModel) -> float:
     if kernel.traffic.reread_bytes * resident * device.processors > device.cache_bytes:
         data_bytes += kernel.traffic.reread_bytes * kernel.block.extent
     spill = max(wanted - 8 - registers, 0) / registers
-    issue = blocks * warps * work.instructions * (1 + 4 * spill) / _SCHEDULERS
+    issue = blocks * warps * work.instructions * (1 + 4 * spill) / SCHEDULERS
     latency = work.waits * (_CACHE_CYCLES if cached else _MEMORY_CYCLES) + work.stalls + _BLOCK_START_CYCLES
     bounds = [
         issue,

@@ -41,7 +41,8 @@ class Part:
             named = way.names.intersection(pinned)
             return way.is_fused and named == way.names, len(named)
 
-        return [way for way in ways if fit(way) == max(map(fit, ways))]
+        best = max(map(fit, ways))
+        return [way for way in ways if fit(way) == best]
 
 
 def rivals(ways: Collection[Way]) -> list[Way]:

@@ -21,9 +21,7 @@ from tcjit.codegen.stage import Place, contiguous_strides, stored_type, whole_st
 from tcjit.codegen.tensor.ways import Context, with_tensor_cores
 from tcjit.codegen.tiled.family import TiledFamily
 from tcjit.codegen.tiled.scatter import ScatterFamily
-from tcjit.codegen.variant import Layout as Layout
-from tcjit.codegen.variant import Variant as Variant
-from tcjit.codegen.variant import stride_argument
+from tcjit.codegen.variant import Layout, Variant, stride_argument
 from tcjit.codegen.writes import define
 from tcjit.errors import ScheduleError
 from tcjit.lang.binding import Bound, Shape

@@ -1,11 +1,11 @@
 """Upstream's tuner settings."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tcjit.compat.switches import ignore
-from tcjit.options.values import TUNER_SETTINGS
+from tcjit.options.values import IGNORED_TUNER_KEYWORDS, TUNER_SETTINGS
+from tcjit.runtime.launch_cpu import usable_cores
 
 autotuner_settings = {"threads": 32}
 small_sizes_autotuner_settings = {"threads": 32, "generations": 5, "tuner_min_launch_total_threads": 1}
@@ -20,21 +20,20 @@ MASTER_DEFAULTS = {
 }
 RELEASE_DEFAULTS = MASTER_DEFAULTS | {"generations": 2, "pop_size": 10, "number_elites": 1}
 
-_IGNORED = "restore_from_proto restore_number proto log_generations logtostderr stderrthreshold".split()
 _SETTINGS = (*TUNER_SETTINGS, "tuner_min_launch_total_threads")
 
 
 def tuner_keywords(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings among `given`, for `Kernel.autotune`, which checks their values."""
     for name in given:
-        if name in _IGNORED:
+        if name in IGNORED_TUNER_KEYWORDS:
             ignore(name)
     settings = {**defaults, **{name: value for name, value in given.items() if name in _SETTINGS}}
     if "devices" in given:
         settings["gpus"] = given["devices"]
     if all(isinstance(settings[name], int) for name in ("number_elites", "pop_size", "threads")):
         settings["number_elites"] = min(settings["number_elites"], settings["pop_size"] // 2)
-        settings["threads"] = min(settings["threads"], len(os.sched_getaffinity(0)))
+        settings["threads"] = min(settings["threads"], usable_cores())
     return settings
 
 
@@ -45,11 +44,11 @@ class TunerConfig:
         self.settings: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Callable[[Any], "TunerConfig"]:
-        if name not in (*_SETTINGS, *_IGNORED, "devices"):
+        if name not in (*_SETTINGS, *IGNORED_TUNER_KEYWORDS, "devices"):
             raise AttributeError(f"'TunerConfig' object has no attribute '{name}'")
 
         def setter(value: Any) -> "TunerConfig":
-            if name in _IGNORED:
+            if name in IGNORED_TUNER_KEYWORDS:
                 ignore(name)
             self.settings[name] = value
             return self

@@ -83,4 +83,6 @@ TUNER_SETTINGS: dict[str, Callable[[Any], Any]] = {
     "mutation_rate": percentage,
     "number_elites": whole_number,
 }
+# Tensor Comprehensions' tuner took these as well. None of them has a meaning here.
+IGNORED_TUNER_KEYWORDS = "restore_from_proto restore_number proto log_generations logtostderr stderrthreshold".split()
 PRECISION_SETTINGS: dict[str, Callable[[Any], Any]] = {"tf32": flag, "fast_math": flag}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tcjit.capacity import require_host_memory
-from tcjit.codegen.plan import Variant
+from tcjit.codegen.variant import Variant
 from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import DType
 from tcjit.runtime.arguments import Argument, scalar_value

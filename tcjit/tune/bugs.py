@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.codegen.plan import Choice, Plan, Variant
+from tcjit.codegen.plan import Choice, Plan
 from tcjit.codegen.schedule import Schedule
+from tcjit.codegen.variant import Variant
 from tcjit.comprehension import Comprehension, Placeholder, program_text
 from tcjit.errors import FileError, TuningWarning
 from tcjit.files import write_atomically

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tcjit.codegen.expr import WIDEST_ACCESS_BYTES
-from tcjit.codegen.plan import Layout
+from tcjit.codegen.variant import Layout
 from tcjit.lang import numerics
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array, DType

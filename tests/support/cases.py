@@ -11,9 +11,10 @@ import tcjit as tc
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Buffer
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
-from tcjit.codegen.plan import Plan, Variant
+from tcjit.codegen.plan import Plan
 from tcjit.codegen.schedule import Schedule
 from tcjit.codegen.stage import stored_type
+from tcjit.codegen.variant import Variant
 from tcjit.lang import numerics, reference
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.runtime.arrays.memory import numpy_view

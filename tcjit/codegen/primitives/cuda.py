@@ -21,7 +21,7 @@ from tcjit.codegen.primitives.common import (
     same_type,
 )
 
-_GLOBAL_SPACE, _SHARED_SPACE = 1, 3
+GLOBAL_SPACE, SHARED_SPACE = 1, 3
 _CONSTRAINTS = {"u16": "h", "u32": "r", "u64": "l", "f32": "f", "f64": "d"}
 _FROM_LANE, BUTTERFLY = 0, 3  # kinds of shuffle
 
@@ -64,7 +64,7 @@ def _extreme32(symbol: str) -> Emit:
 def _shared(builder: ir.IRBuilder, signature: Any, _: ir.Value, offset_bytes: ir.Value) -> ir.Value:
     memory = builder.module.globals.get("shared_memory")
     if memory is None:
-        memory = ir.GlobalVariable(builder.module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", _SHARED_SPACE)
+        memory = ir.GlobalVariable(builder.module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", SHARED_SPACE)
         memory.linkage, memory.align = "external", 1024  # the period of swizzled tiles
     start = builder.gep(builder.addrspacecast(memory, ir.IntType(8).as_pointer()), [offset_bytes])
     return builder.bitcast(start, llvm_type(signature.return_type.dtype).as_pointer())
@@ -113,7 +113,7 @@ def _lane(builder: ir.IRBuilder, array: ir.Value, first: ir.Value, lane: int) ->
 
 def _global_address(builder: ir.IRBuilder, memory: ir.Value, offset: ir.Value) -> ir.Value:
     """It may lie outside the array, if it is not used."""
-    start = builder.addrspacecast(memory, memory.type.pointee.as_pointer(_GLOBAL_SPACE))
+    start = builder.addrspacecast(memory, memory.type.pointee.as_pointer(GLOBAL_SPACE))
     return builder.ptrtoint(builder.gep(start, [offset]), I64)
 
 

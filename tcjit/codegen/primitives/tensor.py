@@ -13,9 +13,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from tcjit.codegen.primitives.common import F32, I16, I32, I64
-from tcjit.codegen.primitives.cuda import BUTTERFLY, shuffle
+from tcjit.codegen.primitives.cuda import BUTTERFLY, SHARED_SPACE, shuffle
 
-_SHARED_SPACE = 3
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -36,7 +35,7 @@ class Place:
 
     @property
     def shared_address(self) -> ir.Value:
-        cast = self.builder.addrspacecast(self.pointer, self.pointer.type.pointee.as_pointer(_SHARED_SPACE))
+        cast = self.builder.addrspacecast(self.pointer, self.pointer.type.pointee.as_pointer(SHARED_SPACE))
         return self.builder.ptrtoint(cast, I32)
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Expr, Var
-from tcjit.codegen.integers import ceil_div, round_up
+from tcjit.codegen.integers import ceil_div, even_parts, round_up
 from tcjit.codegen.loops import Kernel
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.codegen.stage import Sweep, Write
@@ -17,7 +17,7 @@ from tcjit.codegen.tensor.chain import Chain
 from tcjit.codegen.tensor.masks import mask_of
 from tcjit.codegen.tensor.operands import global_loads
 from tcjit.codegen.tensor.passes import Temporary, check_partials, combining_stage, plain_kernels
-from tcjit.codegen.tensor.shape import LONGEST_PART, Shape, common_knobs, completed, even_parts, sides_for
+from tcjit.codegen.tensor.shape import LONGEST_PART, Shape, common_knobs, completed, sides_for
 from tcjit.codegen.tensor.streaming import LAG, ChainLowering
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer

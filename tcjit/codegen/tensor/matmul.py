@@ -109,7 +109,7 @@ class MatmulLowering:
     def _compute_tile(self, turn: Expr) -> None:
         builder, warps, pipeline, contraction = self.builder, self.warps, self.pipeline, self.contraction
         place, sums = self._locate(turn), list(self.sums.values())
-        trip, step = self._pass(place, turn), al.counter(builder.unique("step"), self.steps)
+        trip, step = self._pass(place, turn), builder.counter("step", self.steps)
         warps.reset(sums)
         pipeline.start()
         with builder.loop(step, unrolled=False):

@@ -7,7 +7,7 @@ from functools import cached_property
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Var
-from tcjit.codegen.integers import ceil_div
+from tcjit.codegen.integers import ceil_div, even_parts
 from tcjit.codegen.loops import Kernel
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.codegen.stage import Sweep, Write
@@ -16,7 +16,7 @@ from tcjit.codegen.tensor.contraction import Contraction
 from tcjit.codegen.tensor.matmul import MatmulLowering, Order
 from tcjit.codegen.tensor.packing import packed
 from tcjit.codegen.tensor.passes import Temporary, check_partials, combining_stage, plain_kernels
-from tcjit.codegen.tensor.shape import LONGEST_PART, Shape, common_knobs, completed, even_parts, sides_for
+from tcjit.codegen.tensor.shape import LONGEST_PART, Shape, common_knobs, completed, sides_for
 from tcjit.lang.program import Reducer
 
 _BAND, _PERSISTENT, _PACK = ("band",), ("persistent",), ("pack",)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcjit.codegen.device import WARP, DeviceModel
-from tcjit.codegen.integers import ceil_div
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.tensor.copies import bulk_view
 from tcjit.codegen.tensor.operands import Operand
@@ -75,11 +74,6 @@ class Shape:
 def sides_for(extent: int, least: int = 64) -> tuple[int, ...]:
     """The sides of a block, up to the first that covers `extent` and `least`."""
     return tuple(side for at, side in enumerate(SIDES) if at == 0 or SIDES[at - 1] < max(extent, least))
-
-
-def even_parts(steps: int, parts: int) -> int:
-    """The fewest parts that are no longer than those of a split into `parts`."""
-    return ceil_div(steps, ceil_div(steps, parts))
 
 
 def common_knobs(device: DeviceModel, operands: Sequence[Operand], longest_steps: int) -> list[Knob]:

@@ -51,7 +51,7 @@ class ChainLowering:
         self.pipeline.fill(self.trip)
         self.state = RowState.declare(self.warps, chain, self.width)
         self.pipeline.start()
-        turn = al.counter(builder.unique("turn"), self.turns)
+        turn = builder.counter("turn", self.turns)
         with builder.loop(turn, unrolled=False), builder.when(al.compare("lt", turn, self.own_turns)):
             self._turn(al.add(turn))
         self._finish()

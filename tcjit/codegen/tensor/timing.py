@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tcjit.codegen.cost import SCHEDULERS, SPARE_REGISTERS
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.expr import Buffer
 from tcjit.codegen.integers import ceil_div
@@ -17,7 +18,6 @@ from tcjit.errors import ScheduleError
 _WGMMA_RATE, _MMA_RATES, _OTHER_MMA_RATE = 2048, {(8, 0): 900, (9, 0): 1100}, 450
 _SHARED_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 128, 56
 _EXPOSED_ARITHMETIC, _EXPOSED_TRAFFIC = 0.5, 0.3
-_SCHEDULERS, _SPARE_REGISTERS = 4, 24
 _BARRIER_CYCLES, _COPY_CYCLES, _START_CYCLES = 80, 900, 1200
 _ASYNC_COPY_INSTRUCTIONS, _ELEMENT_INSTRUCTIONS = 5, 8
 
@@ -49,22 +49,22 @@ class Step:
         self.shared += nbytes / _SHARED_BYTES_PER_CYCLE / 2
         self.cache += nbytes / _CACHE_BYTES_PER_CYCLE * max(96 / row_bytes, 1)
         if not operand.async_lanes:
-            self.issue += elements * _ELEMENT_INSTRUCTIONS / WARP / _SCHEDULERS
+            self.issue += elements * _ELEMENT_INSTRUCTIONS / WARP / SCHEDULERS
             self.cache += elements / WARP * 4
             self.stall += _COPY_CYCLES
         elif not (self.shape.bulk_copy and bulk_view(operand)):
-            self.issue += elements / operand.async_lanes * _ASYNC_COPY_INSTRUCTIONS / WARP / _SCHEDULERS
+            self.issue += elements / operand.async_lanes * _ASYNC_COPY_INSTRUCTIONS / WARP / SCHEDULERS
             self.cache += elements / operand.async_lanes / WARP * 2
 
     def compute(self, instructions_per_element: float, times: float = 1) -> None:
-        self.serial += times * self.shape.rows * self.shape.columns * instructions_per_element / WARP / _SCHEDULERS
+        self.serial += times * self.shape.rows * self.shape.columns * instructions_per_element / WARP / SCHEDULERS
 
 
 def timed(kernel: Kernel, step: Step, steps: int, tiles: int, per_tile: float, lag: int, hides_start: bool) -> Kernel:
     """The kernel with its estimate, if it keeps the device's limits. `per_tile` is the cycles of an epilogue."""
     shape, device = step.shape, step.device
     check_kernel(kernel, device)
-    wanted = kernel.live_registers + _SPARE_REGISTERS
+    wanted = kernel.live_registers + SPARE_REGISTERS
     if wanted > register_budget(kernel) + 8:
         raise ScheduleError(
             f"it needs about {wanted} registers for each thread, and the limit is {register_budget(kernel)}"
@@ -79,7 +79,7 @@ def timed(kernel: Kernel, step: Step, steps: int, tiles: int, per_tile: float, l
     busy = _overlapped([step.tensor, step.shared, step.cache, step.issue + step.serial])
     busy += _EXPOSED_ARITHMETIC * min(step.tensor, step.serial) + _EXPOSED_TRAFFIC * step.cache
     is_continuous = shape.uses_wgmma and not step.serial
-    alone = max(busy * max(_SCHEDULERS * WARP / shape.threads, 1), step.tensor + step.serial + step.stall)
+    alone = max(busy * max(SCHEDULERS * WARP / shape.threads, 1), step.tensor + step.serial + step.stall)
     alone = _overlapped([alone + _BARRIER_CYCLES * (not is_continuous), _COPY_CYCLES / (shape.stages - lag - 0.5)])
     start = _START_CYCLES / (own_tiles if hides_start else 1)
     latency = ceil_div(own_tiles, resident) * (steps * alone + per_tile + start)

@@ -207,7 +207,7 @@ def _can_run(family: Family) -> bool:
 
 
 def _combinations(choices: Sequence[Sequence[Way]]) -> list[tuple[Way, ...]]:
-    """One way for each part. However many there are, the last ways of all the parts come together."""
+    """One way for each part. However many there are, one has no tensor cores in any part."""
     plain = tuple(next(way for way in ways if not way.uses_tensor_cores) for ways in choices)
     return list(dict.fromkeys([*islice(product(*choices), _MOST_WAYS), plain]))
 

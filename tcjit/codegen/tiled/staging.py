@@ -7,7 +7,7 @@ from math import gcd, prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Var
 from tcjit.codegen.footprint import Footprint, split_offset
-from tcjit.codegen.integers import ceil_div, round_up
+from tcjit.codegen.integers import ceil_div, even_parts, round_up
 from tcjit.codegen.loops import Builder, Move, Store
 from tcjit.codegen.stage import label
 from tcjit.codegen.tiled.padding import load_piece
@@ -107,7 +107,7 @@ def _deal(counts: Sequence[int], thread: Expr, threads: int) -> tuple[list[Var],
     """
     shape: list[int] = []
     for count in counts:
-        shape.append(ceil_div(count, ceil_div(count, threads // prod(shape))))
+        shape.append(even_parts(count, threads // prod(shape)))
     trips = [ceil_div(count, across) for count, across in zip(counts, shape, strict=True)]
     dense_trips = ceil_div(prod(counts), threads)
     # Laying the threads over the box keeps addresses linear in the loops, which is worth some idle threads.

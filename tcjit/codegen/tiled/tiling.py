@@ -8,7 +8,7 @@ from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Const, DynamicCounter, Expr, Load, Space, Var
 from tcjit.codegen.footprint import footprint, split_offset
-from tcjit.codegen.integers import ceil_div, next_power_of_two
+from tcjit.codegen.integers import ceil_div, even_parts, next_power_of_two
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Stage, Sweep
 from tcjit.codegen.tiled.padding import is_padded
@@ -74,7 +74,7 @@ class Tiling:
         self.unroll = bool(schedule.get(("unroll",), True))
         self.resident_blocks = schedule.number("resident_blocks", default=0)
         steps = self.steps(stage.root.inner[0]).hi if len(stage.root.inner) == 1 else 1
-        self.split = ceil_div(steps, ceil_div(steps, schedule.number("split")))
+        self.split = even_parts(steps, schedule.number("split"))
         self.reuse = stage.operands.get(str(schedule.get(("reuse",))))
         # Tiles that differ only along these axes read the same part of that operand, so they follow one another.
         self.sharing = [axis for axis in stage.root.axes if self.reuse and axis not in al.variables([self.reuse])]

@@ -17,7 +17,8 @@ def in_order(builder: Builder, results: Sequence[str]) -> list[Step]:
     """First the results that carry on along the rows that most steps share, then those that sum over the rows."""
     nodes = {step.name: _Node(step) for step in builder.needed_for(results)}
     for node in nodes.values():
-        node.operands = [other for name, other in nodes.items() if name in set(node.step.sources)]
+        sources = set(node.step.sources)
+        node.operands = [other for name, other in nodes.items() if name in sources]
     rows = Counter(_box(node.step)[:1] for name, node in nodes.items() if name not in results)
     roots = sorted((nodes[name] for name in results), key=lambda node: -rows[_box(node.step)[:1]])
     waiting = list(walk(roots))

@@ -8,8 +8,9 @@ from math import gcd
 
 import numpy as np
 
-from tcjit.codegen.plan import Layout, Plan, Variant
+from tcjit.codegen.plan import Plan
 from tcjit.codegen.schedule import Schedule
+from tcjit.codegen.variant import Layout, Variant
 from tcjit.lang.binding import Shape, bind
 from tcjit.lang.check import InputType, check
 from tcjit.lang.dtypes import BY_NAME, Array, DType
