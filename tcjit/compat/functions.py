@@ -128,7 +128,7 @@ class Function:
         from tcjit.runtime import toolchain  # it imports Numba
 
         described, selection = self._describe(inputs), self.kernel._selection(options)
-        plan = self.kernel._plan(described, target_model("cuda", described), selection.tf32)
+        plan = self.kernel._selected_plan(described, target_model("cuda", described), selection)
         jobs = (job_for(kernel, plan, selection.fast_math) for kernel in plan.lower(selection.choice(plan)))
         return "\n".join(map(toolchain.to_ptx, jobs))
 

@@ -209,6 +209,15 @@ def test_dumps(capsys):
     assert "# y: float32[3]" in printed and ".entry" in printed and "def compute" not in printed
 
 
+def test_dumped_ptx_has_the_kernels_that_the_pins_name(capsys):
+    text = "def f(float(N,D,K) X) -> (A, B) { S(n,d) +=! X(n,d,k)  A(n) +=! S(n,d)  B(d) +=! S(n,d) }"
+    pins = {"schedule": {"A": {"width": {"k": 8}, "lanes": "k"}}}  # knobs that A has only when S is inlined
+    tc.dump_ptx(True)
+    a, b = tc.define(text, name="f")(torch.ones(6, 10, 40), options=pins)
+    assert capsys.readouterr().out.count(".entry") == 2
+    assert a.tolist() == [400] * 6 and b.tolist() == [240] * 10
+
+
 def test_the_decorator_works_here_too():
     @tc.define
     def double(X):
