@@ -148,7 +148,7 @@ class Element(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Expr):
-    """The one operand, combined over every point of `axes`."""
+    """The one operand, combined over every point of `axes`. No reduction inside it may have one of those."""
 
     reducer: Reducer
     axes: tuple[Var, ...]

@@ -100,7 +100,9 @@ class _Translator(Terms):
         if axis.extent == 1:
             return first, []
         if key.dtype.bits == 64:
-            made.append(replace(blank, tensor=f"{blank.tensor}.top", value=al.reduction(Reducer.MAX, [axis], key)))
+            own = al.counter(f"{axis.name}top", al.length(axis))  # inlining may nest this pass in the other
+            top = al.reduction(Reducer.MAX, [own], al.substitute(key, {axis: own}))
+            made.append(replace(blank, tensor=f"{blank.tensor}.top", value=top))
             key = positions.key_near(key, al.element(made[0].tensor, key.dtype, blank.axes))
         return al.add(positions.position_of_largest(key, axis), first), made
 

@@ -95,3 +95,13 @@ def test_a_file_that_names_the_kernels_of_eager_inlining_still_applies(own_cache
     pins = {"schedule": {"A": {"width": {"k": 8}, "lanes": "k"}}}
     assert "load_lanes(X" in kernel.source(x, options=pins)
     assert_matches_reference(kernel, [x], kernel(x, options=pins))
+
+
+@pytest.mark.parametrize("dtype", ["double", "int64"])
+def test_a_position_among_64_bit_values_inside_another_reduction(dtype, device):
+    kernel = tc.define(f"""def f({dtype}(N, K) x, {dtype}(M, K) c) -> y {{
+        at(n, m) argmax=! x(n, k) - c(m, k)
+        y(n) +=! at(n, m)
+    }}""")
+    x, c = np.random.default_rng(0).integers(-999, 999, (2, 100, 4)).astype(dtype)
+    assert kernel(x, c, device=device).tolist() == (x[:, None] - c).argmax(2).sum(1).tolist()
