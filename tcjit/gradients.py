@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -99,7 +100,7 @@ class _Derived(Comprehension):
             if given.shape != bound.shape(result):
                 message = f"'{name}' must have the shape of '{result}', {bound.shape(result)}, but has {given.shape}"
                 raise ShapeError(f"{self.function.name}: {message}")
-        return super().bind(inputs)
+        return replace(super().bind(inputs), forward=bound)
 
 
 class _Gradient(Kernel):

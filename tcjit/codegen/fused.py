@@ -10,13 +10,13 @@ from functools import cached_property
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import estimate_us
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.expr import Expr, Var
+from tcjit.codegen.expr import Expr
 from tcjit.codegen.integers import next_power_of_two
 from tcjit.codegen.limits import check_kernel
-from tcjit.codegen.loops import Barrier, Builder, Comment, Kernel, only_if
+from tcjit.codegen.loops import Barrier, Builder, Comment, Kernel
 from tcjit.codegen.phases import MOST_ROWS, RowView, names_in_row_order
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
-from tcjit.codegen.tiled.lowering import TiledLowering
+from tcjit.codegen.tiled.lowering import lower_in_block
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.structure import Structure
 from tcjit.codegen.tiled.tiling import LEVELS, RESIDENT_BLOCKS, Tiling, knobs_of
@@ -36,9 +36,7 @@ class FusedFamily:
         rows |= {count for count in range(1, MOST_ROWS) if self.view.row_extent % count == 0}
         knobs = [Knob(("rows",), tuple(sorted(rows)))] if self.view.row_extent > 1 else []
         for stage in (self._widest[at] for at in self._leaders):
-            for knob in knobs_of(stage, self.device, in_one_block=True):
-                factor_of = tuple((stage.name, *quantity) for quantity in knob.factor_of)
-                knobs.append(Knob((stage.name, *knob.path), knob.choices, factor_of))
+            knobs += [knob.within(stage.name) for knob in knobs_of(stage, self.device, in_one_block=True)]
         return knobs + [RESIDENT_BLOCKS] * self.device.is_gpu
 
     def seeds(self) -> Sequence[Schedule]:
@@ -126,20 +124,14 @@ class FusedFamily:
             if chained:
                 tile = builder.counter("tile", tiling.blocks)
                 with builder.loop(tile, unrolled=False):
-                    self._lower_phase(builder, tiling, al.add(tile), thread)
+                    lower_in_block(builder, tiling, al.add(tile), thread)
                 builder.emit(*[Barrier()] * (tiling is not tilings[-1]))
             else:
                 with builder.when(al.within(block, first_block, al.add(first_block, tiling.blocks))):
                     tile_number = builder.let("tile", al.clamp(al.sub(block, first_block), 0, tiling.blocks.hi - 1))
-                    self._lower_phase(builder, tiling, tile_number, thread)
+                    lower_in_block(builder, tiling, tile_number, thread)
                 first_block = al.add(first_block, tiling.blocks)
         statements = [text for tiling in tilings for text in tiling.stage.comments]
         kernel = builder.finish(self.name, statements, block, thread, schedule.number(*RESIDENT_BLOCKS.path, default=0))
         check_kernel(kernel, self.device)
         return kernel
-
-    def _lower_phase(self, builder: Builder, tiling: Tiling, tile: Expr, thread: Var) -> None:
-        with builder.capture() as body:
-            member = builder.let("member", al.add(al.minimum(thread, tiling.threads - 1)))
-            TiledLowering(builder, tiling, member).lower(tile)
-        builder.emit(*only_if(al.compare("lt", thread, tiling.threads), body))

@@ -1,12 +1,12 @@
 """Gathering stored definitions into groups that share a loop nest, and groups into runs that may share a launch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.definitions import Definition
-from tcjit.codegen.expr import Element, Expr, Scatter, Var
-from tcjit.codegen.inlining import elements, expand, reductions
+from tcjit.codegen.expr import Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.inlining import Policy, elements, expand, reductions
 from tcjit.graph import walk
 
 _MOST_OUTPUTS = 8
@@ -62,10 +62,10 @@ class Run:
     rows: tuple[tuple[Var, ...], ...] | None = None
 
 
-def form_groups(definitions: Sequence[Definition]) -> list[Group]:
+def form_groups(definitions: Sequence[Definition], policy: Policy) -> list[Group]:
     groups: list[Group] = []
     for definition in definitions:
-        if groups and (sibling := _as_sibling(definition, groups[-1])):
+        if groups and (sibling := _as_sibling(definition, groups[-1], policy)):
             groups[-1] = Group((*groups[-1].outputs, sibling))
         else:
             groups.append(Group((definition,)))
@@ -74,7 +74,7 @@ def form_groups(definitions: Sequence[Definition]) -> list[Group]:
     return [Group(tuple(outputs)) for outputs in kept if outputs]
 
 
-def _as_sibling(definition: Definition, group: Group) -> Definition | None:
+def _as_sibling(definition: Definition, group: Group, policy: Policy) -> Definition | None:
     """`definition` over the group's axes, with the group's values in place of reads, if it fits that loop nest."""
     if definition.shape != group.outputs[0].shape or len(group.outputs) == _MOST_OUTPUTS:
         return None
@@ -93,8 +93,19 @@ def _as_sibling(definition: Definition, group: Group) -> Definition | None:
         alike = {_sweep_shape(each, group.axes) for each in (moved, *group.outputs) if reductions(each.value)}
         if len(alike) > 1 or len(new) + len(old) > _MOST_SIBLING_REDUCTIONS:
             return None
+        if policy.most_points is not None and _recomputed(new) != _recomputed(old):
+            return None
     merged = expand(moved, members)
     return merged if sum(1 for _ in walk([merged.value])) < 3000 else None
+
+
+def _recomputed(sums: Iterable[Reduce]) -> set[Expr]:
+    """The reductions inside these, in a form that does not depend on which of them they are in."""
+    found = set()
+    for node in sums:
+        alike = {axis: al.counter(f"sweep@{at}", al.length(axis)) for at, axis in enumerate(node.axes)}
+        found |= {al.substitute(inner, alike) for inner in reductions(node.operands[0])}
+    return found
 
 
 def _sweep_shape(definition: Definition, axes: Sequence[Var]) -> tuple[frozenset[tuple[Expr, ...]], bool]:

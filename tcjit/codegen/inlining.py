@@ -14,9 +14,16 @@ _MOST_NODES = 1500  # in one kernel's expression, to bound compile time
 _MOST_REDUCTIONS = 8
 _DEEPEST_NESTING = 3
 _DEEPEST_GATHER = 16  # lowering x(p(p(...))) takes time that grows with the square of its depth
+_USES_IN_A_BLOCK = 128  # of a recomputed element; further uses compute it again
 _NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
 _FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
 _CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
+
+
+@dataclass(frozen=True)
+class Policy:
+    is_eager: bool = False  # also inlines what is better stored. Existing option files name the kernels of this.
+    most_points: int | None = None  # of a stored temporary that outgrows the program's data
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,8 @@ class _Use:
     is_reduced: bool  # whether the reader reduces over one of the subscripts
 
 
-def inline(definitions: Sequence[Definition], footprint_bytes: int, eagerly: bool) -> list[Definition]:
-    """The definitions that have to be stored. `footprint_bytes` is the size of all inputs and results.
-
-    `eagerly` also inlines what is better stored. Existing option files name the kernels that this gives.
-    """
+def inline(definitions: Sequence[Definition], footprint_bytes: int, policy: Policy) -> list[Definition]:
+    """The definitions that have to be stored. `footprint_bytes` is the size of all inputs and results."""
     uses: dict[str, list[_Use]] = defaultdict(list)
     sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
     live, only_reduced = [], set()
@@ -48,8 +52,9 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int, eagerly: boo
     for definition in reversed(live):
         expanded, name = expand(definition, inlined), definition.tensor
         may_inline = not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter))
-        may_inline = may_inline and (eagerly or not _is_better_stored(expanded, uses[name], sizes, footprint_bytes))
-        if may_inline and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes):
+        if may_inline and not policy.is_eager:
+            may_inline = not _is_better_stored(expanded, uses[name], sizes, footprint_bytes)
+        if may_inline and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes, policy):
             inlined[name] = expanded
         else:
             stored.append(expanded)
@@ -105,7 +110,9 @@ def _is_better_stored(
     return len(kept) > 1 and share < _NEGLIGIBLE_EXCESS
 
 
-def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: bool, footprint_bytes: int) -> bool:
+def _should_inline(
+    definition: Definition, uses: Sequence[_Use], only_reduced: bool, footprint_bytes: int, policy: Policy
+) -> bool:
     value, size = definition.value, al.points(definition.axes)
     inner = reductions(value)
     if sum(1 for _ in walk([value])) * len(uses) > _MOST_NODES or len(inner) * len(uses) > _MOST_REDUCTIONS:
@@ -117,6 +124,8 @@ def _should_inline(definition: Definition, uses: Sequence[_Use], only_reduced: b
     excess = size * value.dtype.itemsize / max(footprint_bytes, 1)
     most_copies = max(use.copies for use in uses)
     oversized = (excess > 1 and most_copies <= 16) or (excess > 32 and size > 1 << 28)
+    if policy.most_points is not None and size > policy.most_points:
+        oversized |= excess > max(most_copies / _USES_IN_A_BLOCK, 1)
     once = sum(use.copies for use in uses) <= 1
 
     if not inner:

@@ -1,15 +1,16 @@
 """The launches that compute a program, and the choices that they leave open."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from math import prod
 
+from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import estimate_us
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.fused import FusedFamily
 from tcjit.codegen.fusion import Run, form_groups, form_runs
-from tcjit.codegen.inlining import inline
+from tcjit.codegen.inlining import Policy, inline
 from tcjit.codegen.integers import round_up
 from tcjit.codegen.lengths import Lengths
 from tcjit.codegen.loops import STATUS, Kernel
@@ -18,8 +19,10 @@ from tcjit.codegen.phases import RowView
 from tcjit.codegen.ranking import check_knobs, default_schedule
 from tcjit.codegen.schedule import Family, Path, Schedule, Setting
 from tcjit.codegen.stage import Place, contiguous_strides, stored_type, whole_stage
+from tcjit.codegen.tensor.shape import has_tensor_cores
 from tcjit.codegen.tensor.ways import Context, with_tensor_cores
 from tcjit.codegen.tiled.family import TiledFamily
+from tcjit.codegen.tiled.recomputing import RecomputingFamily, cut
 from tcjit.codegen.tiled.scatter import ScatterFamily
 from tcjit.codegen.variant import Layout, Variant, stride_argument
 from tcjit.codegen.writes import define
@@ -39,20 +42,36 @@ def _largest(shape: Sequence[Expr]) -> Shape:
     return tuple(length.hi for length in shape)
 
 
+def _data_bytes(lengths: Lengths) -> int:
+    bound = lengths.bound
+    names = bound.program.inputs + bound.program.results
+    return sum(prod(_largest(lengths.shape(name))) * bound.dtype(name).itemsize for name in names)
+
+
+def _usual_policy(bound: Bound) -> Policy:
+    """A gradient recomputes what is larger than all that its forward pass stores."""
+    if not bound.forward:
+        return Policy()
+    lengths = Lengths(bound.forward)
+    definitions, _ = define(lengths, frozenset(), frozenset(), copies_halos=False)
+    stored = inline(definitions, _data_bytes(lengths), _usual_policy(bound.forward))
+    return Policy(most_points=max((al.points(each.axes) for each in stored if each.tensor == each.written), default=0))
+
+
 class Plan:
     def __init__(
-        self, bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False, inlines_eagerly: bool = False
+        self, bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False, policy: Policy | None = None
     ) -> None:
         self.bound, self.variant, self.device, self.tf32 = bound, variant, device, tf32
-        self._inlines_eagerly = inlines_eagerly
+        # A chain cannot take tf32 in its second product, so recomputing would give up the tensor cores.
+        self.policy = policy or (Policy() if tf32 and has_tensor_cores(device) else _usual_policy(bound))
         self.general, self.launch_sizes = variant.in_bucket(bound)
         lengths, arrays = Lengths(bound), variant.arrays(bound)
         definitions, self.faults = define(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
         self._shapes = {array: _largest(lengths.shape(tensor)) for array, tensor in arrays.items()}
         self.guards = lengths.guards
         self.places = {array: self._place(array, bound.dtype(tensor)) for array, tensor in arrays.items()}
-        data_bytes = sum(self.places[name].buffer.nbytes for name in bound.program.inputs + bound.program.results)
-        groups = form_groups(inline(definitions, data_bytes, inlines_eagerly))
+        groups = form_groups(inline(definitions, _data_bytes(lengths), self.policy), self.policy)
         self.external = {*self.places, STATUS.name}
         for output in (output for group in groups if not group.scatter for output in group.outputs):
             if output.tensor not in self.external:  # a temporary is laid out for the largest sizes of the bucket
@@ -63,16 +82,20 @@ class Plan:
     @property
     def key(self) -> tuple[object, ...]:
         """With the program and the device, it decides all the kernels that are on offer."""
-        return self.bound.key, self.general.key, tuple(self.guards.items()), self.tf32, self._inlines_eagerly
+        return self.bound.key, self.general.key, tuple(self.guards.items()), self.tf32, self.policy
 
-    def fitted(self, pins: Schedule, winners: Container[str]) -> "Plan":
-        """This plan, unless the pins or the winners are for the kernels that eager inlining gives."""
-        if self._has_kernels_for(pins, winners):
+    def fitted(self, pins: Schedule, winners: Collection[str]) -> "Plan":
+        """This plan, unless the pins or the winners are for the kernels that another policy of inlining gives."""
+        fits = self._has_kernels_for(pins, winners)
+        if fits and (self.policy.most_points is None or all(name in self.families for name in winners)):
             return self
-        eager = Plan(self.bound, self.variant, self.device, self.tf32, inlines_eagerly=True)
-        return eager if eager._has_kernels_for(pins, winners) else self
+        for policy in [Policy()] if fits else [Policy(), Policy(is_eager=True)]:
+            other = self if policy == self.policy else Plan(self.bound, self.variant, self.device, self.tf32, policy)
+            if other._has_kernels_for(pins, winners):
+                return other
+        return self
 
-    def _has_kernels_for(self, pins: Schedule, winners: Container[str]) -> bool:
+    def _has_kernels_for(self, pins: Schedule, winners: Collection[str]) -> bool:
         try:
             self.read_pins(pins)
         except ScheduleError:
@@ -105,14 +128,17 @@ class Plan:
         if scatter := run.groups[0].scatter:
             family = ScatterFamily(run.groups[0], texts, self.places, self._shapes[scatter.target], self.device)
             return Part((Way((family,)),))
-        separate = tuple(TiledFamily(whole_stage(group, texts, self.places), self.device) for group in run.groups)
-        if len(separate) == 1:
-            return Part((Way(separate),))
-        outside = {
-            read.tensor for other in self._runs if other is not run for group in other.groups for read in group.reads
-        }
-        view = RowView(run, self.places, frozenset(outside | set(self.bound.program.results)), texts)
-        return Part((Way(separate), Way((FusedFamily(view, self.device),), is_fused=True)))
+        stages = [whole_stage(group, texts, self.places) for group in run.groups]
+        ways = [Way(tuple(TiledFamily(stage, self.device) for stage in stages))]
+        if len(stages) > 1:
+            others = (group for other in self._runs if other is not run for group in other.groups)
+            outside = {read.tensor for group in others for read in group.reads}
+            view = RowView(run, self.places, frozenset(outside | set(self.bound.program.results)), texts)
+            ways.append(Way((FusedFamily(view, self.device),), is_fused=True))
+        if any(cuts := list(map(cut, stages))):
+            pairs = zip(cuts, ways[0].families, strict=True)
+            ways.insert(0, Way(tuple(RecomputingFamily(each, self.device) if each else plain for each, plain in pairs)))
+        return Part(tuple(ways))
 
     def read_pins(self, pins: Schedule) -> tuple[dict[str, Schedule], dict[str, bool | None]]:
         """The knobs that the user fixed in each family, and the switches that choose among families."""

@@ -76,6 +76,9 @@ class Knob:
     def is_number(self) -> bool:
         return type(self.choices[0]) is int
 
+    def within(self, key: str) -> "Knob":
+        return Knob((key, *self.path), self.choices, tuple((key, *quantity) for quantity in self.factor_of))
+
     def accepts(self, value: Setting) -> bool:
         if self.is_number:
             return type(value) is int and value >= int(self.choices[0])

@@ -40,6 +40,7 @@ class Bound:
     program: Program
     sizes: Mapping[str, int]
     bucket: Bucket = field(default_factory=Bucket)
+    forward: "Bound | None" = None  # what it is the derived gradient of
 
     @cached_property
     def fixed_sizes(self) -> dict[str, int]:

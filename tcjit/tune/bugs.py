@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tcjit.codegen.inlining import Policy
 from tcjit.codegen.plan import Choice, Plan
 from tcjit.codegen.schedule import Schedule
 from tcjit.codegen.variant import Variant
@@ -29,6 +30,7 @@ _SCRIPT = """\
 # On {device}, {detail}.
 # Run this file to check that schedule again, on the same data. It raises WrongAnswer while the bug is there.
 import tcjit as tc
+from tcjit.codegen.inlining import Policy
 from tcjit.codegen.variant import Layout, Variant
 from tcjit.tune.bugs import reproduce
 
@@ -50,6 +52,7 @@ reproduce(
     seed={seed},
     script=__file__,
     schedule={schedule},
+    policy={policy},
 )
 """
 
@@ -75,6 +78,7 @@ def report_wrong_answer(
         fast_math=task.fast_math,
         tf32=plan.tf32,
         seed=seed,
+        policy=plan.policy,
         schedule=pprint.pformat({name: each.to_nested() for name, each in choice.items()}, sort_dicts=False),
     )
     path = cache.root() / "bugs" / f"wrong_{cache.key_of(script)[:12]}.py"
@@ -99,11 +103,12 @@ def reproduce(
     seed: int,
     script: str,
     schedule: Mapping[str, Any],
+    policy: Policy | None = None,
 ) -> None:
     """Does in this process what the worker did."""
     given = [each if isinstance(each, int) else Placeholder(each[1], BY_NAME[each[0]]) for each in inputs]
     device, bound = gpu(0) if on_gpu else None, parsed.bind(parsed.describe(given))
-    plan, kept = Plan(bound, variant, device.model if device else cpu_model(), tf32), {}
+    plan, kept = Plan(bound, variant, device.model if device else cpu_model(), tf32, policy), {}
     plan = plan.fitted(Schedule.from_nested(schedule), schedule)
     if (path := Path(script).with_suffix(".npz")).exists():
         with np.load(path) as archive:

@@ -20,6 +20,7 @@ from tests.support.cases import (
     plan_for,
     random_case,
     random_choice,
+    recomputing_plan,
 )
 
 randoms = st.randoms(use_true_random=True)
@@ -40,6 +41,14 @@ def draw(source, device):
 def test_gpu_code_under_random_schedules(source):
     case, kernel, plan, choice = draw(source, SMALL_GPU)
     assert_matches_reference(kernel, case.inputs, interpret(plan, choice, case.inputs))
+
+
+@settings(max_examples=100)
+@given(randoms)
+def test_gpu_code_that_stores_as_little_as_it_can(source):
+    case = random_case(source)
+    plan = recomputing_plan(case.kernel, case.inputs, SMALL_GPU)
+    assert_matches_reference(case.kernel, case.inputs, interpret(plan, random_choice(source, plan), case.inputs))
 
 
 @settings(max_examples=80)

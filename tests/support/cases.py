@@ -4,12 +4,14 @@ import re
 import warnings
 from dataclasses import dataclass, replace
 from math import prod
+from unittest import mock
 
 import numpy as np
 
 import tcjit as tc
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Buffer
+from tcjit.codegen.inlining import Policy
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
 from tcjit.codegen.plan import Plan
 from tcjit.codegen.schedule import Schedule
@@ -256,6 +258,13 @@ def plan_for(kernel, inputs, device):
     arrays = [(name, x) for name, x in zip(bound.program.inputs, inputs, strict=True) if isinstance(x, np.ndarray)]
     layouts = {name: layout for name, x in arrays if (layout := numpy_view(x).layout(device.is_gpu))}
     return Plan(bound, Variant(layouts), device, kernel._selection(None).tf32)
+
+
+def recomputing_plan(kernel, inputs, device, data_bytes=1):
+    """As if the data were small beside the temporaries, at sizes that suit the interpreter."""
+    usual = plan_for(kernel, inputs, device)
+    with mock.patch("tcjit.codegen.plan._data_bytes", return_value=data_bytes):
+        return Plan(usual.bound, usual.variant, device, policy=Policy(most_points=0))
 
 
 def _memory_of(array, dtype):

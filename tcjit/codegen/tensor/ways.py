@@ -19,6 +19,7 @@ from tcjit.codegen.tensor.chain_family import ChainFamily
 from tcjit.codegen.tensor.contraction import as_contraction
 from tcjit.codegen.tensor.matmul_family import MatmulFamily
 from tcjit.codegen.tensor.passes import Temporary
+from tcjit.codegen.tensor.pieces import in_pieces
 from tcjit.codegen.tensor.shape import LONGEST_SIDE, has_tensor_cores
 from tcjit.codegen.tiled.family import TiledFamily
 from tcjit.errors import ScheduleError
@@ -176,21 +177,23 @@ class _Planner:
             if needed.isdisjoint(output.written for output in group.outputs):
                 chained[at] = None
                 continue
-            if at in expanded and (family := self._chain_family(expanded[at])):
+            if at in expanded and (family := self._chain_family(expanded[at], is_nested=at == source)):
                 chained[at], group = family, expanded[at]
             needed |= {read.tensor for read in group.reads}
         return chained if source in chained and any(chained.values()) else {}
 
-    def _chain_family(self, group: Group) -> ChainFamily | None:
+    def _chain_family(self, group: Group, is_nested: bool) -> ChainFamily | None:
+        """Pieces repeat the first products, which only pays if those are not stored in any case."""
         context, point = self.context, [al.add(axis) for axis in group.axes]
         values = with_loads([output.at(point) for output in group.outputs], context.places)
         writes = (
             Write(context.places[output.tensor].at(point), al.cast(value, stored_type(value.dtype)))
             for output, value in zip(group.outputs, values, strict=True)
         )
-        chain = as_chain(
-            Sweep(tuple(axis for axis in group.axes if axis.extent > 1), writes=tuple(writes)), context.tf32
-        )
+        epilogue = Sweep(tuple(axis for axis in group.axes if axis.extent > 1), writes=tuple(writes))
+        chain = as_chain(epilogue, context.tf32)
+        if chain and chain.outputs.extent > LONGEST_SIDE and is_nested:
+            chain = in_pieces(epilogue, chain.outputs, context.tf32)
         if not chain or chain.outputs.extent > LONGEST_SIDE:
             return None
         texts = [context.texts[at] for at in group.statements]

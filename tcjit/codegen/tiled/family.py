@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.expr import Buffer, Space, Var
+from tcjit.codegen.expr import Buffer, Expr, Space, Var
 from tcjit.codegen.limits import check_kernel
 from tcjit.codegen.loops import Builder, Comment, Kernel
 from tcjit.codegen.ranking import default_schedule
@@ -42,10 +42,13 @@ class TiledFamily:
         builder.emit(*map(Comment, self.stage.comments))
         block, thread = al.counter("block@launch", tiling.blocks), al.counter("thread@launch", tiling.threads)
         partials = self._partials(tiling.split) if tiling.split > 1 else None
-        TiledLowering(builder, tiling, al.add(thread)).lower(al.add(block), partials)
+        self._lowering(builder, tiling, al.add(thread), schedule).lower(al.add(block), partials)
         kernel = builder.finish(self.name, self.stage.comments, block, thread, tiling.resident_blocks)
         check_kernel(kernel, self.device)
         return [kernel, *self._second_pass(tiling.split)] if partials else [kernel]
+
+    def _lowering(self, builder: Builder, tiling: Tiling, thread: Expr, schedule: Schedule) -> TiledLowering:
+        return TiledLowering(builder, tiling, thread)
 
     def _partials(self, split: int) -> dict[Var, Buffer]:
         root = self.stage.root

@@ -16,7 +16,7 @@ from math import prod
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
 from tcjit.codegen.footprint import Footprint, footprint, unconfined
-from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store
+from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store, only_if
 from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.tiled import fragments
 from tcjit.codegen.tiled.combine import Team, combine_in_team
@@ -85,6 +85,14 @@ def partial_result(buffer: Buffer, root: Sweep, part: Expr) -> Load:
     return al.load(buffer, al.flatten([*root.axes[::-1], part], [axis.extent for axis in root.axes[::-1]]))
 
 
+def lower_in_block(builder: Builder, tiling: Tiling, tile: Expr, thread: Expr) -> None:
+    """One tile, by as many of a block's threads as the tiling has."""
+    with builder.capture() as body:
+        member = builder.let("member", al.add(al.minimum(thread, tiling.threads - 1)))
+        TiledLowering(builder, tiling, member).lower(tile)
+    builder.emit(*only_if(al.compare("lt", thread, tiling.threads), body))
+
+
 class TiledLowering:
     def __init__(self, builder: Builder, tiling: Tiling, thread: Expr) -> None:
         self.builder, self.tiling, self.thread = builder, tiling, thread
@@ -92,7 +100,7 @@ class TiledLowering:
         coordinates = al.unflatten(thread, [tiling.tiles[axis].threads for axis in self.order])
         self.axes = {axis: self._axis(axis, at) for axis, at in zip(self.order, coordinates, strict=True)}
         self.origins: dict[Var, Expr] = {}
-        self.results: dict[Var, Expr] = {}
+        self.results: dict[Expr, Expr] = {}
         self.panels: dict[Load, Panel] = {}
         self.steps_taken: dict[Sweep, Expr] = {}
 
@@ -308,8 +316,7 @@ class TiledLowering:
                 builder.emit(Barrier())
             else:
                 self._copy(tiles)
-            for inner in sweep.inner:
-                self._reduce(inner, scope)
+            self._nested(sweep, scope, follows_barrier=bool(tiles))
             values = self._for_thread(sweep.values, scope, tiles, slot)
             self._each_point_once(sweep, indices, partial(self._accumulate, sweep, outer, values, accumulators))
             if tiles and not overlapped and builder.repeats > 1:
@@ -323,6 +330,11 @@ class TiledLowering:
         team = Team(self.thread, tiling.threads, stride, prod(self.axes[axis].tile.threads for axis in sweep.axes))
         combine_in_team(builder, team, [(each.reduction.reducer, each.registers) for each in accumulators])
         self.results |= {each.reduction.result: each.current for each in accumulators}
+
+    def _nested(self, sweep: Sweep, scope: Sequence[Var], follows_barrier: bool) -> None:
+        """Adds to `results` what one step of the sweep needs."""
+        for inner in sweep.inner:
+            self._reduce(inner, scope)
 
     def _accumulator(self, reduction: Reduction, sweep: Sweep, outer: Sequence[Var], lanes: Var | None) -> _Accumulator:
         used = al.variables(

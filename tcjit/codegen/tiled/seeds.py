@@ -27,13 +27,13 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
     else:
         drafts = list(vector_drafts(stage, structure, device, bool(block_threads)))
     for draft in drafts:
-        yield from [draft.schedule] if block_threads else _splits(draft, device)
+        yield from [draft.schedule] if block_threads else with_splits(draft, device)
     plain = Draft(stage)
     plain.fill("threads", stage.root.axes[::-1], min(block_threads or 128, device.most_threads))
     yield plain.schedule
 
 
-def _splits(draft: Draft, device: DeviceModel) -> Iterator[Schedule]:
+def with_splits(draft: Draft, device: DeviceModel) -> Iterator[Schedule]:
     """The draft, and before it the same with its reduction cut up if there are too few blocks to fill the device."""
     tiling, inner = Tiling(draft.stage, draft.schedule), draft.stage.root.inner
     if len(inner) == 1:

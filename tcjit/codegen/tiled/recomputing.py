@@ -1,0 +1,178 @@
+"""The recomputing family: a reduction over a temporary that is too large to store, one tile of it at a time.
+
+In `dx(n, d) +=! g(n, m) * c(m, d)`, where `g` is itself a reduction, a plain tiled kernel computes `g(n, m)` again
+in every thread that has another `d`. Here the whole block computes each step's tile of `g` once, under a tiling of
+its own, and leaves it in shared memory.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tcjit.codegen import algebra as al
+from tcjit.codegen.cost import estimate_us
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.expr import INDEX, Buffer, Expr, Load, Space, Var
+from tcjit.codegen.loops import Assign, Barrier, Builder, Comment
+from tcjit.codegen.schedule import Knob, Schedule
+from tcjit.codegen.stage import Stage, Sweep, Write, label, stored_type
+from tcjit.codegen.tiled.family import TiledFamily
+from tcjit.codegen.tiled.lowering import TiledLowering, lower_in_block
+from tcjit.codegen.tiled.recomputing_seeds import wide_drafts
+from tcjit.codegen.tiled.seeds import seeds_for, with_splits
+from tcjit.codegen.tiled.tiling import Tile, Tiling, knobs_of
+from tcjit.errors import ScheduleError
+from tcjit.graph import walk
+
+_INNER = "inner"  # the key of the knobs that tile the temporary
+_FEWEST_USES = 8
+_MOST_VALUES = 4
+_MOST_AXES = 7  # both tilings' loops nest, and Python allows only 20
+_WIDEST_TILE = 256
+
+
+@dataclass(frozen=True)
+class _Producer:
+    """One tile of the temporary. `origins` and `buffers` go with the axes and the values of the `Cut`."""
+
+    stage: Stage
+    origins: tuple[Var, ...]
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A stage that reads its nested reductions, and what follows from them alone, as if they were stored."""
+
+    consumer: Stage
+    axes: tuple[Var, ...]  # of the temporary; the first is contiguous
+    values: Mapping[Load, Expr]
+    inner: tuple[Sweep, ...]
+
+    def producer(self, tiles: Sequence[Tile]) -> _Producer:
+        origins, counters, point = [], [], dict[Var, Expr]()
+        for at, (axis, tile) in enumerate(zip(self.axes, tiles, strict=True)):
+            origin, name = tile.origin(al.counter("tile", tile.count)), label(axis.name)
+            origins.append(Var(INDEX, (), 0, origin.hi, origin.multiple, f"{name}_start@inner{at}"))
+            counters.append(al.counter(f"{name}@inner{at}", tile.span))
+            point[axis] = al.add(origins[-1], al.confine(counters[-1], tile.reach))  # a dynamic axis may be shorter
+        buffers = tuple(replace(load.buffer, size=al.points(counters)) for load in self.values)
+        offset = al.flatten(counters, [each.extent for each in counters])
+        writes = (Write(al.load(to, offset), value) for to, value in zip(buffers, self.values.values(), strict=True))
+        root = Sweep(tuple(counters[::-1]), self.inner, writes=tuple(writes))
+        return _Producer(Stage(_INNER, (), root.map(lambda expr: al.substitute(expr, point))), tuple(origins), buffers)
+
+
+def cut(stage: Stage) -> Cut | None:
+    """None unless the stage's one reduction uses each result of those inside it many times."""
+    root = stage.root
+    if len(root.inner) != 1 or not (sweep := root.inner[0]).inner or len(stage.axes) > _MOST_AXES:
+        return None
+    nested = [each for inner in sweep.inner for each in inner.nest()]
+    used = al.variables(value for each in nested for value in each.values)
+    axes = tuple(axis for axis in (*root.axes[::-1], *sweep.axes[::-1]) if axis in used)
+    others = {*root.axes, *sweep.axes} - used
+    if al.points(others) < _FEWEST_USES:
+        return None
+    results = {each.result for inner in sweep.inner for each in inner.reductions}
+    offset, values = al.flatten(axes, [axis.extent for axis in axes]), dict[Load, Expr]()
+    table: dict[Expr, Expr] = {}
+    for at, value in enumerate(_largest_parts(sweep.values, results, others)):
+        load = al.load(Buffer(f"recomputed@{at}", stored_type(value.dtype), Space.SHARED, al.points(axes)), offset)
+        values[load], table[value] = al.cast(value, load.dtype), al.cast(load, value.dtype)
+    reading = replace(sweep, inner=()).map(lambda expr: al.substitute(expr, table))
+    is_gathered = not values.keys().isdisjoint(walk(load.offset for load in reading.loads))
+    if is_gathered or not 0 < len(values) <= _MOST_VALUES:
+        return None
+    consumer = Stage(f"{stage.name}.recompute", stage.comments, replace(root, inner=(reading,)))
+    return Cut(consumer, axes, values, sweep.inner)
+
+
+def _largest_parts(roots: Sequence[Expr], results: set[Var], others: set[Var]) -> list[Expr]:
+    """Those that depend on `results` but not on `others`. Index arithmetic is left, since it would lose its bounds."""
+    nested, varying = set[Expr](results), set[Expr](others)
+    for node in walk(roots):
+        for found in (nested, varying):
+            if not found.isdisjoint(node.operands):
+                found.add(node)
+    parts = {node for node in nested - varying if node.dtype is not INDEX or node in results}
+    return [node for node in walk(roots, lambda node: () if node in parts else node.operands) if node in parts]
+
+
+class RecomputingFamily(TiledFamily):
+    def __init__(self, found: Cut, device: DeviceModel) -> None:
+        super().__init__(found.consumer, device)
+        self.cut = found
+        self._producers: dict[tuple[Tile, ...], _Producer] = {}
+
+    @cached_property
+    def _inner_knobs(self) -> list[Knob]:
+        widest = self.cut.producer([Tile(al.length(axis), 1, 1, _WIDEST_TILE) for axis in self.cut.axes])
+        return knobs_of(widest.stage, self.device, in_one_block=True)
+
+    @cached_property
+    def knobs(self) -> list[Knob]:
+        return [*knobs_of(self.stage, self.device), *(knob.within(_INNER) for knob in self._inner_knobs)]
+
+    def _producer(self, tiling: Tiling) -> _Producer:
+        tiles = tuple(Tile(al.length(axis), 1, 1, tiling.tiles[axis].span) for axis in self.cut.axes)
+        return self._producers.get(tiles) or self._producers.setdefault(tiles, self.cut.producer(tiles))
+
+    def seeds(self) -> Sequence[Schedule]:
+        return self._seeds
+
+    @cached_property
+    def _seeds(self) -> list[Schedule]:
+        found: list[Schedule] = []
+        for draft in wide_drafts(self.stage, self.cut.axes, self.device):
+            tiling = Tiling(self.stage, draft.schedule)
+            options = seeds_for(self._producer(tiling).stage, self.device, tiling.threads)
+            best = min((each.within(_INNER) for each in options), key=lambda each: self._time_us(draft.schedule | each))
+            found += [schedule | best for schedule in with_splits(draft, self.device)]
+        return list(dict.fromkeys(map(self.repair, [*found, Schedule()])))
+
+    def _time_us(self, schedule: Schedule) -> float:
+        try:
+            return estimate_us(self.lower(self.repair(schedule)), self.device)
+        except ScheduleError:
+            return float("inf")
+
+    def repair(self, schedule: Schedule) -> Schedule:
+        known = Schedule({knob.path: schedule[knob.path] for knob in self.knobs if knob.path in schedule})
+        tiling = Tiling(self.stage, known)
+        inner = Tiling(self._producer(tiling).stage, known.under(_INNER)).to_schedule(self._inner_knobs)
+        return tiling.to_schedule([knob for knob in self.knobs if knob.path[0] != _INNER]) | inner.within(_INNER)
+
+    def _lowering(self, builder: Builder, tiling: Tiling, thread: Expr, schedule: Schedule) -> TiledLowering:
+        producer = self._producer(tiling)
+        inner = Tiling(producer.stage, schedule.under(_INNER))
+        inner.check(self.device)
+        if inner.threads > tiling.threads:
+            raise ScheduleError(f"its '{_INNER}' tiles take {inner.threads} threads, and a block has {tiling.threads}")
+        return _RecomputingLowering(builder, tiling, thread, self.cut, producer, inner)
+
+
+class _RecomputingLowering(TiledLowering):
+    def __init__(
+        self, builder: Builder, tiling: Tiling, thread: Expr, found: Cut, producer: _Producer, inner: Tiling
+    ) -> None:
+        super().__init__(builder, tiling, thread)
+        self.producer, self.inner = producer, inner
+        self.tile_axes = [self.axes[axis] for axis in found.axes]
+        offset = al.flatten([axis.local for axis in self.tile_axes], [axis.tile.span for axis in self.tile_axes])
+        for load, buffer in zip(found.values, producer.buffers, strict=True):
+            self.results[load] = al.load(builder.declare_shared(buffer), offset)
+
+    def _nested(self, sweep: Sweep, scope: Sequence[Var], follows_barrier: bool) -> None:
+        builder, inner = self.builder, self.inner
+        builder.emit(*[Barrier()] * (not follows_barrier), Comment("Compute this step's tile of the temporary."))
+        builder.emit(*self._origin_assignments())
+        tile = builder.counter("tile", inner.blocks)
+        with builder.loop(tile, unrolled=False):
+            lower_in_block(builder, inner, al.add(tile), self.thread)
+        builder.emit(Barrier(), Comment("Add up its share."))
+
+    def _origin_assignments(self) -> Iterator[Assign]:
+        for origin, axis in zip(self.producer.origins, self.tile_axes, strict=True):
+            if not origin.is_fixed:
+                yield Assign(origin, self.origins[axis.origin])
