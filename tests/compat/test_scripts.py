@@ -5,6 +5,7 @@ import pickle
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tcjit
@@ -158,6 +159,29 @@ def test_mapping_options_shape_the_kernel():
     assert kernel(Options().mapToThreads([16, 16]).useSharedMemory(False)).shared_bytes == 0
     assert kernel(Options().mapToThreads([16, 16]).maxSharedMemory(64)).shared_bytes <= 64
     assert kernel(Options().mapToThreads([16, 16]).usePrivateMemory(False)).block.extent == 16 * 16
+
+
+@pytest.mark.parametrize(
+    ("body", "shapes"),
+    [
+        ("(float(M, K) a, float(K, N) b) -> y { y(m, n) +=! a(m, k) * b(k, n) }", [(4096, 4096)] * 2),
+        ("(half(M, K) a, half(K, N) b) -> y { y(m, n) +=! a(m, k) * b(k, n) }", [(4096, 4096)] * 2),
+        ("(float(M, K) a) -> y { y(k) +=! a(m, k) }", [(1 << 16, 4096)]),
+        ("(float(M) a) -> y { y(i) = 0.0 where i in 0:9999  y(m % 9999) += a(m) }", [(1 << 24,)]),
+    ],
+)
+def test_no_launch_has_more_blocks_than_map_to_blocks_allows(body, shapes):
+    plan = plan_for(tcjit.define(f"def f{body}"), shapes, H100)
+    kernels = plan.lower(follow(Options().mapToBlocks([3, 2]).hints, plan, {}))
+    assert max(kernel.block.extent for kernel in kernels) == 6
+
+
+def test_blocks_loop_over_the_tiles_that_are_left(device):
+    a = np.arange(300 * 70, dtype=np.float32).reshape(300, 70) % 7
+    given = [tcjit.to_device(each) if device == "cuda" else each for each in (a, a.T)]
+    options = Options().mapToThreads([8, 4]).tile([16, 16]).mapToBlocks([5])
+    product = tc.define(tc.database["matmul"]["lang"], name="matmul")(*given, options=options)
+    np.testing.assert_array_equal(tcjit.to_numpy(product), a @ a.T)
 
 
 def test_options_that_do_not_fit_still_run(inputs):

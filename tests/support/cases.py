@@ -230,6 +230,8 @@ def random_schedule(random, family):
             for knob in family.knobs
             if random.random() < share
         }
+        if family.device.is_gpu and random.random() < 0.15:
+            drawn[("blocks",)] = random.choice((1, 2, 3))
         try:
             family.lower(schedule := family.repair(start | drawn))
         except tc.ScheduleError:

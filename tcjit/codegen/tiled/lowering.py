@@ -85,6 +85,23 @@ def partial_result(buffer: Buffer, root: Sweep, part: Expr) -> Load:
     return al.load(buffer, al.flatten([*root.axes[::-1], part], [axis.extent for axis in root.axes[::-1]]))
 
 
+def launched_block(tiling: Tiling) -> Var:
+    limit = tiling.block_limit
+    return al.counter("block@launch", al.minimum(tiling.blocks, limit) if limit else tiling.blocks)
+
+
+@contextmanager
+def each_own_tile(builder: Builder, tiling: Tiling) -> Iterator[Expr]:
+    """A block has one tile, unless the grid is limited."""
+    block = al.add(launched_block(tiling))
+    if not tiling.block_limit:
+        yield block
+        return
+    tile, share = builder.counter("tile", tiling.blocks), al.ceil_quotient(tiling.blocks, tiling.block_limit)
+    with builder.loop(tile, unrolled=False, start=al.op("mul", block, share), trips=share):
+        yield al.add(tile)
+
+
 def lower_in_block(builder: Builder, tiling: Tiling, tile: Expr, thread: Expr) -> None:
     """One tile, by as many of a block's threads as the tiling has."""
     with builder.capture() as body:

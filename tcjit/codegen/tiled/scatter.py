@@ -20,7 +20,7 @@ from tcjit.codegen.loops import Atomic, Barrier, Builder, Comment, Kernel, Store
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Place, Stage, Sweep, Write, contiguous_strides, label, separate, with_loads
 from tcjit.codegen.tiled import fragments
-from tcjit.codegen.tiled.lowering import TiledLowering
+from tcjit.codegen.tiled.lowering import TiledLowering, each_own_tile, launched_block
 from tcjit.codegen.tiled.padding import with_padded_loads
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.tiling import Tiling, knobs_of
@@ -29,6 +29,7 @@ from tcjit.lang.program import Reducer
 
 _TERMS_WORTH_A_COPY = 4  # for each element of the copy, in one block
 _WIDE_ATOMICS = (9, 0)
+_PRIVATE = Knob(("private",), (False, True))
 
 
 class ScatterFamily:
@@ -60,10 +61,10 @@ class ScatterFamily:
 
     @cached_property
     def knobs(self) -> list[Knob]:
-        knobs = [knob for knob in knobs_of(self.stage, self.device) if knob.path != ("split",)]
+        knobs = [knob for knob in knobs_of(self.stage, self.device) if knob.path not in [("split",), ("blocks",)]]
         counts = {0, 1, *(ceil_div(self.device.processors * 2**power, 4) for power in range(7))}
         fits = self._copy.nbytes <= self.device.shared_bytes
-        return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *[Knob(("private",), (False, True))] * fits]
+        return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *[_PRIVATE] * fits]
 
     def seeds(self) -> Sequence[Schedule]:
         """On the CPU one block goes first, because it needs no atomics, and they cost more than a few cores gain."""
@@ -79,21 +80,16 @@ class ScatterFamily:
 
     def repair(self, schedule: Schedule) -> Schedule:
         known = Schedule({knob.path: schedule[knob.path] for knob in self.knobs if knob.path in schedule})
-        tiling, blocks = Tiling(self.stage, known), known.number("blocks", default=0)
-        own = Schedule(
-            {("blocks",): blocks if blocks < tiling.blocks.hi else 0, ("private",): bool(known.get(("private",)))}
-        )
-        tiles = tiling.to_schedule([knob for knob in self.knobs if knob.path not in own])
-        return tiles | {knob.path: own[knob.path] for knob in self.knobs if knob.path in own}
+        tiles = Tiling(self.stage, known).to_schedule([knob for knob in self.knobs if knob != _PRIVATE])
+        return tiles | ({_PRIVATE.path: bool(known.get(_PRIVATE.path))} if _PRIVATE in self.knobs else {})
 
     def lower(self, schedule: Schedule) -> list[Kernel]:
         is_private = bool(schedule.get(("private",)))
         tiling = Tiling(self._private_stage if is_private else self.stage, schedule)
         tiling.check(self.device)
-        builder, limit = Builder(simd=not self.device.is_gpu), schedule.number("blocks", default=0)
+        builder = Builder(simd=not self.device.is_gpu)
         builder.emit(*map(Comment, self.stage.comments))
-        block = al.counter("block@launch", al.minimum(tiling.blocks, limit) if limit else tiling.blocks)
-        thread = al.counter("thread@launch", tiling.threads)
+        block, thread = launched_block(tiling), al.counter("thread@launch", tiling.threads)
         is_alone = not self.device.is_gpu and (is_private or block.extent == 1)
         identity = al.const(self._reducer.identity(self._copy.dtype), self._copy.dtype)
         if is_private:
@@ -101,7 +97,7 @@ class ScatterFamily:
             with self._each_element(builder, thread) as element:
                 builder.emit(Store(element, identity))
             builder.emit(Barrier())
-        with self._each_tile(builder, tiling.blocks, block, limit) as tile:
+        with each_own_tile(builder, tiling) as tile:
             _ScatterLowering(builder, tiling, al.add(thread), is_alone, self.device).lower(tile)
         if is_private:
             builder.emit(Barrier(), Comment("Pass on the elements that this block has touched."))
@@ -111,15 +107,6 @@ class ScatterFamily:
         kernel = builder.finish(self.name, self.stage.comments, block, thread, tiling.resident_blocks)
         check_kernel(kernel, self.device)
         return [kernel]
-
-    @contextmanager
-    def _each_tile(self, builder: Builder, tiles: Expr, block: Var, limit: int) -> Iterator[Expr]:
-        if not limit:
-            yield al.add(block)
-            return
-        tile, share = builder.counter("tile", tiles), al.ceil_quotient(tiles, limit)
-        with builder.loop(tile, unrolled=False, start=al.op("mul", al.add(block), share), trips=share):
-            yield al.add(tile)
 
     @contextmanager
     def _each_element(self, builder: Builder, thread: Var) -> Iterator[Load]:

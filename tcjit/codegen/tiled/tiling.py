@@ -73,6 +73,7 @@ class Tiling:
         self.double_buffer = bool(schedule.get(("double_buffer",))) and bool(self.shared) and bool(stage.root.inner)
         self.unroll = bool(schedule.get(("unroll",), True))
         self.resident_blocks = schedule.number("resident_blocks", default=0)
+        self._most_blocks = schedule.number("blocks", default=0)
         steps = self.steps(stage.root.inner[0]).hi if len(stage.root.inner) == 1 else 1
         self.split = even_parts(steps, schedule.number("split"))
         self.reuse = stage.operands.get(str(schedule.get(("reuse",))))
@@ -117,6 +118,11 @@ class Tiling:
         return al.product([*others, al.ceil_quotient(self.sharing_tiles, self.tiles_per_block), self.split])
 
     @property
+    def block_limit(self) -> int:
+        """How many blocks share the work of all `blocks`. 0 if each has its own. It also limits a second pass."""
+        return self._most_blocks if self._most_blocks < self.blocks.hi or self.split > 1 else 0
+
+    @property
     def threads(self) -> int:
         return prod(tile.threads for tile in self.tiles.values())
 
@@ -136,7 +142,7 @@ class Tiling:
         settings[("lanes",)] = names[self.lanes] if self.lanes else False
         settings |= {(name,): getattr(self, name) for name in ("double_buffer", "unroll", "split", "resident_blocks")}
         settings[("reuse",)] = self.stage.name_of(self.reuse) if self.reuse and (self.sharing or self.packed) else False
-        settings |= {("pack",): bool(self.packed), ("tiles",): self.tiles_per_block}
+        settings |= {("pack",): bool(self.packed), ("tiles",): self.tiles_per_block, ("blocks",): self.block_limit}
         return Schedule({knob.path: settings[knob.path] for knob in knobs})
 
     def check(self, device: DeviceModel) -> None:
@@ -211,7 +217,7 @@ def knobs_of(stage: Stage, device: DeviceModel, in_one_block: bool = False) -> l
         splits = {*_factors(al.points(stage.root.inner[0].axes), 16), *(2**power for power in range(12)), *fills}
         knobs.append(Knob(("split",), tuple(sorted(splits)), (("threads",),)))
     if device.is_gpu and not in_one_block:
-        knobs.append(RESIDENT_BLOCKS)
+        knobs += [RESIDENT_BLOCKS, Knob(("blocks",), (0,))]  # the tuner leaves the grid unlimited
     return knobs
 
 
