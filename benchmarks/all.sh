@@ -16,6 +16,7 @@ tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
 "${measure[@]}" --suite shapes --sides eager default --json shapes.json
 "$python" operators.py  # prints its table
 "$python" training.py --budget 5  # likewise
+"$python" recomputing.py  # likewise
 "$python" cpu.py --threads 2 --budget 10 --json cpu.json
 "$python" latency.py --jobs 6 --json latency.json
 "$python" report.py
