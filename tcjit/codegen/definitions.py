@@ -31,7 +31,8 @@ class Definition:
         return self.value.target if isinstance(self.value, Scatter) else self.tensor
 
     def at(self, subscripts: Sequence[Expr]) -> Expr:
-        return al.substitute(self.value, dict(zip(self.axes, subscripts, strict=True)))
+        moved = {axis: at for axis, at in zip(self.axes, subscripts, strict=True) if at is not axis}
+        return al.substitute(self.value, moved) if moved else self.value
 
 
 def earlier_contents(result: str) -> str:

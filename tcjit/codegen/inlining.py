@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import instruction_count
 from tcjit.codegen.definitions import Definition
-from tcjit.codegen.expr import Confined, Element, Expr, Reduce, Scatter
+from tcjit.codegen.expr import Confined, Element, Expr, Reduce, Scatter, Var
 from tcjit.graph import fold, walk
 
 _MOST_NODES = 1500  # in one kernel's expression, to bound compile time
@@ -34,6 +35,24 @@ class _Use:
     is_reduced: bool  # whether the reader reduces over one of the subscripts
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    """A temporary, with the earlier ones that it inlines expanded."""
+
+    definition: Definition
+    nodes: Sequence[Expr]
+    uses: Sequence[_Use]
+    is_only_reduced: bool
+
+    @cached_property
+    def elements(self) -> list[Element]:
+        return [node for node in self.nodes if isinstance(node, Element)]
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return [node for node in self.nodes if isinstance(node, Reduce)]
+
+
 def inline(definitions: Sequence[Definition], footprint_bytes: int, policy: Policy) -> list[Definition]:
     """The definitions that have to be stored. `footprint_bytes` is the size of all inputs and results."""
     uses: dict[str, list[_Use]] = defaultdict(list)
@@ -50,15 +69,29 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int, policy: Poli
 
     stored, inlined = [], dict[str, Definition]()
     for definition in reversed(live):
-        expanded, name = expand(definition, inlined), definition.tensor
-        may_inline = not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter))
-        if may_inline and not policy.is_eager:
-            may_inline = not _is_better_stored(expanded, uses[name], sizes, footprint_bytes)
-        if may_inline and _should_inline(expanded, uses[name], name in only_reduced, footprint_bytes, policy):
-            inlined[name] = expanded
-        else:
-            stored.append(expanded)
+        name = definition.tensor
+        if not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter)):
+            expanded = expand(_over_producers_axes(definition, inlined), inlined)
+            found = _Candidate(expanded, list(walk([expanded.value])), uses[name], name in only_reduced)
+            is_better_stored = not policy.is_eager and _is_better_stored(found, sizes, footprint_bytes)
+            if not is_better_stored and _should_inline(found, footprint_bytes, policy):
+                inlined[name] = expanded
+                continue
+        stored.append(expand(definition, inlined))
     return stored
+
+
+def _over_producers_axes(definition: Definition, producers: Mapping[str, Definition]) -> Definition:
+    """Its axes renamed, so that the latest producer needs no rewriting. Else a long chain would take quadratic time."""
+    reads = [each for each in elements(definition.value) if each.tensor in producers]
+    if not reads:
+        return definition
+    read = max(reads, key=lambda each: max(producers[each.tensor].statements))
+    pairs = zip(read.operands, producers[read.tensor].axes, strict=True)
+    pairs_of_axes = ((own, axis) for own, axis in pairs if isinstance(own, Var) and own in definition.axes)
+    names = {own: axis for own, axis in pairs_of_axes if al.length(own) is al.length(axis)}
+    axes = tuple(names.get(axis, axis) for axis in definition.axes)
+    return replace(definition, axes=axes, value=definition.at(axes)) if len(set(axes)) == len(axes) else definition
 
 
 def expand(definition: Definition, producers: Mapping[str, Definition]) -> Definition:
@@ -92,17 +125,15 @@ def _uses_by(reader: Definition, sizes: Mapping[str, int]) -> Iterator[_Use]:
             yield _Use(reader, element, copies, bool(reduced & al.variables(element.operands)))
 
 
-def _is_better_stored(
-    definition: Definition, uses: Sequence[_Use], sizes: Mapping[str, int], footprint_bytes: int
-) -> bool:
-    value = definition.value
-    if fold(value, _gather_depth) > _DEEPEST_GATHER:
+def _is_better_stored(found: _Candidate, sizes: Mapping[str, int], footprint_bytes: int) -> bool:
+    definition, value, uses = found.definition, found.definition.value, found.uses
+    if len(found.elements) > _DEEPEST_GATHER and fold(value, _gather_depth) > _DEEPEST_GATHER:
         return True
     share = sizes[definition.tensor] * value.dtype.itemsize / max(footprint_bytes, 1)
-    if not reductions(value) or share >= 1:
+    if not found.reductions or share >= 1:
         return False
     # Nesting a small reduction of a huge stored temporary would keep it out of a chain.
-    largest = max((sizes.get(each.tensor, 0) * each.dtype.itemsize for each in elements(value)), default=0)
+    largest = max((sizes.get(each.tensor, 0) * each.dtype.itemsize for each in found.elements), default=0)
     if largest > footprint_bytes and any(use.is_reduced for use in uses):
         return True
     # Readers that keep different dimensions cannot share a sweep, so each would repeat a pass over the data.
@@ -110,12 +141,10 @@ def _is_better_stored(
     return len(kept) > 1 and share < _NEGLIGIBLE_EXCESS
 
 
-def _should_inline(
-    definition: Definition, uses: Sequence[_Use], only_reduced: bool, footprint_bytes: int, policy: Policy
-) -> bool:
-    value, size = definition.value, al.points(definition.axes)
-    inner = reductions(value)
-    if sum(1 for _ in walk([value])) * len(uses) > _MOST_NODES or len(inner) * len(uses) > _MOST_REDUCTIONS:
+def _should_inline(found: _Candidate, footprint_bytes: int, policy: Policy) -> bool:
+    value, size = found.definition.value, al.points(found.definition.axes)
+    inner, uses, only_reduced = found.reductions, found.uses, found.is_only_reduced
+    if len(found.nodes) * len(uses) > _MOST_NODES or len(inner) * len(uses) > _MOST_REDUCTIONS:
         return False
     if inner and any(len(elements(use.element)) > 1 for use in uses):
         return False
@@ -129,13 +158,15 @@ def _should_inline(
     once = sum(use.copies for use in uses) <= 1
 
     if not inner:
-        clamps = sum(isinstance(node, Confined) for node in walk([value]))
-        instructions, loads = instruction_count([value]) + 2 * clamps, len(elements(value))
+        if once or oversized:
+            return True
+        clamps = sum(isinstance(node, Confined) for node in found.nodes)
+        instructions, loads = instruction_count([value]) + 2 * clamps, len(found.elements)
         free = instructions <= _FREE_INSTRUCTIONS and loads <= 1
         cheap = most_copies <= 1 and (
             only_reduced or (instructions + 8 * loads) * (len(uses) - 1) <= _CHEAP_INSTRUCTIONS
         )
-        return once or free or cheap or oversized
+        return free or cheap
     if once and not any(use.is_reduced for use in uses):
         return True
     # A reduction inside another cannot be split across blocks, which a few long ones need.

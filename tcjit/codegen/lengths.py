@@ -7,7 +7,7 @@ from tcjit.codegen.expr import INDEX, Const, Expr, Op, Sum, Var
 from tcjit.graph import fold, walk
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import DType
-from tcjit.lang.sizes import LONGEST, SIZE_OPERATIONS, Range, Size
+from tcjit.lang.sizes import LONGEST, SIZE_OPERATIONS, Memo, Range, Size
 
 Guards = dict[Size, bool]  # whether each size is at least 0
 
@@ -28,6 +28,9 @@ class Lengths:
         self.bound, self.guards = bound, Guards()
         self._values: dict[str, Size | int] = {**bound.fixed_sizes}
         self._values |= {name: size.substitute(bound.fixed_sizes) for name, size in bound.bucket.varying.items()}
+        self._substituted: Memo[Size] = {}
+        self._translated: Memo[Expr] = {}
+        self._exact: set[Expr] = set()
         self._arguments = {
             name: al.cast(Var(DType.UINT32, (), span[0], span[-1], 1, size_argument(name)), INDEX)
             for name, span in bound.bucket.ranges.items()
@@ -37,7 +40,7 @@ class Lengths:
         actual = size.evaluate(self.bound.sizes)
         if not self.bound.bucket.moves(size):
             return al.const(actual)
-        if is_exact(found := self._translate(size)):
+        if self.is_exact(found := self._translate(size)):
             return found
         self.equal(size, Size.of(actual))
         return al.const(actual)
@@ -57,22 +60,25 @@ class Lengths:
         answer = size.evaluate(self.bound.sizes) >= 0
         if self.bound.bucket.moves(size):
             found = self._translate(size)
-            if not is_exact(found) or found.lo < 0 <= found.hi:
-                self.guards[size.substitute(self._values)] = answer
+            if not self.is_exact(found) or found.lo < 0 <= found.hi:
+                self.guards[size.substitute(self._values, self._substituted)] = answer
         return answer
 
     def equal(self, first: Size, second: Size) -> bool:
         return self.holds(first - second) and self.holds(second - first)
 
     def _translate(self, size: Size) -> Expr:
-        return size.substitute(self._values).fold(
-            lambda leaf: self._arguments[leaf] if isinstance(leaf, str) else al.const(leaf), al.op
+        return size.substitute(self._values, self._substituted).fold(
+            lambda leaf: self._arguments[leaf] if isinstance(leaf, str) else al.const(leaf), al.op, self._translated
         )
 
-
-def is_exact(index: Expr) -> bool:
-    """Whether no step of computing it can overflow."""
-    return all(max(-node.lo, node.hi) < 2**62 for node in walk([index]))
+    def is_exact(self, index: Expr) -> bool:
+        """Whether no step of computing it can overflow."""
+        for node in walk([index], lambda node: () if node in self._exact else node.operands):
+            if max(-node.lo, node.hi) >= 2**62:
+                return False
+            self._exact.add(node)
+        return True
 
 
 def as_size(index: Expr) -> Size:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tcjit.codegen import algebra as al
 from tcjit.codegen.definitions import Definition, scalar_type
 from tcjit.codegen.expr import Confined, Const, Expr, Var
-from tcjit.codegen.lengths import Lengths, is_exact
+from tcjit.codegen.lengths import Lengths
 from tcjit.graph import fold
 from tcjit.lang import program as lang
 from tcjit.lang.monotonic import extremes_of
@@ -88,7 +88,7 @@ class Terms:
         for written, subscript, dim, length in dims:
             position = al.op("sub", subscript, self.lengths.value(dim.lo))
             test = al.inside(position, length)
-            if test is not al.TRUE and not (is_exact(position) and self._proves(statement, written, dim)):
+            if test is not al.TRUE and not (self.lengths.is_exact(position) and self._proves(statement, written, dim)):
                 tests.append(test)
                 position = al.confine(position, length)
             place.append(position)

@@ -26,7 +26,7 @@ from tcjit.lang.program import (
     reads_in,
     unguarded_reads,
 )
-from tcjit.lang.sizes import LONGEST, Size
+from tcjit.lang.sizes import LONGEST, FixedSizes, Size
 
 Shape = tuple[int, ...]
 
@@ -116,7 +116,7 @@ def bind(
 ) -> Bound:
     """Raises unless inputs of these shapes, and these values of its `scalar_sizes`, fit the program."""
     sizes = _read_sizes(program, shapes) | dict(zip(program.scalar_sizes, scalars, strict=True))
-    bound = Bound(program, sizes, dynamic.bucket(sizes) if dynamic else Bucket())
+    bound = Bound(program, FixedSizes(sizes), dynamic.bucket(sizes) if dynamic else Bucket())
     for rule in program.rules:
         rule.enforce(bound.sizes)
     for statement in program.statements:

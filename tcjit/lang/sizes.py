@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
@@ -33,6 +33,7 @@ class _Opaque:
     left: "Size" = field(compare=False, repr=False)
     right: "Size" = field(compare=False, repr=False)
     _text: str = field(init=False)
+    names: frozenset[str] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.operation in ("min", "max"):
@@ -43,6 +44,7 @@ class _Opaque:
         if len(text) > LONGEST_TEXT:  # it can double with every macro or statement
             text = f"<{self.operation} {hashlib.sha256(text.encode()).hexdigest()[:32]}>"
         object.__setattr__(self, "_text", text)
+        object.__setattr__(self, "names", self.left.names | self.right.names)
 
     @property
     def operands(self) -> list["_Opaque"]:
@@ -57,6 +59,18 @@ class Signed(str):
 
 
 _Monomial = tuple[str | _Opaque, ...]
+Memo = dict[_Opaque, T]  # each size of a long chain contains those before it, so their values are worth keeping
+
+
+class FixedSizes(dict[str, int]):
+    """Values that never change, so `Size.evaluate` keeps what it has worked out from them."""
+
+    @cached_property
+    def worked_out(self) -> dict[Any, int]:
+        return dict(self)
+
+    def __reduce__(self) -> Any:
+        return FixedSizes, (dict(self),)
 
 
 @dataclass(frozen=True)
@@ -97,16 +111,22 @@ class Size:
         """Each once, however often it is used, and the innermost first."""
         return list(walk(self._outermost))
 
+    def _beyond(self, known: Container[_Opaque]) -> Iterator[_Opaque]:
+        def unknown(parts: list[_Opaque]) -> list[_Opaque]:
+            return [each for each in parts if each not in known]
+
+        return walk(unknown(self._outermost), lambda each: unknown(each.operands))
+
     @cached_property
     def names(self) -> frozenset[str]:
-        sides = [self, *(side for each in self._opaques for side in (each.left, each.right))]
-        return frozenset(f for side in sides for monomial, _ in side.terms for f in monomial if isinstance(f, str))
+        own = frozenset(factor for monomial, _ in self.terms for factor in monomial if isinstance(factor, str))
+        return own.union(*(each.names for each in self._outermost))
 
     def evaluate(self, sizes: Mapping[str, int]) -> int:
-        if not self._opaques:
+        if not self._outermost:
             return self._total(sizes)
-        values: dict[Any, int] = dict(sizes)
-        for each in self._opaques:
+        values: dict[Any, int] = sizes.worked_out if isinstance(sizes, FixedSizes) else dict(sizes)
+        for each in self._beyond(values) if isinstance(sizes, FixedSizes) else self._opaques:
             values[each] = _OPERATIONS[each.operation](each.left._total(values), each.right._total(values))
         return self._total(values)
 
@@ -118,9 +138,9 @@ class Size:
             total += term
         return total
 
-    def fold(self, leaf: Callable[[str | int], T], apply: Callable[[str, T, T], T]) -> T:
+    def fold(self, leaf: Callable[[str | int], T], apply: Callable[[str, T, T], T], memo: Memo[T] | None = None) -> T:
         """The same expression in another algebra, whose operations are add, mul, div, mod, min and max."""
-        values: dict[_Opaque, T] = {}
+        values: Memo[T] = {} if memo is None else memo
 
         def value(factor: str | _Opaque) -> T:
             return leaf(factor) if isinstance(factor, str) else values[factor]
@@ -129,14 +149,15 @@ class Size:
             products = (reduce(partial(apply, "mul"), map(value, each), leaf(scale)) for each, scale in size.terms)
             return reduce(partial(apply, "add"), products, leaf(0))
 
-        for each in self._opaques:
+        for each in self._beyond(values):
             values[each] = apply(each.operation, total(each.left), total(each.right))
         return total(self)
 
-    def substitute(self, values: Mapping[str, "Size | int"]) -> "Size":
+    def substitute(self, values: Mapping[str, "Size | int"], memo: "Memo[Size] | None" = None) -> "Size":
         return self.fold(
             lambda leaf: Size.of(values.get(leaf, leaf) if isinstance(leaf, str) else leaf),
             lambda operation, left, right: SIZE_OPERATIONS[operation](left, right),
+            memo,
         )
 
     def __add__(self, other: "Size | int") -> "Size":

@@ -4,13 +4,16 @@ import json
 import pickle
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tcjit as tc
 from tcjit import capacity
+from tcjit.codegen import algebra as al
 from tcjit.options import document
+from tests.support.cases import H100, define_quietly, plan_for
 from tests.support.examples import ROOT
 from tests.support.processes import run_python
 
@@ -159,6 +162,16 @@ def test_a_statement_beyond_numpys_dimensions_has_no_reference():
     kernel = tc.define(program(f"y +=! {' * '.join(f'x(i{at})' for at in range(70))}"))
     with pytest.raises(tc.ProgramError, match="too many dimensions"):
         kernel.reference(np.ones(1, np.float32))
+
+
+@pytest.mark.parametrize("step", ["tanh({t}(i)) + 1", "{t}(2 * i) + {t}(3 * i)"])
+def test_the_work_of_planning_is_linear_in_the_statements(step):
+    def simplifications(count):
+        with mock.patch.object(al, "op", wraps=al.op) as counted:
+            plan_for(define_quietly(chain(step, count), dynamic="N"), [(1000,)], H100)
+        return counted.call_count
+
+    assert simplifications(160) < 5 * simplifications(40)
 
 
 def test_a_long_sum_can_be_pickled():
