@@ -6,6 +6,9 @@ BIN := $(VENV)/bin
 DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 CUDA_EXTRA ?= $(if $(filter 12,$(DRIVER)),cu12,cu13)
 
+# By default, the folder of a clone named tcjit would hide the package from a script beside it.
+EDITABLE := --config-settings editable_mode=compat -e
+
 .PHONY: demo test lint benchmark
 
 demo: $(VENV)/installed
@@ -29,10 +32,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install -q -e '.$(if $(DRIVER),[$(CUDA_EXTRA)])'
+	$(BIN)/pip install -q $(EDITABLE) '.$(if $(DRIVER),[$(CUDA_EXTRA)])'
 	touch $@
 
 # The tests compile GPU code even where there is no GPU.
 $(VENV)/installed-dev: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[dev,$(CUDA_EXTRA)]'
+	$(BIN)/pip install -q $(EDITABLE) '.[dev,$(CUDA_EXTRA)]'
 	touch $@
