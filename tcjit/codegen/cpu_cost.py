@@ -12,7 +12,7 @@ from tcjit.codegen.loops import Assign, Atomic, For, If, Kernel, Move, Statement
 from tcjit.codegen.simd import as_store, folded_term, is_vector_loop, stride_along
 from tcjit.graph import walk
 
-_THREAD_START_CYCLES = 150_000
+_THREAD_START_CYCLES = 30_000
 _INSTRUCTIONS = {"min": 3, "max": 3, "div": 8, "sqrt": 8, "rsqrt": 24, "exp": 22, "log": 32, "tanh": 34, "mod": 40}
 _BASIC = frozenset("add sub mul neg fabs fmin fmax fma cast select lt le gt ge eq ne and or not confine".split())
 _CALL_INSTRUCTIONS = 40  # for each lane

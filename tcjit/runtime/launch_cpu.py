@@ -3,25 +3,23 @@
 import ctypes
 import os
 import re
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
-from tcjit.errors import DeviceError, IndexOutOfRange, OptionsError
+from tcjit.errors import IndexOutOfRange, OptionsError
 from tcjit.runtime import toolchain
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
 from tcjit.runtime.compiler import Launch, Recipe, Sizing
+from tcjit.runtime.pool import run_in_parallel
 
 _SCRATCH_BYTES = 640 << 10  # on the stack of each thread
 _CACHE_BYTES, _CLOCK_MHZ = 1 << 20, 3000  # typical, for the cost model
 _VECTORS = {"+avx512f": (64, 32), "+avx": (32, 16), "+neon": (16, 32), "+fp-armv8": (16, 32)}  # bytes and registers
-_MOST_ARGUMENTS = 1022  # ctypes passes 1024, and two are the range of blocks
 _SPECIAL_SIGNATURE = b"double (double, int __pyx_skip_dispatch)"
 
 
@@ -50,12 +48,25 @@ def cpu_model() -> DeviceModel:
     )
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cpu_model().processors, thread_name_prefix="tcjit")
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)  # its arguments, and some blocks
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+class _Function:
+    """A kernel's code. It takes its arguments as one structure."""
+
+    def __init__(self, launch: Launch, types: Sequence[Any]) -> None:
+        import llvmlite.binding as llvm
+
+        with toolchain.compiling:
+            for name in set(re.findall(rb"scipy\.(\w+)\0", launch.binary.code)):
+                llvm.add_symbol(f"scipy.{name.decode()}", _special_function(name.decode()))
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), toolchain.host_machine())
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(launch.binary.code))
+            self._engine.finalize_object()
+            self.address = self._engine.get_function_address(launch.binary.entry)
+        self.call = _KERNEL(self.address)
+        fields = [(f"argument{at}", each) for at, each in enumerate(types)]
+        self.pack = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
 class CpuExecutable:
@@ -66,31 +77,15 @@ class CpuExecutable:
         names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, STATUS.name, FIRST_FAULT.name]
         types: dict[str, Any] = {FIRST_FAULT.name: ctypes.c_int32} | dict.fromkeys(recipe.sizes, ctypes.c_int64)
         types |= {name: np.ctypeslib.as_ctypes_type(dtype.numpy) for name, dtype in recipe.arguments.items() if dtype}
-        self._engines: list[Any] = []
         self._launches = [
             (
-                self._load(launch, [types.get(name, ctypes.c_void_p) for name in launch.parameters]),
+                _Function(launch, [types.get(name, ctypes.c_void_p) for name in launch.parameters]),
                 [names.index(name) for name in launch.parameters],
                 launch.blocks,
                 min(cpu_model().processors, launch.cpu_threads),
             )
             for launch in recipe.launches
         ]
-
-    def _load(self, launch: Launch, types: Sequence[Any]) -> Callable[..., None]:
-        import llvmlite.binding as llvm
-
-        if len(types) > _MOST_ARGUMENTS:
-            raise DeviceError(f"one kernel needs {len(types)} tensors and scalars, and the limit is {_MOST_ARGUMENTS}")
-        with toolchain.compiling:
-            for name in set(re.findall(rb"scipy\.(\w+)\0", launch.binary.code)):
-                llvm.add_symbol(f"scipy.{name.decode()}", _special_function(name.decode()))
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), toolchain.host_machine())
-            engine.add_object_file(llvm.ObjectFileRef.from_data(launch.binary.code))
-            engine.finalize_object()
-            self._engines.append(engine)
-            address = engine.get_function_address(launch.binary.entry)
-        return ctypes.CFUNCTYPE(None, *types, ctypes.c_int64, ctypes.c_int64)(address)
 
     def run(
         self, arguments: Sequence[int | float], workspace: int, only: slice | None = None, sizing: Sizing | None = None
@@ -108,32 +103,13 @@ class CpuExecutable:
             status = ctypes.c_int32()
             arguments = [*arguments, ctypes.addressof(status), 0]
         for function, slots, blocks, threads in launches[only] if only else launches:
-            own = [arguments[slot] for slot in slots]
+            own = ctypes.byref(function.pack(*[arguments[slot] for slot in slots]))
             if threads > 1:
-                _in_parallel(function, own, blocks, threads)
+                run_in_parallel(function.address, own, blocks, threads)
             else:
-                function(*own, 0, blocks)
+                function.call(own, 0, blocks)
         if self._faults and status.value:
             raise IndexOutOfRange(self._faults[status.value - 1])
-
-
-def _in_parallel(function: Callable[..., None], arguments: Sequence[int | float], blocks: int, threads: int) -> None:
-    mine, *others = pairwise(blocks * part // threads for part in range(threads + 1))
-    running: dict[Future[None], tuple[int, int]] = {}
-    try:
-        for share in others:
-            try:
-                running[_pool().submit(function, *arguments, *share)] = share
-            except RuntimeError:  # the pool closes when the main thread ends, and other threads may go on
-                function(*arguments, *share)
-        function(*arguments, *mine)
-        for future in list(running):  # a thread that has not woken yet is not worth waiting for
-            if future.cancel():
-                function(*arguments, *running.pop(future))
-        wait(running)
-    except BaseException:
-        wait(running)  # after Ctrl-C too, the arrays must outlive the threads that write them
-        raise
 
 
 def _special_function(name: str) -> int:

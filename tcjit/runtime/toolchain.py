@@ -227,10 +227,25 @@ def _to_llvm(job: Job) -> str:
     [unit] = translated
     inner = unit.globals[result.fndesc.llvm_func_name]
     inner.linkage = "internal"
-    outer = ir.Function(unit, ir.FunctionType(ir.VoidType(), [each.type for each in inner.args[2:]]), _CPU_ENTRY)
+    outer = ir.Function(unit, ir.FunctionType(ir.VoidType(), [each.type for each in inner.args[2:]]), "blocks")
+    outer.attributes.add("noinline")  # which would lose what its parameters promise
     for parameter in (each for each in outer.args if isinstance(each.type, ir.PointerType)):
         parameter.add_attribute("noalias")  # a call never writes to memory that it also reads by another name
     builder = ir.IRBuilder(outer.append_basic_block())
     builder.call(inner, [*(builder.alloca(each.type.pointee) for each in inner.args[:2]), *outer.args])
     builder.ret_void()
+    _add_entry(outer)
     return str(unit)
+
+
+def _add_entry(kernel: Any) -> None:
+    """All kernels are entered alike: with a structure of arguments, and the first block and the one past the last."""
+    from llvmlite import ir
+
+    *fields, first, stop = (each.type for each in kernel.args)
+    signature = ir.FunctionType(ir.VoidType(), [ir.LiteralStructType(fields).as_pointer(), first, stop])
+    entry = ir.Function(kernel.module, signature, _CPU_ENTRY)
+    builder, (packed, *blocks) = ir.IRBuilder(entry.append_basic_block()), entry.args
+    places = (builder.gep(packed, [ir.IntType(32)(0), ir.IntType(32)(at)]) for at in range(len(fields)))
+    builder.call(kernel, [*map(builder.load, places), *blocks])
+    builder.ret_void()
