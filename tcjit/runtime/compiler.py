@@ -12,6 +12,7 @@ from pathlib import Path
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cpu_cost import worthwhile_threads
 from tcjit.codegen.definitions import earlier_contents, scalar_type
+from tcjit.codegen.expr import Var
 from tcjit.codegen.lengths import Guards, as_size
 from tcjit.codegen.loops import Kernel, TensorMap
 from tcjit.codegen.plan import Choice, Plan
@@ -33,7 +34,7 @@ _OLDEST_GPU = {12: (6, 0), 13: (7, 5)}  # for each CUDA release
 @dataclass(frozen=True)
 class Launch:
     binary: Binary
-    parameters: tuple[str, ...]
+    parameters: Mapping[str, DType | None]  # in the kernel's order: a scalar's type, or None for an address
     blocks: int
     threads: int
     shared_bytes: int
@@ -85,7 +86,7 @@ def make_recipe(plan: Plan, kernels: Sequence[Kernel], binaries: Sequence[Binary
     launches = tuple(
         Launch(
             binary,
-            tuple(each.name for each in kernel.parameters),
+            {each.name: each.dtype if isinstance(each, Var) else None for each in kernel.parameters},
             kernel.block.extent,
             kernel.thread.extent,
             kernel.shared_bytes,

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -54,7 +53,7 @@ _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
 class _Function:
     """A kernel's code. It takes its arguments as one structure."""
 
-    def __init__(self, launch: Launch, types: Sequence[Any]) -> None:
+    def __init__(self, launch: Launch) -> None:
         import llvmlite.binding as llvm
 
         with toolchain.compiling:
@@ -65,6 +64,7 @@ class _Function:
             self._engine.finalize_object()
             self.address = self._engine.get_function_address(launch.binary.entry)
         self.call = _KERNEL(self.address)
+        types = (np.ctypeslib.as_ctypes_type(of.numpy) if of else ctypes.c_void_p for of in launch.parameters.values())
         fields = [(f"argument{at}", each) for at, each in enumerate(types)]
         self.pack = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
@@ -75,11 +75,9 @@ class CpuExecutable:
         self.recipe, self._offsets = recipe, list(recipe.temporaries.values())
         self._planned = recipe.sizing(recipe.sizes) if recipe.sizes else None
         names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, STATUS.name, FIRST_FAULT.name]
-        types: dict[str, Any] = {FIRST_FAULT.name: ctypes.c_int32} | dict.fromkeys(recipe.sizes, ctypes.c_int64)
-        types |= {name: np.ctypeslib.as_ctypes_type(dtype.numpy) for name, dtype in recipe.arguments.items() if dtype}
         self._launches = [
             (
-                _Function(launch, [types.get(name, ctypes.c_void_p) for name in launch.parameters]),
+                _Function(launch),
                 [names.index(name) for name in launch.parameters],
                 launch.blocks,
                 min(cpu_model().processors, launch.cpu_threads),
