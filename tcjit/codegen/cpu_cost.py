@@ -12,7 +12,7 @@ from tcjit.codegen.loops import Assign, Atomic, For, If, Kernel, Move, Statement
 from tcjit.codegen.simd import as_store, folded_term, is_vector_loop, stride_along
 from tcjit.graph import walk
 
-_THREAD_START_CYCLES = 30_000
+_SHARING_CYCLES, _WAKING_CYCLES = 20_000, 5_000  # for a launch on several threads, and for each of its helpers
 _INSTRUCTIONS = {"min": 3, "max": 3, "div": 8, "sqrt": 8, "rsqrt": 24, "exp": 22, "log": 32, "tanh": 34, "mod": 40}
 _BASIC = frozenset("add sub mul neg fabs fmin fmax fma cast select lt le gt ge eq ne and or not confine".split())
 _CALL_INSTRUCTIONS = 40  # for each lane
@@ -22,17 +22,22 @@ _STREAMED_LINE_CYCLES, _SCATTERED_LINE_CYCLES, _MEMORY_BYTES_PER_CYCLE = 1.5, 5,
 
 
 def cpu_cycles(kernel: Kernel, device: DeviceModel) -> float:
-    serial, blocks = _serial_cycles(kernel, device), kernel.block.extent
-    threads = _threads_for(serial, blocks, device)
-    return serial * ceil_div(blocks, threads) / blocks + _THREAD_START_CYCLES * (threads > 1)
+    return _fastest(kernel, device)[0]
 
 
 def worthwhile_threads(kernel: Kernel, device: DeviceModel) -> int:
-    return _threads_for(_serial_cycles(kernel, device), kernel.block.extent, device)
+    return _fastest(kernel, device)[1]
 
 
-def _threads_for(cycles: float, blocks: int, device: DeviceModel) -> int:
-    return max(min(device.processors, blocks, int(cycles // _THREAD_START_CYCLES)), 1)
+def _fastest(kernel: Kernel, device: DeviceModel) -> tuple[float, int]:
+    """The cycles, and the number of threads that gives them."""
+    serial, blocks = _serial_cycles(kernel, device), kernel.block.extent
+
+    def cycles(threads: int) -> float:
+        starting = _SHARING_CYCLES + _WAKING_CYCLES * (threads - 1) if threads > 1 else 0
+        return serial * ceil_div(blocks, threads) / blocks + starting
+
+    return min((cycles(threads), threads) for threads in range(1, min(device.processors, blocks) + 1))
 
 
 def _serial_cycles(kernel: Kernel, device: DeviceModel) -> float:
