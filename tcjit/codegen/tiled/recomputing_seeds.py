@@ -11,6 +11,7 @@ from tcjit.codegen.tiled.draft import Draft
 from tcjit.codegen.tiled.structure import Structure
 
 _THREADS = 256
+_UNROLLED_TERMS = 8
 _MOST_USES = 256  # of one element, in one block
 
 
@@ -26,7 +27,7 @@ def wide_drafts(stage: Stage, own: Sequence[Var], device: DeviceModel) -> Iterat
 def _for_gpu(stage: Stage, s: Structure, rows: list[Var], columns: list[Var]) -> Iterator[Draft]:
     span = min(next_power_of_two(al.points(columns)), _MOST_USES)
     across = 8 if span > 64 else 4
-    for down, depth in [(8, 64), (4, 64), (4, 32), (2, 32)]:
+    for down, depth in [(8, 64), (4, 64), (2, 32)]:
         draft, spare = Draft(stage, next(iter(columns + rows), None)), _THREADS
         for side, most_threads, registers in [(columns, max(span // across, 1), across), (rows, _THREADS, down)]:
             registers *= draft.fill("width", side[:1], min(registers, 4))
@@ -34,7 +35,9 @@ def _for_gpu(stage: Stage, s: Structure, rows: list[Var], columns: list[Var]) ->
             spare = spare // threads * draft.fill("threads", side, threads, whole_warps=True)
             draft.fill("repeat", side, max(registers // 4, 1))
         draft.fill("threads", s.reduced, spare, whole_warps=True)
-        draft.fill("repeat", s.reduced, max(depth // spare, 4))
+        draft.fill("width", s.reduced[:1], _UNROLLED_TERMS)
+        draft.fill("repeat", s.reduced, depth // spare // _UNROLLED_TERMS)
+        draft.settings[("resident_blocks",)] = 2 if down * across <= 16 else 0
         for read in s.reads:
             if columns and read.axes & set(s.reduced) and columns[0] in read.axes and read.axes.isdisjoint(rows):
                 draft.share(read.load, columns[0])
