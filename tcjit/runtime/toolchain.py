@@ -139,6 +139,10 @@ def _row_stack_restored() -> Iterator[None]:
 
 INSTALL = "in tcjit's folder, run pip install '.[cu{major}]'"
 _MISSING_CUDA = "the CUDA tool chain is not installed: " + INSTALL
+_INACTIVE_CUDA = (
+    "numba-cuda is on the path but not active, because Python did not run its .pth file: "
+    "install it into this environment, or call site.addsitedir on its folder before importing Numba"
+)
 
 
 def _numba_cuda(driver_major: int = 13) -> Any:
@@ -148,6 +152,8 @@ def _numba_cuda(driver_major: int = 13) -> Any:
             from numba import cuda
         except ImportError:
             raise DeviceError(_MISSING_CUDA.format(major=driver_major)) from None
+    if cuda.implementation != "NVIDIA":
+        raise DeviceError(_INACTIVE_CUDA)
     return cuda
 
 

@@ -103,6 +103,13 @@ def test_a_missing_cuda_extra_gets_one_line(monkeypatch):
         toolchain.cuda_version.__wrapped__(12)
 
 
+def test_numba_cuda_that_is_only_on_the_path_gets_one_line(monkeypatch):
+    pytest.importorskip("numba_cuda")
+    monkeypatch.setattr(toolchain._numba_cuda(), "implementation", "Built-in")
+    with pytest.raises(tc.DeviceError, match=r"^numba-cuda is on the path but not active"):
+        toolchain.cuda_version.__wrapped__(13)
+
+
 def test_every_launch_is_checked(fake_cuda):
     fake_cuda._LaunchKernelEx = lambda *_: 701
     with pytest.raises(tc.DeviceError, match=r"a launch on GPU 0 .* failed with FAKE_ERROR_701"):
