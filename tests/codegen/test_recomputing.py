@@ -69,6 +69,12 @@ def test_a_gradient_stores_no_matrix_that_its_forward_pass_does_not(name, sizes)
     assert max(place.buffer.size for place in plan.places.values()) == sizes[0] * sizes[2]
 
 
+def test_the_default_stages_what_the_temporary_is_computed_from():
+    choice = plan_for(gradient("nearest"), shapes(16384, 1024, 64), H100).choose(Schedule())
+    for name in ("dx.recompute", "dc.recompute"):
+        assert choice[name].to_nested()["inner"]["shared"].items() >= {("x", "n"), ("c", "m")}
+
+
 def test_a_gradient_may_store_what_its_forward_pass_stores():
     text = f"def f(float(N, D) x, float(M, D) c) -> y {{ {SQUARES}  y(n, o) +=! exp(-s(n, m)) * c(m, o) }}"
     plan = plan_for(tc.define(text).grad(), [(4096, 64), (1024, 64), (4096, 64)], H100)

@@ -127,15 +127,18 @@ class RecomputingFamily(TiledFamily):
         for draft in wide_drafts(self.stage, self.cut.axes, self.device):
             tiling = Tiling(self.stage, draft.schedule)
             options = seeds_for(self._producer(tiling).stage, self.device, tiling.threads)
-            best = min((each.within(_INNER) for each in options), key=lambda each: self._time_us(draft.schedule | each))
+            best = min((each.within(_INNER) for each in options), key=lambda each: self._rank(draft.schedule, each))
             found += [schedule | best for schedule in with_splits(draft, self.device)]
         return list(dict.fromkeys(map(self.repair, [*found, Schedule()])))
 
-    def _time_us(self, schedule: Schedule) -> float:
+    def _rank(self, outer: Schedule, inner: Schedule) -> tuple[bool, bool, float]:
+        """Legal first, and then staged: with shared tiles beside them, direct reads miss the L1 cache."""
         try:
-            return estimate_us(self.lower(self.repair(schedule)), self.device)
+            kernels = self.lower(self.repair(outer | inner))
         except ScheduleError:
-            return float("inf")
+            return True, True, 0
+        is_staged = any(axis for path, axis in inner.items() if path[1] == "shared")
+        return False, not is_staged, estimate_us(kernels, self.device)
 
     def repair(self, schedule: Schedule) -> Schedule:
         known = Schedule({knob.path: schedule[knob.path] for knob in self.knobs if knob.path in schedule})
