@@ -17,6 +17,7 @@ tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
 "$python" operators.py  # prints its table
 "$python" training.py --budget 5  # likewise
 "$python" recomputing.py  # likewise
+"$python" compiling.py  # likewise
 "$python" cpu.py --threads 2 --budget 10 --json cpu.json
 "$python" latency.py --jobs 6 --json latency.json
 "$python" report.py
