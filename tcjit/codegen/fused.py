@@ -16,7 +16,7 @@ from tcjit.codegen.limits import check_kernel
 from tcjit.codegen.loops import Barrier, Builder, Comment, Kernel
 from tcjit.codegen.phases import MOST_ROWS, RowView, names_in_row_order
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
-from tcjit.codegen.tiled.lowering import lower_in_block
+from tcjit.codegen.tiled.lowering import lower_all_in_block, lower_in_block
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.structure import Structure
 from tcjit.codegen.tiled.tiling import LEVELS, RESIDENT_BLOCKS, Tiling, knobs_of
@@ -122,9 +122,7 @@ class FusedFamily:
         for tiling in tilings:
             builder.emit(*map(Comment, tiling.stage.comments))
             if chained:
-                tile = builder.counter("tile", tiling.blocks)
-                with builder.loop(tile, unrolled=False):
-                    lower_in_block(builder, tiling, al.add(tile), thread)
+                lower_all_in_block(builder, tiling, thread)
                 builder.emit(*[Barrier()] * (tiling is not tilings[-1]))
             else:
                 with builder.when(al.within(block, first_block, al.add(first_block, tiling.blocks))):

@@ -1,6 +1,6 @@
 """Schedules as plain data, and what every schedule family provides."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -37,6 +37,9 @@ class Schedule(Mapping[Path, Setting]):
 
     def number(self, *path: str, default: int = 1) -> int:
         return int(self.get(path, default))
+
+    def only(self, knobs: Iterable["Knob"]) -> "Schedule":
+        return Schedule({knob.path: self[knob.path] for knob in knobs if knob.path in self})
 
     def under(self, key: str) -> "Schedule":
         return Schedule({path[1:]: value for path, value in self.items() if path[0] == key and path[1:]})

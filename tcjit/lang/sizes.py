@@ -125,8 +125,12 @@ class Size:
     def evaluate(self, sizes: Mapping[str, int]) -> int:
         if not self._outermost:
             return self._total(sizes)
-        values: dict[Any, int] = sizes.worked_out if isinstance(sizes, FixedSizes) else dict(sizes)
-        for each in self._beyond(values) if isinstance(sizes, FixedSizes) else self._opaques:
+        values: dict[Any, int]
+        if isinstance(sizes, FixedSizes):
+            values, needed = sizes.worked_out, list(self._beyond(sizes.worked_out))
+        else:  # a dynamic call comes here at each new length, so it takes the cached order
+            values, needed = dict(sizes), self._opaques
+        for each in needed:
             values[each] = _OPERATIONS[each.operation](each.left._total(values), each.right._total(values))
         return self._total(values)
 

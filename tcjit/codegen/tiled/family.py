@@ -32,7 +32,7 @@ class TiledFamily:
         return list(dict.fromkeys(map(self.repair, seeds_for(self.stage, self.device))))
 
     def repair(self, schedule: Schedule) -> Schedule:
-        known = Schedule({knob.path: schedule[knob.path] for knob in self.knobs if knob.path in schedule})
+        known = schedule.only(self.knobs)
         return Tiling(self.stage, known).to_schedule(self.knobs)
 
     def lower(self, schedule: Schedule) -> list[Kernel]:

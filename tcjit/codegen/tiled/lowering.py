@@ -110,6 +110,13 @@ def lower_in_block(builder: Builder, tiling: Tiling, tile: Expr, thread: Expr) -
     builder.emit(*only_if(al.compare("lt", thread, tiling.threads), body))
 
 
+def lower_all_in_block(builder: Builder, tiling: Tiling, thread: Expr) -> None:
+    """Every tile, one after another."""
+    tile = builder.counter("tile", tiling.blocks)
+    with builder.loop(tile, unrolled=False):
+        lower_in_block(builder, tiling, al.add(tile), thread)
+
+
 class TiledLowering:
     def __init__(self, builder: Builder, tiling: Tiling, thread: Expr) -> None:
         self.builder, self.tiling, self.thread = builder, tiling, thread

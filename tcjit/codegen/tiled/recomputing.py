@@ -17,7 +17,7 @@ from tcjit.codegen.loops import Assign, Barrier, Builder, Comment
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.codegen.stage import Stage, Sweep, Write, label, stored_type
 from tcjit.codegen.tiled.family import TiledFamily
-from tcjit.codegen.tiled.lowering import TiledLowering, lower_in_block
+from tcjit.codegen.tiled.lowering import TiledLowering, lower_all_in_block
 from tcjit.codegen.tiled.recomputing_seeds import wide_drafts
 from tcjit.codegen.tiled.seeds import seeds_for, with_splits
 from tcjit.codegen.tiled.tiling import Tile, Tiling, knobs_of
@@ -141,7 +141,7 @@ class RecomputingFamily(TiledFamily):
         return False, not is_staged, estimate_us(kernels, self.device)
 
     def repair(self, schedule: Schedule) -> Schedule:
-        known = Schedule({knob.path: schedule[knob.path] for knob in self.knobs if knob.path in schedule})
+        known = schedule.only(self.knobs)
         tiling = Tiling(self.stage, known)
         inner = Tiling(self._producer(tiling).stage, known.under(_INNER)).to_schedule(self._inner_knobs)
         return tiling.to_schedule([knob for knob in self.knobs if knob.path[0] != _INNER]) | inner.within(_INNER)
@@ -167,12 +167,10 @@ class _RecomputingLowering(TiledLowering):
             self.results[load] = al.load(builder.declare_shared(buffer), offset)
 
     def _nested(self, sweep: Sweep, scope: Sequence[Var], follows_barrier: bool) -> None:
-        builder, inner = self.builder, self.inner
+        builder = self.builder
         builder.emit(*[Barrier()] * (not follows_barrier), Comment("Compute this step's tile of the temporary."))
         builder.emit(*self._origin_assignments())
-        tile = builder.counter("tile", inner.blocks)
-        with builder.loop(tile, unrolled=False):
-            lower_in_block(builder, inner, al.add(tile), self.thread)
+        lower_all_in_block(builder, self.inner, self.thread)
         builder.emit(Barrier(), Comment("Add up its share."))
 
     def _origin_assignments(self) -> Iterator[Assign]:

@@ -72,19 +72,19 @@ class ScatterFamily:
         worthwhile = al.points(self.stage.root.axes) // (_TERMS_WORTH_A_COPY * self._copy.size + 4096)
         counts = {min(processors * min(room, each), worthwhile) for each in ((2, 8) if self.device.is_gpu else (1,))}
         ways: list[dict[Path, Setting]] = [
-            {("private",): True, ("blocks",): count} for count in sorted(counts) if count > 1
+            {_PRIVATE.path: True, ("blocks",): count} for count in sorted(counts) if count > 1
         ]
         ways.append({("blocks",): 0 if self.device.is_gpu else 1})
         tilings = list(seeds_for(self.stage, self.device))
         return list(dict.fromkeys(self.repair(tiling | way) for way in ways for tiling in tilings))
 
     def repair(self, schedule: Schedule) -> Schedule:
-        known = Schedule({knob.path: schedule[knob.path] for knob in self.knobs if knob.path in schedule})
+        known = schedule.only(self.knobs)
         tiles = Tiling(self.stage, known).to_schedule([knob for knob in self.knobs if knob != _PRIVATE])
         return tiles | ({_PRIVATE.path: bool(known.get(_PRIVATE.path))} if _PRIVATE in self.knobs else {})
 
     def lower(self, schedule: Schedule) -> list[Kernel]:
-        is_private = bool(schedule.get(("private",)))
+        is_private = bool(schedule.get(_PRIVATE.path))
         tiling = Tiling(self._private_stage if is_private else self.stage, schedule)
         tiling.check(self.device)
         builder = Builder(simd=not self.device.is_gpu)
