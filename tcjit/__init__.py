@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from tcjit import forking
 from tcjit.errors import (
     ArgumentError,
     DeviceError,
@@ -44,6 +45,7 @@ else:
         """Imports on first use, so that the command can handle Ctrl-C from its first moment."""
         for module, names in _HOMES.items():
             if name in names:
+                forking.precede_logging()
                 return globals().setdefault(name, getattr(importlib.import_module(f"tcjit.{module}"), name))
         raise AttributeError(f"module 'tcjit' has no attribute '{name}'")
 

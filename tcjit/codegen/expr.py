@@ -4,12 +4,12 @@ Build them with `tcjit.codegen.algebra`, which simplifies. Evaluating one has no
 bounds of every load's offset lie inside its buffer.
 """
 
-import threading
 import weakref
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from tcjit.forking import child_safe_lock
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 
@@ -17,7 +17,7 @@ INDEX = DType.INT64
 WIDEST_ACCESS_BYTES = 16
 
 _interned: "weakref.WeakValueDictionary[tuple[Any, ...], Any]" = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = child_safe_lock()
 
 
 class _Interned(type):

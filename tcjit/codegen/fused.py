@@ -5,7 +5,6 @@ shared memory. If they are independent, each gets its own range of blocks.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import estimate_us
@@ -21,6 +20,7 @@ from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.structure import Structure
 from tcjit.codegen.tiled.tiling import LEVELS, RESIDENT_BLOCKS, Tiling, knobs_of
 from tcjit.errors import ScheduleError
+from tcjit.forking import cached_property
 
 
 class FusedFamily:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import instruction_count
 from tcjit.codegen.definitions import Definition
 from tcjit.codegen.expr import Confined, Element, Expr, Reduce, Scatter, Var
+from tcjit.forking import cached_property
 from tcjit.graph import fold, walk
 
 _MOST_NODES = 1500  # in one kernel's expression, to bound compile time

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import WIDEST_ACCESS_BYTES, Buffer, Const, Expr, Load, Space, Var
 from tcjit.codegen.integers import round_up
 from tcjit.codegen.traffic import Traffic
+from tcjit.forking import cached_property
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer

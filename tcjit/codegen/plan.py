@@ -1,7 +1,6 @@
 """The launches that compute a program, and the choices that they leave open."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import cached_property
 from math import prod
 
 from tcjit.codegen import algebra as al
@@ -27,6 +26,7 @@ from tcjit.codegen.tiled.scatter import ScatterFamily
 from tcjit.codegen.variant import Layout, Variant, stride_argument
 from tcjit.codegen.writes import define
 from tcjit.errors import ScheduleError
+from tcjit.forking import cached_property
 from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import DType
 from tcjit.messages import suggest

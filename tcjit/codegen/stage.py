@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import pairwise
 from math import prod
 
@@ -10,6 +10,7 @@ from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Checked, DynamicCounter, Element, Expr, Load, Op, Reduce, Var
 from tcjit.codegen.footprint import split_offset
 from tcjit.codegen.fusion import Group
+from tcjit.forking import cached_property
 from tcjit.graph import fold, walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 
 import numpy as np
 
 from tcjit.errors import ArgumentError, IndexOutOfRange, ShapeError
+from tcjit.forking import cached_property
 from tcjit.graph import fold, walk
 from tcjit.lang import numerics
 from tcjit.lang.buckets import Bucket, Dynamic

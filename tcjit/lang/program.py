@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 
 from tcjit.errors import ProgramWarning, ShapeError
+from tcjit.forking import cached_property
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.sizes import Range, Size

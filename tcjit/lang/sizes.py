@@ -5,10 +5,11 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 from tcjit.errors import ProgramError
+from tcjit.forking import cached_property
 from tcjit.graph import walk
 
 T = TypeVar("T")

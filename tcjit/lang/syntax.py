@@ -2,8 +2,8 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
 
+from tcjit.forking import cached_property
 from tcjit.graph import walk
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import BY_NAME

@@ -1,15 +1,14 @@
 """One GPU: what it is, its context, its memory and its streams."""
 
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_void_p
-from functools import cached_property
 from typing import Any
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.errors import DeviceError, OutOfMemory
+from tcjit.forking import cached_property, child_safe_lock
 from tcjit.messages import counted, format_bytes
 from tcjit.runtime.driver import LEGACY_STREAM, Attribute, driver, is_usable
 
@@ -24,7 +23,7 @@ class Gpu:
         self.driver = driver()
         self.handle = self.driver.device(ordinal)
         self._held: list[tuple[int, Any]] = []
-        self._lock = threading.Lock()
+        self._lock = child_safe_lock()
 
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.model.name})"

@@ -11,6 +11,7 @@ import numpy as np
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
 from tcjit.errors import IndexOutOfRange, OptionsError
+from tcjit.forking import compiling
 from tcjit.runtime import toolchain
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
 from tcjit.runtime.compiler import Launch, Recipe, Sizing
@@ -56,7 +57,7 @@ class _Function:
     def __init__(self, launch: Launch) -> None:
         import llvmlite.binding as llvm
 
-        with toolchain.compiling:
+        with compiling:
             for name in set(re.findall(rb"scipy\.(\w+)\0", launch.binary.code)):
                 llvm.add_symbol(f"scipy.{name.decode()}", _special_function(name.decode()))
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), toolchain.host_machine())

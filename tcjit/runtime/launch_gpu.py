@@ -2,11 +2,11 @@
 
 import ctypes
 import struct
-import threading
 from collections.abc import Sequence
 from ctypes import byref, c_void_p
 
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
+from tcjit.forking import child_safe_lock
 from tcjit.runtime.compiler import Launch, Recipe, Sizing
 from tcjit.runtime.driver import LaunchConfig
 from tcjit.runtime.faults import faults
@@ -44,7 +44,7 @@ class GpuExecutable:
         self._maps: list[EncodedMap] = []
         with gpu.current():
             self._launches = [self._load(launch, addresses) for launch in recipe.launches]
-        self._lock = threading.Lock()
+        self._lock = child_safe_lock()
         self._context, self._current = gpu.context, c_void_p()
         self._current_reference = byref(self._current)
         self._get_current, self._launch = gpu.driver.library.cuCtxGetCurrent, gpu.driver.library.cuLaunchKernelEx

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tcjit.forking import compiling
 from tcjit.runtime import toolchain
 
 _PATIENCE = 500  # times that an idle worker yields before it sleeps: some hundreds of microseconds
@@ -26,7 +27,7 @@ def _engine() -> Any:
 
 
 def _function(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    with toolchain.compiling:
+    with compiling:
         return CFUNCTYPE(result, *parameters)(_engine().get_function_address(name))
 
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import os
 import re
-import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,12 +14,11 @@ import numpy as np
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.primitives.ptx import amended
 from tcjit.errors import DeviceError
+from tcjit.forking import compiling, precede_logging
 
 _CPU_ENTRY = "kernel"
 
-# LLVM is not thread-safe, and a child forked in the middle of a compilation would inherit its locks.
-compiling = threading.RLock()
-os.register_at_fork(before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release)
+precede_logging()
 
 
 @dataclass(frozen=True)
@@ -46,18 +43,19 @@ class Binary:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Numba makes objects by the million, and each pass over them also walks all of the user's framework."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _exclusively() -> Iterator[None]:
+    """With the collector paused: Numba makes objects by the million, and each pass walks the user's framework too."""
+    with compiling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
-@_collector_paused()
+@_exclusively()
 def build(job: Job) -> Binary:
     if job.compute_capability is None:
         return _to_object(job)
@@ -158,7 +156,7 @@ def _numba_cuda(driver_major: int = 13) -> Any:
 
 
 @cache
-@_collector_paused()
+@_exclusively()
 def cuda_version(driver_major: int = 13) -> tuple[int, int]:
     """The CUDA release of the libraries that compile. Raises if any is missing."""
     _numba_cuda(driver_major)
@@ -200,7 +198,7 @@ def _to_object(job: Job) -> Binary:
     import llvmlite.binding as llvm
 
     # Left to the collector, the context could be freed before its module.
-    with compiling, llvm.create_context() as context, llvm.parse_assembly(_to_llvm(job), context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(_to_llvm(job), context) as module:
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
         tuning.slp_vectorization = tuning.loop_vectorization = False
         machine = host_machine()

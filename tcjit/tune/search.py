@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ from typing import Any
 from deap import base, tools
 
 from tcjit.codegen.schedule import Family, Knob, Schedule, Setting
+from tcjit.forking import child_safe_lock
 from tcjit.tune.surrogate import Genes, Surrogate
 
 _TOURNAMENT_SIZE = 3
 _BROOD, _BROODS = 32, 10  # children to choose from, and how often to try again with more changes
 _SEEDS_ALONE = 8  # after this many results, children take turns with the seeds that are left
 
-_global_random = threading.Lock()
+_global_random = child_safe_lock()
 
 
 @dataclass(frozen=True)

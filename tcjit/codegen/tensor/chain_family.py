@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
@@ -19,6 +18,7 @@ from tcjit.codegen.tensor.operands import global_loads
 from tcjit.codegen.tensor.passes import Temporary, check_partials, combining_stage, plain_kernels
 from tcjit.codegen.tensor.shape import LONGEST_PART, Shape, common_knobs, completed, sides_for
 from tcjit.codegen.tensor.streaming import LAG, ChainLowering
+from tcjit.forking import cached_property
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
@@ -17,6 +16,7 @@ from tcjit.codegen.tensor.matmul import MatmulLowering, Order
 from tcjit.codegen.tensor.packing import packed
 from tcjit.codegen.tensor.passes import Temporary, check_partials, combining_stage, plain_kernels
 from tcjit.codegen.tensor.shape import LONGEST_PART, Shape, common_knobs, completed, sides_for
+from tcjit.forking import cached_property
 from tcjit.lang.program import Reducer
 
 _BAND, _PERSISTENT, _PACK = ("band",), ("persistent",), ("pack",)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import gcd
 
 from tcjit.codegen import algebra as al
@@ -10,6 +9,7 @@ from tcjit.codegen.expr import Const, Expr, Load, Op, Space, Var
 from tcjit.codegen.footprint import irregular_variables, split_offset, widest_lanes
 from tcjit.codegen.stage import NO_FAULT, label
 from tcjit.codegen.tensor.factors import has_type, is_exact_product, product
+from tcjit.forking import cached_property
 from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice, product
 
 from tcjit.codegen import algebra as al
@@ -23,6 +22,7 @@ from tcjit.codegen.tensor.pieces import in_pieces
 from tcjit.codegen.tensor.shape import LONGEST_SIDE, has_tensor_cores
 from tcjit.codegen.tiled.family import TiledFamily
 from tcjit.errors import ScheduleError
+from tcjit.forking import cached_property
 from tcjit.graph import walk
 
 _LONGEST_CHAIN = 12  # groups from the first product to the last

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.device import DeviceModel
@@ -16,6 +15,7 @@ from tcjit.codegen.tiled.lowering import TiledLowering, each_own_tile, launched_
 from tcjit.codegen.tiled.padding import with_padded_loads
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.tiling import Tiling, knobs_of
+from tcjit.forking import cached_property
 
 
 class TiledFamily:

@@ -7,7 +7,6 @@ its own, and leaves it in shared memory.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen.cost import estimate_us
@@ -22,6 +21,7 @@ from tcjit.codegen.tiled.recomputing_seeds import wide_drafts
 from tcjit.codegen.tiled.seeds import seeds_for, with_splits
 from tcjit.codegen.tiled.tiling import Tile, Tiling, knobs_of
 from tcjit.errors import ScheduleError
+from tcjit.forking import cached_property
 from tcjit.graph import walk
 
 _INNER = "inner"  # the key of the knobs that tile the temporary

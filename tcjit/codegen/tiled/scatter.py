@@ -7,7 +7,6 @@ Such a block must take many tiles to be worth its copy, so `blocks` says how man
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from math import prod
 
 from tcjit.codegen import algebra as al
@@ -24,6 +23,7 @@ from tcjit.codegen.tiled.lowering import TiledLowering, each_own_tile, launched_
 from tcjit.codegen.tiled.padding import with_padded_loads
 from tcjit.codegen.tiled.seeds import seeds_for
 from tcjit.codegen.tiled.tiling import Tiling, knobs_of
+from tcjit.forking import cached_property
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 

@@ -1,7 +1,6 @@
 """What a stage's busiest loop does with memory, which decides the schedules worth trying."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import gcd
 
 from tcjit.codegen import algebra as al
@@ -9,6 +8,7 @@ from tcjit.codegen.expr import WIDEST_ACCESS_BYTES, Load, Var
 from tcjit.codegen.footprint import footprint
 from tcjit.codegen.stage import Stage
 from tcjit.codegen.tiled.tiling import paths
+from tcjit.forking import cached_property
 
 
 @dataclass(frozen=True)
