@@ -6,12 +6,12 @@ import re
 import resource
 from pathlib import Path
 
+from tcjit.cgroups import memory_limit
 from tcjit.errors import OutOfMemory
 from tcjit.messages import format_bytes
 
 _ALWAYS_FITS = 1 << 26
 _MEMINFO = Path("/proc/meminfo")
-_CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def host_capacity() -> float:
@@ -19,11 +19,8 @@ def host_capacity() -> float:
     memory, swap = math.inf, 0
     with contextlib.suppress(OSError, ValueError):
         memory, swap = (int(kib) << 10 for kib in re.findall(r"(?m)^(?:Mem|Swap)Total: *(\d+)", _MEMINFO.read_text()))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # no limit reads "max"
-            memory = min(memory, int(path.read_text()))
     addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return min(memory + swap, math.inf if addresses == resource.RLIM_INFINITY else addresses)
+    return min(min(memory, memory_limit()) + swap, math.inf if addresses == resource.RLIM_INFINITY else addresses)
 
 
 def require_host_memory(nbytes: int, what: str) -> None:

@@ -1,6 +1,7 @@
 """Running a recipe on the CPU: object code is loaded with llvmlite, and threads take ranges of blocks."""
 
 import ctypes
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from functools import cache
 
 import numpy as np
 
+from tcjit.cgroups import cpu_quota
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
 from tcjit.errors import IndexOutOfRange, OptionsError
@@ -24,7 +26,9 @@ _SPECIAL_SIGNATURE = b"double (double, int __pyx_skip_dispatch)"
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """More threads than a container's quota would spend it early in each period, and then all stall."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cpu_quota()))
 
 
 @cache

@@ -121,9 +121,8 @@ def test_sizes_beyond_memory_are_refused(capped):
 
 
 def test_arrays_that_fit_only_one_at_a_time_are_refused_before_any_is_made(tcjit, tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text(f"{100 << 20}\n")
     (tmp_path / "meminfo").write_text("MemTotal:  8000000 kB\nMemFree: 1 kB\nSwapTotal:  10240 kB\n")
-    monkeypatch.setattr(capacity, "_CONTAINER_LIMITS", [tmp_path / "memory.max"])
+    monkeypatch.setattr(capacity, "memory_limit", lambda: 100 << 20)
     monkeypatch.setattr(capacity, "_MEMINFO", tmp_path / "meminfo")
     monkeypatch.delattr(np, "empty")
     message = tcjit("run", ROOT / "examples/matmul.tc", "--size", "M=4096,K=4096,N=4096", status=1).err
