@@ -2,16 +2,18 @@
 
 import contextlib
 import hashlib
+import math
 import os
 from pathlib import Path
 
 import platformdirs
 
-from tcjit.errors import FileError, OptionsError
+from tcjit.errors import OptionsError
 from tcjit.files import write_atomically
 
 _DEFAULT_LIMIT_MIB = 1024
 _CHECKSUM_BYTES = 32
+_KEPT_SHARE = 0.9  # of the limit, so that many writes pass before the next eviction
 
 
 def root() -> Path:
@@ -46,9 +48,11 @@ def get(key: str) -> bytes | None:
 
 def put(key: str, payload: bytes) -> None:
     """Does nothing where the cache cannot be written."""
-    with contextlib.suppress(FileError):
-        write_atomically(_folder() / key, _checksum(key, payload) + payload)
-        evict(_limit_bytes())
+    with contextlib.suppress(OSError):
+        write_atomically(_folder() / key, data := _checksum(key, payload) + payload)
+        limit_kib = _limit_mib() * 1024
+        if _counted(_kib(len(data))) >= limit_kib:
+            _evict(limit_kib * _KEPT_SHARE)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
@@ -60,18 +64,40 @@ def entries() -> list[tuple[Path, os.stat_result]]:
     return sorted(found, key=lambda entry: -entry[1].st_mtime_ns)
 
 
-def evict(limit_bytes: float) -> None:
-    total = 0
+def _tally() -> Path:
+    """Its length is the KiB in the cache, or a little more. Processes can add to a length without a lock."""
+    return root() / "compiled.tally"
+
+
+def _kib(nbytes: int) -> int:
+    return -(-nbytes // 1024)
+
+
+def _counted(kib: int) -> float:
+    """The tally with these added, or infinity if there is none."""
+    try:
+        with open(os.open(_tally(), os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as tally:
+            tally.write(bytes(kib))
+            return tally.tell()
+    except OSError:
+        return math.inf
+
+
+def _evict(limit_kib: float) -> None:
+    total = kept = 0
     for path, status in entries():
-        total += status.st_size
-        if total > limit_bytes:
+        total += _kib(status.st_size)
+        if total > limit_kib:
             with contextlib.suppress(OSError):
                 path.unlink()
+        else:
+            kept = total
+    write_atomically(_tally(), bytes(kept))
 
 
-def _limit_bytes() -> float:
+def _limit_mib() -> float:
     text = os.environ.get("TCJIT_CACHE_MIB") or str(_DEFAULT_LIMIT_MIB)
     try:
-        return float(text) * 2**20
+        return float(text)
     except ValueError:
         raise OptionsError(f"TCJIT_CACHE_MIB must be a number, not {text!r}") from None

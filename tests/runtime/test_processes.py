@@ -65,6 +65,16 @@ def test_the_least_recently_used_entries_go_first(own_cache, monkeypatch):
     assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]
 
 
+def test_writes_seldom_scan_the_cache_and_it_keeps_its_limit(own_cache, monkeypatch):
+    monkeypatch.setenv("TCJIT_CACHE_MIB", "1")
+    entries, scans = cache.entries, []
+    monkeypatch.setattr(cache, "entries", lambda: scans.append(1) or entries())
+    for number in range(600):
+        cache.put(str(number), bytes(4000))
+    assert len(scans) < 20
+    assert 0.85 < sum(status.st_size for _, status in entries()) / 2**20 <= 1
+
+
 def test_code_for_another_processor_or_tool_chain_is_never_loaded(fake_cuda, monkeypatch):
     cpu_job, gpu_job = toolchain.Job("source", None), toolchain.Job("source", (8, 0))
     for job, device in ((cpu_job, None), (gpu_job, gpu(0))):
