@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tcjit
-from tcjit.compat import mapping_options, tc, tclib
+from tcjit.compat import autotuner, mapping_options, tc, tclib
+from tcjit.compat.autotuner import ATenAutotuner
 from tcjit.compat.caches import decode
 from tcjit.compat.layers import database
 from tcjit.compat.mapping_options import MappingOptions, Options
@@ -53,6 +54,7 @@ def define(lang: Any = None, mapping_options_factory: Callable[..., Any] | None 
 __all__ = [
     "SILENT",
     "TC",
+    "ATenAutotuner",
     "ATenCompilationUnit",
     "CompilationCache",
     "Error",
@@ -69,6 +71,7 @@ __all__ = [
     "assert_almost_equal",
     "autotune",
     "autotune_and_compile",
+    "autotuner",
     "autotuner_settings",
     "compile",
     "cuda_compiler",

@@ -21,12 +21,13 @@ MASTER_DEFAULTS = {
 RELEASE_DEFAULTS = MASTER_DEFAULTS | {"generations": 2, "pop_size": 10, "number_elites": 1}
 
 _SETTINGS = (*TUNER_SETTINGS, "tuner_min_launch_total_threads")
+_IGNORED = (*IGNORED_TUNER_KEYWORDS, "save_best_candidates_count", "mating_pool_size", "selection_pool_size")
 
 
 def tuner_keywords(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings among `given`, for `Kernel.autotune`, which checks their values."""
     for name in given:
-        if name in IGNORED_TUNER_KEYWORDS:
+        if name in _IGNORED:
             ignore(name)
     settings = {**defaults, **{name: value for name, value in given.items() if name in _SETTINGS}}
     if "devices" in given:
@@ -44,11 +45,11 @@ class TunerConfig:
         self.settings: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Callable[[Any], "TunerConfig"]:
-        if name not in (*_SETTINGS, *IGNORED_TUNER_KEYWORDS, "devices"):
-            raise AttributeError(f"'TunerConfig' object has no attribute '{name}'")
+        if name not in (*_SETTINGS, *_IGNORED, "devices"):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
 
         def setter(value: Any) -> "TunerConfig":
-            if name in IGNORED_TUNER_KEYWORDS:
+            if name in _IGNORED:
                 ignore(name)
             self.settings[name] = value
             return self

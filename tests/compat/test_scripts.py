@@ -89,6 +89,16 @@ def test_tuning_a_unit_with_a_cache(inputs, tmp_path, own_cache):
     assert tuner.tune_and_store("mv", [(3, 4), (4,)], tc.Options("mlp")).tuned[0].name == "mv"
 
 
+@pytest.mark.graph
+def test_the_tuner_binding(inputs, tmp_path, own_cache):
+    tuner, prefix = tc.autotuner.ATenAutotuner(LANG), str(tmp_path / "mv")
+    tuner.pop_size(2), tuner.generations(1), tuner.threads(1)
+    assert tuner.load(prefix, "mv", list(inputs), 1) == []
+    best = tuner.tune(prefix, "mv", list(inputs), tc.Options("mlp"), [tc.Options("mlp")])
+    assert [each.tuned for each in tuner.load(prefix, "mv", list(inputs), 3)] == [best.tuned]
+    assert tc.define(LANG, name="mv")(*inputs, options=best).tolist() == [6, 22, 38]
+
+
 def test_compilation_unit(inputs):
     unit = tc.TcCompilationUnit()
     unit.define(LANG)
