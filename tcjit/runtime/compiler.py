@@ -125,7 +125,8 @@ def store_binary(job: Job, gpu: Gpu | None, binary: Binary) -> None:
 
 def _key(job: Job, gpu: Gpu | None) -> str:
     machine = (gpu.driver.version[0], _cuda_installation()) if gpu else toolchain.host_cpu()
-    return disk.key_of(job, machine, _versions(_CPU_PACKAGES), _digest("codegen/primitives", "runtime/toolchain.py"))
+    ours = _digest("codegen/primitives", "runtime/toolchain.py", "runtime/numba_settings.py")
+    return disk.key_of(job, machine, _versions(_CPU_PACKAGES), ours)
 
 
 def remembered_choice(plan: Plan, pins: Schedule, choose: Callable[[], Choice]) -> Choice:

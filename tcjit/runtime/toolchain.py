@@ -15,8 +15,10 @@ from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.primitives.ptx import amended
 from tcjit.errors import DeviceError
 from tcjit.forking import compiling, precede_logging
+from tcjit.runtime.numba_settings import numba_config, own_settings, refuse_simulator
 
 _CPU_ENTRY = "kernel"
+_OLDEST_PTX = 8  # that of CUDA 12
 
 precede_logging()
 
@@ -62,7 +64,7 @@ def build(job: Job) -> Binary:
     ptx = to_ptx(job)
     entry = re.search(r"\.entry (\w+)", ptx)
     assert entry
-    return Binary(_to_cubin(ptx, job.compute_capability), entry[1])
+    return Binary(to_cubin(ptx, job.compute_capability), entry[1])
 
 
 def _execute(job: Job) -> tuple[dict[str, Any], Any]:
@@ -73,36 +75,71 @@ def _execute(job: Job) -> tuple[dict[str, Any], Any]:
     return module, types.void(*module["KERNEL"].__annotations__.values())
 
 
+@_exclusively()
 def to_ptx(job: Job) -> str:
-    with compiling, _row_stack_restored(), warnings.catch_warnings():
+    assert job.compute_capability
+    with _row_stack_restored(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cuda = _numba_cuda()
         module, signature = _execute(job)
-        ptx, _ = cuda.compile(
-            module["KERNEL"],
-            signature,
-            device=False,
-            abi="numba",
-            cc=_architecture(job.compute_capability),
-            fastmath=job.fast_math,
-            launch_bounds=module["LAUNCH_BOUNDS"],
-        )
+        with own_settings():
+            ptx, _ = cuda.compile(
+                module["KERNEL"],
+                signature,
+                device=False,
+                abi="numba",
+                cc=ptx_architecture(job.compute_capability),
+                debug=False,
+                opt=True,
+                fastmath=job.fast_math,
+                launch_bounds=module["LAUNCH_BOUNDS"],
+            )
     return amended(str(ptx))
 
 
-def _architecture(compute_capability: tuple[int, int] | None) -> tuple[int | str, ...]:
+def _architecture(compute_capability: tuple[int, int]) -> tuple[int | str, ...]:
     """Hopper has `wgmma` only in the variant of its instruction set that later GPUs cannot run."""
-    assert compute_capability
     return (*compute_capability, "a") if compute_capability == (9, 0) else compute_capability
 
 
-def _to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:
+def ptx_architecture(compute_capability: tuple[int, int]) -> tuple[int | str, ...]:
+    """From 10.0 NVVM ignores the hint to unroll, which leaves tiles in local memory. Older PTX assembles for those."""
+    return (9, 0) if compute_capability > (9, 0) else _architecture(compute_capability)
+
+
+def to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:
     """The driver is never given PTX, which it refuses from a tool chain newer than itself."""
+    own = re.search(r"(?m)^\.version (\d+)\.(\d)", ptx)
+    assert own
+    readable = _readable_version(int(own[1]), int(own[2]), compute_capability)
+    return _link(ptx.replace(own[0], readable, 1), compute_capability)
+
+
+@cache
+def _readable_version(major: int, minor: int, compute_capability: tuple[int, int]) -> str:
+    """The newest that nvJitLink takes, up to NVVM's. It is often the older, as PyTorch's wheels pin it alone."""
+    target = "sm_{}{}".format(*ptx_architecture(compute_capability))
+    for tenths in range(10 * major + minor, 10 * _OLDEST_PTX - 1, -1):
+        version = ".version {}.{}".format(*divmod(tenths, 10))
+        with contextlib.suppress(RuntimeError):
+            _link(f"{version}\n.target {target}\n.address_size 64\n.visible .entry e() {{ ret; }}", compute_capability)
+            return version
+    raise DeviceError(
+        "nvJitLink {}.{} cannot assemble for compute capability {}.{}: upgrade it, or the PyTorch that pins it".format(
+            *cuda_version(), *compute_capability
+        )
+    )
+
+
+def _link(ptx: str, compute_capability: tuple[int, int]) -> bytes:
     from cuda.bindings import nvjitlink
 
     flags = ["-arch=sm_" + "".join(map(str, _architecture(compute_capability)))]
     flags += ["-no-cache"] * (nvjitlink.version() >= (12, 8))  # its own cache would start the driver
-    linker = nvjitlink.create(len(flags), flags)
+    try:
+        linker = nvjitlink.create(len(flags), flags)
+    except nvjitlink.nvJitLinkError as failure:
+        raise RuntimeError(f"nvJitLink refused {flags}") from failure
     try:
         text = ptx.encode() + b"\0"
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
@@ -145,11 +182,14 @@ _INACTIVE_CUDA = (
 
 def _numba_cuda(driver_major: int = 13) -> Any:
     with compiling, _row_stack_restored():
+        refuse_simulator()
         try:
             import numba_cuda  # noqa: F401  (Numba itself still ships an older numba.cuda)
             from numba import cuda
-        except ImportError:
+        except ModuleNotFoundError:
             raise DeviceError(_MISSING_CUDA.format(major=driver_major)) from None
+        except ImportError as failure:  # such as parts of different ages that refuse each other
+            raise DeviceError(f"cannot import numba-cuda: {' '.join(str(failure).split())}") from failure
     if cuda.implementation != "NVIDIA":
         raise DeviceError(_INACTIVE_CUDA)
     return cuda
@@ -211,6 +251,7 @@ def _to_object(job: Job) -> Binary:
 
 
 def _to_llvm(job: Job) -> str:
+    numba_config()
     from llvmlite import ir
     from numba.core import compiler, cpu, registry, target_extension
 
@@ -222,7 +263,8 @@ def _to_llvm(job: Job) -> str:
     typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
     library, translated = target.codegen().create_library("kernel"), list[Any]()
     library.add_ir_module = translated.append
-    with target_extension.target_override("cpu"):
+    target.refresh()  # which compiles the run time that the user's functions share
+    with own_settings(), target_extension.target_override("cpu"):
         result = compiler.compile_extra(
             typing, target, module["KERNEL"], signature.args, signature.return_type, flags, {}, library
         )
