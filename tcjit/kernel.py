@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tcjit import comprehension, handles
-from tcjit.codegen.device import TYPICAL_GPU, DeviceModel
+from tcjit.codegen.device import TYPICAL_GPU, DeviceModel, named_gpu
 from tcjit.codegen.plan import Plan
 from tcjit.codegen.printer import to_source
 from tcjit.codegen.variant import Variant
@@ -155,23 +155,15 @@ class Kernel:
         self._recompilations.note(bound, self._comprehension.dynamic(bound.program).sizes)
         device = None if ordinal is None else gpu(ordinal)
         plan = selection.fitted(Plan(bound, variant, device.model if device else cpu_model(), selection.tf32))
-        self._warn_of_unused_tuning(plan, selection)
+        self._warn_once(selection.misfit(plan) or selection.other_device(plan))
         recipe = compile_plan(plan, selection.choice(plan), selection.fast_math, device)
         known.append(executable := GpuExecutable(recipe, device) if device else CpuExecutable(recipe))
         return executable
 
-    def _warn_of_unused_tuning(self, plan: Plan, selection: Selection) -> None:
-        winners, used = selection.winners(plan), selection.winner(plan)
-        if self._has_warned or not winners:
-            return
-        if not plan.device.is_gpu and all(winner.problem.target == "cuda" for winner in winners):
-            message = "was tuned on a GPU, but this call runs on the CPU: pass device='cuda', or GPU arrays"
-        elif used and used.problem.device != plan.device.name:
-            message = f"was tuned on {used.problem.device}; tune it again to get the most from {plan.device.name}"
-        else:
-            return
-        self._has_warned = True
-        warn(f"{self.name} {message}", TuningWarning)
+    def _warn_once(self, advice: str | None) -> None:
+        if advice and not self._has_warned:
+            self._has_warned = True
+            warn(f"{self.name} {advice}", TuningWarning)
 
     def autotune(
         self,
@@ -227,11 +219,25 @@ class Kernel:
         """That plan, with the precision and the grouping that the selection asks for."""
         return selection.fitted(self._plan(inputs, device, selection.tf32))
 
-    def source(self, /, *inputs: Any, target: str | None = None, options: OptionsLike = None, **named: Any) -> str:
-        """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU."""
+    def source(
+        self,
+        /,
+        *inputs: Any,
+        target: str | None = None,
+        options: OptionsLike = None,
+        gpu_model: Any = None,
+        **named: Any,
+    ) -> str:
+        """The generated Python for "cuda" or "cpu"; by default, for where the inputs are. It needs no GPU.
+
+        `gpu_model`, such as "RTX 4090", is the GPU to plan for in place of this machine's.
+        """
+        if "gpu_model" in self._unfilled(inputs) and not isinstance(gpu_model, str | None):
+            named["gpu_model"], gpu_model = gpu_model, None
         described = self._comprehension.describe(self._comprehension.in_order(inputs, named))
         selection = self._selection(options)
-        plan = self._selected_plan(described, target_model(target, described), selection)
+        plan = self._selected_plan(described, target_model(target, described, gpu_model), selection)
+        self._warn_once(selection.misfit(plan))
         kernels = plan.lower(selection.choice(plan))
         return "\n\n".join(to_source(kernel, plan.device, selection.fast_math) for kernel in kernels)
 
@@ -285,10 +291,14 @@ def _unpickle(
     return kernel
 
 
-def target_model(target: str | None, inputs: Sequence[Described] = ()) -> DeviceModel:
+def target_model(target: str | None, inputs: Sequence[Described] = (), gpu_model: str | None = None) -> DeviceModel:
     ordinals = [each.gpu for each in inputs if isinstance(each, View) and each.gpu is not None]
     if target not in (None, "cpu", "cuda"):
         raise OptionsError(f"the target must be 'cuda' or 'cpu', not {target!r}")
+    if gpu_model is not None:
+        if target == "cpu":
+            raise OptionsError("a GPU model needs the target 'cuda', not 'cpu'")
+        return named_gpu(gpu_model)
     if target == "cpu" or (target is None and not ordinals):
         return cpu_model()
     return gpu(ordinals[0] if ordinals else 0).model if gpu_count() else TYPICAL_GPU

@@ -100,6 +100,26 @@ class Selection:
     def fitted(self, plan: Plan) -> Plan:
         return plan.fitted(self.pins, self.tuned_choice(plan))
 
+    def misfit(self, plan: Plan) -> str | None:
+        """What to tell the user if the winner is for other kernels than the plan has."""
+        tuned = self.tuned_choice(plan)
+        if lacking := [name for name in tuned if name not in plan.families]:
+            problem = f"was tuned with kernels that it does not have here ({', '.join(lacking)})"
+        elif tuned and not plan.is_covered_by(tuned):
+            problem = "has kernels here that it was not tuned with"
+        else:
+            return None
+        return f"{problem}, so default schedules stand in: tune it again"
+
+    def other_device(self, plan: Plan) -> str | None:
+        """What to tell the user if the tuning was done elsewhere."""
+        winners, used = self.winners(plan), self.winner(plan)
+        if winners and not plan.device.is_gpu and all(winner.problem.target == "cuda" for winner in winners):
+            return "was tuned on a GPU, but this call runs on the CPU: pass device='cuda', or GPU arrays"
+        if used and used.problem.device != plan.device.name:
+            return f"was tuned on {used.problem.device}; tune it again to get the most from {plan.device.name}"
+        return None
+
     def choice(self, plan: Plan) -> Choice:
         self.check_pins(plan)
         if tuned := self.tuned_choice(plan):

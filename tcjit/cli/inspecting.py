@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from tcjit.cli.request import Request, UsageError
+from tcjit.errors import OptionsError
 from tcjit.kernel import target_model
 from tcjit.messages import counted, format_bytes
 from tcjit.options.document import dump
@@ -43,21 +44,28 @@ def check(request: Request, as_json: bool) -> None:
         print(f"give {', '.join(missing)} with {'--size' if program else '--input'} to check the lengths too")
 
 
-def show(request: Request, target: str, ptx: bool, as_json: bool) -> None:
+def show(request: Request, target: str, gpu_model: str | None, ptx: bool, as_json: bool) -> None:
     if ptx and target != "cuda":
         raise UsageError("--ptx needs --target cuda")
+    try:
+        device = target_model(target, gpu_model=gpu_model) if gpu_model is not None else None
+    except OptionsError as mistake:
+        raise UsageError(f"--gpu-model: {mistake}") from None
     if ptx:
         toolchain.cuda_version()
     inputs = request.parsed.describe(request.inputs(request.size_sets()[0]))
     selection = request.kernel._selection(request.options)
-    plan = request.kernel._selected_plan(inputs, target_model(target), selection)
-    choice = selection.choice(plan)
+    plan = request.kernel._selected_plan(inputs, device or target_model(target), selection)
+    request.kernel._warn_once(selection.misfit(plan))
+    choice, winners = selection.choice(plan), selection.tuned_choice(plan)
+    tuned = [plan.reused(part, selection.pins, winners) for part in plan.parts] if winners else []
     kernels = plan.lower(choice)
     jobs = [job_for(kernel, plan, selection.fast_math) for kernel in kernels]
     report: dict[str, Any] = {
         "name": request.kernel.name,
         "device": plan.device.name,
-        "tuned": selection.winner(plan) is not None,
+        "tuned": bool(tuned) and all(tuned),
+        "tuned_schedules": [name for reused in tuned for name in reused],
         "workspace_bytes": plan.workspace(kernels)[1],
         "schedule": {name: schedule.to_nested() for name, schedule in choice.items()},
         "kernels": [
@@ -85,7 +93,8 @@ def _as_text(report: dict[str, Any], comment: str) -> str:
         lines += ["", f"{kernel['name']}: {shape}, {format_bytes(kernel['shared_bytes'])} of shared memory"]
         lines += [f"  {text}" for text in kernel["statements"]]
         lines += [f"  workspace: {', '.join(kernel['temporaries'])}"] * bool(kernel["temporaries"])
-    lines += ["", f"The {'tuned' if report['tuned'] else 'untuned'} schedule, as an options file would pin it:"]
+    state = "tuned" if report["tuned"] else "partly tuned" if report["tuned_schedules"] else "untuned"
+    lines += ["", f"The {state} schedule, as an options file would pin it:"]
     header = "\n".join(lines) + "\n" + dump({"schedule": report["schedule"]})
     commented = textwrap.indent(header, f"{comment} ", lambda line: True).replace(" \n", "\n")
     return "\n\n".join([commented, *(kernel["source"] for kernel in report["kernels"])])

@@ -11,6 +11,7 @@ import typer
 import tcjit
 from tcjit.cli import inspecting, machine, running, tuning
 from tcjit.cli.request import Request, UsageError
+from tcjit.codegen.device import GPU_MODELS
 from tcjit.errors import Error, ProgramWarning, TuningWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -116,11 +117,12 @@ def show(
     name: Name = None,
     options: OptionsFile = None,
     target: Annotated[Target, typer.Option(help="What to generate code for.")] = Target.CUDA,
+    gpu_model: Annotated[str | None, _option(metavar="NAME", help=f"The GPU: {', '.join(GPU_MODELS)}.")] = None,
     ptx: Annotated[bool, _option("--ptx", help="Print PTX instead of Python.")] = False,
     as_json: Json = False,
 ) -> None:
     """Print the fusion plan, the schedules and the generated code. Needs no GPU."""
-    inspecting.show(Request(file, name, options, size, inputs), target.value, ptx, as_json)
+    inspecting.show(Request(file, name, options, size, inputs), target.value, gpu_model, ptx, as_json)
 
 
 @app.command()

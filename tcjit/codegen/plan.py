@@ -100,7 +100,11 @@ class Plan:
             self.read_pins(pins)
         except ScheduleError:
             return False
-        return not winners or all(each.name in winners for part in self.parts for each in part.in_use(winners))
+        return not winners or self.is_covered_by(winners)
+
+    def is_covered_by(self, names: Collection[str]) -> bool:
+        """Whether these families are enough to compute the program."""
+        return all(each.name in names for part in self.parts for each in part.in_use(names))
 
     def _place(self, name: str, dtype: DType) -> Place:
         shape = self._shapes[name]
@@ -186,10 +190,14 @@ class Plan:
         """The winners, wherever they fit this variant and the pins, and otherwise the model's favourite."""
         by_family, choice = self.read_pins(pins)[0], Choice()
         for part in self.parts:
-            reused = (self._reuse(way.families, winners or {}, by_family) for way in self._allowed(part, pins))
-            found = next((each for each in reused if each), {})
+            found = self.reused(part, pins, winners or {})
             choice.update(found or self._default(self.alternatives(part, pins), by_family))
         return choice
+
+    def reused(self, part: Part, pins: Schedule, winners: Mapping[str, Schedule]) -> Choice:
+        """The winners for this part, or nothing if they do not fit."""
+        by_family = self.read_pins(pins)[0]
+        return next(filter(None, (self._reuse(w.families, winners, by_family) for w in self._allowed(part, pins))), {})
 
     def _reuse(
         self, families: Sequence[Family], winners: Mapping[str, Schedule], pins: Mapping[str, Schedule]

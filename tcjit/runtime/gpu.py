@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_void_p
 from typing import Any
 
-from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.device import DeviceModel, memory_bandwidth
 from tcjit.errors import DeviceError, OutOfMemory
 from tcjit.forking import cached_property, child_safe_lock
 from tcjit.messages import counted, format_bytes
@@ -46,7 +46,7 @@ class Gpu:
             threads_per_processor=self._attribute(Attribute.THREADS_PER_MULTIPROCESSOR),
             cache_bytes=self._attribute(Attribute.L2_BYTES),
             clock_mhz=self._attribute(Attribute.CLOCK_KHZ) / 1000 or 1000,
-            bandwidth_gb_s=2 * memory_mhz * bus_bits / 8 / 1000 or 200,  # integrated GPUs report no memory clock
+            bandwidth_gb_s=memory_bandwidth(memory_mhz, bus_bits) or 200,  # integrated GPUs report no memory clock
         )
 
     @cached_property

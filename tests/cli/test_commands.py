@@ -75,6 +75,10 @@ def test_show_prints_the_plan_and_code_whose_schedule_can_be_pinned(tcjit, tmp_p
     )
 
 
+def test_show_plans_for_a_named_gpu(tcjit):
+    assert json.loads(tcjit("show", MATMUL, "--gpu-model", "RTX 4090", "--json").out)["device"].endswith("RTX 4090")
+
+
 def test_show_ptx(tcjit):
     pytest.importorskip("numba_cuda")
     assert "fma.rn.f32" in tcjit("show", MATMUL, "--ptx").out
@@ -159,6 +163,8 @@ def test_with_no_gpu_there_is_one_clear_line(tcjit):
         (["tune", MATMUL, "--report", "."], 1, "cannot write"),
         (["run", MATMUL, "--size", "M=1,K=1,N=1", "-o", "."], 1, "cannot write"),
         (["show", MATMUL, "--target", "metal"], 2, "metal"),
+        (["show", MATMUL, "--gpu-model", "V100"], 2, "the models are T4, A100"),
+        (["show", MATMUL, "--gpu-model", "T4", "--target", "cpu"], 2, "needs the target 'cuda'"),
     ],
 )
 def test_mistakes_get_a_message_and_a_status(arguments, status, words, tcjit):

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import tcjit as tc
-from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.device import GPU_MODELS, DeviceModel
 from tcjit.codegen.expr import Buffer
 from tcjit.codegen.inlining import Policy
 from tcjit.codegen.loops import FIRST_FAULT, STATUS
@@ -23,7 +23,7 @@ from tcjit.runtime.arrays.memory import numpy_view
 from tests.support.interpreter import Memory, require, run_kernel
 
 SMALL_GPU = DeviceModel("cuda", "a small GPU", 4, (8, 0), 99 * 1024, 2048, 4 << 20, 1400, 400)
-H100 = DeviceModel("cuda", "an H100", 132, (9, 0), 227 * 1024, 2048, 50 << 20, 1980, 3352)
+H100 = replace(GPU_MODELS["H100"], name="an H100")
 
 _EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 40, 64, 67, 130, 256)
 _TYPES = ("float",) * 8 + ("double", "half", "bfloat16", "int32", "int64", "int8", "uint8", "uint16", "bool")
