@@ -1,6 +1,7 @@
 """The reference evaluator: a program's meaning in plain NumPy, sharing nothing with code generation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from math import prod
 
@@ -31,10 +32,13 @@ from tcjit.lang.rounding import Estimate
 from tcjit.lang.totals import Totals
 
 Selection = tuple[Array, ...]  # positions along each dimension; every combination of them is meant
-_Points = dict[str, Array]
+Progress = Callable[[float], None]  # is told the share that is done, and may raise to stop the work
+_Positions = Array | range  # ascending
+_Points = dict[str, _Positions]
 _Value = tuple[Estimate, Array | None]  # and where evaluating it reads out of range: which read, from 1
 
-_POINTS_AT_ONCE = 1 << 20
+_POINTS_AT_ONCE = 1 << 17  # so that intermediate arrays stay in the cache
+_MOST_TRACED = 1 << 20  # points of a subscript; beyond that, it is taken to touch its whole dimension
 _MOST_DIMENSIONS = 63  # NumPy takes no more arrays in one subscript
 
 
@@ -46,23 +50,35 @@ def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def estimate(
-    bound: Bound, inputs: Mapping[str, Array], wanted: Mapping[str, Selection], tf32: bool = False
+    bound: Bound,
+    inputs: Mapping[str, Array],
+    wanted: Mapping[str, Selection],
+    tf32: bool = False,
+    progress: Progress = lambda share: None,
 ) -> dict[str, Estimate]:
     """The selected elements of some results, with tolerances. Only what they depend on is computed."""
-    return _Evaluator(bound, wanted, tf32).run(inputs, with_errors=True)
+    return _Evaluator(bound, wanted, tf32, progress).run(inputs, with_errors=True)
 
 
 def affordable_sample(bound: Bound, most_terms: int, rng: np.random.Generator) -> tuple[dict[str, Selection], int]:
-    """As much of every result as `most_terms` evaluations allow, but at least its corners, and what that takes."""
-    whole = max((2 * prod(bound.shape(name)) for name in bound.program.results), default=1)
-    count, largest = max(min(most_terms, whole), 1), dict[int, dict[str, Selection]]()
-    while True:
+    """As much of every result as `most_terms` evaluations allow, but at least its corners, and what that takes.
+
+    If the corners alone take more, the allowance is on top: the other elements may share that work, as they do a norm.
+    """
+
+    def sample(count: int) -> tuple[dict[str, Selection], int]:
         wanted = {name: _sample(bound.shape(name), count, rng) for name in bound.program.results}
-        terms = _Evaluator(bound, wanted).terms
-        largest.setdefault(terms, wanted)  # all of a histogram costs no more than one bin
-        if terms <= most_terms or count == 1:
-            return largest[terms], terms
-        count = max(min(count // 4, count * most_terms // terms), 1)
+        return wanted, _Evaluator(bound, wanted).terms
+
+    corners, least = sample(1)
+    shared = least if least > most_terms else 0
+    count = min(most_terms, max((2 * prod(bound.shape(name)) for name in bound.program.results), default=1))
+    while count > 1:
+        wanted, terms = sample(count)
+        if terms - shared <= most_terms:
+            return wanted, terms
+        count = min(count // 4, count * most_terms // (terms - shared))
+    return corners, least
 
 
 def everything(bound: Bound, tensor: str) -> Selection:
@@ -75,12 +91,15 @@ def _sample(shape: Sequence[int], count: int, rng: np.random.Generator) -> Selec
     while growable := [dim for dim, length in enumerate(shape) if picks[dim] < length and prod(picks) * 2 <= count]:
         dim = min(growable, key=picks.__getitem__)
         picks[dim] = min(picks[dim] * 2, shape[dim])
-    return tuple(
-        np.arange(length)
-        if pick == length
-        else np.sort(np.concatenate([[0, length - 1], 1 + rng.choice(length - 2, pick - 2, replace=False)]))
-        for pick, length in zip(picks, shape, strict=True)
-    )
+    return tuple(_spread(pick, length, rng) for pick, length in zip(picks, shape, strict=True))
+
+
+def _spread(count: int, length: int, rng: np.random.Generator) -> Array:
+    """Both ends, and a random position in each of the equal stretches between them."""
+    if count == length:
+        return np.arange(length)
+    edges = np.linspace(1, length - 1, count - 1).astype(np.int64)
+    return np.concatenate([[0], rng.integers(edges[:-1], edges[1:]), [length - 1]])
 
 
 def take(array: Array, selection: Selection) -> Array:
@@ -90,14 +109,17 @@ def take(array: Array, selection: Selection) -> Array:
 class _Evaluator:
     """Holds, of each written tensor, only the rows and columns that the wanted elements depend on."""
 
-    def __init__(self, bound: Bound, wanted: Mapping[str, Selection], tf32: bool = False) -> None:
-        self.bound, self.wanted, self.tf32 = bound, wanted, tf32
-        self.held = dict(wanted)
+    def __init__(
+        self, bound: Bound, wanted: Mapping[str, Selection], tf32: bool = False, progress: Progress = lambda share: None
+    ) -> None:
+        self.bound, self.wanted, self.tf32, self.progress = bound, wanted, tf32, progress
+        self.held: dict[str, tuple[_Positions, ...]] = dict(wanted)
         self.steps: list[tuple[Statement, _Points]] = []
         for statement in reversed(bound.program.statements):
             if statement.target in self.held:
                 self.steps.insert(0, (statement, self._needed_points(statement)))
         self.terms = sum(prod(map(len, points.values())) for _, points in self.steps)
+        self.terms_done = 0
         self.given: set[str] = set()
         self.values: dict[str, Array] = {}
         self.errors: dict[str, Array] = {}
@@ -109,7 +131,7 @@ class _Evaluator:
         self.given, self.values, self.with_errors = set(inputs), dict(inputs), with_errors
         for name, held in self.held.items():
             shape, dtype = tuple(map(len, held)), self.bound.dtype(name).numpy
-            self.values[name] = np.array(take(inputs[name], held)) if name in inputs else np.zeros(shape, dtype)
+            self.values[name] = np.array(inputs[name][_grid(*held)]) if name in inputs else np.zeros(shape, dtype)
             if with_errors:
                 self.errors[name] = np.zeros(shape)
         with np.errstate(all="ignore"):
@@ -125,15 +147,15 @@ class _Evaluator:
         ranks = [len(access.operands) for access in statement.accesses]
         if max(len(statement.ranges) - 1, len(statement.indices), *ranks) > _MOST_DIMENSIONS:
             raise statement.span.error("this has too many dimensions for the reference evaluator", "merge some of them")
-        points = {index: np.arange(r.start, r.stop) for index, r in self.bound.ranges(statement).items()}
+        points: _Points = dict(self.bound.ranges(statement))
         box, left = self.bound.box(statement.target), _bare_indices(statement)
         for index, positions, dim in zip(left, self.held[statement.target], box, strict=True):
             if index:
-                points[index] = np.intersect1d(points[index], positions + dim.start, assume_unique=True)
+                points[index] = _within(_shifted(positions, dim.start), points[index])
         for read in statement.reads:
             if read.tensor not in self.bound.program.inputs:
                 touched = self._touched(read, points)
-                self.held[read.tensor] = tuple(map(np.union1d, touched, self.held.get(read.tensor, touched)))
+                self.held[read.tensor] = tuple(map(_union, touched, self.held.get(read.tensor, touched)))
         return points
 
     def _slots(self, tensor: str, place: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -141,19 +163,20 @@ class _Evaluator:
         if tensor not in self.held:
             return place
         dims = zip(place, self.held[tensor], self.bound.shape(tensor), strict=True)
-        return tuple(
-            at if len(held) == n else np.searchsorted(held, at).clip(max=len(held) - 1) for at, held, n in dims
-        )
+        return tuple(at if len(held) == length else _slot(at, held) for at, held, length in dims)
 
-    def _touched(self, read: Read, points: _Points) -> Selection:
-        touched = []
-        for subscript, dim in zip(read.operands, self.bound.box(read.tensor), strict=True):
-            positions = np.arange(len(dim))
-            cheap = prod(len(points[index]) for index in indices_in([subscript])) <= _POINTS_AT_ONCE
-            if cheap and not reads_in([subscript]):
-                positions = np.intersect1d(positions, self.bound.subscript_values(subscript, points) - dim.start)
-            touched.append(positions)
-        return tuple(touched)
+    def _touched(self, read: Read, points: _Points) -> tuple[_Positions, ...]:
+        def along(subscript: Expr, dim: range) -> _Positions:
+            if isinstance(subscript, Index):
+                return _within(points[subscript.name], dim)
+            own = {index: points[index] for index in indices_in([subscript])}
+            if reads_in([subscript]) or prod(map(len, own.values())) > _MOST_TRACED:
+                return dim
+            arrays = {index: _array(each) for index, each in own.items()}
+            return _within(_distinct(self.bound.subscript_values(subscript, arrays)), dim)
+
+        dims = zip(read.operands, self.bound.box(read.tensor), strict=True)
+        return tuple(_shifted(along(subscript, dim), -dim.start) for subscript, dim in dims)
 
     def _execute(self, statement: Statement, points: _Points) -> None:
         name, reducer = statement.target, statement.reducer
@@ -163,12 +186,12 @@ class _Evaluator:
         continues = self._continues(statement)
         origins = [dim.start for dim in self.bound.box(name)]
         for outer in _pieces({index: points[index] for index in statement.indices}, _POINTS_AT_ONCE // max(count, 1)):
-            place = np.ix_(*(values - origin for values, origin in zip(outer.values(), origins, strict=True)))
+            place = _grid(*(_shifted(each, -origin) for each, origin in zip(outer.values(), origins, strict=True)))
             if reducer is None:
                 result = self._terms(statement, outer)
             elif statement.gives_position:
-                terms = self._terms(statement, outer | inner)
-                result = _position(reducer, terms, inner[statement.reduced[0]])
+                terms = _joined([self._terms(statement, outer | piece) for piece in _pieces(inner, _POINTS_AT_ONCE)])
+                result = _position(reducer, terms, _array(inner[statement.reduced[0]]))
             else:
                 axes = tuple(range(len(outer), len(outer) + len(inner)))
                 parts = [
@@ -193,7 +216,7 @@ class _Evaluator:
     def _scatter(self, statement: Statement, element: Read, points: _Points) -> None:
         name, reducer, dtype = statement.target, statement.reducer, element.dtype
         assert reducer
-        held = self.held[name]
+        held = tuple(map(_array, self.held[name]))
         start = Estimate(self.values[name], self.errors.get(name))
         if not self._continues(statement):
             start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.numpy))
@@ -230,7 +253,7 @@ class _Evaluator:
         return self._evaluate(statement, [statement.value], points)[0]
 
     def _evaluate(self, statement: Statement, roots: Sequence[Expr], points: _Points) -> list[Estimate]:
-        grid = dict(zip(points, np.ix_(*points.values()), strict=True))
+        grid = dict(zip(points, _grid(*points.values()), strict=True))
         reads, padding = statement.reads, dict[Read, Estimate]()
 
         def visit(node: Expr, operands: list[_Value]) -> _Value:
@@ -265,6 +288,8 @@ class _Evaluator:
         if fault is not None and fault.any():
             raise IndexOutOfRange(out_of_range_message(statement, reads[int(fault.max()) - 1]))
         shape = tuple(map(len, points.values()))
+        self.terms_done += prod(shape)
+        self.progress(self.terms_done / max(self.terms, 1))
         return [Estimate(np.broadcast_to(each.value, shape), each.error) for each, _ in values]
 
     def _outside(self, tensor: str, subscripts: Sequence[Estimate]) -> tuple[Array, tuple[Array, ...]]:
@@ -301,6 +326,14 @@ def _bare_indices(statement: Statement) -> Sequence[str | None]:
     return [each.name if isinstance(each, Index) else None for each in statement.scatter.operands]
 
 
+def _joined(parts: Sequence[Estimate]) -> Estimate:
+    """Along the last axis."""
+    values = np.concatenate([part.value for part in parts], -1)
+    if all(part.error is None for part in parts):
+        return Estimate(values)
+    return Estimate(values, np.concatenate([np.broadcast_to(part.slack, part.value.shape) for part in parts], -1))
+
+
 def _position(reducer: Reducer, terms: Estimate, points: Array) -> Estimate:
     """Of the extreme along the last axis. Rounding may let any term win that comes within its error of that."""
     best = (np.argmax if reducer is Reducer.MAX else np.argmin)(terms.value, -1, keepdims=True)
@@ -334,5 +367,42 @@ def _pieces(points: _Points, limit: int) -> Iterator[_Points]:
         yield points
         return
     longest = max(points, key=lambda index: len(points[index]))
-    for half in np.array_split(points[longest], 2):
+    middle = len(points[longest]) // 2
+    for half in (points[longest][:middle], points[longest][middle:]):
         yield from _pieces(points | {longest: half}, limit)
+
+
+def _array(positions: _Positions) -> Array:
+    return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+def _grid(*dims: _Positions) -> tuple[Array, ...]:
+    return np.ix_(*map(_array, dims))
+
+
+def _shifted(positions: _Positions, by: int) -> _Positions:
+    return range(positions.start + by, positions.stop + by) if isinstance(positions, range) else positions + by
+
+
+def _slot(at: Array, held: _Positions) -> Array:
+    """Where each position is among those held. One that is not gets any slot."""
+    return np.asarray(np.clip(at - held.start if isinstance(held, range) else held.searchsorted(at), 0, len(held) - 1))
+
+
+def _within(positions: _Positions, others: _Positions) -> _Positions:
+    if not isinstance(others, range):
+        return np.intersect1d(_array(positions), others, assume_unique=True)
+    return positions[bisect_left(positions, others.start) : bisect_left(positions, others.stop)]
+
+
+def _union(a: _Positions, b: _Positions) -> _Positions:
+    for whole, part in (a, b), (b, a):
+        if not len(part) or (isinstance(whole, range) and whole.start <= part[0] and part[-1] < whole.stop):
+            return whole
+    return _distinct(np.concatenate([_array(a), _array(b)]))
+
+
+def _distinct(values: Array) -> Array:
+    """np.unique hashes integers, which takes a hundred times as long for these, and holds the GIL."""
+    ordered = np.sort(values, None, "stable")
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])

@@ -35,7 +35,7 @@ class Totals:
             return
         sizes, slack = np.abs(values.astype(np.float64)), np.broadcast_to(terms.slack, kept.shape)
         ufunc.at(self.sizes, flat, sizes)
-        self.counts += np.bincount(flat, minlength=self.counts.size)
+        np.add.at(self.counts, flat, 1.0)
         is_extreme = self.reducer in (Reducer.MIN, Reducer.MAX)
         (np.maximum if is_extreme else ufunc).at(self.slack, flat, self._carried(sizes, slack[kept]))
         if (stray := np.broadcast_to(reduce(np.logical_or, unsure), kept.shape)).any():

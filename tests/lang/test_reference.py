@@ -59,3 +59,14 @@ def test_a_bad_index_names_the_tensor_and_the_statement():
     kernel = tc.define("def f(float(N) table, int32(M) ids) -> y { y(i) = table(ids(i)) }")
     with pytest.raises(IndexError, match=r"'table' is out of range in the statement 'y\(i\) = table\(ids\(i\)\)'"):
         kernel.reference(np.ones(3, np.float32), np.int32([0, -1]))
+
+
+def test_a_reduction_that_every_element_shares_does_not_shrink_the_sample():
+    x = rng.random(300_000, np.float32)
+    bound = bind(tc.define("def f(float(N) x) -> y { total +=! x(i)  z(i) = x(i) / total  y(i) = z(i) }"), [x])
+    wanted, terms = reference.affordable_sample(bound, 10_000, rng)
+    [at], shares = wanted["y"], []
+    assert (len(at) > 1000, terms <= 310_000, (np.diff(at) > 0).all()) == (True, True, True)
+    found = reference.estimate(bound, {"x": x}, wanted, progress=shares.append)["y"]
+    np.testing.assert_allclose(found.value, x[at] / x.sum(), rtol=1e-5)
+    assert (len(shares) > 3, shares[-1]) == (True, 1)
