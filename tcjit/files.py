@@ -1,9 +1,11 @@
-"""Reading text as editors save it, and writing files that are never seen half-written."""
+"""Reading text as editors save it, and writing files that are never seen half-written, one writer at a time."""
 
 import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tcjit.errors import FileError
@@ -12,6 +14,9 @@ from tcjit.messages import format_bytes
 StrPath = str | os.PathLike[str]
 
 MOST_TEXT_BYTES = 16 << 20
+
+_LOCK_WAIT_S = 60
+_LOCK_NAME_LENGTH = 60  # characters of the file's name, so that the lock's name fits in 255 bytes
 
 
 def read_text(path: StrPath) -> str:
@@ -45,6 +50,28 @@ def check_writable(path: StrPath) -> None:
         raise FileError(f"cannot write {path}: {failure.strerror}") from None
     if not is_writable:
         raise FileError(f"cannot write {path}: it is a folder, or its folder cannot be written")
+
+
+@contextmanager
+def locked(path: StrPath) -> Iterator[None]:
+    """The lock is beside the real file, since that folder is all that other jobs, users and machines share.
+
+    Its empty file stays, since deleting it would let in two writers. The system frees it when its holder dies.
+    """
+    from filelock import FileLock, Timeout
+
+    target = Path(os.path.realpath(path))
+    lock = target.parent / f".{target.name[:_LOCK_NAME_LENGTH]}.lock"
+    with ExitStack() as stack:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lock, timeout=_LOCK_WAIT_S, mode=0o666))
+        except Timeout:
+            raise FileError(f"cannot write {path}: another process has held it for {_LOCK_WAIT_S} s") from None
+        except (OSError, NotImplementedError) as failure:  # the second from a file system with no locks
+            reason = getattr(failure, "strerror", None) or failure
+            raise FileError(f"cannot write {path}: {reason}, for its lock {lock}") from None
+        yield
 
 
 def write_atomically(path: StrPath, data: bytes) -> None:

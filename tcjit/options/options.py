@@ -2,23 +2,19 @@
 
 import copy
 import os
-import tempfile
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tcjit.errors import FileError, OptionsError
-from tcjit.files import MOST_TEXT_BYTES, StrPath, read_text, unreadable, write_atomically
+from tcjit.files import MOST_TEXT_BYTES, StrPath, locked, read_text, unreadable, write_atomically
 from tcjit.messages import format_bytes, suggest
 from tcjit.options import document, schema, winners
 from tcjit.options.winners import Winner
-from tcjit.runtime import cache
 
 # All but the first are Tensor Comprehensions' names. They ask for nothing here: the schedule follows the program.
 PRESETS = ("default", "naive", "pointwise", "mlp", "conv", "group_conv", "single_thread")
-
-_LOCK_WAIT_S = 60
 
 
 class Options:
@@ -66,26 +62,20 @@ class Options:
 
     def save(self, path: StrPath) -> None:
         """An existing file keeps its comments, and every entry that these options do not replace."""
-        from filelock import FileLock, Timeout
-
-        lock = Path(tempfile.gettempdir()) / f"tcjit-{cache.key_of(os.path.realpath(path), Path.home())}.lock"
-        try:
-            with FileLock(lock, timeout=_LOCK_WAIT_S):
-                text = read_text(path) if os.path.exists(path) else ""
-                parsed = document.parse(text, str(path))
-                before = self._from_document(parsed)
-                self._refuse_to_strand(before, path)
-                old, new = before.to_dict(), before.updated_with(self).to_dict()
-                changes = {
-                    key: value for key, value in new.items() if key not in (parsed.data or {}) or value != old.get(key)
-                }
-                text = document.updated(text, changes)
-                if len(text.encode()) > MOST_TEXT_BYTES:
-                    raise FileError(f"cannot write {path}: it would pass the limit of {format_bytes(MOST_TEXT_BYTES)}")
-                document.parse(text, str(path))  # a file past its limits would lose all that it holds
-                write_atomically(path, text.encode())
-        except Timeout:
-            raise FileError(f"cannot write {path}: another process has held it for {_LOCK_WAIT_S} s") from None
+        with locked(path):
+            text = read_text(path) if os.path.exists(path) else ""
+            parsed = document.parse(text, str(path))
+            before = self._from_document(parsed)
+            self._refuse_to_strand(before, path)
+            old, new = before.to_dict(), before.updated_with(self).to_dict()
+            changes = {
+                key: value for key, value in new.items() if key not in (parsed.data or {}) or value != old.get(key)
+            }
+            text = document.updated(text, changes)
+            if len(text.encode()) > MOST_TEXT_BYTES:
+                raise FileError(f"cannot write {path}: it would pass the limit of {format_bytes(MOST_TEXT_BYTES)}")
+            document.parse(text, str(path))  # a file past its limits would lose all that it holds
+            write_atomically(path, text.encode())
 
     def _refuse_to_strand(self, before: "Options", path: StrPath) -> None:
         """A winner is used only under its own precision, and a file has one precision for all its programs."""

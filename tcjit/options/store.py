@@ -1,10 +1,12 @@
 """The winners that every later process uses unasked: one options file for each program, in the cache folder."""
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from tcjit.codegen.schedule import Schedule
 from tcjit.errors import Error, TuningWarning
+from tcjit.files import locked
 from tcjit.messages import warn
 from tcjit.options.options import Options, as_options
 from tcjit.options.winners import Winner
@@ -37,8 +39,19 @@ def remember(path: Path, winners: Sequence[Winner]) -> Path | None:
     options = Options()
     options.tuned = list(winners)
     try:
+        _set_aside_if_damaged(path)
         options.save(path)
     except (Error, OSError) as failure:
         warn(f"later processes will not find this tuning result: {failure}", TuningWarning)
         return None
     return path
+
+
+def _set_aside_if_damaged(path: Path) -> None:
+    with locked(path):  # or another writer's fresh file could be moved
+        try:
+            if path.exists():
+                as_options(path)
+        except Error as damage:
+            aside = path.rename(path.with_suffix(f".{uuid.uuid4().hex[:8]}.damaged"))
+            warn(f"a damaged file of tuning results was set aside as {aside}: {damage}", TuningWarning)

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +11,7 @@ import pytest
 import tcjit as tc
 from tcjit.options import store
 from tcjit.runtime.launch_cpu import cpu_model
+from tests.support.processes import environment
 
 VERSION_1 = Path(__file__).with_name("version_1.yaml")
 MATMUL = "def matmul(float(M, K) A, float(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }"
@@ -167,3 +171,53 @@ def test_writers_at_the_same_time_lose_nothing(own_cache):
     with ThreadPoolExecutor(8) as pool:
         [path] = set(pool.map(lambda each: store.remember(store.path_of("f"), [each]), winners))
     assert len(store.winners_in(path)) == 8
+
+
+def test_jobs_with_their_own_temporary_folders_and_names_for_a_file_lose_nothing(tmp_path):
+    script = f"""if True:
+        import sys, tcjit as tc
+        from dataclasses import replace
+        options = tc.Options.load({str(VERSION_1)!r})
+        winner = options.tuned[0]
+        print(flush=True), sys.stdin.read()
+        for number in range(8):
+            options.tuned = [replace(winner, problem=replace(winner.problem, device=f"{{sys.argv[1]}} {{number}}"))]
+            options.save(sys.argv[1])"""
+    path, jobs = tmp_path / "shared" / "o.yaml", []
+    for home in (tmp_path / name for name in "abc"):
+        home.mkdir()
+        (home / "link.yaml").symlink_to(path)
+        command, own = [sys.executable, "-c", script, home / "link.yaml"], environment(TMPDIR=str(home), HOME=str(home))
+        jobs.append(subprocess.Popen(command, env=own, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    for job in jobs:
+        job.stdout.readline()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(subprocess.Popen.communicate, jobs))
+    assert len(tc.Options.load(path).tuned) == 24
+
+
+def test_the_lock_is_open_to_other_users_and_fits_beside_any_name(tmp_path):
+    before = os.umask(0o077)
+    try:
+        tc.Options.load(VERSION_1).save(tmp_path / ("o" * 250 + ".yaml"))
+    finally:
+        os.umask(before)
+    assert [lock.stat().st_mode & 0o777 for lock in tmp_path.glob(".*.lock")] == [0o666]
+
+
+def test_a_place_that_cannot_hold_the_lock_is_a_file_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(tc.FileError, match="cannot write"):
+        tc.Options().save(tmp_path / "file" / "o.yaml")
+
+
+@pytest.mark.parametrize("damage", [b"tuned: [{name: ", bytes(100), b"shopping: [eggs]", b"tuned: [{name: f}]", None])
+def test_a_damaged_file_in_the_store_is_set_aside(damage, own_cache):
+    path, winners = store.path_of("f"), tc.Options.load(VERSION_1).tuned
+    path.parent.mkdir(parents=True)
+    path.write_bytes(damage) if damage else path.mkdir()
+    with pytest.warns(tc.TuningWarning, match="set aside as"):
+        assert store.remember(path, winners) == path
+    assert (store.files(), store.winners_in(path)) == ([path], winners)
+    [aside] = path.parent.glob("*.damaged")
+    assert aside.read_bytes() == damage if damage else aside.is_dir()
