@@ -30,6 +30,7 @@ from tcjit.selection import Selection
 from tcjit.tune import journal
 from tcjit.tune.local import LocalSite
 from tcjit.tune.progress import progress_display
+from tcjit.tune.relay import RelayedSite
 from tcjit.tune.report import write_report
 from tcjit.tune.search import Settings
 from tcjit.tune.site import Device, Site
@@ -87,6 +88,8 @@ def autotune(
         result.save(cache_file(prefix))
     if report:
         write_report(report, kernel.name, str(kernel), outcomes)
+    for reason in dict.fromkeys(outcome.stopped_by for outcome in outcomes if outcome.stopped_by):
+        warn(f"tuning ended early, with the best so far: {reason}", TuningWarning)
     return Tuned(result, outcomes, stored_at)
 
 
@@ -95,9 +98,11 @@ def _site(cluster: Any) -> Site:
         return LocalSite()
     if not isinstance(cluster, str) or not cluster:
         raise OptionsError(f"ray must be a cluster's address, such as 'auto' or 'HOST:6379', not {cluster!r}")
+    if not ((ray := sys.modules.get("ray")) and ray.is_initialized()):
+        return RelayedSite(cluster)
     from tcjit.tune.cluster import RaySite
 
-    return RaySite(cluster)
+    return RaySite(cluster)  # the caller's own connection, with its runtime environment
 
 
 def _usual_gpus(bound: Bound, inputs: Sequence[Described], site: Site) -> Gpus | None:
@@ -119,7 +124,7 @@ def _winner(kernel: Kernel, selection: Selection, outcome: Outcome) -> Winner:
     times = round(best.default_us, 2), round(best.best_us, 2)
     for stored in store.winners_in(selection.store_path):
         was_measured = stored.choice_for(selection.function.identity[1]) == outcome.task.earlier
-        if stored.problem == problem and stored.best_us < times[1] and (outcome.interrupted or not was_measured):
+        if stored.problem == problem and stored.best_us < times[1] and (outcome.is_unfinished or not was_measured):
             return stored
     return Winner(problem, kernel.name, selection.function.identity[1], best.choice, *times)
 

@@ -43,7 +43,7 @@ def autotune_for_training(
     is_timed = isinstance(budget, int | float) and budget > 0  # the tuner reports anything else
     share = {"budget": budget * _FORWARD_SHARE} if is_timed else {}
     forward = autotune(kernel, inputs, options, cache, progress, settings | share)
-    if any(outcome.interrupted for outcome in forward.outcomes):
+    if any(outcome.is_unfinished for outcome in forward.outcomes):
         return forward.options
     if is_timed:
         settings["budget"] = max(budget - (time.monotonic() - started), budget * _FORWARD_SHARE)

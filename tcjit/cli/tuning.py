@@ -63,7 +63,8 @@ def tune(
             rows.append(_row(winner, outcome, places))
             if not as_json:
                 _print(rows[-1])
-        if interrupted := any(outcome.interrupted for outcome in tuned.outcomes):
+        interrupted = any(outcome.interrupted for outcome in tuned.outcomes)
+        if any(outcome.is_unfinished for outcome in tuned.outcomes):
             break
     if as_json:
         print(json.dumps(rows, indent=1))

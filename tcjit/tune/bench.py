@@ -2,21 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
 
+from tcjit.errors import IndexOutOfRange
 from tcjit.lang import reference
 from tcjit.lang.dtypes import Array
 from tcjit.lang.rounding import Estimate
 from tcjit.runtime.compiler import Recipe
-from tcjit.tune.exam import Exam, Stored
+from tcjit.tune.exam import Case, Exam, Stored, loosely
 from tcjit.tune.rigs import CpuRig, GpuRig, Timer
 
-StandIn = Mapping[str, Estimate] | None  # what to expect, if the exam does not say
+StandIn = Mapping[int, Mapping[str, Estimate] | None] | None  # by case: what to expect in its place; None leaves it out
 
 _POISONS = (0xFF, 0xA5)  # the first is a NaN in every float type
 _HOPELESS = 6  # times the best so far
@@ -46,8 +47,14 @@ class Bench:
         self.exam, self.results = exam, exam.results
         self.nbytes = {name: prod(shape) * dtype.itemsize for name, (shape, dtype) in exam.results.items()}
         self.addresses = {name: self.rig.allocate(nbytes) for name, nbytes in self.nbytes.items()}
-        inputs = [self._own_copy(each) if isinstance(each, Stored) else each for each in exam.inputs]
-        self.arguments = [*inputs, *self.addresses.values()]
+        stored = {id(each): each for case in exam.cases for each in case.inputs if isinstance(each, Stored)}
+        self._copies = {key: self._own_copy(each) for key, each in stored.items()}
+
+    def _loaded(self, recipe: Recipe, case: Case | None = None) -> AbstractContextManager[Callable[..., None]]:
+        """On the timed case, unless another is given."""
+        given = (case or self.exam.cases[0]).inputs
+        inputs = [self._copies[id(each)] if isinstance(each, Stored) else each for each in given]
+        return self.rig.loaded(recipe, [*inputs, *self.addresses.values()], self._workspace)
 
     def _own_copy(self, stored: Stored) -> int:
         address = self.rig.allocate(stored.memory.size)
@@ -63,7 +70,7 @@ class Bench:
     def measure(self, trial: Trial, best_us: float, stand_in: StandIn) -> tuple[float, bool]:
         """The time, and whether the trial was checked, as it always is if it beats `best_us`. Raises WrongAnswer."""
         self._reserve([trial.recipe])
-        with self.rig.loaded(trial.recipe, self.arguments, self._workspace) as run:
+        with self._loaded(trial.recipe) as run:
             run(slice(trial.timed.start))
             once_us = self.rig.once_us(lambda: run(trial.timed))
             if once_us < _BRIEF_US:  # a first launch, or a busy host, can add milliseconds
@@ -90,28 +97,51 @@ class Bench:
             return list(map(statistics.median, zip(*rounds, strict=True)))
 
     def _timer(self, stack: ExitStack, trial: Trial) -> Timer:
-        run = stack.enter_context(self.rig.loaded(trial.recipe, self.arguments, self._workspace))
+        run = stack.enter_context(self._loaded(trial.recipe))
         run()
         return stack.enter_context(self.rig.timer(lambda: run(trial.timed), self.rig.once_us(lambda: run(trial.timed))))
 
-    def sample(self, recipe: Recipe) -> dict[str, Array]:
-        self._reserve([recipe])
-        with self.rig.loaded(recipe, self.arguments, self._workspace) as run:
-            run()
-            return {name: np.array(reference.take(self._result(name), at)) for name, at in self.exam.wanted.items()}
+    def stand_in(self, default: Recipe) -> StandIn:
+        """The default's results, for the cases with no reference.
+
+        A random mask can expose indices that the caller's hides, in elements that the reference did not sample.
+        """
+        self._reserve([default])
+        found: dict[int, Mapping[str, Estimate] | None] = {}
+        for number, case in enumerate(self.exam.cases):
+            try:
+                with self._loaded(default, case) as run:
+                    run()
+                    sample = {
+                        name: np.array(reference.take(self._result(name), at)) for name, at in case.wanted.items()
+                    }
+            except IndexOutOfRange:
+                if not number:
+                    raise
+                found[number] = None
+            else:
+                if case.expected is None:
+                    found[number] = {name: loosely(values) for name, values in sample.items()}
+        return found
 
     def check(self, recipe: Recipe, stand_in: StandIn) -> None:
-        """An element was never written if it keeps two different poisons in two runs."""
-        expected = self.exam.expected or stand_in or {}
         self._reserve([recipe])
+        for number, case in enumerate(self.exam.cases):
+            if not stand_in or number not in stand_in:
+                self._check_case(recipe, case)
+            elif stand_in[number]:
+                self._check_case(recipe, replace(case, expected=stand_in[number]))
+
+    def _check_case(self, recipe: Recipe, case: Case) -> None:
+        """An element was never written if it keeps two different poisons in two runs."""
         suspects: dict[str, Array | None] = dict.fromkeys(self.results)
-        with self.rig.loaded(recipe, self.arguments, self._workspace) as run:
+        with self._loaded(recipe, case) as run:
             for poison in _POISONS:
                 self.rig.fill(self._workspace, poison, recipe.workspace_bytes)
                 for name, address in self.addresses.items():
                     self.rig.fill(address, poison, self.nbytes[name])
                 run()
-                suspects = {name: self._inspect(name, poison, expected[name], suspects[name]) for name in suspects}
+                suspects = {name: self._inspect(name, poison, case, suspects[name]) for name in suspects}
                 suspects = {name: found for name, found in suspects.items() if found is not None and found.size}
                 if not suspects:
                     return
@@ -121,9 +151,10 @@ class Bench:
         shape, dtype = self.results[name]
         return self.rig.read(self.addresses[name], self.nbytes[name]).view(dtype.numpy).reshape(shape)
 
-    def _inspect(self, name: str, poison: int, want: Estimate, among: Array | None) -> Array:
+    def _inspect(self, name: str, poison: int, case: Case, among: Array | None) -> Array:
         """Compares the sample, and gives the flat positions that still hold the poison."""
-        result, selection = self._result(name), self.exam.wanted[name]
+        assert case.expected
+        result, selection, want = self._result(name), case.wanted[name], case.expected[name]
         got = reference.take(result, selection)
         if (wrong := want.mismatches(got)).any():
             at = tuple(np.argwhere(wrong)[0])

@@ -23,7 +23,7 @@ from tcjit.runtime.compiler import compile_plan
 from tcjit.runtime.gpu import gpu
 from tcjit.runtime.launch_cpu import cpu_model
 from tcjit.tune.bench import Bench
-from tcjit.tune.exam import loosely, set_exam
+from tcjit.tune.exam import set_exam
 from tcjit.tune.task import Task
 
 _SCRIPT = """\
@@ -60,7 +60,7 @@ reproduce(
 def report_wrong_answer(
     parsed: Comprehension, task: Task, seed: int, kept: Mapping[str, Array], choice: Choice, detail: str
 ) -> None:
-    """`kept` is the caller's index data, which goes in a file beside the script."""
+    """`kept` is the caller's data in the exam, which goes in a file beside the script."""
     plan, bound, function = task.plan, task.plan.bound, parsed.function
     script = _SCRIPT.format(
         device=plan.device.name,
@@ -117,9 +117,8 @@ def reproduce(
     exam, _ = set_exam(plan, lambda names: {name: each for name, each in kept.items() if name in names}, seed)
     bench, stand_in = Bench(0 if on_gpu else None), None
     bench.load(exam)
-    if exam.expected is None:
-        default = compile_plan(plan, plan.choose(Schedule()), fast_math, device)
-        stand_in = {name: loosely(values) for name, values in bench.sample(default).items()}
+    if exam.needs_stand_in:
+        stand_in = bench.stand_in(compile_plan(plan, plan.choose(Schedule()), fast_math, device))
     choice = {name: Schedule.from_nested(nested) for name, nested in schedule.items()}
     bench.check(compile_plan(plan, choice, fast_math, device), stand_in)
     print("The schedule passes its check.")

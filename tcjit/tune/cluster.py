@@ -38,8 +38,11 @@ class RaySite:
     def usual_gpus(self, of_inputs: int | None) -> Gpus | None:
         return "all" if of_inputs is not None or ray.cluster_resources().get("GPU") else None
 
+    def nodes(self) -> list[Any]:
+        return sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+
     def devices(self, gpus: Gpus | None) -> list[Device]:
-        nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+        nodes = self.nodes()
         if gpus is None:
             # The code is compiled here, for this processor.
             alike = [each for each in self._discover(nodes, "cpu") if each.model.name == cpu_model().name]

@@ -16,6 +16,7 @@ from tcjit.lang.sizes import LONGEST
 from tcjit.runtime.arrays.memory import host_empty
 
 _LARGEST_INTEGER = 8  # small enough for long sums and products to stay informative
+_PERIOD = 4_194_301  # copying is far faster than drawing; it is prime, so no likely slip in an address is a multiple
 
 
 @dataclass(frozen=True)
@@ -48,20 +49,26 @@ def random_inputs(bound: Bound, given: Mapping[str, Array], rng: np.random.Gener
 
 def _random(bound: Bound, name: str, rng: np.random.Generator) -> Array:
     shape, dtype = bound.shape(name), bound.dtype(name)
-    values = host_empty(shape, dtype if dtype is DType.FLOAT64 else DType.FLOAT32)
+    values = host_empty(shape, dtype)
+    flat, count = values.reshape(-1), min(values.size, _PERIOD)
     if name in bound.program.index_tensors:
         allowed = _index_values(bound, name)
-        return numerics.cast(np.asarray(rng.integers(allowed.start, allowed.stop, shape)), dtype)
-    rng.random(dtype=values.dtype, out=values)
+        flat[:count] = numerics.cast(rng.integers(allowed.start, allowed.stop, count), dtype)
+    else:
+        flat[:count] = _uniform(count, dtype, rng)
+    for start in range(_PERIOD, flat.size, _PERIOD):
+        flat[start : start + _PERIOD] = flat[: min(_PERIOD, flat.size - start)]
+    return values
+
+
+def _uniform(count: int, dtype: DType, rng: np.random.Generator) -> Array:
+    values = rng.random(count, np.float64 if dtype is DType.FLOAT64 else np.float32)
     if dtype is DType.BOOL:
-        return np.asarray(values < 0.5)
-    largest = 1 if dtype.is_float else _LARGEST_INTEGER
+        return values < 0.5
     if not dtype.is_unsigned:
         values *= 2
         values -= 1
-    if largest != 1:
-        values *= largest
-    return values.astype(dtype.numpy, copy=False)
+    return values if dtype.is_float else values * _LARGEST_INTEGER
 
 
 def _index_values(bound: Bound, name: str) -> range:

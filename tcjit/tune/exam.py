@@ -1,6 +1,9 @@
 """The inputs that candidates run on, and what they must give."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+import contextlib
+import math
+import time
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +15,13 @@ from tcjit.lang import reference
 from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.rounding import Estimate
-from tcjit.tune.data import LaidOut, lay_out, random_inputs
+from tcjit.tune.data import lay_out, random_inputs
 
 UsersInputs = Callable[[Container[str]], dict[str, Array]]  # those of the named ones that have values
 
 _USUAL_TERMS, _MOST_TERMS = 4_000_000, 200_000_000  # for the reference to evaluate
+_LEAST_S = 2  # that the reference gets, however late it is; compiling the default takes about as long
+_PACE_KNOWN_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -28,38 +33,104 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Exam:
+class Case:
+    """One set of inputs. Cases share the `Stored` objects that they have in common."""
+
     inputs: Sequence[Stored | int | float]
-    results: Mapping[str, tuple[Shape, DType]]
     wanted: Mapping[str, reference.Selection]  # the elements that are compared
     expected: Mapping[str, Estimate] | None  # None if even one element is too much for the reference
 
 
-def set_exam(plan: Plan, users_inputs: UsersInputs, seed: int) -> tuple[Exam, dict[str, Array]]:
-    """Also gives the caller's inputs that it kept: only index data, since people tune on ones, which hides bugs."""
+@dataclass(frozen=True)
+class Exam:
+    cases: Sequence[Case]  # candidates are timed on the first, and checked on all
+    results: Mapping[str, tuple[Shape, DType]]
+
+    @property
+    def has_reference(self) -> bool:
+        return any(case.expected is not None for case in self.cases)
+
+    @property
+    def needs_stand_in(self) -> bool:
+        """Whether the default schedule must run before anything can be checked."""
+        return len(self.cases) > 1 or not self.has_reference
+
+
+def set_exam(
+    plan: Plan,
+    users_inputs: UsersInputs,
+    seed: int,
+    deadline: float = math.inf,
+    progress: reference.Progress = lambda share: None,
+) -> tuple[Exam, dict[str, Array]]:
+    """Also gives the caller's inputs that it kept. `deadline` is for the reference, on the monotonic clock.
+
+    Lengths and masks decide how long a kernel takes, so the timed case has the caller's integers and booleans. But
+    people tune on zeros and ones, which hide bugs, so another case keeps only the caller's indices and scalars.
+    """
     bound, program, rng = plan.bound, plan.bound.program, np.random.default_rng(seed)
     on_host = program.inputs + (() if plan.device.is_gpu else program.results)
     require_host_memory(sum(map(bound.nbytes, on_host)), "the data to tune on")
-    wanted, terms = reference.affordable_sample(bound, _USUAL_TERMS, rng)
-    results = {name: (bound.shape(name), bound.dtype(name)) for name in program.results}
+    kept: dict[str, Array] = {}
+    values: dict[str, Array] = {}
+    arguments: dict[str, Stored | int | float] = {}
 
-    def argument(name: str, laid_out: LaidOut) -> Stored | int | float:
-        if name in plan.variant.scalars:
-            return float(laid_out.values) if bound.dtype(name).is_float else int(laid_out.values)
-        return Stored(laid_out.memory, laid_out.first)
+    def use(inputs: Mapping[str, Array]) -> None:
+        for name, each in inputs.items():
+            laid_out = lay_out(each, plan.variant.layouts.get(name))
+            values[name], arguments[name] = laid_out.values, Stored(laid_out.memory, laid_out.first)
+            if name in plan.variant.scalars:
+                arguments[name] = float(each) if bound.dtype(name).is_float else int(each)
 
-    def keeping(names: Container[str]) -> tuple[Exam, dict[str, Array]]:
-        kept = users_inputs(names)
-        inputs = random_inputs(bound, kept, rng)
-        laid_out = {name: lay_out(values, plan.variant.layouts.get(name)) for name, values in inputs.items()}
-        values = {name: each.values for name, each in laid_out.items()}
-        expected = reference.estimate(bound, values, wanted, tf32=plan.tf32) if terms <= _MOST_TERMS else None
-        return Exam([argument(*pair) for pair in laid_out.items()], results, wanted, expected), kept
+    def keep_too(names: Iterable[str]) -> bool:
+        use(more := users_inputs(set(names) - set(kept)))
+        kept.update(more)
+        return bool(more)
 
+    def case() -> Case:
+        return Case(list(arguments.values()), *_expectations(plan, values, rng, deadline, progress))
+
+    kept |= users_inputs(program.index_tensors | plan.variant.scalars | set(program.scalar_sizes))
+    use(random_inputs(bound, kept, rng))
+    deadline, cases = max(deadline, time.monotonic() + _LEAST_S), []
+    with contextlib.suppress(IndexOutOfRange):  # other data may decide which reads happen
+        cases.append(case())
     try:
-        return keeping(program.index_tensors | plan.variant.scalars | set(program.scalar_sizes))
-    except IndexOutOfRange:  # other data decides which reads happen
-        return keeping(program.inputs)
+        if keep_too(name for name in program.inputs if not bound.dtype(name).is_float) or not cases:
+            cases.insert(0, case())
+    except IndexOutOfRange:
+        if not keep_too(program.inputs):
+            raise
+        cases.insert(0, case())
+    return Exam(cases, {name: (bound.shape(name), bound.dtype(name)) for name in program.results}), kept
+
+
+class _TooSlow(Exception):
+    def __init__(self, share: float) -> None:
+        self.share = share  # of the work, that the time left would allow
+
+
+def _expectations(
+    plan: Plan, inputs: Mapping[str, Array], rng: np.random.Generator, deadline: float, progress: reference.Progress
+) -> tuple[dict[str, reference.Selection], dict[str, Estimate] | None]:
+    """A sample, and its values. One that would pass the deadline gives way to a smaller one, while that saves work."""
+
+    def watch(done: float) -> None:
+        progress(done)
+        spent_s, left_s = time.monotonic() - started, deadline - time.monotonic()
+        if done < 1 and (left_s < 0 or (spent_s > _PACE_KNOWN_S and spent_s * (1 - done) > 2 * left_s * done)):
+            raise _TooSlow(max(left_s, 0) * done / spent_s)
+
+    wanted, terms = first = reference.affordable_sample(plan.bound, _USUAL_TERMS, rng)
+    most_terms = float(_MOST_TERMS)
+    while terms <= most_terms:
+        started = time.monotonic()
+        try:
+            return wanted, reference.estimate(plan.bound, inputs, wanted, plan.tf32, watch)
+        except _TooSlow as pace:
+            most_terms = terms * pace.share
+            wanted, terms = reference.affordable_sample(plan.bound, int(min(most_terms / 2, _USUAL_TERMS)), rng)
+    return first[0], None
 
 
 def loosely(values: Array) -> Estimate:

@@ -12,7 +12,6 @@ from typing import Any
 from tcjit.lang.dtypes import Array
 from tcjit.runtime.compiler import Recipe
 from tcjit.tune.bench import StandIn, Trial
-from tcjit.tune.exam import loosely
 from tcjit.tune.site import Device, Site
 from tcjit.tune.workers import STARTUP_TIMEOUT_S, Crew, Worker
 
@@ -25,6 +24,7 @@ class SharedExam:
     handle: Any  # from the site
     has_reference: bool
     kept: Mapping[str, Array]  # the caller's inputs among its own
+    needs_stand_in: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,9 @@ class Lab:
 
         return self.crew.submit(job, is_urgent=is_default)
 
-    def expect_results_of(self, recipe: Recipe) -> None:
-        """For a program of which even one element is too much for the reference."""
-        found = self._ask("sample", recipe, timeout_s=_ENDLESS_S).result()
-        self._stand_in = {name: loosely(values) for name, values in found.items()}
+    def expect_results_of(self, default: Recipe) -> None:
+        """Wherever the reference has nothing to say."""
+        self._stand_in = self._ask("stand_in", default, timeout_s=_ENDLESS_S).result()
 
     def compare(self, trials: Sequence[Trial]) -> Future[list[float]]:
         """On one device."""

@@ -40,9 +40,13 @@ class Status:
     resumed: int
     measured: Mapping[str, int]  # by device
     failures: Mapping[str, int]  # by cause
+    preparing: str = ""  # what is being done before anything can be measured
 
     @property
     def fields(self) -> dict[str, str]:
+        time_left = {"time left": f"{self.left_s:.0f} s" if math.isfinite(self.left_s) else "-"}
+        if self.preparing:
+            return {"now": self.preparing} | time_left
         best = "-"
         if self.best and self.best.best_us:
             gain = self.best.default_us / self.best.best_us
@@ -52,8 +56,7 @@ class Status:
             "best": best,
             "candidates": format_counts(self.measured, " on ") + f", {self.resumed} resumed" * bool(self.resumed),
             "failures": format_counts(self.failures) or "none",
-            "time left": f"{self.left_s:.0f} s" if math.isfinite(self.left_s) else "-",
-        }
+        } | time_left
 
     def __str__(self) -> str:
         return f"{self.device}: " + "; ".join(f"{name} {text}" for name, text in self.fields.items())

@@ -72,7 +72,7 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     yield "<dl>" + "".join(f"<div>{_tag('dt', k)}{_tag('dd', v)}</div>" for k, v in figures.items()) + "</dl>"
     counts = format_counts(measured_by_device(outcome.records), " on ")
     resumed = f", after {outcome.resumed} in an earlier run" * bool(outcome.resumed)
-    ending = ", until it was interrupted" * outcome.interrupted
+    ending = ", until it was interrupted" * outcome.is_unfinished
     yield _tag("p", f"Candidates measured in {outcome.seconds:.1f} s{ending}: {counts}{resumed}.")
     yield _tag("p", f"The winner was checked against {outcome.checked_against}.")
     yield _tag("p", f"The rates count {nbytes:,} bytes of inputs and results, and {operations:,} operations.")

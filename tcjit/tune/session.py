@@ -1,6 +1,5 @@
 """Tuning one task: keeping the compilers and the devices busy until the time is up, and then the final round."""
 
-import contextlib
 import math
 import queue
 import time
@@ -58,6 +57,7 @@ class Session:
         self.resumed = 0
         self.wrong_answers: queue.SimpleQueue[tuple[Choice, str]] = queue.SimpleQueue()
         self.is_searching, self.is_stopped = True, False
+        self.stopped_by = ""  # why no worker is left
         self._started = started
         self._entries: list[_Entry] = []
 
@@ -79,15 +79,30 @@ class Session:
         try:
             self._search(lambda: sum(peer.is_searching for peer in peers))
         except Failure as failure:
-            raise self._error(failure) from None
+            if not (self.history and self._note_loss(failure)):
+                raise self._error(failure) from None
         self.is_searching = False
         if not any(peer.is_searching for peer in peers):
             self.compilers.crew.stop()
         if not self.history:
             raise TuningError(f"no schedule passed its check: {self.records[-1].detail}")
         self._deadline = time.monotonic() + max(self.left_s + _OVERRUN * (self.settings.budget or 0), _LEAST_FINAL_S)
-        with contextlib.suppress(TimeoutError, Failure):  # the best so far has been timed and checked too
-            self._final()
+        try:
+            if not self.stopped_by:
+                self._final()
+        except TimeoutError:  # the best so far has been timed and checked too
+            pass
+        except Failure as failure:
+            self._note_loss(failure)
+
+    def _is_loss(self, failure: Failure) -> bool:
+        return failure.kind == "lost" or len(self.lab.crew.dropouts) == len(self.task.devices)
+
+    def _note_loss(self, failure: Failure) -> bool:
+        if self._is_loss(failure):
+            reason = failure.detail.strip().partition("\n")[0]
+            self.stopped_by = reason if failure.kind == "lost" else f"no worker could start again: {reason}"
+        return bool(self.stopped_by)
 
     def _search(self, searching: Callable[[], int]) -> None:
         for line in self.lines.by_name.values():
@@ -124,7 +139,7 @@ class Session:
         return self.left_s > min(0.3 + 2 * self.lab.usual_s + 100 * kernels_s, (self.settings.budget or 0) / 4)
 
     def _prepare(self) -> None:
-        if not self.lab.exam.result().has_reference:
+        if self.lab.exam.result().needs_stand_in:
             self.lab.expect_results_of(self._trial(self.lines.candidate(self.lines.default)).recipe)
 
     def _has_room(self, sessions: int) -> bool:
@@ -183,7 +198,7 @@ class Session:
             self._publish(self.lines.best, self.lines.default_us, self.lines.best_us)
 
     def _fail(self, entry: _Entry, failure: Failure) -> None:
-        if len(self.lab.crew.dropouts) == len(self.task.devices):
+        if self._is_loss(failure):
             raise failure
         if entry.is_required and failure.kind == "crash" and not entry.is_retry:
             entry.measuring, entry.is_retry = None, True  # something else may have killed the worker

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tcjit.codegen.device import DeviceModel
+from tcjit.errors import DeviceError
 from tcjit.options.values import Gpus
 from tcjit.runtime.gpu import Gpu
 from tcjit.tune.worker import Reply
+
+
+class SiteLost(DeviceError):
+    """Every worker has gone, and no other can be started."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Link(Protocol):
     """To one worker, for as long as that lives. Only `kill` may be called from another thread."""
 
     def ask(self, request: str, arguments: Sequence[Any], timeout_s: float) -> Reply:
-        """Raises TimeoutError, or ConnectionError if the worker has died."""
+        """Raises TimeoutError, ConnectionError if the worker has died, or SiteLost."""
 
     def kill(self) -> None: ...
 

@@ -55,6 +55,11 @@ class Outcome:
     has_reference: bool  # if not, candidates were compared with the default schedule's results
     interrupted: bool
     seconds: float
+    stopped_by: str = ""  # why no worker was left, if that ended it
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.interrupted or bool(self.stopped_by)
 
     @property
     def best(self) -> Best:

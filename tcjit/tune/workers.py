@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, Generic, TypeVar
 
-from tcjit.tune.site import Link
+from tcjit.tune.site import Link, SiteLost
 
 T = TypeVar("T")
 W = TypeVar("W", bound="Worker")
@@ -24,11 +24,12 @@ _CAUSES = {
     "OutOfMemory": "out of memory",
     "DeviceError": "device fault",
     "timeout": "hung",
+    "lost": "no workers",
 }
 
 
 class Failure(Exception):
-    """`kind` is the name of the worker's exception, or "compile", "timeout" or "crash"."""
+    """`kind` is the name of the worker's exception, or "compile", "timeout", "crash" or "lost"."""
 
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(detail)
@@ -65,6 +66,8 @@ class Worker:
             kind, answer = "timeout", f"there was no answer in {timeout_s:.0f} s"
         except ConnectionError as death:
             kind, answer = "crash", str(death)
+        except SiteLost as loss:
+            kind, answer = "lost", str(loss)
         if kind is None:
             return answer
         self.release()

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+import tcjit as tc
+from tcjit.options import store
 from tcjit.tune import journal
 from tests.support.examples import ROOT
 from tests.support.processes import descendants, environment, run_python, wait_until
@@ -41,8 +43,8 @@ SITE = """if True:
     ctypes.CDLL.__new__ = simulate"""
 
 
-@pytest.fixture(scope="module")
-def cluster():
+@contextlib.contextmanager
+def started_cluster():
     """Its process, its address, and the variables that its clients need. Its two GPUs are simulated."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, since Ray puts sockets in it
         # Without this file, Ray asks the network which cloud it is in, even with its usage statistics off.
@@ -57,6 +59,12 @@ def cluster():
             address = head.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
             yield head, address, own
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with started_cluster() as started:
+        yield started
 
 
 def actors(head):
@@ -97,3 +105,34 @@ def test_each_gpu_of_the_cluster_gets_an_actor(cluster):
         with pytest.raises(tc.DeviceError, match="no GPU 2: the Ray cluster has 2 GPUs"):
             kernel.autotune((8, 8), (8, 8), gpus="0,2", **settings)"""
     assert run_python("-c", script, **variables) == "A B\n"
+
+
+def test_a_cluster_that_stops_ends_the_run_with_the_best_so_far():
+    with started_cluster() as (head, address, variables):
+        flags = ["--size", "M=32,K=32,N=32", "--cpu", "--budget", "600", "--threads", "1", "--json", "--ray", address]
+        command = [sys.executable, "-m", "tcjit", "tune", ROOT / "examples/matmul.tc", *flags]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=environment(**variables), **pipes) as tuner:
+            try:
+                wait_until(lambda: tuner.poll() or any(len(journal.read(path)) >= 2 for path in journal.files()))
+                head.stdin.close()
+                out, errors = tuner.communicate(timeout=100)
+            finally:
+                tuner.kill()
+    [line] = (each for each in errors.splitlines()[1:] if not each.startswith("  CPU"))
+    assert line.startswith("tcjit: warning: tuning ended early, with the best so far")
+    [row], [winner] = json.loads(out), tc.Options.load(*store.files()).tuned
+    assert (tuner.returncode, row["best_us"]) == (0, winner.best_us)
+    assert journal.files()  # so that a rerun resumes
+
+
+def test_a_connection_that_the_caller_made_is_used_and_left_open(cluster):
+    _, address, variables = cluster
+    script = f"""
+        import ray, tcjit as tc
+        ray.init({address!r}, log_to_driver=False)
+        kernel = tc.define("def f(float(N) x) -> y {{ y(i) = 2 * x(i) }}")
+        from tcjit.autotuning import autotune
+        tuned = autotune(kernel, [(8,)], None, None, False, dict(pop_size=1, generations=1), True, "auto")
+        print(len(tuned.options.tuned), ray.is_initialized())"""
+    assert run_python("-c", script, **variables) == "1 True\n"
