@@ -13,8 +13,9 @@ from typing import Any
 from tcjit.errors import DeviceError, OutOfMemory
 
 LEGACY_STREAM = 0
+EVERY_STREAM = -1  # stands for a stream that a library does not name
 
-_OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE, _NOT_READY = 2, 3, 100, 600
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
 _NO_GPU = "no NVIDIA GPU {}: install the driver if there is one, or run on the CPU (--cpu, --device cpu, device='cpu')"
 _FORKED = (
     "CUDA cannot be used in a process forked after CUDA was initialised:"
@@ -108,11 +109,6 @@ class Driver:
         state = c_int()
         # Asking about the default stream fails while another stream is capturing.
         return bool(self.library.cuStreamIsCapturing(c_void_p(stream), byref(state)) or state.value)
-
-    def has_happened(self, event: int) -> bool:
-        status = self.library.cuEventQuery(c_void_p(event))
-        self.check(0 if status == _NOT_READY else status, "cuEventQuery")
-        return bool(status == 0)
 
     def elapsed_us(self, start: int, end: int) -> float:
         self.call("cuEventSynchronize", end)

@@ -45,11 +45,8 @@ class FaultFlag:
 
     def raise_before_launch(self, gpu: Gpu, stream: int) -> None:
         """Waiting would break a capture, so then the error is left for later."""
-        if self.flag.value:
-            with gpu.current():
-                capturing = gpu.driver.is_capturing(stream)
-            if not capturing:
-                self.raise_pending()
+        if self.flag.value and not gpu.is_captured(stream):
+            self.raise_pending()
 
 
 faults = FaultFlag()

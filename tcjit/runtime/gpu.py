@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import byref, c_void_p
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 from tcjit.codegen.device import DeviceModel, memory_bandwidth
 from tcjit.errors import DeviceError, OutOfMemory
-from tcjit.forking import cached_property, child_safe_lock
+from tcjit.forking import cached_property
 from tcjit.messages import counted, format_bytes
-from tcjit.runtime.driver import LEGACY_STREAM, Attribute, driver, is_usable
+from tcjit.runtime import capture
+from tcjit.runtime.driver import EVERY_STREAM, LEGACY_STREAM, Attribute, driver, is_usable
 
 _EVENT_WITHOUT_TIMING = 2
+_NON_BLOCKING = 1
+_RELAXED_CAPTURE = 2
 
 
 class Gpu:
@@ -22,8 +25,7 @@ class Gpu:
         self.ordinal = ordinal
         self.driver = driver()
         self.handle = self.driver.device(ordinal)
-        self._held: list[tuple[int, Any]] = []
-        self._lock = child_safe_lock()
+        self._dropped: list[tuple[int, bool]] = []
 
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.model.name})"
@@ -67,7 +69,11 @@ class Gpu:
         return bool(self._attribute(Attribute.HAS_MEMORY_POOLS))
 
     def allocate(self, nbytes: int) -> int:
+        if self.is_capturing():
+            raise capture.refusal("the allocation of a DeviceArray", capture.USE_ITS_ARRAYS)
         with self.current(), self.allocating(nbytes):
+            capture.release_for_dead_graphs()
+            self._free_dropped()
             if self._has_pools:
                 return self.driver.handle("cuMemAllocAsync", nbytes, LEGACY_STREAM)
             return self.driver.handle("cuMemAlloc_v2", nbytes)
@@ -88,49 +94,96 @@ class Gpu:
             f"out of memory on {self}: {format_bytes(nbytes)} more was needed, and it has {total} in all"
         )
 
-    def free(self, pointer: int, wait: bool) -> None:
-        """With `wait`, work on streams that tcjit knows nothing about may still be using the memory."""
+    def free(self, pointer: int, is_exported: bool) -> None:
+        """Work on any stream may still be using memory that was exported."""
         if is_usable():
+            self._dropped.append((pointer, is_exported))
             with self.current():
-                if wait:
-                    self.driver.call("cuCtxSynchronize")
-                self.driver.call(
-                    *(("cuMemFreeAsync", pointer, LEGACY_STREAM) if self._has_pools else ("cuMemFree_v2", pointer))
-                )
+                self._free_dropped()
 
-    def _mark(self, stream: int) -> int:
-        event = self.driver.handle("cuEventCreate", _EVENT_WITHOUT_TIMING)
-        self.driver.call("cuEventRecord", event, stream)
-        return event
+    def _free_dropped(self) -> None:
+        """Freeing would spoil a capture, so then it is left for the next time that memory is taken or given back."""
+        if not self._dropped or self._is_captured(EVERY_STREAM):
+            return
+        with suppress(IndexError):  # a finalizer can come at any time, even inside this loop, so there is no lock
+            while True:
+                pointer, is_exported = self._dropped.pop()
+                if is_exported:
+                    self.order(EVERY_STREAM, self._freeing_stream)
+                if self._has_pools:
+                    self.driver.call("cuMemFreeAsync", pointer, self._freeing_stream if is_exported else LEGACY_STREAM)
+                else:
+                    self.driver.call("cuMemFree_v2", pointer)
+
+    @cached_property
+    def _freeing_stream(self) -> int:
+        """It waits for all other streams, so that no kernel has to."""
+        return self.driver.handle("cuStreamCreate", _NON_BLOCKING)
+
+    def _is_captured(self, stream: int) -> bool:
+        known = capture.current_streams(self.ordinal) | capture.shared_streams() if stream == EVERY_STREAM else {stream}
+        return any(map(self.driver.is_capturing, known))
+
+    def is_captured(self, stream: int) -> bool:
+        """Whether work on the stream goes into a graph. The default stream's never does."""
+        if stream == LEGACY_STREAM:
+            return False
+        with self.current():
+            return self._is_captured(stream)
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's libraries are capturing a graph."""
+        with self.current():
+            return any(map(self.driver.is_capturing, capture.current_streams(self.ordinal)))
 
     def order(self, first: int, then: int) -> None:
-        """Makes later work on the stream `then` wait for what is now on `first`."""
-        if first != then:
-            with self.current():
-                event = self._mark(first)
-                self.driver.call("cuStreamWaitEvent", then, event, 0)
-                self.driver.call("cuEventDestroy_v2", event)
-
-    def hold(self, owners: Any, stream: int) -> None:
-        """Keeps arrays alive until what is now on the stream has finished with them."""
+        """Makes later work on the stream `then` wait for what is now on `first`. Either may be EVERY_STREAM."""
+        if first == then:
+            return
         with self.current():
-            if not self.driver.is_capturing(stream):
-                self._release_finished()
-                with self._lock:
-                    self._held.append((self._mark(stream), owners))
+            captured = self._is_captured(first), self._is_captured(then)
+            if any(captured):  # an event cannot lead into a capture or out of one
+                has_events = all(captured) and not {first, then} & {LEGACY_STREAM, EVERY_STREAM}
+            else:  # those of a whole context came with CUDA 12.5
+                has_events = EVERY_STREAM not in (first, then) or hasattr(self.driver.library, "cuCtxWaitEvent")
+            if has_events:
+                self._order_by_event(first, then)
+            elif not captured[0]:
+                self._wait_for(first)
 
-    def _release_finished(self) -> None:
-        with self._lock:
-            finished = {event for event, _ in self._held if self.driver.has_happened(event)}
-            released, self._held = self._held, [each for each in self._held if each[0] not in finished]
-        for event in finished:
-            self.driver.call("cuEventDestroy_v2", event)
-        del released  # outside the lock, since freeing an array can run any code
+    def _order_by_event(self, first: int, then: int) -> None:
+        event = self.driver.handle("cuEventCreate", _EVENT_WITHOUT_TIMING)
+        if first == EVERY_STREAM:
+            self.driver.call("cuCtxRecordEvent", self.context, event)
+        else:
+            self.driver.call("cuEventRecord", event, first)
+        if then == EVERY_STREAM:
+            self.driver.call("cuCtxWaitEvent", self.context, event)
+        else:
+            self.driver.call("cuStreamWaitEvent", then, event, 0)
+        self.driver.call("cuEventDestroy_v2", event)
+
+    def _wait_for(self, stream: int) -> None:
+        """While a graph is captured, a thread may wait for another stream only in the relaxed mode."""
+        mode = c_int(_RELAXED_CAPTURE)
+        self.driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            self.driver.call(*(("cuCtxSynchronize",) if stream == EVERY_STREAM else ("cuStreamSynchronize", stream)))
+        finally:
+            self.driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+    def keep_for_graph(self, owners: Any, stream: int) -> None:
+        with self.current():
+            capture.release_for_dead_graphs()
+            capture.keep_for_graph(self.driver, stream, owners)
 
     def synchronize(self) -> None:
+        if self.is_capturing():
+            raise capture.refusal("a wait for the GPU", "synchronize before or after the capture")
         with self.current():
+            capture.release_for_dead_graphs()
+            self._free_dropped()
             self.driver.call("cuCtxSynchronize")
-            self._release_finished()
 
 
 _gpus: dict[int, Gpu] = {}

@@ -8,6 +8,7 @@ import pytest
 
 import tcjit as tc
 from tcjit.runtime.arrays.libraries import view_of
+from tcjit.runtime.driver import EVERY_STREAM
 from tcjit.runtime.gpu import gpu, gpu_count
 from tests.support.cases import assert_matches_reference
 from tests.support.examples import EXAMPLES, ROOT, small_example
@@ -138,7 +139,7 @@ def test_work_is_ordered_between_the_streams_of_its_arrays(fake_cuda):
     kernel, (a, b) = small_example(ROOT / "examples/matmul.tc")
     kernel(fake_cuda.array(a, 0, stream=70), fake_cuda.array(b, 0, stream=80))
     assert fake_cuda.launches == [(0, 0)]
-    assert [set(fake_cuda.waits[:2]), set(fake_cuda.waits[2:])] == [{(0, 70), (0, 80)}, {(70, 0), (80, 0)}]
+    assert [set(fake_cuda.waits[:2]), set(fake_cuda.waits[2:])] == [{(0, 70), (0, 80)}, {(EVERY_STREAM, 0)}]
 
 
 def test_a_result_outlives_the_stream_of_its_input(fake_cuda):

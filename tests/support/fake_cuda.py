@@ -16,7 +16,7 @@ from tcjit.codegen.loops import STATUS
 from tcjit.runtime import compiler, driver, gpu, toolchain
 from tcjit.runtime.arrays import transfer
 from tcjit.runtime.arrays.memory import numpy_view
-from tcjit.runtime.driver import Attribute
+from tcjit.runtime.driver import EVERY_STREAM, Attribute
 from tcjit.runtime.faults import faults
 from tests.support.interpreter import Memory, require, run_kernel
 
@@ -33,6 +33,7 @@ _ATTRIBUTES = {
     Attribute.HAS_MEMORY_POOLS: 1,
 }
 MEMORY_BYTES = 64 << 20
+OWN_STREAM = 0x2000
 _CONTEXT_BASE = 0x1000
 
 
@@ -54,6 +55,7 @@ class FakeCuda:
         self.launches: list[tuple[int, int]] = []  # GPU and stream
         self.waits: list[tuple[int, int]] = []  # the stream that waits, and the one it waits for
         self.events = [None]
+        self.capturing: set[int] = set()
         self._next_address = 0x6000_0000_0000
 
     def __getattr__(self, function):
@@ -141,8 +143,20 @@ class FakeCuda:
     def _needs_only_a_context(self, *_):
         assert self.current >= 0
 
-    _CtxSynchronize = _StreamSynchronize = _StreamIsCapturing = _needs_only_a_context
-    _EventDestroy = _EventQuery = _FuncSetAttribute = _needs_only_a_context
+    _CtxSynchronize = _StreamSynchronize = _ThreadExchangeStreamCaptureMode = _needs_only_a_context
+    _EventDestroy = _FuncSetAttribute = _needs_only_a_context
+
+    def _StreamIsCapturing(self, stream, result):
+        result.value = stream in self.capturing
+
+    def _StreamCreate(self, result, flags):
+        result.value = OWN_STREAM
+
+    def _CtxRecordEvent(self, context, event):
+        self._EventRecord(event, EVERY_STREAM)
+
+    def _CtxWaitEvent(self, context, event):
+        self._StreamWaitEvent(EVERY_STREAM, event, 0)
 
     def _EventCreate(self, result, flags):
         result.value = len(self.events)

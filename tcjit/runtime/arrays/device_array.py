@@ -13,6 +13,7 @@ from tcjit.lang.dtypes import Array
 from tcjit.runtime.arrays import dlpack
 from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View
+from tcjit.runtime.driver import EVERY_STREAM
 from tcjit.runtime.faults import faults
 from tcjit.runtime.gpu import gpu
 
@@ -90,6 +91,7 @@ class DeviceArray:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         view = self._view
         view.owner.mark_exported()
+        gpu(self.gpu).order(view.stream, EVERY_STREAM)  # PyTorch does not read "stream"
         return {
             "shape": view.shape,
             "typestr": self.dtype.str,

@@ -9,12 +9,13 @@ from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
 from tcjit.runtime.driver import LEGACY_STREAM, driver
+from tcjit.runtime.gpu import gpu
 
 CPU, CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _BFLOAT_CODE = 4
 _READ_ONLY = 1
-_LEGACY_STREAM_CODE = 1
+_LEGACY_STREAM_CODE, _NO_STREAM_CODE = 1, -1
 
 
 class _Tensor(ctypes.Structure):
@@ -57,7 +58,8 @@ def view_of(array: Any, library: Library) -> View:
             f"it is on a device of DLPack type {int(device_type)}; copy it to the host or an NVIDIA GPU"
         )
     on_gpu = device_type in (CUDA, _CUDA_MANAGED)
-    options = {"stream": _LEGACY_STREAM_CODE} if on_gpu else {}
+    # A stream that is captured must not be tied to the default one.
+    options = {"stream": _NO_STREAM_CODE if gpu(device_id).is_capturing() else _LEGACY_STREAM_CODE} if on_gpu else {}
     try:
         capsule = array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
@@ -70,8 +72,8 @@ def view_of(array: Any, library: Library) -> View:
     if tensor.strides:
         strides = tuple(tensor.strides[dim] * dtype.itemsize for dim in range(tensor.rank))
     pointer = (tensor.data or 0) + tensor.byte_offset
-    gpu = (driver().locate(pointer)[0] if all(shape) else int(device_id)) if on_gpu else None
-    return View(pointer, shape, strides, dtype, gpu, LEGACY_STREAM, library, capsule, not flags & _READ_ONLY)
+    ordinal = (driver().locate(pointer)[0] if all(shape) else int(device_id)) if on_gpu else None
+    return View(pointer, shape, strides, dtype, ordinal, LEGACY_STREAM, library, capsule, not flags & _READ_ONLY)
 
 
 def export(view: View, max_version: tuple[int, int] | None) -> object:

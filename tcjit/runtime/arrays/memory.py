@@ -30,7 +30,7 @@ class Allocation:
 
 
 def _free(device: Gpu, pointer: int, exports: list[bool]) -> None:
-    device.free(pointer, wait=bool(exports))
+    device.free(pointer, is_exported=bool(exports))
 
 
 def host_empty(shape: Shape, dtype: DType) -> Array:

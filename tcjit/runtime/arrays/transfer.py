@@ -16,10 +16,11 @@ from tcjit.lang.check import InputType, check
 from tcjit.lang.dtypes import BY_NAME, Array, DType
 from tcjit.lang.parser import parse_short_form
 from tcjit.lang.source import Source
+from tcjit.runtime import capture
 from tcjit.runtime.arrays.memory import PLAIN, host_empty, numpy_view
 from tcjit.runtime.arrays.view import View
 from tcjit.runtime.compiler import compile_plan
-from tcjit.runtime.driver import LEGACY_STREAM
+from tcjit.runtime.driver import EVERY_STREAM, LEGACY_STREAM
 from tcjit.runtime.gpu import Gpu, gpu
 from tcjit.runtime.launch_gpu import GpuExecutable
 
@@ -28,23 +29,27 @@ from tcjit.runtime.launch_gpu import GpuExecutable
 def borrowed(views: Sequence[View], ordinal: int | None, stream: int) -> Iterator[None]:
     """Makes it safe to queue work on `stream` that uses those of the arrays that are on its GPU.
 
-    The work comes after what their own streams hold and before what those get next, and an array whose library
-    could free it meanwhile is kept alive.
+    The work comes after what their own streams hold and before what those get next. A library that tcjit does not
+    know may overwrite or free its array from any stream, so then every stream waits.
     """
     if ordinal is None:
         yield
         return
     device, resident = gpu(ordinal), [view for view in views if view.gpu == ordinal]
     others = {view.stream for view in resident} - {stream}
+    if device.is_captured(stream):
+        # The library that captures has its own rules for the arrays of a graph.
+        if owners := [view.owner for view in resident if view.stream != stream]:
+            device.keep_for_graph(owners, stream)
+    elif device.is_capturing():
+        raise capture.refusal("work on another stream", capture.USE_ITS_ARRAYS)
     for other in others:
         device.order(other, stream)
     try:
         yield
     finally:
-        for other in others:
+        for other in others if all(view.library.frees_in_stream_order for view in resident) else {EVERY_STREAM}:
             device.order(stream, other)
-        if owners := [view.owner for view in resident if not view.library.frees_in_stream_order]:
-            device.hold(owners, stream)
 
 
 def copy(target: View, source: View) -> None:
@@ -73,6 +78,8 @@ def _copy(target: View, source: View) -> None:
             _download(gpu(source.gpu), target, source)
     elif source.gpu == target.gpu:
         _copy_on_gpu(gpu(target.gpu), target, source)
+    elif gpu(target.gpu).is_captured(target.stream):
+        _record_upload(gpu(target.gpu), target, source)
     elif target.is_contiguous:
         _upload(gpu(target.gpu), target, np.ascontiguousarray(to_host(source)))
     else:
@@ -97,11 +104,27 @@ def _upload(device: Gpu, target: View, source: Array) -> None:
     with device.current():
         device.driver.call("cuMemcpyHtoDAsync_v2", target.pointer, source.ctypes.data, target.nbytes, target.stream)
         # The driver has staged ordinary memory by now, but reads pinned memory only when the stream gets there.
-        if device.driver.locate(source.ctypes.data)[1] and not device.driver.is_capturing(target.stream):
+        if device.driver.locate(source.ctypes.data)[1]:
             device.driver.call("cuStreamSynchronize", target.stream)
 
 
+def _record_upload(device: Gpu, target: View, source: View) -> None:
+    """Every replay reads the caller's own memory, gaps and all, since it could not pack it on the host."""
+    if source.gpu is not None:
+        raise capture.refusal("a copy between two GPUs", f"move the array to GPU {target.gpu} first")
+    span, is_direct = source.span, source.is_contiguous and target.is_contiguous
+    staged = target if is_direct else target.library.empty((len(span),), DType.UINT8, target.gpu)
+    device.keep_for_graph([source.owner], target.stream)
+    with device.current():
+        device.driver.call("cuMemcpyHtoDAsync_v2", staged.pointer, span.start, len(span), target.stream)
+    if not is_direct:
+        first = staged.pointer + source.pointer - span.start
+        _copy_on_gpu(device, target, replace(source, pointer=first, gpu=target.gpu))
+
+
 def _download(device: Gpu, target: View, source: View) -> None:
+    if device.is_captured(source.stream) or device.is_capturing():
+        raise capture.refusal("a copy to the host", "keep results, out= and the call on the GPU, and sizes in Python")
     if not source.is_contiguous:
         compact = _scratch_like(source)
         copy(compact, source)
