@@ -18,8 +18,19 @@ from tcjit.lang.parser import has_header, parse_function, parse_short_form
 from tcjit.lang.program import Program
 from tcjit.lang.source import Source
 from tcjit.messages import counted, suggest
-from tcjit.runtime.arguments import Argument, Number, check_dtypes, input_type, read_argument, scalar_value
+from tcjit.pytorch.probes import tensors_in
+from tcjit.runtime.arguments import (
+    Argument,
+    Number,
+    about_argument,
+    check_dtypes,
+    input_type,
+    read_argument,
+    scalar_value,
+)
+from tcjit.runtime.arrays.tensors import require_dense
 from tcjit.runtime.arrays.transfer import to_host
+from tcjit.runtime.arrays.view import dtype_named
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,15 @@ Described = Argument | Placeholder
 Types = tuple[InputType, ...] | None  # only the short form has them
 
 _MOST_BINDINGS = 1024  # that are remembered; dynamic sizes would add one at every call
+
+
+def outline(name: str, value: Any) -> Described:
+    """Enough of an argument to choose a program by. A tensor is not read, so it may be one that has no memory."""
+    if not tensors_in([value]):
+        return read_argument(name, value)
+    with about_argument(name):
+        require_dense(value)
+        return Placeholder(tuple(value.shape), dtype_named(str(value.dtype).removeprefix("torch.")))
 
 
 class Comprehension:
@@ -100,6 +120,8 @@ class Comprehension:
         """The inputs of a call that runs nothing on them, so that shape tuples will do."""
 
         def one(name: str, value: Any) -> Described:
+            if tensors_in([value]) and value.is_meta:
+                return outline(name, value)
             if not isinstance(value, tuple):
                 return value if isinstance(value, Placeholder) else read_argument(name, value)
             if not all(hasattr(length, "__index__") and length >= 0 for length in value):

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from tcjit import handles
-from tcjit.comprehension import Comprehension, Described, Types
+from tcjit.comprehension import Comprehension, Described, Types, outline
 from tcjit.errors import ArgumentError, Error, ShapeError
 from tcjit.kernel import Kernel, without_pins
 from tcjit.lang.binding import Bound
@@ -18,7 +18,7 @@ from tcjit.lang.parser import parse_function
 from tcjit.lang.source import Source
 from tcjit.options.options import Options
 from tcjit.options.winners import Winner
-from tcjit.pytorch.probes import is_compiling
+from tcjit.pytorch.probes import is_compiling, tensors_in
 
 TypesOf = Callable[[Comprehension, Sequence[Any]], Types]
 
@@ -123,7 +123,10 @@ def _derive_again(kernel: Kernel, types: Types, wrt: Sequence[str], of: Sequence
 
 
 def _described_types(parsed: Comprehension, values: Sequence[Any]) -> Types:
-    return None if parsed.declared else parsed.types(parsed.describe(values))
+    if parsed.declared:
+        return None
+    pairs = zip(parsed.inputs, values, strict=True)
+    return parsed.types(parsed.describe([outline(name, x) if tensors_in([x]) else x for name, x in pairs]))
 
 
 class Deferred(Kernel):
@@ -155,9 +158,9 @@ class Deferred(Kernel):
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         if is_compiling():
-            from tcjit.pytorch.operator import call_compiled
+            from tcjit.pytorch.operator import call_operator
 
-            return call_compiled(self, inputs, **keywords)
+            return call_operator(self, inputs, **keywords)
         return concrete(self, inputs, _described_types, keywords)(*inputs, **keywords)
 
     def autotune(self, /, *inputs: Any, **keywords: Any) -> Options:

@@ -13,7 +13,7 @@ from tcjit.codegen.plan import Plan
 from tcjit.codegen.printer import to_source
 from tcjit.codegen.variant import Variant
 from tcjit.comprehension import Comprehension, Described, Placeholder
-from tcjit.errors import ArgumentError, OptionsError, TuningWarning
+from tcjit.errors import OptionsError, TuningWarning
 from tcjit.files import StrPath
 from tcjit.lang import reference
 from tcjit.lang.binding import Bound
@@ -21,7 +21,7 @@ from tcjit.lang.dtypes import Array
 from tcjit.messages import warn
 from tcjit.options.options import Options, OptionsLike, as_options, cache_file
 from tcjit.options.winners import Winner, merged
-from tcjit.pytorch.probes import has_tangents, is_compiling, is_in_forward_mode, is_watched
+from tcjit.pytorch.probes import is_compiling, is_watched
 from tcjit.recompiling import Recompilations
 from tcjit.runtime import warm
 from tcjit.runtime.arguments import Argument, Number, read_argument, read_outputs, scalar_value
@@ -75,13 +75,13 @@ class Kernel:
         - `cache`: the prefix that `autotune` was given.
         """
         if is_compiling():
-            from tcjit.pytorch.operator import call_compiled
+            from tcjit.pytorch.operator import call_operator
 
             ordered, given = self._sort_arguments(inputs, keywords)
-            return call_compiled(self, ordered, **given)
-        if not keywords and not is_in_forward_mode():
+            return call_operator(self, ordered, **given)
+        if not keywords and not (calls := self._warm).is_under_mode():
             key, values = warm.signature(inputs)
-            if (repeat := self._warm.by_key.get(key)) and (results := repeat(values)):
+            if (repeat := calls.by_key.get(key)) and (results := repeat(values, inputs)):
                 return results[0] if len(results) == 1 else tuple(results)
         ordered, given = self._sort_arguments(inputs, keywords)
         made = self._run(ordered, **given)
@@ -106,26 +106,30 @@ class Kernel:
         device: Any = None,
         cache: StrPath | None = None,
     ) -> tuple[Any, ...]:
-        supplied = [] if out is None else list(out) if isinstance(out, list | tuple) else [out]
-        if has_tangents([*inputs, *supplied]):
-            raise ArgumentError(f"{self.name} cannot differentiate in forward mode: use backward(), or kernel.grad()")
         own = call_options(options, cache)
-        # What the call asks for, beside its arrays. A plain call has only their signature as its key.
-        asked = (
-            None
-            if out is None and device is None and own is None
-            else (len(supplied), str(device), own.key if own else None)
-        )
-        key, values = warm.signature(arrays := [*inputs, *supplied])
-        if key is not None and all(map(_is_writable, supplied)):
-            for repeat in self._warm.candidates(key, asked, arrays):
-                if (made := repeat(list(values))) is not None:
-                    return tuple(made or map(_written, supplied))
-
-        if is_watched(arrays):
+        if not self._warm.is_under_mode() and (repeated := self._repeat(inputs, out, own, device)):
+            return repeated
+        if is_watched([*inputs, *_listed(out)]):
             from tcjit.pytorch.dispatch import dispatch
 
             return dispatch(self, inputs, out, own, device)
+        return self._execute(inputs, out, own, device)
+
+    def _repeat(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...] | None:
+        """The results, if a warm call fits."""
+        supplied = _listed(out)
+        key, values = warm.signature(arrays := [*inputs, *supplied])
+        if key is not None and all(map(_is_writable, supplied)):
+            for repeat in self._warm.candidates(key, _asked(out, own, device), arrays):
+                if (made := repeat(list(values), arrays)) is not None:
+                    return tuple(made or map(_written, supplied))
+        return None
+
+    def _execute(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...]:
+        """Runs on the arrays' memory, unseen by PyTorch."""
+        if repeated := self._repeat(inputs, out, own, device):
+            return repeated
+        supplied = _listed(out)
         arguments = list(map(read_argument, self._comprehension.inputs, inputs))
         bound = self._comprehension.bind(arguments)
         given = [None] * len(bound.program.results) if out is None else supplied
@@ -133,8 +137,8 @@ class Kernel:
         ordinal = choose_device(bound.program, arguments, outputs, device)
         call = Call(bound, arguments, outputs, ordinal)
         made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, self._selection(own)))
-        if prepared := warm.prepare(call, arrays, executable):
-            self._warm.keep(*prepared, asked, call)
+        if prepared := warm.prepare(call, [*inputs, *supplied], executable):
+            self._warm.keep(*prepared, _asked(out, own, device), call)
         return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
 
     def _unfilled(self, positional: Sequence[Any]) -> Sequence[str]:
@@ -273,6 +277,17 @@ def without_pins(options: Options) -> Options:
     return shared
 
 
+def _listed(out: Any) -> Sequence[Any]:
+    return () if out is None else out if isinstance(out, (list, tuple)) else (out,)
+
+
+def _asked(out: Any, own: Options | None, device: Any) -> Hashable:
+    """What a call asks for, beside its arrays. A plain call has only their signature as its key."""
+    if out is None and device is None and own is None:
+        return None
+    return len(_listed(out)), str(device), own.key if own else None
+
+
 def _is_writable(array: Any) -> bool:
     return not isinstance(array, np.ndarray) or array.flags.writeable
 
@@ -319,6 +334,6 @@ def host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]
 def _written(array: Any) -> Any:
     """Autograd must know when a tensor that it saved has been overwritten."""
     torch = sys.modules.get("torch")
-    if torch and isinstance(array, torch.Tensor) and not array.is_inference():
+    if torch and isinstance(array, torch.Tensor):
         torch.autograd.graph.increment_version(array)
     return array

@@ -1,6 +1,7 @@
 """Recording a call for autograd, and passing gradients back through it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from tcjit.kernel import Kernel, without_pins
 from tcjit.lang.check import InputType
 from tcjit.messages import counted
 from tcjit.options.options import Options
+from tcjit.pytorch.batching import each_item
 from tcjit.runtime.arguments import input_type, read_argument
 from tcjit.runtime.arrays.view import dtype_named
 
@@ -21,7 +23,15 @@ Gradients = Sequence[torch.Tensor | None]
 # Takes the inputs, whether each needs a gradient, and the results' gradients. Gives those of the inputs.
 Pull = Callable[[Sequence[Any], Sequence[bool], Gradients], Gradients]
 
+NO_FORWARD_MODE = "cannot differentiate in forward mode: use backward(), or kernel.grad()"
 NUMBERS = bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat
+
+
+@dataclass(frozen=True)
+class Boxed:
+    """A Python float or bool that travels through a graph as a tensor on the host."""
+
+    tensor: torch.Tensor
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -34,6 +44,8 @@ def types_of(parsed: Comprehension, values: Sequence[Any]) -> Types:
     def type_of(name: str, value: Any) -> InputType:
         if isinstance(value, torch.Tensor):
             return InputType(dtype_named(str(value.dtype).removeprefix("torch.")), value.dim())
+        if isinstance(value, Boxed):
+            value = 1.0 if value.tensor.is_floating_point() else True
         sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(value), value)
         return input_type(read_argument(name, sample))
 
@@ -93,12 +105,13 @@ class _TransformedCall(_Call):
         _save(ctx, *inputs[1:])
 
     @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise ArgumentError(f"a kernel {NO_FORWARD_MODE}")
+
+    @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *values: Any) -> Any:
-        """One call for each item of the batch."""
-        pairs = list(zip(values, in_dims, strict=True))
-        items = [[x if dim is None else x.select(dim, at) for x, dim in pairs] for at in range(info.batch_size)]
-        calls = [recorded(run, pull, inputs, fills_zeros) for run, pull, fills_zeros, *inputs in items]
-        return tuple(map(torch.stack, zip(*calls, strict=True))), 0
+        run, pull, fills_zeros, *inputs = values
+        return each_item(lambda item: recorded(run, pull, item, fills_zeros), inputs, in_dims[3:], info.batch_size), 0
 
 
 def _keywords(options: Options | None, device: Any) -> dict[str, Any]:
@@ -118,7 +131,7 @@ def _pull_derived(
     parsed = kernel._comprehension
     types = types_of(parsed, inputs)
     pairs = zip(parsed.program(types).results, gradients, strict=True)
-    given = {name: each for name, each in pairs if each is not None and each.is_floating_point()}
+    given = {name: _dense(each) for name, each in pairs if each is not None and each.is_floating_point()}
     wrt = [name for name, is_needed in zip(parsed.inputs, needs, strict=True) if is_needed]
     if not given or not wrt:
         return [None] * len(inputs)
@@ -130,13 +143,18 @@ def pull_by_hand(
     backward: Callable[..., Any], inputs: Sequence[Any], needs: Sequence[bool], gradients: Gradients
 ) -> Gradients:
     """`backward` gives a gradient for each input, or for each floating-point tensor among them."""
-    found = as_tuple(backward(*inputs, *gradients))
+    found = as_tuple(backward(*inputs, *(each if each is None else _dense(each) for each in gradients)))
     real = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_floating_point()]
     if len(found) not in (len(inputs), len(real)):
         expected = counted(len(inputs), "gradient")
         raise ArgumentError(f"the backward function must give {expected}, one for each input, but gave {len(found)}")
     by_input = dict(zip(range(len(inputs)) if len(found) == len(inputs) else real, found, strict=True))
     return [_beside(by_input[at], inputs[at]) if is_needed else None for at, is_needed in enumerate(needs)]
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    """A sparse embedding or gather passes back a sparse gradient."""
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
 def _beside(gradient: torch.Tensor | None, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -3,20 +3,77 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tcjit.errors import ArgumentError
+import numpy as np
+import torch
+from torch._C._functorch import TransformType
+from torch.autograd import forward_ad
+
+from tcjit.comprehension import outline
+from tcjit.errors import ArgumentError, Error
 from tcjit.kernel import Kernel
 from tcjit.options.options import Options
-from tcjit.pytorch.autograd import as_tuple, record
-from tcjit.pytorch.probes import is_traced, requires_gradients
+from tcjit.pytorch.autocast import widened
+from tcjit.pytorch.autograd import NO_FORWARD_MODE, NUMBERS, Boxed, as_argument, as_tuple, record
+from tcjit.pytorch.batching import each_legacy_item, is_legacy_batch
+from tcjit.pytorch.checks import require_usable
+from tcjit.pytorch.probes import is_intercepted, is_plain, requires_gradients, tensors_in
+from tcjit.runtime.arguments import read_argument
+from tcjit.runtime.arrays.tensors import mode_probe
 
 
 def dispatch(kernel: Kernel, inputs: Sequence[Any], out: Any, options: Options | None, device: Any) -> tuple[Any, ...]:
-    if out is not None and requires_gradients([*inputs, *as_tuple(out)]):
+    inputs = widened(kernel, inputs)
+    tensors = tensors_in(inputs if out is None else [*inputs, *as_tuple(out)])
+    is_recorded = requires_gradients(tensors)
+    if out is not None and is_recorded:
         raise ArgumentError(
             f"{kernel.name} cannot pass gradients back through out=: leave it away, or call under torch.no_grad()"
         )
-    if out is None and not any(map(is_traced, inputs)):
-        return record(kernel, inputs, options, device)
-    from tcjit.pytorch.operator import call_compiled  # registering the operator takes a while
+    if mode_probe()() or not all(map(is_plain, tensors)):
+        transforms = {each.key() for each in torch._C._functorch.get_interpreter_stack() or ()}
+        if transforms and out is None and TransformType.Functionalize not in transforms:
+            return record(kernel, inputs, options, device)
+        _require_supported(kernel, tensors, transforms)
+        if out is None and any(map(is_legacy_batch, inputs)):
+            return each_legacy_item(lambda item: dispatch(kernel, item, None, options, device), inputs)
+        if transforms or is_intercepted() or not all(map(is_plain, tensors)):
+            return _through_operator(kernel, inputs, out, options, device)
+    return record(kernel, inputs, options, device) if is_recorded else kernel._execute(inputs, out, options, device)
 
-    return as_tuple(call_compiled(kernel, inputs, out, options=options, device=device))
+
+def _require_supported(kernel: Kernel, tensors: Sequence[torch.Tensor], transforms: set[Any]) -> None:
+    if TransformType.Jvp in transforms or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))):
+        raise ArgumentError(f"{kernel.name} {NO_FORWARD_MODE}")
+    if TransformType.Functionalize in transforms and TransformType.Grad in transforms:
+        raise ArgumentError(f"{kernel.name} cannot be differentiated under torch.func.functionalize: use kernel.grad()")
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    """A batch cannot be asked, and is made in forward mode only to carry tangents."""
+    return is_legacy_batch(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _through_operator(
+    kernel: Kernel, inputs: Sequence[Any], out: Any, options: Options | None, device: Any
+) -> tuple[Any, ...]:
+    from tcjit.pytorch.operator import call_operator  # registering the operator takes a while
+
+    parsed, outs = kernel._comprehension, () if out is None else as_tuple(out)
+    inputs = [x.item() if isinstance(x, np.generic) and parsed.declared else as_argument(x) for x in inputs]
+    for name, value in [*zip(parsed.inputs, inputs, strict=True), *(("out=", each) for each in tensors_in(outs))]:
+        if isinstance(value, torch.Tensor):
+            require_usable(name, value)
+        elif not isinstance(value, (Boxed, *NUMBERS)):
+            read_argument(name, value)
+    tensors = tensors_in([*inputs, *outs])
+    if any(x.is_meta for x in tensors) and not is_intercepted():  # no real call will check these
+        parsed.bind(list(map(outline, parsed.inputs, inputs)))
+    try:
+        return as_tuple(call_operator(kernel, inputs, out, options=options, device=device))
+    except Exception as failure:
+        classes = [type(x) for x in tensors if not is_plain(x) and type(x) is not torch.Tensor]
+        foreign = [each.__name__ for each in classes if not each.__module__.startswith("torch._subclasses")]
+        if isinstance(failure, Error) or not foreign:
+            raise
+        message = f"{kernel.name} cannot take a {foreign[0]}, which does not pass operators on; pass a plain tensor"
+        raise ArgumentError(message) from failure

@@ -1,29 +1,37 @@
-"""The custom operator `torch.ops.tcjit.run`, which is how a traced graph calls any kernel."""
+"""The custom operator `torch.ops.tcjit.run`, which is how a tracer, a mode or a tensor subclass sees any kernel.
+
+`order` has a letter for each argument: t for a tensor, n for a number, b for a number that is boxed in a tensor, and
+o for an out= that a result continues from, or - where it has none.
+"""
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from tcjit.errors import ArgumentError
+from tcjit.errors import ArgumentError, ShapeError
 from tcjit.files import StrPath
-from tcjit.gradients import concrete, from_handle
+from tcjit.gradients import Deferred, concrete, from_handle
 from tcjit.kernel import Kernel, call_options
+from tcjit.messages import counted
 from tcjit.options.options import Options, OptionsLike
-from tcjit.pytorch.autograd import NUMBERS, as_tuple, pull_for, types_of
+from tcjit.pytorch.autocast import widened
+from tcjit.pytorch.autograd import NUMBERS, Boxed, as_tuple, pull_for, types_of
+from tcjit.pytorch.batching import each_item
+from tcjit.pytorch.probes import is_intercepted, is_plain
 
-_SCHEMA = "(str kernel, Tensor[] tensors, Scalar[] numbers, str order, str options, str? device) -> Tensor[]"
 _Tensors = list[torch.Tensor]
 
 
 def arguments(
     kernel: Kernel, /, *inputs: Any, options: OptionsLike = None, device: Any = None, cache: StrPath | None = None
 ) -> tuple[Any, ...]:
-    """What the operator takes for a call. `order` has a t for each input that is a tensor, and else an n."""
-    order = "".join(["n" if isinstance(each, NUMBERS) else "t" for each in inputs])
-    tensors = [torch.as_tensor(each) for each in inputs if not isinstance(each, NUMBERS)]
+    """What the operator takes for a call."""
+    order = "".join(["n" if isinstance(x, NUMBERS) else "b" if isinstance(x, Boxed) else "t" for x in inputs])
+    tensors = [_as_tensor(each) for each in inputs if not isinstance(each, NUMBERS)]
     numbers = [each for each in inputs if isinstance(each, NUMBERS)]
     spelled = (
         ""
@@ -34,15 +42,73 @@ def arguments(
     return kernel._handle, tensors, numbers, order, spelled, place
 
 
-def call_compiled(kernel: Kernel, inputs: Sequence[Any], out: Any = None, outputs: Any = None, **keywords: Any) -> Any:
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, Boxed):
+        return value.tensor
+    return value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device="cpu")
+
+
+def call_operator(kernel: Kernel, inputs: Sequence[Any], out: Any = None, outputs: Any = None, **keywords: Any) -> Any:
     """torch.compile traces this function."""
-    results = run(*arguments(kernel, *inputs, **keywords))
-    if out is not None or outputs is not None:
-        if kernel._comprehension.continues:
-            raise ArgumentError(f"{kernel.name} continues from out=, which a traced call cannot do; add its result")
-        targets = as_tuple(outputs if out is None else out)
-        results = [new if old is None else old.copy_(new) for old, new in zip(targets, results, strict=True)]
+    out = outputs if out is None else out
+    outs = () if out is None else as_tuple(out)
+    if not all(each is None or isinstance(each, torch.Tensor) for each in outs):
+        raise ArgumentError(f"{kernel.name}: out= must be a tensor in a call that PyTorch traces or intercepts")
+    is_boxing = torch.jit.is_tracing() or (any(_changes(x) for x in inputs) and _can_box(kernel._handle))
+    if is_boxing or any(isinstance(x, Boxed) for x in inputs):
+        inputs, is_boxing = [_boxed(x) for x in inputs], True
+    handle, tensors, numbers, order, options, device = arguments(kernel, *inputs, **keywords)
+    if outs and kernel._comprehension.continues:
+        tensors += [each for each in outs if each is not None]
+        order += "".join(["-" if each is None else "o" for each in outs])
+    mesh = _mesh_of([*tensors, *outs])
+    if mesh is not None:
+        tensors = [x.full_tensor() if _mesh_of([x]) is not None else x for x in tensors]
+    results = (run_boxed if is_boxing else run)(handle, tensors, numbers, order, options, device)
+    if out is not None and len(outs) != len(results):
+        raise ArgumentError(f"{kernel.name}: expected {counted(len(results), 'output')}, but got {len(outs)}")
+    results = [_delivered(new, outs[at] if outs else None, mesh) for at, new in enumerate(results)]
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _changes(value: Any) -> bool:
+    return isinstance(value, (float, torch.SymFloat)) and not has_static_value(value)
+
+
+@torch.compiler.assume_constant_result
+def _can_box(handle: str) -> bool:
+    """A backward pass that is a Python function may do anything with a number."""
+    return isinstance(getattr(from_handle(handle), "_backward", None), Kernel | None)
+
+
+def _boxed(value: Any) -> Any:
+    """torch.compile keeps a float symbolic only if it goes straight into arithmetic with a tensor."""
+    if isinstance(value, (bool, torch.SymBool)):
+        return Boxed(torch.full((), 1 if value else 0, dtype=torch.bool, device="cpu"))
+    if isinstance(value, (float, torch.SymFloat)):
+        return Boxed(torch.ones((), dtype=torch.float64, device="cpu") * value)
+    return value
+
+
+def _mesh_of(values: Sequence[Any]) -> Any:
+    """That of the first distributed tensor."""
+    for each in values:
+        if isinstance(each, torch.Tensor) and type(each).__name__ == "DTensor":
+            return each.device_mesh
+    return None
+
+
+def _delivered(new: torch.Tensor, old: torch.Tensor | None, mesh: Any) -> torch.Tensor:
+    """`copy_` would convert and broadcast, which out= does not."""
+    if mesh is not None and (old is None or _mesh_of([old]) is not None):
+        new = torch.distributed.tensor.DTensor.from_local(new, mesh)
+    if old is None:
+        return new
+    if old.dtype != new.dtype:
+        raise ArgumentError(f"expected type {new.dtype} in out=, but got {old.dtype}")
+    if not torch.jit.is_tracing() and old.shape != new.shape:
+        raise ShapeError(f"expected shape {tuple(new.shape)} in out=, but got {tuple(old.shape)}")
+    return old.copy_(new)
 
 
 @torch.compiler.assume_constant_result
@@ -62,28 +128,37 @@ def _options(spelled: str) -> Options | None:
     return options
 
 
-def _inputs(tensors: Sequence[Any], numbers: Sequence[Any], order: str) -> list[Any]:
-    kinds = {"t": iter(tensors), "n": iter(numbers)}
-    return [next(kinds[kind]) for kind in order]
+def _unpacked(tensors: Sequence[Any], numbers: Sequence[Any], order: str) -> tuple[list[Any], list[Any]]:
+    """The inputs, and what the results continue from."""
+    rest, scalars = iter(tensors), iter(numbers)
+    inputs = [
+        next(scalars) if kind == "n" else Boxed(next(rest)) if kind == "b" else next(rest)
+        for kind in order.rstrip("o-")
+    ]
+    return inputs, [next(rest) if kind == "o" else None for kind in order[len(inputs) :]]
 
 
-def _call_of(handle: str, tensors: _Tensors, numbers: list[Any], order: str) -> tuple[Kernel, list[Any]]:
-    inputs = _inputs(tensors, numbers, order)
-    return concrete(from_handle(handle), inputs, types_of), inputs
+def _kernel_of(handle: str, inputs: Sequence[Any]) -> Kernel:
+    return concrete(from_handle(handle), inputs, types_of)
 
 
-@torch.library.custom_op("tcjit::run", mutates_args=(), schema=_SCHEMA)
-def run(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options: str, device: str | None) -> _Tensors:
-    keywords = {"options": _options(options), "device": device} if options or device else {}
-    with torch.no_grad():
-        results = from_handle(kernel)(*_inputs(tensors, numbers, order), **keywords)
-    return list(map(torch.as_tensor, as_tuple(results)))
+def _unboxed(inputs: Sequence[Any]) -> list[Any]:
+    return [each.tensor.item() if isinstance(each, Boxed) else each for each in inputs]
 
 
-@run.register_fake
+def _run(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options: str, device: str | None) -> _Tensors:
+    inputs, earlier = _unpacked(tensors, numbers, order)
+    found = _kernel_of(kernel, inputs)
+    inputs = _unboxed(inputs) if "b" in order else inputs
+    outs = [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in earlier] if earlier else None
+    results = found._execute(found._comprehension.in_order(inputs, {}), outs, _options(options), device)
+    return [each if isinstance(each, torch.Tensor) else torch.from_numpy(each) for each in results]
+
+
 def _shapes(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options: str, device: Any) -> _Tensors:
     """Lengths stay symbolic. The real call checks that they fit the program."""
-    found, inputs = _call_of(kernel, tensors, numbers, order)
+    inputs, earlier = _unpacked(tensors, numbers, order)
+    found = _kernel_of(kernel, inputs)
     parsed = found._comprehension
     inputs = list(parsed.in_order(inputs, {}))
     program, sizes = parsed.program(types_of(parsed, inputs)), dict[str, Any]()
@@ -95,26 +170,67 @@ def _shapes(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, opti
         sizes = {str(dim.hi): length for dim, length in zip(box, shape, strict=True)} | sizes
         if name in program.scalar_sizes:
             sizes[name] = value.item() if isinstance(value, torch.Tensor) else value
-    place = next((each.device for each in tensors if each.is_cuda), tensors[0].device if tensors else "cpu")
+    devices = [each.device for each in inputs if isinstance(each, torch.Tensor)]
+    place = min(devices, key=lambda each: (each.type != "meta", each.type == "cpu"), default="cpu")
     results = [program.tensors[name] for name in program.results]
-    shapes = [[dim.length.evaluate(sizes) for dim in result.box] for result in results]
-    dtypes = [getattr(torch, result.dtype.label) for result in results]
-    return [torch.empty(shape, dtype=dtype, device=place) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    return [
+        torch.empty(
+            [dim.length.evaluate(sizes) for dim in result.box],
+            dtype=getattr(torch, result.dtype.label),
+            device=place if old is None else old.device,
+        )
+        for result, old in zip(results, [*earlier, *[None] * len(results)], strict=False)
+    ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: _Tensors) -> None:
     ctx.handle, tensors, *ctx.rest = inputs
-    ctx.set_materialize_grads(bool(_call_of(*inputs[:4])[0]._backward))
+    given, earlier = _unpacked(*inputs[1:4])
+    kernel = _kernel_of(ctx.handle, given)
+    if earlier:
+        raise ArgumentError(f"{kernel.name} cannot pass gradients back through out=: leave it away, and add its result")
+    ctx.set_materialize_grads(bool(kernel._backward))
     ctx.save_for_backward(*tensors)
 
 
 def _pull(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
     numbers, order, options, device = ctx.rest
-    kernel, inputs = _call_of(ctx.handle, list(ctx.saved_tensors), numbers, order)
-    needs = _inputs(ctx.needs_input_grad[1], [False] * len(numbers), order)
-    found = pull_for(kernel, _options(options), device)(inputs, needs, gradients)
-    of_tensors = [gradient for gradient, kind in zip(found, order, strict=True) if kind == "t"]
+    tensors = ctx.saved_tensors
+    inputs, _ = _unpacked(tensors, numbers, order)
+    if not is_intercepted() and all(is_plain(each.tensor) for each in inputs if isinstance(each, Boxed)):
+        inputs = _unboxed(inputs)
+    needs = [each is True for each in _unpacked(ctx.needs_input_grad[1], [False] * len(numbers), order)[0]]
+    found = pull_for(_kernel_of(ctx.handle, inputs), _options(options), device)(inputs, needs, gradients)
+    of_tensors = [gradient for gradient, kind in zip(found, order, strict=True) if kind != "n"]
     return None, of_tensors, None if numbers else [], None, None, None
 
 
-run.register_autograd(_pull, setup_context=_save)
+def _batched(operator: Any, info: Any, dims: tuple[Any, ...], kernel: str, tensors: _Tensors, *rest: Any) -> Any:
+    results = each_item(lambda item: operator(kernel, item, *rest), tensors, dims[1], info.batch_size)
+    return list(results), [0] * len(results)
+
+
+def _autocast(operator: Any, key: Any, kernel: str, tensors: _Tensors, numbers: Any, order: str, *rest: Any) -> Any:
+    inputs, _ = _unpacked(tensors, numbers, order)
+    if not isinstance(found := from_handle(kernel), Deferred):
+        cast = [_as_tensor(x) for x in widened(found, inputs) if not isinstance(x, NUMBERS)]
+        tensors = [*cast, *tensors[len(cast) :]]
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+        return operator(kernel, tensors, numbers, order, *rest)
+
+
+def _define(name: str, number: str, *tags: Any) -> Any:
+    schema = f"(str kernel, Tensor[] tensors, {number}[] numbers, str order, str options, str? device) -> Tensor[]"
+    operator = torch.library.custom_op(f"tcjit::{name}", _run, mutates_args=(), schema=schema, tags=tags)
+    operator.register_fake(_shapes)
+    operator.register_autograd(_pull, setup_context=_save)
+    operator.register_vmap(partial(_batched, operator))
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        _library.impl(name, partial(_autocast, operator, getattr(torch._C.DispatchKey, key)), key)
+    return operator
+
+
+_library = torch.library.Library("tcjit", "FRAGMENT")
+run = _define("run", "Scalar")
+# A CUDA graph would keep the first value of a boxed number. torch.jit.trace cannot record a list of scalars.
+run_boxed = _define("run_boxed", "SymInt", torch.Tag.cudagraph_unsafe)

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from tcjit.runtime.arrays.tensors import is_opaque, mode_probe
+
 
 def is_compiling() -> bool:
     """Whether torch.compile is tracing the caller."""
@@ -11,38 +13,40 @@ def is_compiling() -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def is_traced(array: Any) -> bool:
-    """Whether it is a tensor whose class takes over its operations, as those that PyTorch traces with do."""
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(array, torch.Tensor) and array.layout is torch.strided):
-        return False
-    return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+def tensors_in(arrays: Sequence[Any]) -> list[Any]:
+    kind = getattr(sys.modules.get("torch"), "Tensor", ())
+    return [x for x in arrays if isinstance(x, kind)]
 
 
 def requires_gradients(arrays: Sequence[Any]) -> bool:
     torch = sys.modules.get("torch")
-    return bool(
-        torch and torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays)
-    )
+    return bool(torch and torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays))
 
 
-def has_tangents(arrays: Sequence[Any]) -> bool:
-    """Whether any is a dual tensor of forward-mode differentiation."""
-    if not is_in_forward_mode():
-        return False
+def is_intercepted() -> bool:
+    """Whether a mode or a tracer expects to see every operator. A default device is a mode that does not."""
     torch = sys.modules["torch"]
-    tensors = (x for x in arrays if isinstance(x, torch.Tensor))
-    return any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    if torch._C._is_torch_function_mode_enabled():
+        modes = torch.overrides._get_current_function_mode_stack()
+        if any(type(mode).__module__ != "torch.utils._device" for mode in modes):
+            return True
+    before_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or before_dispatch)
 
 
-def is_in_forward_mode() -> bool:
-    return getattr(sys.modules.get("torch.autograd.forward_ad"), "_current_level", -1) >= 0
+def is_plain(tensor: Any) -> bool:
+    """Whether it has memory of its own, and a class that overrides no operator."""
+    torch = sys.modules["torch"]
+    overrides = type(tensor) is not torch.Tensor and (
+        type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl
+    )
+    return not overrides and not is_opaque(tensor)
 
 
 def is_watched(arrays: Sequence[Any]) -> bool:
-    """Whether a call on these arrays has to go through autograd, torch.func or the operator."""
-    if not (torch := sys.modules.get("torch")):
+    """Whether PyTorch may have to know about a call on these arrays."""
+    if requires_gradients(arrays):
+        return True
+    if not (tensors := tensors_in(arrays)):
         return False
-    is_wrapped = any(isinstance(x, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x) for x in arrays)
-    is_transformed = is_wrapped and torch._C._are_functorch_transforms_active()
-    return is_transformed or requires_gradients(arrays) or any(map(is_traced, arrays))
+    return mode_probe()() or sys.modules["torch"]._C._is_any_autocast_enabled() or not all(map(is_plain, tensors))

@@ -1,7 +1,8 @@
 """The values that a call was given, checked against the program."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,17 +38,23 @@ class Number:
 Argument = View | Number
 
 
-def read_argument(name: str, value: Any) -> Argument:
+@contextmanager
+def about_argument(name: str) -> Iterator[None]:
     try:
-        if isinstance(value, np.generic):
-            dtype = dtype_named(value.dtype.name)
-            return Number(float(value) if dtype.is_float else value.item(), dtype)
-        return Number(value) if isinstance(value, bool | int | float) else view_of(value)
+        yield
     except ArgumentError as problem:
         raise ArgumentError(f"cannot use the argument '{name}': {problem}") from None
 
 
-def input_type(argument: Argument) -> InputType:
+def read_argument(name: str, value: Any) -> Argument:
+    with about_argument(name):
+        if isinstance(value, np.generic):
+            dtype = dtype_named(value.dtype.name)
+            return Number(float(value) if dtype.is_float else value.item(), dtype)
+        return Number(value) if isinstance(value, bool | int | float) else view_of(value)
+
+
+def input_type(argument: Any) -> InputType:
     return argument.input_type if isinstance(argument, Number) else InputType(argument.dtype, len(argument.shape))
 
 

@@ -1,12 +1,13 @@
 """Finding a warm call, and making one for sizes that are new but need no compiling, on contiguous arrays."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from math import prod
 from typing import Any
 
 from tcjit.codegen.lengths import size_argument
 from tcjit.codegen.variant import stride_argument
 from tcjit.lang.sizes import LONGEST
+from tcjit.runtime.arrays.tensors import mode_probe
 from tcjit.runtime.arrays.view import View
 from tcjit.runtime.call import Call
 from tcjit.runtime.warm import Repeater, Signature, WarmCall
@@ -20,6 +21,7 @@ class WarmCalls:
     def __init__(self) -> None:
         self.by_key: dict[Hashable, WarmCall] = {}  # a plain call's key is its signature
         self._resizers: dict[Hashable, list[_Resizer]] = {}
+        self.is_under_mode: Callable[[], Any] = bool  # which matters only once there are calls on tensors
 
     def candidates(self, key: Signature, asked: Hashable, arguments: Sequence[Any]) -> Iterator[WarmCall]:
         """The one for this very signature, and then one that is made from a call at other sizes."""
@@ -32,6 +34,8 @@ class WarmCalls:
                 return
 
     def keep(self, key: Signature, repeater: Repeater, asked: Hashable, call: Call) -> None:
+        if repeater.tensors:
+            self.is_under_mode = mode_probe()
         self._remember(key, asked, repeater.same)
         views = (each for each in (*call.inputs, *call.outputs) if isinstance(each, View))
         varies = call.bound.bucket.ranges or call.bound.program.scalar_sizes
@@ -102,4 +106,5 @@ class _Resizer:
             return prod(shapes[self._names[at]]) * self._itemsizes[at]
 
         overlaps = [range(1 - nbytes(out), nbytes(other)) for out, other in self._repeater.pairs]
-        return self._repeater.at(sizes, shapes, overlaps, self._recipe.sizing(launch) if launch else None)
+        spans = list(map(nbytes, self._repeater.tensors))
+        return self._repeater.at(sizes, shapes, overlaps, spans, self._recipe.sizing(launch) if launch else None)

@@ -21,9 +21,9 @@ from tcjit.runtime.compiler import Sizing
 from tcjit.runtime.faults import faults
 from tcjit.runtime.launch_gpu import GpuExecutable
 
-# Takes the values from `signature`, and gives the new results: none if out= was given. It gives None to leave
-# anything unusual, an error included, to the general path.
-WarmCall = Callable[[list[Any]], list[Any] | None]
+# Takes the values from `signature` and the arguments, and gives the new results: none if out= was given. It gives None
+# to leave anything unusual, an error included, to the general path.
+WarmCall = Callable[[list[Any], Sequence[Any]], list[Any] | None]
 
 Signature = tuple[Any, ...]
 
@@ -72,6 +72,8 @@ def prepare(call: Call, arguments: Sequence[Any], executable: Executable) -> tup
     key, _ = signature(arguments)
     if key is None or call.copied or any(type(each) is np.ndarray and not each.dtype.isnative for each in arguments):
         return None
+    if any(type(each) in _tensor_types and each._is_zerotensor() for each in arguments):  # the call saw a copy
+        return None
     program = call.bound.program
     if any(isinstance(call.inputs[program.inputs.index(name)], View) for name in program.scalar_sizes):
         return None
@@ -100,12 +102,24 @@ class Repeater:
         self._stream = _stream_getter(executable.gpu.ordinal) if isinstance(executable, GpuExecutable) else None
         self.pairs = [(out, other) for out in views for other in views if out >= len(program.inputs) and other < out]
         clashes = [_distances_that_overlap(views[out], views[other]) for out, other in self.pairs]
-        self.same = self.at(bound.sizes, {name: bound.shape(name) for name in program.results}, clashes, call.sizing)
+        self.tensors = [at for at in views if type(arguments[at]) in _tensor_types]
+        shapes = {name: bound.shape(name) for name in program.results}
+        spans = [len(views[at].span) for at in self.tensors]
+        self.same = self.at(bound.sizes, shapes, clashes, spans, call.sizing)
 
     def at(
-        self, sizes: Mapping[str, int], shapes: Mapping[str, Shape], overlaps: Sequence[range], sizing: Sizing | None
+        self,
+        sizes: Mapping[str, int],
+        shapes: Mapping[str, Shape],
+        overlaps: Sequence[range],
+        spans: Sequence[int],
+        sizing: Sizing | None,
     ) -> WarmCall:
-        """`overlaps` has, for each of `pairs`, the distances between the two addresses at which they share memory."""
+        """`overlaps` has, for each of `pairs`, the distances between the two addresses at which they share memory.
+
+        `spans` has the bytes that each of `tensors` reaches over.
+        """
+        stored = list(zip(self.tensors, spans, strict=True))
         makers = [self._allocator(shapes[name], dtype) for name, dtype in self._fresh]
         fixed = [(at, sizes[name]) for at, name in self._scalar_sizes]
         clashes = [(*pair, distances) for pair, distances in zip(self.pairs, overlaps, strict=True)]
@@ -113,7 +127,7 @@ class Repeater:
         run: Callable[..., None] = self.executable.run
         current_stream = self._stream
 
-        def repeat(values: list[Any]) -> list[Any] | None:
+        def repeat(values: list[Any], arguments: Sequence[Any]) -> list[Any] | None:
             if faults.flag.value:
                 return None
             for at, size in fixed:
@@ -126,6 +140,10 @@ class Repeater:
                 values[at] = scalar_value(name, values[at], dtype)
             results = []
             try:
+                for at, span in stored:
+                    storage = arguments[at].untyped_storage()  # one that has a size but no memory raises below
+                    if values[at] + span > storage.data_ptr() + storage.nbytes():
+                        return None
                 for make in makers:
                     results.append(result := make())
                     values.append(address_of(result))
@@ -155,11 +173,12 @@ def _torch_allocator(device: Any, shape: Shape, dtype: DType) -> Callable[[], An
     torch = sys.modules["torch"]
     public = partial(torch.empty, shape, dtype=getattr(torch, dtype.label), device=device)
     # Inductor's allocator skips the dispatcher, and takes a third of the time. It uses the current device.
-    direct = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None)
-    if direct is None or device.type != "cuda" or 0 in shape:
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    direct = getattr(guards, f"_empty_strided_{device.type}", None)
+    if direct is None or 0 in shape:
         return public
     quick = partial(direct, shape, contiguous_strides(shape), getattr(torch, dtype.label))
-    if torch.cuda.device_count() == 1:
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
         return quick
     return lambda: quick() if torch.cuda.current_device() == device.index else public()
 

@@ -8,6 +8,7 @@ import pytest
 
 import tcjit as tc
 from tcjit.runtime.arrays.libraries import view_of
+from tests.support.protocols import OnlyDLPack, OnlyInterface
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -29,16 +30,6 @@ def centring():
     """Two launches, with a temporary between them."""
     source = "def f(float(N, D) x) -> y { m(d) +=! x(n, d) / N  y(n, d) = x(n, d) - m(d) }"
     return tc.define(source, options={"schedule": {"fuse": False}})
-
-
-class OnlyDLPack:
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
-class OnlyInterface:
-    def __init__(self, array):
-        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
 
 
 @pytest.mark.parametrize("dtype", "float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 bool".split())
@@ -78,9 +69,8 @@ def test_autograd_learns_that_out_was_overwritten(torch):
 def test_tensors_with_no_dense_memory_are_refused(torch):
     kernel = doubling()
     kernel(torch.ones(2, 2))
-    for tensor in (torch.ones(2, 2).to_sparse(), torch.ones(2, 2, device="meta")):
-        with pytest.raises(tc.ArgumentError, match="pass a dense one"):
-            kernel(tensor)
+    with pytest.raises(tc.ArgumentError, match="pass a dense one"):
+        kernel(torch.ones(2, 2).to_sparse())
 
 
 def test_dlpack_alone_is_enough(device, torch):
@@ -111,6 +101,30 @@ def test_jax(device):
         np.testing.assert_array_equal(np.asarray(result, np.float32), 2 * X)
     with pytest.raises(tc.ArgumentError, match="cannot be written"):
         doubling()(x, out=x)
+
+
+def test_jax_never_narrows_a_result(device):
+    jax = pytest.importorskip("jax")
+    total = tc.define("def total(int32(N) x) -> (y) { y +=! int64(x(i)) }")
+    third = tc.define("def third(int32(N) x) -> (y) { y(i) = double(x(i)) / 3 }")
+    x = jax.device_put(np.full(8, 2**30, np.int32), jax.devices(device)[0])
+    for call in (total, third, lambda x: tc.einsum("i,i", x, np.ones(8))):
+        with pytest.raises(tc.ArgumentError, match="jax_enable_x64"):
+            call(x)
+    assert total(x, out=np.zeros((), np.int64)) == total.reference(x) == 2**33
+    with jax.enable_x64(True):
+        assert int(total(x)) == 2**33
+
+
+def test_a_jax_array_can_be_donated_after_a_call(device):
+    jax = pytest.importorskip("jax")
+    x, step = jax.device_put(X, jax.devices(device)[0]) + 0, jax.jit(lambda v: v + 1, donate_argnums=0)
+    y = doubling()(x)
+    step(x).block_until_ready()
+    assert x.is_deleted()
+    np.testing.assert_array_equal(step(y), 2 * X + 1)
+    with pytest.raises(tc.ArgumentError, match="donated"):
+        doubling()(x)
 
 
 @pytest.mark.gpu

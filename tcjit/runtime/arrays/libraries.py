@@ -13,8 +13,9 @@ from tcjit.lang.dtypes import DType
 from tcjit.runtime.arrays import dlpack
 from tcjit.runtime.arrays.device_array import DeviceArray
 from tcjit.runtime.arrays.memory import PLAIN, host_out_of_memory, numpy_view
+from tcjit.runtime.arrays.tensors import in_memory
 from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
-from tcjit.runtime.driver import LEGACY_STREAM, driver
+from tcjit.runtime.driver import EVERY_STREAM, LEGACY_STREAM, driver
 from tcjit.runtime.gpu import gpu
 
 _MASKED = "it has a mask, which tcjit cannot honour; fill it first"
@@ -30,6 +31,8 @@ def view_of(array: Any) -> View:
         return CUPY.view(array)
     if _is(array, "jax", "Array"):
         return _Jax.view(array)
+    if _is(array, "torch.fx", "Proxy"):  # which claims every attribute
+        raise ArgumentError("it comes from torch.fx.symbolic_trace; trace with torch.export or make_fx")
     if hasattr(array, "__cuda_array_interface__"):
         from_numba = hasattr(array, "__cuda_ndarray__")
         return _interface_view(array, _Numba(array.stream) if from_numba else _Foreign(_namespace(array)))
@@ -61,6 +64,8 @@ def _interface_view(array: Any, library: Library) -> View:
     dtype = dtype_named(np.dtype(interface["typestr"]).name)
     strides = tuple(map(int, interface.get("strides") or byte_strides(shape, dtype)))
     stream = LEGACY_STREAM if interface.get("stream") in (None, 1) else int(interface["stream"])
+    if "stream" not in interface and not library.frees_in_stream_order:  # before version 3, as PyTorch gives it
+        stream = EVERY_STREAM
     ordinal, is_known = driver().locate(pointer) if all(shape) else (0, True)
     if not is_known:
         raise ArgumentError("the CUDA driver does not know its memory; it may have been freed")
@@ -74,10 +79,8 @@ class _Torch:
 
     def view(self, tensor: Any) -> View:
         torch = sys.modules["torch"]
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.device.type not in ("cpu", "cuda"):
-            raise ArgumentError(f"it is a {tensor.layout} tensor on {tensor.device}; pass a dense one on cpu or cuda")
         dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
-        plain = tensor.resolve_neg()
+        plain = in_memory(tensor)
         strides = tuple(stride * dtype.itemsize for stride in plain.stride())
         ordinal = plain.device.index if plain.is_cuda else None
         stream = LEGACY_STREAM if ordinal is None else torch.cuda.current_stream(ordinal).cuda_stream
@@ -153,12 +156,22 @@ class _Jax(_Foreign):
     @staticmethod
     def view(array: Any) -> View:
         jax = sys.modules["jax"]
+        if not isinstance(array, jax.core.Tracer) and array.is_deleted():
+            raise ArgumentError("it has been deleted or donated")
         if isinstance(array, jax.core.Tracer) or len(array.devices()) > 1:
             raise ArgumentError("it is traced or sharded; call the kernel outside jax.jit, on an array on one device")
         library = _Jax(jax.numpy)
         [device] = array.devices()
         view = numpy_view(np.asarray(array), library) if device.platform == "cpu" else dlpack.view_of(array, library)
         return replace(view, writable=False)
+
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
+        if (narrowed := sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy)) != dtype.numpy:
+            raise ArgumentError(
+                f"JAX would narrow a result of type {dtype.label} to {narrowed}: turn on jax_enable_x64,"
+                " cast the result in the program, or pass another library's array as out="
+            )
+        return super().empty(shape, dtype, ordinal)
 
     def finish(self, view: View) -> Any:
         jax = sys.modules["jax"]

@@ -1,0 +1,24 @@
+"""Under autocast, a parameter declared `float` takes 16-bit tensors, as PyTorch's own float32 operators do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tcjit.kernel import Kernel
+from tcjit.lang.dtypes import DType
+from tcjit.pytorch.checks import require_usable
+
+
+def widened(kernel: Kernel, inputs: Sequence[Any]) -> Sequence[Any]:
+    if not torch._C._is_any_autocast_enabled() or not (program := kernel._comprehension.declared):
+        return inputs
+
+    def one(name: str, value: Any) -> Any:
+        is_narrow = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        if not is_narrow or program.tensors[name].dtype is not DType.FLOAT32:
+            return value
+        require_usable(name, value)
+        return value.float() if not value.is_meta and torch.is_autocast_enabled(value.device.type) else value
+
+    return [*map(one, program.inputs, inputs), *inputs[len(program.inputs) :]]
