@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
-from tcjit.comprehension import Comprehension
+from tcjit.comprehension import Comprehension, outline
 from tcjit.errors import ArgumentError, ProgramError, ShapeError
 from tcjit.kernel import Kernel
 from tcjit.lang.binding import Shape
@@ -17,7 +17,7 @@ from tcjit.lang.parser import parse_function
 from tcjit.lang.source import Source
 from tcjit.messages import counted
 from tcjit.options.options import OptionsLike
-from tcjit.runtime.arguments import input_type, read_argument
+from tcjit.runtime.arguments import input_type
 
 _Labels = tuple[str, ...]  # letters, and dot0, dot1... for the dimensions of an ellipsis, counted from the last
 
@@ -78,10 +78,11 @@ def _kernel(subscripts: str, arrays: Sequence[Any], dynamic: str | Sequence[str]
         key: Hashable = subscripts, dynamic, *[(each.shape, each.dtype) for each in arrays]
         if kernel := _by_signature.get(key):
             return kernel
-    except (AttributeError, TypeError):  # a Python number, or an array that only exports its memory
+    except (AttributeError, TypeError, RuntimeError):  # a Python number, or an array with no plain shape
         key = None
-    arguments = [read_argument(f"operand {at}", each) for at, each in enumerate(arrays)]
-    text, sizes = _program(subscripts, [each.shape for each in arguments], list(map(input_type, arguments)))
+    arguments = [outline(f"operand {at}", each) for at, each in enumerate(arrays)]
+    shapes = [tuple(map(int, each.shape)) for each in arguments]
+    text, sizes = _program(subscripts, shapes, list(map(input_type, arguments)))
     if unknown := [letter for letter in dynamic if letter.isalpha() and letter not in subscripts]:
         raise ArgumentError(f"einsum: dynamic= has '{unknown[0]}', which is not in '{subscripts}'")
     varying = [label for label in sizes if label in dynamic or (label.startswith("dot") and "..." in dynamic)]
