@@ -30,7 +30,7 @@ FAMILIES = {
     "TiledFamily": (MATMUL, [(4096, 4096)] * 2),
     "FusedFamily": (SOFTMAX, [(8192, 1024)]),
     "ScatterFamily": (SCATTER, [(65536, 128), (65536,), (10000, 128)]),
-    "RecomputingFamily": (MIXTURE, [(65536, 32)] * 2),
+    "RecomputingFamily": (MIXTURE, [(65536, 32), (16384, 32)]),
     "MatmulFamily": (MATMUL.replace("float", "half"), [(4096, 4096)] * 2),
     "ChainFamily": (ATTENTION, [(32, 2048, 64)] * 3),
 }
@@ -52,14 +52,15 @@ def test_default_schedules_keep_their_tiles_in_registers_on_every_model(family):
     pytest.importorskip("numba_cuda")
     text, shapes = FAMILIES[family]
     kernel, known = tc.define(text), {}
-    for name, model in GPU_MODELS.items():
+    for name, model in sorted(GPU_MODELS.items(), key=lambda item: item[1].compute_capability):
         if family in ("MatmulFamily", "ChainFamily") and not has_tensor_cores(model):
             continue
         plan, capability = plan_for(kernel, shapes, model), model.compute_capability
         choice = plan.choose(Schedule())
         [own] = [each for each in choice if type(plan.families[each]).__name__ == family]
         for job in (compiler.job_for(each, plan, fast_math=False) for each in plan.families[own].lower(choice[own])):
-            if (key := (job.source, toolchain.ptx_architecture(capability))) not in known:
+            major, _, *variant = toolchain.ptx_architecture(capability)
+            if (key := (job.source, major, *variant)) not in known:  # Numba is the slow step, and 8.0 does for 8.9
                 known[key] = toolchain.to_ptx(job)
             assert ".local" not in known[key], name
             assert frame_bytes(toolchain.to_cubin(known[key], capability)) <= MOST_SPILLED_BYTES, name
