@@ -115,16 +115,22 @@ def _expectations(
 ) -> tuple[dict[str, reference.Selection], dict[str, Estimate] | None]:
     """A sample, and its values. One that would pass the deadline gives way to a smaller one, while that saves work."""
 
+    marks: list[tuple[float, float]] = []  # the pace counts from the first report, since imports come before it
+
     def watch(done: float) -> None:
         progress(done)
-        spent_s, left_s = time.monotonic() - started, deadline - time.monotonic()
-        if done < 1 and (left_s < 0 or (spent_s > _PACE_KNOWN_S and spent_s * (1 - done) > 2 * left_s * done)):
-            raise _TooSlow(max(left_s, 0) * done / spent_s)
+        now = time.monotonic()
+        marks[1:] = [(now, done)]
+        spent_s, gained, left_s = now - marks[0][0], done - marks[0][1], deadline - now
+        if done < 1 and left_s < 0:
+            raise _TooSlow(0)
+        if done < 1 and spent_s > _PACE_KNOWN_S and spent_s * (1 - done) > 2 * left_s * gained:
+            raise _TooSlow(left_s * gained / spent_s)
 
     wanted, terms = first = reference.affordable_sample(plan.bound, _USUAL_TERMS, rng)
     most_terms = float(_MOST_TERMS)
     while terms <= most_terms:
-        started = time.monotonic()
+        marks.clear()
         try:
             return wanted, reference.estimate(plan.bound, inputs, wanted, plan.tf32, watch)
         except _TooSlow as pace:

@@ -147,6 +147,7 @@ def test_a_slow_reference_takes_a_smaller_sample(monkeypatch):
 
     def slow_if_whole(bound, inputs, wanted, tf32, report):
         if len(wanted["y"][0]) == 4096:
+            report(0)
             time.sleep(0.6)
             report(1e-4)
         return estimate(bound, inputs, wanted, tf32, report)
@@ -155,6 +156,20 @@ def test_a_slow_reference_takes_a_smaller_sample(monkeypatch):
     plan = plan_for(tc.define("def f(float(N) x) -> y { y(i) = x(i) }"), [(4096,)], cpu_model())
     [case] = exam.set_exam(plan, lambda names: {}, 0, time.monotonic() + 600)[0].cases
     assert 2 < case.expected["y"].value.size < 4096
+
+
+def test_a_slow_start_is_not_taken_for_the_references_pace(monkeypatch):
+    estimate = reference.estimate
+
+    def importing(bound, inputs, wanted, tf32, report):
+        time.sleep(0.6)
+        report(1e-4)
+        return estimate(bound, inputs, wanted, tf32, report)
+
+    monkeypatch.setattr(reference, "estimate", importing)
+    plan = plan_for(tc.define("def f(float(N) x) -> y { y(i) = x(i) }"), [(4096,)], cpu_model())
+    [case] = exam.set_exam(plan, lambda names: {}, 0, time.monotonic() + 600)[0].cases
+    assert case.expected["y"].value.size == 4096
 
 
 def test_long_random_inputs_are_filled_to_their_ends(monkeypatch):
