@@ -3,15 +3,17 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tcjit.errors import TypeMismatch
 from tcjit.graph import walk
 from tcjit.lang import syntax
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.expressions import Scope, refuse_builtin_name
-from tcjit.lang.program import Program, Rule, Tensor
+from tcjit.lang.program import Program, Rule, Statement, Tensor
 from tcjit.lang.sizes import Range, Size
 from tcjit.lang.statements import StatementChecker
+from tcjit.lang.widening import with_wide_temporaries
 from tcjit.messages import suggest
 
 
@@ -46,7 +48,14 @@ def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -
 def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     inputs = {parameter.name.text: parameter.name.span for parameter in function.inputs}
     results = _results(function, scope)
-    statements, deferred = [], list[Rule]()
+    statements, deferred, positions = [], list[Rule](), list[tuple[str, Rule]]()
+
+    def apply(rule: Rule) -> None:
+        if rule.excess.constant is None:
+            deferred.append(rule)
+        elif rule.is_error or warn:
+            rule.enforce()
+
     for written in function.statements:
         target = written.target
         refuse_builtin_name(target)
@@ -56,13 +65,23 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
         checker = StatementChecker(written, scope, results, function.short_form)
         statements.append(checker.check())
         for rule in checker.rules:
-            if rule.excess.constant is None:
-                deferred.append(rule)
-            elif rule.is_error or warn:
-                rule.enforce()
+            apply(rule)
+        if checker.needs_points:
+            positions.append((target.text, checker.needs_points))
+    for name, rule in positions:
+        apply(rule if name in results else _where_read(rule, name, statements))
     names = function.name, tuple(inputs), tuple(results)
     scalar_sizes = tuple(name for name in inputs if name in scope.scalar_sizes)
-    return Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
+    return with_wide_temporaries(
+        Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
+    )
+
+
+def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rule:
+    """The rule, unless every statement that reads the tensor has an empty range."""
+    readers = [each for each in statements if any(read.tensor == tensor for read in each.reads)]
+    shortest = [reduce(Size.min, (found.length for found in each.ranges.values()), Size.of(1)) for each in readers]
+    return replace(rule, excess=rule.excess.min(reduce(Size.max, shortest))) if readers else rule
 
 
 def check_untyped(function: syntax.Function) -> None:

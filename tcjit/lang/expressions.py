@@ -31,6 +31,7 @@ class Scope:
     targets: set[str] = field(default_factory=set)  # written or promised, perhaps further down
     scalar_sizes: set[str] = field(default_factory=set)  # integer inputs that are taken as sizes
     bounding: set[str] = field(default_factory=set)  # the sizes that some range or box has depended on
+    products: dict[str, tuple[DType, str]] = field(default_factory=dict)  # integer ones that tensors hold, with the fix
 
     def kind_of(self, name: str) -> str | None:
         return "tensor" if name in self.tensors else "size" if name in self.sizes else None

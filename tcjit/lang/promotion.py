@@ -1,12 +1,12 @@
 """The typing rules of operators, built-ins and casts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
 
-from tcjit.lang import numerics
+from tcjit.lang import mixed_signs, numerics
 from tcjit.lang.dtypes import DType, promote
 from tcjit.lang.program import Apply, Expr, Literal, Pad, Read, SizeValue, reads_in
 from tcjit.lang.sizes import SIZE_OPERATIONS, Size
@@ -23,6 +23,7 @@ class Typed:
     expr: Expr
     type: DType
     literal: bool = False
+    promoted: DType | None = None  # where mixed signs made `type` wider than promotion alone; a target may have this
 
     @property
     def exact(self) -> bool:
@@ -68,6 +69,29 @@ def cast(value: Typed, dtype: DType) -> Typed:
 
 
 def arithmetic(op: str, values: Sequence[Typed], at_least: DType = DType.BOOL) -> Typed:
+    if op in mixed_signs.OPERATIONS and (limits := _mixed_limits(values)):
+        dtype = mixed_signs.result_type(op, limits[0], limits[1], common_type(values))
+        expr = mixed_signs.on_true_values(op, [value.expr for value in values], limits)
+        return _noting_promotion(Typed(convert(expr, dtype), dtype), values)
+    return _noting_promotion(_arithmetic(op, values, at_least), values)
+
+
+def _mixed_limits(values: Sequence[Typed]) -> list[mixed_signs.Limits]:
+    """Of each operand, if one is unsigned and too large for the signed type that both promote to."""
+    dtype = common_type(values)
+    if dtype.is_float or dtype.is_unsigned or not any(v.type.is_unsigned and v.type.bits == dtype.bits for v in values):
+        return []
+    return [mixed_signs.limits_of(value.expr, value.type) for value in values]
+
+
+def _noting_promotion(result: Typed, operands: Sequence[Typed]) -> Typed:
+    if result.type.is_float:
+        return result
+    promoted = reduce(promote, (each.promoted or each.type for each in operands))
+    return result if promoted is result.type else replace(result, promoted=promoted)
+
+
+def _arithmetic(op: str, values: Sequence[Typed], at_least: DType) -> Typed:
     dtype = common_type(values, at_least)
     literal = all(value.literal for value in values)
     exprs = [value.expr for value in values]
@@ -86,6 +110,8 @@ def arithmetic(op: str, values: Sequence[Typed], at_least: DType = DType.BOOL) -
 
 
 def compare(op: str, values: Sequence[Typed]) -> Typed:
+    if limits := _mixed_limits(values):
+        return Typed(mixed_signs.on_true_values(op, [value.expr for value in values], limits), DType.BOOL)
     dtype = common_type(values).computed_as
     operands = [value.expr if value.exact and not dtype.is_float else convert(value.expr, dtype) for value in values]
     if operands[0].dtype is not operands[1].dtype or dtype is DType.BOOL:
@@ -102,7 +128,7 @@ def choose(condition: Typed, arms: Sequence[Typed]) -> Typed:
     elif dtype.is_float and all(arm.literal for arm in arms):
         computed = DType.FLOAT64  # so that the chosen literal keeps its digits beside double data
     operands = (condition.expr, *(convert(arm.expr, computed) for arm in arms))
-    return Typed(Apply(computed, operands, "select"), dtype, literal)
+    return _noting_promotion(Typed(Apply(computed, operands, "select"), dtype, literal), arms)
 
 
 def pad(read: Read, arms: Sequence[Typed]) -> Typed:

@@ -189,7 +189,7 @@ class _Evaluator:
             place = _grid(*(_shifted(each, -origin) for each, origin in zip(outer.values(), origins, strict=True)))
             if reducer is None:
                 result = self._terms(statement, outer)
-            elif statement.gives_position:
+            elif statement.gives_position and count:
                 terms = _joined([self._terms(statement, outer | piece) for piece in _pieces(inner, _POINTS_AT_ONCE)])
                 result = _position(reducer, terms, _array(inner[statement.reduced[0]]))
             else:

@@ -1,10 +1,11 @@
 """Checking one statement against the scope that the earlier ones left."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tcjit.errors import TypeMismatch
 from tcjit.graph import walk
-from tcjit.lang import promotion, syntax
+from tcjit.lang import overflow, promotion, syntax
 from tcjit.lang.builtins import ARITY, KEEP_INTEGERS
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.expressions import ExpressionChecker, Scope, read_before_write, refuse_builtin_name, require_integer
@@ -41,6 +42,7 @@ class StatementChecker:
         self.witnesses: list[Expr] = []
         self.bare: dict[int, Expr] = {}  # the left-hand indices, by dimension
         self.rules: list[Rule] = []
+        self.needs_points: Rule | None = None  # of argmax and argmin; it only applies if the position is used
 
     def check(self) -> Statement:
         self._left_indices()
@@ -67,8 +69,11 @@ class StatementChecker:
         self.rules += self._overrun_rules(known, box) if known else self._origin_rules(indices, box)
         self.scope.tensors.setdefault(self.name, Tensor(self.name, dtype, box))
         if self.gives_position:
-            self._require_points(reduced[0], ranges[reduced[0]])
+            self.needs_points = self._points_rule(reduced[0], ranges[reduced[0]])
         term = value.type if self.gives_position else dtype
+        self._warn_of_overflow(value, term)
+        if self.reducer in (Reducer.MIN, Reducer.MAX) and overflow.exceeds(value.type, term):
+            value = promotion.arithmetic("min", [value, promotion.of_size(Size.of(term.limits[1]), literal=True)])
         return Statement(
             *(self.written.span, self.name, indices, reduced, ranges, self.reducer, self._start()),
             value=promotion.convert(value.expr, term.computed_as),
@@ -211,18 +216,35 @@ class StatementChecker:
         declared = BY_NAME[self.result.type.text] if self.result and self.result.type else None
         dtype = declared or (self.earlier.dtype if self.earlier else value.type)
         held = dtype.computed_as if declared and value.type is DType.FLOAT32 else dtype
-        if promotion.common_type([value, Typed(value.expr, held)]) is not held:
+        plain = replace(value, type=value.promoted or value.type)
+        if all(promotion.common_type([each, Typed(value.expr, held)]) is not held for each in (value, plain)):
             raise self.written.value.span.error(
                 f"this value is {value.type}, which is wider than the {dtype} of '{self.name}'",
                 f"convert it with {dtype}(...), or make '{self.name}' {value.type} from its first write",
                 TypeMismatch,
             )
-        if self.reducer is Reducer.SUM and not dtype.is_float and dtype.bits < 32:
-            outcome = "only tells whether any term is true" if dtype is DType.BOOL else "wraps"
-            self._warn(
-                f"a sum into {dtype} {outcome}", f"to count in 32 bits, write int32({self.written.value.span.text})"
-            )
         return dtype
+
+    def _warn_of_overflow(self, value: Typed, dtype: DType) -> None:
+        product = overflow.narrowest_product(value.expr, self.written, self.expressions.reads, self.scope.products)
+        if product and not self.gives_position:
+            self.scope.products[self.name] = product
+        if self.reducer is Reducer.MAX and overflow.exceeds(value.type, dtype):
+            message = f"a {value.type} above {dtype.limits[1]} does not fit the {dtype} of '{self.name}'"
+            self._warn(message, f"give '{self.name}' a wider type from its first write")
+        if self.reducer is not Reducer.SUM:
+            return
+        if dtype is DType.BOOL:
+            fix = f"to count in 32 bits, write int32({self.written.value.span.text})"
+            self._warn("a sum into bool only tells whether any term is true", fix)
+        elif not dtype.is_float and dtype.bits < 32:
+            widened = overflow.with_wide_reads(self.written, self.expressions.reads, DType.INT32)
+            self._warn(f"a sum into {dtype} wraps", f"to count in 32 bits, write {widened}")
+            self.scope.products.pop(self.name, None)
+        elif product and overflow.is_lost_in(product[0], dtype):
+            message = f"a product wraps in {product[0]} before it reaches the {dtype} sum"
+            self._warn(message, f"convert the factors first: {product[1]}")
+            del self.scope.products[self.name]
 
     def _start(self) -> Start:
         if self.refills or not self.reducer:
@@ -239,10 +261,10 @@ class StatementChecker:
     def _warn(self, message: str, fix: str) -> None:
         self.rules.append(Rule(Size.of(1), self.written.assignment.span, message, (), fix, is_error=False))
 
-    def _require_points(self, index: str, found: Range) -> None:
+    def _points_rule(self, index: str, found: Range) -> Rule:
         message = f"the range of '{index}' is empty, so '{self.written.assignment.text}' has no position to give"
         fix = "pass at least one element"
-        self.rules.append(Rule(Size.of(1) - found.length, self.expressions.indices[index], message, (), fix))
+        return Rule(Size.of(1) - found.length, self.expressions.indices[index], message, (), fix)
 
     def _ranges(self, evaluated: Sequence[Expr], target: Read | None, indices: tuple[str, ...]) -> dict[str, Range]:
         inference = infer_ranges(evaluated, self.witnesses, target, self.fixed, self.scope.tensors, self.short_form)

@@ -91,3 +91,14 @@ def test_dynamic_sizes_stay_dynamic():
         found = gradient(*(np.ones(each, np.float32) for each in (length, 3, length - 2)))
         assert found.tolist() == [length - 2] * 3
     assert sum(map(len, gradient._executables.values())) == 1
+
+
+@pytest.mark.parametrize("reducer", ["max", "min", "+", "*"])
+@pytest.mark.parametrize("first", ["t(n, m) = a(n) * b(m) + 1", "t(n, m) +=! a(k) * b(m) + a(n)"])
+def test_the_gradient_of_an_empty_range_is_zero(first, reducer, device):
+    text = f"def best(float(N) a, float(M) b) -> (y) {{ {first}  y(n) {reducer}=! t(n, m) }}"
+    gradient, ones = tc.define(text, dynamic="M").grad(), np.ones(2, np.float32)
+    for kernel in (gradient, tc.define(str(gradient))):
+        kernel(ones, ones[:1], ones, device=device)
+        assert [tc.to_numpy(each).tolist() for each in kernel(ones, ones[:0], ones, device=device)] == [[0, 0], []]
+    assert [each.tolist() for each in gradient.reference(ones, ones[:0], ones)] == [[0, 0], []]

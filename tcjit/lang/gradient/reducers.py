@@ -87,10 +87,7 @@ def _near(term: Term, extreme: Term) -> Term:
 
 
 def _is_repeatable(step: Step, builder: Builder) -> bool:
-    """Whether the terms get the same bits wherever they are recomputed.
-
-    The compiler may reorder a sum, fuse a multiplication with an addition, and multiply by a reciprocal.
-    """
+    """Whether the terms get the same bits however they are recomputed: on tensor cores, or with `fast_math`."""
     feeding = builder.needed_for([step.name])
     if any(each.reducer in (Reducer.SUM, Reducer.PRODUCT) and each.dtype.is_float for each in feeding):
         return False
