@@ -7,6 +7,8 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
+import numpy as np
+
 from tcjit.comprehension import Comprehension, outline
 from tcjit.errors import ArgumentError, ProgramError, ShapeError
 from tcjit.kernel import Kernel
@@ -18,6 +20,7 @@ from tcjit.lang.source import Source
 from tcjit.messages import counted
 from tcjit.options.options import OptionsLike
 from tcjit.runtime.arguments import input_type
+from tcjit.runtime.arrays.view import dtype_named
 
 _Labels = tuple[str, ...]  # letters, and dot0, dot1... for the dimensions of an ellipsis, counted from the last
 
@@ -30,6 +33,7 @@ _by_signature: dict[Hashable, Kernel] = {}
 def einsum(
     *operands: Any,
     out: Any = None,
+    dtype: Any = None,
     options: OptionsLike = None,
     device: Any = None,
     dynamic: str | Sequence[str] = "",
@@ -37,19 +41,20 @@ def einsum(
 ) -> Any:
     """As `numpy.einsum`: subscripts and then the operands, or each operand followed by a list of its labels.
 
+    It computes in `dtype`, or in the type of a wider `out`.
     `dynamic` has the letters whose lengths may change without compiling again. `optimize` is accepted for NumPy's sake:
     the order is always chosen. The other keywords are a Kernel's.
     """
     subscripts, arrays = _split(operands)
-    kernel = _kernel(subscripts, arrays, dynamic)
+    kernel = _kernel(subscripts, arrays, dynamic, dtype, out)
     if out is None and options is None and device is None:
         return kernel(*arrays)
     return kernel(*arrays, out=out, options=options, device=device)
 
 
-def einsum_kernel(*operands: Any, dynamic: str | Sequence[str] = "") -> Kernel:
+def einsum_kernel(*operands: Any, dtype: Any = None, dynamic: str | Sequence[str] = "") -> Kernel:
     """The Kernel that `einsum` calls for these operands, to tune or to inspect."""
-    return _kernel(*_split(operands), dynamic)
+    return _kernel(*_split(operands), dynamic, dtype)
 
 
 def _split(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -69,20 +74,24 @@ def _spell(labels: Any) -> str:
         raise ArgumentError(f"einsum: labels are lists of numbers from 0 to 51 and '...', not {labels!r}") from None
 
 
-def _kernel(subscripts: str, arrays: Sequence[Any], dynamic: str | Sequence[str]) -> Kernel:
+def _kernel(
+    subscripts: str, arrays: Sequence[Any], dynamic: str | Sequence[str], dtype: Any, out: Any = None
+) -> Kernel:
     if not isinstance(dynamic, str):  # as the warning about recompiling names them
         if not isinstance(dynamic, Sequence) or not all(isinstance(each, str) for each in dynamic):
             raise ArgumentError(f"einsum: dynamic= takes letters of the subscripts, such as 'bt', not {dynamic!r}")
         dynamic = re.sub(r"dot\d+", "...", "".join(dynamic).replace(_size(""), ""))
     try:
-        key: Hashable = subscripts, dynamic, *[(each.shape, each.dtype) for each in arrays]
+        wanted = None if dtype is None and out is None else (str(dtype), None if out is None else out.dtype)
+        key: Hashable = subscripts, dynamic, wanted, *[(each.shape, each.dtype) for each in arrays]
         if kernel := _by_signature.get(key):
             return kernel
     except (AttributeError, TypeError, RuntimeError):  # a Python number, or an array with no plain shape
         key = None
     arguments = [outline(f"operand {at}", each) for at, each in enumerate(arrays)]
     shapes = [tuple(map(int, each.shape)) for each in arguments]
-    text, sizes = _program(subscripts, shapes, list(map(input_type, arguments)))
+    types = list(map(input_type, arguments))
+    text, sizes = _program(subscripts, shapes, types, _computed_type(types, dtype, out))
     if unknown := [letter for letter in dynamic if letter.isalpha() and letter not in subscripts]:
         raise ArgumentError(f"einsum: dynamic= has '{unknown[0]}', which is not in '{subscripts}'")
     varying = [label for label in sizes if label in dynamic or (label.startswith("dot") and "..." in dynamic)]
@@ -104,11 +113,12 @@ def _size(label: str) -> str:
     return f"len_{label}"
 
 
-def _program(subscripts: str, shapes: Sequence[Shape], types: Sequence[InputType]) -> tuple[str, dict[str, int]]:
+def _program(
+    subscripts: str, shapes: Sequence[Shape], types: Sequence[InputType], dtype: DType
+) -> tuple[str, dict[str, int]]:
     """The text, and the length of each label."""
     terms, output = _parse(subscripts, shapes)
     lengths = _lengths(terms, shapes)
-    dtype = _result_type(types)
     parameters, factors = [], []
     for at, (labels, shape, given) in enumerate(zip(terms, shapes, types, strict=True)):
         kept = [label if length == lengths[label] else None for label, length in zip(labels, shape, strict=True)]
@@ -125,7 +135,8 @@ def _program(subscripts: str, shapes: Sequence[Shape], types: Sequence[InputType
             ("result", output) if step == len(steps) else (f"step{step}", tuple(filter(needed.__contains__, used)))
         )
         factors.append((f"{name}({', '.join(left)})", left))
-        assignment = "+=!" if len(left) < len(used) else "="
+        # A sum, even of one term, keeps a step in float where 16 bits could overflow.
+        assignment = "+=!" if len(left) < len(used) or (dtype.is_half and step < len(steps)) else "="
         statements.append(f"    {factors[-1][0]} {assignment} {' * '.join(read for read, _ in taken)}\n")
     return f"def einsum({', '.join(parameters)}) -> (result) {{\n{''.join(statements)}}}", lengths
 
@@ -175,11 +186,43 @@ def _lengths(terms: Sequence[_Labels], shapes: Sequence[Shape]) -> dict[str, int
 def _result_type(types: Sequence[InputType]) -> DType:
     """As in the language, a Python number counts as a literal, unless there is nothing else."""
     arrays = [each.dtype for each in types if not each.is_number]
-    dtype = reduce(promote, arrays or [each.dtype for each in types])
+    dtype = _common_type(arrays or [each.dtype for each in types])
     if not arrays or dtype.is_float:
         return dtype
     literals = {DType.FLOAT64: DType.FLOAT32, DType.INT64: DType.INT32}
-    return reduce(promote, (literals.get(each.dtype, each.dtype) for each in types if each.is_number), dtype)
+    numbers = [literals.get(each.dtype, each.dtype) for each in types if each.is_number]
+    return dtype if dtype is DType.UINT64 and DType.FLOAT32 not in numbers else _common_type([dtype, *numbers])
+
+
+def _common_type(dtypes: Sequence[DType]) -> DType:
+    """The language's, but NumPy's for integers, which holds both a signed and an unsigned one."""
+    if any(each.is_float for each in dtypes):
+        return reduce(promote, dtypes)
+    return dtype_named(np.result_type(*(each.numpy for each in dtypes)).name)
+
+
+def _computed_type(types: Sequence[InputType], dtype: Any, out: Any) -> DType:
+    computed = _result_type(types)
+    if dtype is not None:
+        computed = _named_type(dtype)
+        for given in (each.dtype for each in types if not each.is_number):
+            if _common_type([given, computed]) is not computed:
+                raise ArgumentError(f"einsum: dtype={computed} cannot hold a {given} operand; convert that first")
+        if not computed.is_float and any(each.dtype.is_float for each in types):
+            raise ArgumentError(f"einsum: dtype={computed} cannot hold a float; convert that first")
+    for array in out if isinstance(out, list | tuple) else [] if out is None else [out]:
+        if (held := outline("out=", array).dtype) and _common_type([computed, held]) is held:
+            computed = held
+    return computed
+
+
+def _named_type(dtype: Any) -> DType:
+    """From NumPy's, JAX's or PyTorch's."""
+    name = str(dtype).removeprefix("torch.")
+    try:
+        return dtype_named(name if name == "bfloat16" or name != str(dtype) else np.dtype(dtype).name)
+    except TypeError:
+        raise ArgumentError(f"einsum: dtype= takes a type such as numpy.float32, not {dtype!r}") from None
 
 
 def _order(terms: Sequence[_Labels], output: _Labels, lengths: dict[str, int]) -> Sequence[Sequence[int]]:

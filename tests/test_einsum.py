@@ -98,3 +98,35 @@ def test_what_numpy_refuses_is_explained(subscripts, shapes, words):
     with pytest.raises(ValueError, match=words) as caught:
         tc.einsum(subscripts, *integers(shapes))
     assert isinstance(caught.value, tc.Error)
+
+
+def test_dtype_and_a_wider_out_set_the_type_of_the_sum():
+    a, b = np.float32([2**24, 1]), np.ones(2, np.float32)
+    assert tc.einsum("i,i->", a, b, dtype=np.float64) == 2**24 + 1
+    assert tc.einsum("i,i->", a, b, out=np.zeros((), np.float64)) == 2**24 + 1
+    assert tc.einsum("i,i->", a, b).dtype == np.float32
+    x = np.full((2, 2), 100, np.int8)
+    np.testing.assert_array_equal(tc.einsum("ij,jk,kl->il", x, x, x, dtype="int32"), np.full((2, 2), 4_000_000))
+    np.testing.assert_array_equal(tc.einsum("ij,jk->ik", x, x, out=np.zeros((2, 2), np.int64)), 20_000)
+    assert tc.einsum("i->", np.ones(3, bool), dtype=int) == 3
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float16, "complex64", "a type", 3])
+def test_a_dtype_that_would_lose_the_operands_is_refused(dtype):
+    with pytest.raises(tc.ArgumentError, match="dtype"):
+        tc.einsum("i->", np.ones(2, np.float32), dtype=dtype)
+
+
+@pytest.mark.parametrize("types", [("u1", "i1"), ("i1", "u2"), ("u4", "i4"), ("u8", "i8"), ("u1", "i1", "u2")], ids=str)
+def test_signed_with_unsigned_gives_numpys_type(types):
+    arrays = [np.array([np.iinfo(each).max, np.iinfo(each).min // 2 + 1], each) for each in types]
+    subscripts = ",".join("i" * len(types)) + "->i"
+    np.testing.assert_array_equal(tc.einsum(subscripts, *arrays), np.einsum(subscripts, *arrays), strict=True)
+
+
+@pytest.mark.parametrize("subscripts", ["i,i,i->", "i,j,j->", "j,j,i->"])
+def test_steps_do_not_overflow_16_bits(subscripts):
+    large, small = np.full(4, 512, np.float16), np.full(4, 2**-10, np.float16)
+    for arrays in ([large, large, small], [small, large, large]):
+        wanted = np.einsum(subscripts, *(each.astype(float) for each in arrays))
+        assert tc.einsum(subscripts, *arrays) == wanted
