@@ -76,8 +76,23 @@ def element(tensor: str, dtype: DType, subscripts: Sequence[Expr]) -> Element:
     return Element(dtype, tuple(subscripts), *_unknown(dtype), tensor)
 
 
-def reduction(reducer: Reducer, axes: Sequence[Var], term: Expr) -> Expr:
-    return Reduce(term.dtype, (term,), *_unknown(term.dtype), reducer, tuple(axes)) if axes else term
+def reduction(reducer: Reducer, axes: Sequence[Var], term: Expr, is_ordered: bool = False) -> Expr:
+    return Reduce(term.dtype, (term,), *_unknown(term.dtype), reducer, tuple(axes), is_ordered) if axes else term
+
+
+def rounded(value: Expr) -> Expr:
+    return op("rounded", value)
+
+
+def unrounded(value: Expr) -> Expr:
+    return value.operands[0] if isinstance(value, Op) and value.name == "rounded" else value
+
+
+def fused_product(node: Expr) -> int | None:
+    """Which operand of an addition or a subtraction it takes unrounded, as one multiply-add."""
+    if not isinstance(node, Op) or not node.dtype.is_float or node.name not in ("add", "sub"):
+        return None
+    return next((at for at in (1, 0) if isinstance(each := node.operands[at], Op) and each.name == "mul"), None)
 
 
 def checked(value: Expr, ok: Expr, site: int) -> Expr:
@@ -340,7 +355,7 @@ def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
         case Element():
             return element(node.tensor, node.dtype, operands)
         case Reduce():
-            return reduction(node.reducer, node.axes, operands[0])
+            return reduction(node.reducer, node.axes, operands[0], node.is_ordered)
         case Scatter():
             return scatter(node.target, node.reducer, operands)
         case Checked():

@@ -17,7 +17,8 @@ from tcjit.graph import fold, walk
 from tcjit.lang.dtypes import Array, DType
 
 _ONE_INSTRUCTION = frozenset("add sub mul min max fmin fmax fma cast select lt le gt ge eq ne and or not".split())
-_INSTRUCTIONS = {"neg": 0, "fabs": 0, "div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4, "order_key": 4}
+_INSTRUCTIONS = {"div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4, "order_key": 4}
+_INSTRUCTIONS |= dict.fromkeys(("neg", "fabs", "rounded"), 0)
 _LIBRARY_INSTRUCTIONS = 24
 
 _LAUNCH_US = 1.2

@@ -14,6 +14,7 @@ from tcjit.graph import walk
 
 _SHARING_CYCLES, _WAKING_CYCLES = 20_000, 5_000  # for a launch on several threads, and for each of its helpers
 _INSTRUCTIONS = {"min": 3, "max": 3, "div": 8, "sqrt": 8, "rsqrt": 24, "exp": 22, "log": 32, "tanh": 34, "mod": 40}
+_INSTRUCTIONS["rounded"] = 0
 _BASIC = frozenset("add sub mul neg fabs fmin fmax fma cast select lt le gt ge eq ne and or not confine".split())
 _CALL_INSTRUCTIONS = 40  # for each lane
 _PORTS, _LATENCY, _LOOP_CYCLES, _FOLD_CYCLES, _ATOMIC_CYCLES = 2, 4, 1, 6, 20

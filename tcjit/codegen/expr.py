@@ -100,7 +100,7 @@ class Sum(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """An operation of the language, or `shuffle_xor`."""
+    """An operation of the language, `shuffle_xor`, or `rounded`: a product that no addition is fused with."""
 
     name: str
 
@@ -152,6 +152,7 @@ class Reduce(Expr):
 
     reducer: Reducer
     axes: tuple[Var, ...]
+    is_ordered: bool  # every schedule takes the terms one by one, in the order of the axes
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,5 +31,5 @@ def check_kernel(kernel: Kernel, device: DeviceModel) -> None:
         )
     # Array elements are not all live at once, so somewhat more than the budget can still fit.
     most = register_budget(kernel) * 3 // 2 if device.is_gpu else _MOST_CPU_REGISTERS
-    if kernel.live_registers > most and kernel.has_register_tile:
+    if kernel.live_registers - kernel.spillable_registers > most and kernel.has_register_tile:
         raise ScheduleError(f"its register tiles hold {kernel.live_registers} values, and the limit is {most}")

@@ -131,6 +131,7 @@ class Kernel:
     live_registers: int  # in arrays, at the busiest point
     traffic: Traffic
     resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
+    spillable_registers: int = 0  # those of the live ones that are seldom used, and so count against no limit
     cycles: float | None = None  # the family's own estimate, where the cost model cannot follow the code
 
     @property
@@ -199,6 +200,7 @@ class Builder:
         self._uses: Counter[str] = Counter()
         self._registers = 0
         self._peak_registers = 0
+        self._spillable_registers = 0
         self._shared_bytes = 0
         self._fault: Load | None = None
         self.repeats = 1  # how often a thread runs the statements being added
@@ -222,8 +224,9 @@ class Builder:
         self.emit(Assign(var, value))
         return var
 
-    def registers(self, name: str, dtype: DType, size: int) -> Buffer:
+    def registers(self, name: str, dtype: DType, size: int, may_spill: bool = False) -> Buffer:
         buffer = Buffer(self.unique(name), dtype, Space.REGISTERS, size)
+        self._spillable_registers += size if may_spill else 0
         self._registers += size * max(dtype.itemsize // 4, 1)
         self._peak_registers = max(self._peak_registers, self._registers)
         self.emit(Declare(buffer))
@@ -289,5 +292,5 @@ class Builder:
             none = al.const(0, DType.INT32)
             report = Store(al.load(STATUS, 0), al.op("add", FIRST_FAULT, fault))
             body = [Declare(fault.buffer), Store(fault, none), *body, If(al.compare("ne", fault, none), (report,))]
-        resources = self._shared_bytes, self._peak_registers, self.traffic
-        return Kernel(name, tuple(dict.fromkeys(statements)), block, thread, tuple(body), *resources, resident_blocks)
+        resources = self._shared_bytes, self._peak_registers, self.traffic, resident_blocks, self._spillable_registers
+        return Kernel(name, tuple(dict.fromkeys(statements)), block, thread, tuple(body), *resources)

@@ -16,6 +16,7 @@ from tcjit.codegen.loops import STATUS, Kernel
 from tcjit.codegen.parts import Part, Way, rivals
 from tcjit.codegen.phases import RowView
 from tcjit.codegen.ranking import check_knobs, default_schedule
+from tcjit.codegen.rounding import with_repeatable_rounding
 from tcjit.codegen.schedule import Family, Path, Schedule, Setting
 from tcjit.codegen.stage import Place, contiguous_strides, stored_type, whole_stage
 from tcjit.codegen.tensor.shape import has_tensor_cores
@@ -71,7 +72,8 @@ class Plan:
         self._shapes = {array: _largest(lengths.shape(tensor)) for array, tensor in arrays.items()}
         self.guards = lengths.guards
         self.places = {array: self._place(array, bound.dtype(tensor)) for array, tensor in arrays.items()}
-        groups = form_groups(inline(definitions, _data_bytes(lengths), self.policy), self.policy)
+        stored = inline(definitions, _data_bytes(lengths), self.policy)
+        groups = with_repeatable_rounding(form_groups(stored, self.policy))
         self.external = {*self.places, STATUS.name}
         for output in (output for group in groups if not group.scatter for output in group.outputs):
             if output.tensor not in self.external:  # a temporary is laid out for the largest sizes of the bucket

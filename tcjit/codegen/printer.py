@@ -43,7 +43,7 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
     add_global load_global_if prefetch_if
     scratch lane_numbers load_lanes gather store_lanes fold_lanes convert
-    round_to_bfloat16 fast_exp2 warp_uniform""".split()
+    multiply_add round_to_bfloat16 fast_exp2 warp_uniform""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _STACK_ARRAYS = {Space.REGISTERS: "registers", Space.SHARED: "scratch"}
 _LONGEST_EXPRESSION = 110
@@ -150,7 +150,9 @@ class _Printer:
                     self.lane = statement.var
                     self._body(statement.body)
                     self.lane = None
-                case loops.Store(target, Op(name="add", operands=(old, term))) if old is target and old.dtype.is_float:
+                case loops.Store(target, Op(name="add", operands=(old, term)) as value) if (
+                    old is target and old.dtype.is_float and al.fused_product(value) is None
+                ):
                     self._line(" += ".join(self._texts(target, term, places=1)))
                 case loops.Store(target, value):
                     self._line(" = ".join(self._texts(target, value, places=1)))
@@ -228,14 +230,14 @@ class _Printer:
 
     def _texts(self, *roots: Expr, places: int = 0) -> list[str]:
         """Parts that are long, or used twice, are first given lines of their own. The first `places` are targets."""
-        nodes = list(walk(roots))
-        uses = Counter(operand for node in nodes for operand in node.operands)
+        nodes = {node: _printed_operands(node) for node in walk(roots, _printed_operands)}
+        uses = Counter(operand for operands in nodes.values() for operand in operands)
         texts: dict[Expr, _Text] = {}
         diamonds: dict[Expr, int] = {}
-        for node in nodes:
-            text = self._text(node, [texts[operand] for operand in node.operands])
+        for node, operands in nodes.items():
+            text = self._text(node, [texts[operand] for operand in operands])
             repeated = uses[node] > 1 and isinstance(node, Op) and len(text[0]) > 24
-            diamonds[node] = max((diamonds[operand] for operand in node.operands), default=0) + (uses[node] > 1)
+            diamonds[node] = max((diamonds[operand] for operand in operands), default=0) + (uses[node] > 1)
             if (
                 diamonds[node] > _MOST_DIAMONDS
                 and node.dtype.bits > 16
@@ -269,6 +271,12 @@ class _Printer:
                 return _sum(node, operands)
             case Op(name="cast"):
                 return self._cast(node.operands[0].dtype, node.dtype, operands[0][0])
+            case Op(name="rounded"):
+                return operands[0]
+            case Op(name=name) if (at := al.fused_product(node)) is not None:
+                negated = {0: 2, 1: 0}[at] if name == "sub" else None
+                signed = (f"-{_wrap(each, _ATOM)}" if n == negated else each[0] for n, each in enumerate(operands))
+                return self._call("multiply_add", *signed)
         assert isinstance(node, Op), node
         dtype, arguments = node.operands[-1].dtype, [text for text, _ in operands]
         if node.name == "confine":
@@ -336,6 +344,12 @@ class _Printer:
                 return _infix(pair[0], *_INFIX[name], pair[1])
             pair = [self._convert(DType.UINT64, text) for text, _ in pair]
         return self._convert(node.dtype, _infix(pair[0], *_INFIX[name], pair[1])[0])
+
+
+def _printed_operands(node: Expr) -> Sequence[Expr]:
+    """A multiply-add has its two factors, and then the other term."""
+    at = al.fused_product(node)
+    return node.operands if at is None else (*node.operands[at].operands, node.operands[1 - at])
 
 
 def _imports(module: str, names: set[str]) -> str:

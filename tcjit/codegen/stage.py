@@ -39,6 +39,12 @@ class Reduction:
     result: Var
     reducer: Reducer
     term: Expr
+    is_ordered: bool = False
+
+    @property
+    def drifts(self) -> bool:
+        """Whether many terms have to be summed in blocks."""
+        return self.reducer is Reducer.SUM and self.result.dtype is DType.FLOAT32
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,10 @@ class Sweep:
     reductions: tuple[Reduction, ...] = ()
     writes: tuple[Write, ...] = ()
     fault: Expr = NO_FAULT  # the number of a read that is out of range at this point
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(each.is_ordered for each in self.reductions)
 
     @property
     def values(self) -> list[Expr]:
@@ -215,7 +225,7 @@ def separate(values: Sequence[Expr], path: str) -> tuple[list[Expr], tuple[Sweep
         reductions = []
         for node, term in zip(nodes, terms, strict=True):
             results[node] = result = al.variable(f"{node.reducer.name.lower()}@{here}r{len(results)}", node.dtype)
-            reductions.append(Reduction(result, node.reducer, term))
+            reductions.append(Reduction(result, node.reducer, term, node.is_ordered))
         sweeps.append(Sweep(axes, inner, tuple(reductions), (), fault))
     values = al.rewrite(values, results.get)
     fault = reduce(al.maximum, (fold(value, _fault) for value in values))

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import prod
 
 from tcjit.codegen import algebra as al
 from tcjit.codegen import positions
 from tcjit.codegen.definitions import Definition, earlier_contents
-from tcjit.codegen.expr import Const, Expr, Op, Var
+from tcjit.codegen.expr import Expr, Var
 from tcjit.codegen.lengths import Lengths
+from tcjit.codegen.rounding import with_reciprocals
+from tcjit.codegen.summation import BLOCK_TERMS
 from tcjit.codegen.terms import Terms
-from tcjit.graph import walk
 from tcjit.lang import program as lang
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer, Start
@@ -27,7 +29,7 @@ def define(
     translator.current |= {name: earlier_contents(name) for name in continued}
     for number, statement in enumerate(translator.program.statements):
         translator.translate(number, statement)
-    return translator.definitions, translator.faults
+    return with_reciprocals(translator.definitions), translator.faults
 
 
 class _Translator(Terms):
@@ -56,9 +58,8 @@ class _Translator(Terms):
             [value] = self.expressions(statement, [statement.value], axes)
             if statement.gives_position:
                 value, made = self._position(statement, blank, value, axes[statement.reduced[0]])
-            else:
-                value = _hoist_divisions(value, set(axes.values()))
-                value = _reduce(reducer, [axes[index] for index in statement.reduced], value) if reducer else value
+            elif reducer:
+                value = _reduce(reducer, [axes[index] for index in statement.reduced], value)
         shifts = [self.lengths.value(own.lo - dim.lo) for own, dim in zip(covered, tensor.box, strict=True)]
         if reducer and (earlier := self._earlier(statement, list(map(al.add, blank.axes, shifts)))):
             value = _combine(reducer, al.cast(earlier, value.dtype), value)
@@ -107,11 +108,18 @@ class _Translator(Terms):
         return al.add(positions.position_of_largest(key, axis), first), made
 
     def _scatter(self, statement: lang.Statement, blank: Definition, axes: Mapping[str, Var]) -> list[Definition]:
-        """Fills the target and then updates it. Atomics need 32 bits, so a narrower target is a copy at the end."""
+        """Fills the target and then updates it. If that takes a wider type, the target is a copy at the end.
+
+        Atomics need 32 bits. They cannot sum in blocks, so an element that takes many terms sums them in 64.
+        """
         element, reducer = statement.scatter, statement.reducer
         assert element and reducer
         dtype, shape = element.dtype, self.lengths.shape(element.tensor)
         wide = dtype.computed_as if dtype.is_float or dtype.bits >= 32 else DType.INT32
+        placing = [axes[index] for index in lang.indices_in(element.operands)]
+        is_crowded = al.points(placing) > BLOCK_TERMS * prod(length.hi for length in shape)
+        if wide is DType.FLOAT32 and reducer is Reducer.SUM and is_crowded:
+            wide = DType.FLOAT64
         [number], labels = blank.statements, [getattr(each, "name", "slot") for each in element.operands]
         whole = tuple(al.counter(f"{labels[dim]}@{number}whole{dim}", length) for dim, length in enumerate(shape))
         start = al.cast(self._earlier(statement, whole) or _identity(reducer, dtype), wide)
@@ -119,15 +127,12 @@ class _Translator(Terms):
         if all(axis.extent for axis in axes.values()):
             term, *subscripts = self.expressions(statement, statement.roots, axes)
             ok, place = self.locate(statement, element, subscripts)
-            placing = lang.indices_in(element.operands)
-            summed = [axes[index] for index in statement.reduced if index not in placing]
-            term = al.cast(_reduce(reducer, summed, _hoist_divisions(term, set(axes.values()))), wide)
+            summed = [axes[index] for index in statement.reduced if axes[index] not in placing]
+            term = al.cast(_reduce(reducer, summed, term), wide)
             operands = [self.checked(statement, element, term, ok), ok, *place]
             made[0] = replace(made[0], is_stored=True)
             update = al.scatter(made[0].tensor, _on_bools(reducer) if dtype is DType.BOOL else reducer, operands)
-            made.append(
-                Definition(f"{blank.tensor}.scatter", tuple(map(axes.__getitem__, placing)), update, blank.statements)
-            )
+            made.append(Definition(f"{blank.tensor}.scatter", tuple(placing), update, blank.statements))
         if wide is not dtype:
             made.append(replace(blank, axes=whole, value=al.cast(al.element(made[0].tensor, wide, whole), dtype)))
         return made
@@ -141,41 +146,10 @@ def _on_bools(reducer: Reducer) -> Reducer:
     return Reducer.MAX if reducer in (Reducer.SUM, Reducer.MAX) else Reducer.MIN
 
 
-def _hoist_divisions(value: Expr, axes: set[Var]) -> Expr:
-    """Multiplies by the reciprocal of a divisor that stays the same along some axis.
-
-    A quotient that is rounded or compared keeps its division, because there the last bit shows.
-    """
-
-    def is_smooth(node: Expr) -> bool:
-        return isinstance(node, Op) and node.dtype.is_float and node.name in ("add", "sub", "mul", "div", "neg", "cast")
-
-    smooth = set(filter(is_smooth, walk([value], lambda node: node.operands if is_smooth(node) else ())))
-
-    def rule(old: Expr, node: Expr) -> Expr:
-        if old not in smooth or not isinstance(node, Op) or node.name != "div":
-            return node
-        dividend, divisor = node.operands
-        if isinstance(divisor, Const) or not (al.variables([dividend]) - al.variables([divisor])) & axes:
-            return node
-        # The reciprocal of a very small or very large number is out of range, so those are scaled first.
-        size, one, far = al.op("fabs", divisor), al.const(1, node.dtype), 2.0**60
-        large, small = al.const(far, node.dtype), al.const(1 / far, node.dtype)
-        scale = al.select(al.op("lt", size, small), large, al.select(al.op("gt", size, large), small, one))
-        return al.op("mul", al.op("mul", dividend, al.op("div", one, al.op("mul", divisor, scale))), scale)
-
-    return al.rewrite([value], rule)[0]
-
-
 def _reduce(reducer: Reducer, axes: Sequence[Var], term: Expr) -> Expr:
     axes = [axis for axis in axes if axis.extent > 1]
     if term.dtype is DType.BOOL:
         return al.cast(al.reduction(_on_bools(reducer), axes, al.cast(term, DType.INT32)), DType.BOOL)
-    match term:
-        # A division for every term of a mean would cost more than loading it.
-        case Op(name="div", operands=(dividend, Const(value=divisor))) if term.dtype.is_float and axes:
-            if reducer is Reducer.SUM and 2**-100 < abs(divisor) < 2**100:
-                term = al.op("mul", dividend, al.const(1 / divisor, term.dtype))
     return al.reduction(reducer, axes, term)
 
 

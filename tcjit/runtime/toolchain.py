@@ -82,18 +82,14 @@ def to_ptx(job: Job) -> str:
         warnings.simplefilter("ignore")
         cuda = _numba_cuda()
         module, signature = _execute(job)
+        cc, bounds, exact = ptx_architecture(job.compute_capability), module["LAUNCH_BOUNDS"], not job.fast_math
         with own_settings():
-            ptx, _ = cuda.compile(
-                module["KERNEL"],
-                signature,
-                device=False,
-                abi="numba",
-                cc=ptx_architecture(job.compute_capability),
-                debug=False,
-                opt=True,
-                fastmath=job.fast_math,
-                launch_bounds=module["LAUNCH_BOUNDS"],
+            library, _ = cuda.compiler._compile_pyfunc_with_fixup(
+                module["KERNEL"], signature, False, device=False, cc=cc, opt=True, abi="numba", launch_bounds=bounds
             )
+            # The source says where to fuse a multiply-add, and Numba has no switch to stop NVVM from adding its own.
+            library._nvvm_options = {"opt": 3, "fma": False, "ftz": not exact, "prec_div": exact, "prec_sqrt": exact}
+            ptx = library.get_asm_str(cc)
     return amended(str(ptx))
 
 
@@ -259,7 +255,7 @@ def _to_llvm(job: Job) -> str:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"
-    flags.fastmath = cpu.FastMathOptions({"contract", "arcp", "afn", "reassoc"} if job.fast_math else {"contract"})
+    flags.fastmath = cpu.FastMathOptions({"arcp", "afn"} if job.fast_math else False)
     typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
     library, translated = target.codegen().create_library("kernel"), list[Any]()
     library.add_ir_module = translated.append

@@ -219,6 +219,8 @@ class _Grid:
                 return np.where(
                     np.isnan(operands[0]), node.hi, np.where(bits > middle, np.negative(bits), bits | middle)
                 )
+            if node.name == "rounded":
+                return operands[0]
             if node.name == "shift_left":
                 return np.asarray(operands[0] << operands[1])
             if node.name == "xor":

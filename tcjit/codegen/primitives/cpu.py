@@ -21,7 +21,7 @@ from tcjit.codegen.primitives.common import (
     same_type,
     stack_array,
 )
-from tcjit.codegen.primitives.elementary import ELEMENTARY
+from tcjit.codegen.primitives.elementary import ELEMENTARY, multiply_and_add
 from tcjit.codegen.primitives.simd import SIMD
 
 _LLVM = {name: name for name in "ceil copysign fabs floor fma round sqrt trunc".split()} | {
@@ -134,6 +134,7 @@ fence = primitive(
     same_type,
     lambda builder, _, x: call_external(builder, f"llvm.arithmetic.fence.{x.type.intrinsic_name}", x.type, [x]),
 )
+multiply_add = primitive("multiply_add", 3, same_type, lambda builder, _, *values: multiply_and_add(builder, *values))
 from_float16 = primitive("from_float16", 1, lambda _: types.float32(types.uint16), _from_float16)
 to_float16 = primitive("to_float16", 1, lambda _: types.uint16(types.float32), _to_float16)
 atomic_add, atomic_mul, atomic_min, atomic_max = (

@@ -250,6 +250,7 @@ round_to_bfloat16 = primitive(  # from compute capability 8.0
 )
 fast_exp2 = primitive("fast_exp2", 1, same_type, _instruction(F32, "ex2.approx.ftz.f32 $0, $1;", "=f,f"))
 warp_uniform = primitive("warp_uniform", 1, same_type, _warp_uniform)
+multiply_add = primitive("multiply_add", 3, same_type, _libdevice("fma"))
 fast_exp = primitive("fast_exp", 1, same_type, _libdevice("fast_exp"))
 
 

@@ -6,8 +6,9 @@ Each reduces its argument by a power of two, and sums a series whose first omitt
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from tcjit.codegen.primitives.common import F32, F64, I32, I64, Emit, call_external
 
@@ -32,10 +33,21 @@ def _llvm(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
     return call_external(builder, f"llvm.{name}.{values[0].type.intrinsic_name}", values[0].type, values)
 
 
+@cache
+def _has_fma() -> bool:
+    """Only x86 names it as a feature. The others all have it."""
+    return bool(binding.get_host_cpu_features().get("fma", True))
+
+
+def multiply_and_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """Fused everywhere or nowhere on one machine. `llvm.fmuladd` would leave that to each place."""
+    return _llvm(builder, "fma", a, b, c) if _has_fma() else builder.fadd(builder.fmul(a, b), c)
+
+
 def _series(builder: ir.IRBuilder, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
     total = x.type(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = builder.fadd(builder.fmul(total, x), x.type(coefficient))
+        total = multiply_and_add(builder, total, x, x.type(coefficient))
     return total
 
 
@@ -51,7 +63,7 @@ def _reduced(builder: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     n = _llvm(builder, "rint", builder.fmul(x, real(1 / math.log(2))))
     rest = x
     for part in (_LN2_HIGH, _LN2_LOW):
-        rest = _llvm(builder, "arithmetic.fence", builder.fsub(rest, builder.fmul(n, real(part))))
+        rest = multiply_and_add(builder, n, real(-part), rest)
     coefficients = [1 / math.factorial(power) for power in range(1, _FORMATS[real].exp_terms + 1)]
     return builder.fptosi(n, I32), builder.fmul(rest, _series(builder, rest, coefficients))
 
@@ -64,7 +76,7 @@ def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     half = builder.ashr(n, I32(1))
     first = _power_of_two(builder, half, real)
     result = builder.fmul(
-        builder.fadd(builder.fmul(q, first), first), _power_of_two(builder, builder.sub(n, half), real)
+        multiply_and_add(builder, q, first, first), _power_of_two(builder, builder.sub(n, half), real)
     )
     extreme = builder.select(builder.fcmp_ordered("<", x, real(0)), real(0), builder.fmul(x, real(math.inf)))
     return builder.select(is_moderate, result, extreme)
@@ -75,7 +87,7 @@ def _tanh(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     flat = real(_FORMATS[real].fraction_bits * 0.45)  # from here on, the result rounds to 1
     n, q = _reduced(builder, builder.fmul(builder.select(builder.fcmp_ordered("<", size, flat), size, flat), real(2)))
     power = _power_of_two(builder, n, real)
-    grown = builder.fadd(builder.fmul(power, q), _llvm(builder, "arithmetic.fence", builder.fsub(power, real(1))))
+    grown = multiply_and_add(builder, power, q, builder.fsub(power, real(1)))
     result = _llvm(builder, "copysign", builder.fdiv(grown, builder.fadd(grown, real(2))), x)
     return builder.select(builder.fcmp_unordered("uno", x, x), x, result)
 
@@ -91,7 +103,7 @@ def _log(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     n = builder.sitofp(builder.trunc(builder.sub(exponent, builder.select(is_subnormal, shift, whole(0))), I32), real)
     s = builder.fdiv(builder.fsub(m, real(1)), builder.fadd(m, real(1)))
     near_one = builder.fmul(s, _series(builder, builder.fmul(s, s), [2 / (2 * k + 1) for k in range(form.log_terms)]))
-    result = builder.fadd(builder.fmul(n, real(math.log(2))), near_one)
+    result = multiply_and_add(builder, n, real(math.log(2)), near_one)
     result = builder.select(builder.fcmp_ordered("<", x, real(math.inf)), result, x)
     result = builder.select(builder.fcmp_ordered("==", x, real(0)), real(-math.inf), result)
     return builder.select(builder.fcmp_ordered("<", x, real(0)), real(math.nan), result)

@@ -54,7 +54,7 @@ class Weight:
 
     def ratio(self, old: Expr, new: Expr) -> Expr:
         """What turns a sum that is relative to `old` into one that is relative to `new`."""
-        return al.op("exp", product([al.op("sub", old, new), self.rate]))
+        return al.op("exp", product([al.op("sub", al.rounded(old), al.rounded(new)), self.rate]))
 
 
 @dataclass(frozen=True)
@@ -262,7 +262,7 @@ class _Finder:
         late = [(value, not negated) for value, negated in summands(difference) if self._is_late(value)]
         _require(early and late and not others and not self._is_late(product(scales)))
         _require(not any(self._varies(value) for value, _ in late))
-        x, shift, rate = total(early), total(late), product(scales)
+        x, shift, rate = al.unrounded(total(early)), al.unrounded(total(late)), product(scales)
         if (constant_value(rate) or 0) <= 0:  # the sign goes with `x`, where it rounds nothing
             sign = al.op("copysign", ONE, rate)
             x, shift, rate = product([x, sign]), product([shift, sign]), al.op("fabs", rate)

@@ -11,6 +11,7 @@ from tcjit.codegen.integers import ceil_div, even_parts, round_up
 from tcjit.codegen.loops import Kernel
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.codegen.stage import Sweep, Write
+from tcjit.codegen.summation import BLOCK_TERMS
 from tcjit.codegen.tensor import shape as knob
 from tcjit.codegen.tensor.chain import Chain
 from tcjit.codegen.tensor.masks import mask_of
@@ -104,7 +105,10 @@ class ChainFamily:
         schedule = completed(schedule, self.knobs)
         shape, columns = Shape.of(schedule), self.chain.columns.extent
         parts = max(shape.parts, ceil_div(columns, LONGEST_PART) if self.chain.seconds else 1)
-        return schedule | {knob.PARTS: even_parts(ceil_div(columns, shape.columns), parts)}
+        turns = ceil_div(columns, shape.columns)
+        if any(each.drifts for each in self.chain.reductions):
+            parts = max(parts, ceil_div(turns, 2 * BLOCK_TERMS))
+        return schedule | {knob.PARTS: even_parts(turns, parts)}
 
     def lower(self, schedule: Schedule) -> list[Kernel]:
         chain, shape = self.chain, Shape.of(schedule)

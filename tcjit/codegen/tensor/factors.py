@@ -27,6 +27,8 @@ def factors(term: Expr) -> Iterator[Expr]:
                 pending += [al.op("div", ONE, divisor), dividend]
             case Op(name="neg", operands=(operand,)):
                 pending += [al.const(-1, DType.FLOAT32), operand]
+            case Op(name="rounded", operands=(operand,)):
+                pending.append(operand)
             case other:
                 yield other
 
@@ -59,7 +61,7 @@ def total(terms: Iterable[tuple[Expr, bool]]) -> Expr:
 def constant_value(value: Expr) -> float | None:
     def visit(node: Expr, operands: list[Array]) -> Array:
         if isinstance(node, Op):
-            return numerics.apply(node.name, operands, node.dtype)
+            return operands[0] if node.name == "rounded" else numerics.apply(node.name, operands, node.dtype)
         assert isinstance(node, Const)
         return np.array(node.value, node.dtype.numpy)
 

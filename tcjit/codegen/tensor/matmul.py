@@ -1,6 +1,7 @@
 """Lowering a contraction: each block multiplies along the depth for a tile of results, and runs the epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tcjit.codegen import algebra as al
@@ -8,8 +9,9 @@ from tcjit.codegen.cost import instruction_count
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Expr, Var
 from tcjit.codegen.integers import ceil_div
-from tcjit.codegen.loops import Builder, Comment, Kernel
+from tcjit.codegen.loops import Builder, Comment, Kernel, Store
 from tcjit.codegen.stage import label
+from tcjit.codegen.summation import loop_in_blocks
 from tcjit.codegen.tensor.contraction import Contraction
 from tcjit.codegen.tensor.copies import Copy
 from tcjit.codegen.tensor.epilogue import Window, write_results
@@ -19,9 +21,10 @@ from tcjit.codegen.tensor.pipeline import Pass, Pipeline
 from tcjit.codegen.tensor.shape import Shape
 from tcjit.codegen.tensor.tiles import Tile
 from tcjit.codegen.tensor.timing import Step, timed
-from tcjit.codegen.tensor.warps import Multiplication, warps_for
+from tcjit.codegen.tensor.warps import Fragments, Multiplication, warps_for
 
 _STORE_BYTES_PER_CYCLE = 24
+_BLOCK_DEPTH = 1024
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,16 @@ class _Place:
 
 
 class MatmulLowering:
-    def __init__(self, contraction: Contraction, shape: Shape, order: Order, part: Var, device: DeviceModel) -> None:
-        """`part` counts the pieces that the depth is split into. The epilogue may use it."""
+    def __init__(
+        self, contraction: Contraction, shape: Shape, order: Order, part: Var, in_blocks: bool, device: DeviceModel
+    ) -> None:
+        """`part` counts the pieces that the depth is split into. The epilogue may use it.
+
+        Tensor cores round their sums toward zero. `in_blocks`, they start afresh often, and ordinary additions follow.
+        """
         self.contraction, self.shape, self.order, self.part, self.device = contraction, shape, order, part, device
         self.steps = al.ceil_quotient(al.ceil_quotient(contraction.depth.length, shape.depth), part.extent)
+        self.in_blocks = in_blocks and self.steps.hi * shape.depth > _BLOCK_DEPTH
         self.down = al.ceil_quotient(contraction.rows.length, shape.rows)
         self.across = al.ceil_quotient(contraction.columns.length, shape.columns)
         self.grid = al.product([self.down, self.across]), part.extent, contraction.batch.length
@@ -108,30 +117,54 @@ class MatmulLowering:
 
     def _compute_tile(self, turn: Expr) -> None:
         builder, warps, pipeline, contraction = self.builder, self.warps, self.pipeline, self.contraction
-        place, sums = self._locate(turn), list(self.sums.values())
-        trip, step = self._pass(place, turn), builder.counter("step", self.steps)
-        warps.reset(sums)
+        place, step = self._locate(turn), builder.counter("step", self.steps)
+        trip, results = self._pass(place, turn), self.sums
+        if self.in_blocks:
+            results = {each: warps.fragments("totals", self.shape.columns, may_spill=True) for each in self.sums}
+            warps.clear(list(results.values()))
+        warps.reset(list(self.sums.values()))
         pipeline.start()
-        with builder.loop(step, unrolled=False):
+        with self._each_step(step, results) as first:
             slot = pipeline.acquire(trip, al.add(step))
             work = [
                 Multiplication(self.sums[each.result], (self.tiles[each.left], slot), (self.tiles[each.right], slot))
                 for each in contraction.products
             ]
-            warps.multiply(work, adds=al.compare("gt", step, 0))
+            warps.multiply(work, adds=al.compare("gt", step, first))
             warps.wait_for_earlier()
             pipeline.release(trip, al.add(step))
-        warps.wait(sums)
         if turn.hi:
             with builder.when(self._exists(following := al.add(turn, 1))):
                 pipeline.fill(self._pass(self._locate(following), following))
         window = Window(warps, place.batch, contraction.rows, place.row, contraction.columns, place.column)
         write_results(
             window,
-            sums[0].pieces,
+            next(iter(results.values())).pieces,
             contraction.epilogue,
-            lambda *at: {result: fragments.at(*at) for result, fragments in self.sums.items()},
+            lambda *at: {result: fragments.at(*at) for result, fragments in results.items()},
         )
+
+    @contextmanager
+    def _each_step(self, step: Var, totals: Mapping[Var, Fragments]) -> Iterator[Expr]:
+        """It gives the step at which the tensor cores start new sums."""
+        builder, sums = self.builder, list(self.sums.values())
+
+        def add_block() -> None:
+            self.warps.wait(sums)
+            for result, each in self.sums.items():
+                at = builder.counter("i", each.buffer.size)
+                total = al.load(totals[result].buffer, al.add(at))
+                with builder.loop(at, unrolled=True):
+                    builder.emit(Store(total, al.op("add", total, al.load(each.buffer, al.add(at)))))
+            self.warps.reset(sums)
+
+        if self.in_blocks:
+            with loop_in_blocks(builder, step, al.ZERO, self.steps, _BLOCK_DEPTH // self.shape.depth, add_block) as at:
+                yield at
+            return
+        with builder.loop(step, unrolled=False):
+            yield al.ZERO
+        self.warps.wait(sums)
 
     def _timed(self, kernel: Kernel) -> Kernel:
         shape, epilogue = self.shape, self.contraction.epilogue

@@ -8,6 +8,7 @@ from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Var
 from tcjit.codegen.integers import ceil_div, even_parts
 from tcjit.codegen.loops import Kernel
+from tcjit.codegen.rounding import LONGEST_PLAIN_SUM
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.codegen.stage import Sweep, Write
 from tcjit.codegen.tensor import shape as knob
@@ -104,13 +105,16 @@ class MatmulFamily:
         own, shape = self._contraction(schedule), Shape.of(schedule)
         shape.check(own.dtype.itemsize, lag=shape.uses_wgmma)
         part = al.counter("part@split", shape.parts)
+        # Rounding the results to 16 bits, or the operands to tf32, loses more than the sums do.
+        is_precise = own.dtype.is_half and not all(each.target.dtype.is_half for each in own.epilogue.writes)
+        in_blocks = is_precise and own.depth.extent > LONGEST_PLAIN_SUM
         if shape.parts > 1:
             partials = self._partials(part)
             check_partials(partials.values(), own.depth.extent)
             writes = tuple(Write(each.element, result) for result, each in partials.items())
             own = replace(own, epilogue=Sweep(own.epilogue.axes, writes=writes))
         order = Order(schedule.number(*_BAND), bool(schedule[_PERSISTENT]))
-        kernel = MatmulLowering(own, shape, order, part, self.device).lower(self.name, self.comments)
+        kernel = MatmulLowering(own, shape, order, part, in_blocks, self.device).lower(self.name, self.comments)
         return [*(self._packing_kernels if schedule.get(_PACK) else []), kernel, *self._second_pass(part)]
 
     @cached_property

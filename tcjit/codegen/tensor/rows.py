@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tcjit.codegen import algebra as al
 from tcjit.codegen.expr import Buffer, Expr, Load, Var
 from tcjit.codegen.loops import Builder, Comment, Store
+from tcjit.codegen.rounding import LONGEST_PLAIN_SUM
 from tcjit.codegen.stage import Reduction, label
 from tcjit.codegen.tensor.chain import Chain, Weight
 from tcjit.codegen.tensor.epilogue import Window
@@ -68,7 +69,7 @@ class RowUpdate:
             self._raise_top(top)
         self._accumulate(lefts)
 
-    def _keep(self, name: str, value: Expr) -> Expr:
+    def _keep(self, name: str, value: Expr) -> Load:
         place = al.load(self.builder.registers(name, _F32, 1), 0)
         self.builder.emit(Store(place, value))
         return place
@@ -115,6 +116,8 @@ class RowUpdate:
     def _accumulate(self, lefts: Mapping[Var, Fragments]) -> None:
         builder, chain = self.builder, self.chain
         others = [each for each in chain.reductions if each not in self.kept]
+        is_long = chain.columns.extent > LONGEST_PLAIN_SUM  # then each tile is a block of the sums
+        blocks = {each: self._keep("block_sum", _ZERO) for each in others if each.drifts and is_long}
         piece = builder.counter("piece", self.pieces)
         with builder.loop(piece, unrolled=True), self.window.runs(self.row, al.add(piece)) as (run, first, has_column):
             lane = al.add(first, run.lane)
@@ -124,11 +127,15 @@ class RowUpdate:
             terms = run.values([*(each.term for each in others), *(each.left for each in chain.seconds)], known)
             with builder.loop(run.lane, unrolled=True):
                 for each, term in zip(others, terms, strict=False):
-                    running, masked = self._running(each.result), al.select(has_column, term, _identity(each))
+                    running = blocks.get(each) or self._running(each.result)
+                    masked = al.select(has_column, term, _identity(each))
                     builder.emit(Store(running, al.op(each.reducer.value, running, masked)))
                 for second, term in zip(chain.seconds, terms[len(others) :], strict=True):
                     place = lefts[second.result].at(self.own, al.add(piece), lane)
                     builder.emit(Store(place, al.select(has_column, term, _ZERO)))
+        for each, block in blocks.items():
+            running = self._running(each.result)
+            builder.emit(Store(running, al.op("add", running, block)))
 
 
 def _identity(reduction: Reduction) -> Expr:

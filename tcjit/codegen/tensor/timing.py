@@ -20,6 +20,7 @@ _SHARED_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 128, 56
 _EXPOSED_ARITHMETIC, _EXPOSED_TRAFFIC = 0.5, 0.3
 _BARRIER_CYCLES, _COPY_CYCLES, _START_CYCLES = 80, 900, 1200
 _ASYNC_COPY_INSTRUCTIONS, _ELEMENT_INSTRUCTIONS = 5, 8
+_SPILLING_SLOWDOWN = 2
 
 
 @dataclass
@@ -65,7 +66,7 @@ def timed(kernel: Kernel, step: Step, steps: int, tiles: int, per_tile: float, l
     shape, device = step.shape, step.device
     check_kernel(kernel, device)
     wanted = kernel.live_registers + SPARE_REGISTERS
-    if wanted > register_budget(kernel) + 8:
+    if wanted - kernel.spillable_registers > register_budget(kernel) + 8:
         raise ScheduleError(
             f"it needs about {wanted} registers for each thread, and the limit is {register_budget(kernel)}"
         )
@@ -78,6 +79,7 @@ def timed(kernel: Kernel, step: Step, steps: int, tiles: int, per_tile: float, l
     # Arithmetic and traffic are never hidden whole, not even by other blocks' products.
     busy = _overlapped([step.tensor, step.shared, step.cache, step.issue + step.serial])
     busy += _EXPOSED_ARITHMETIC * min(step.tensor, step.serial) + _EXPOSED_TRAFFIC * step.cache
+    busy *= _SPILLING_SLOWDOWN if wanted > register_budget(kernel) + 8 else 1
     is_continuous = shape.uses_wgmma and not step.serial
     alone = max(busy * max(SCHEDULERS * WARP / shape.threads, 1), step.tensor + step.serial + step.stall)
     alone = _overlapped([alone + _BARRIER_CYCLES * (not is_continuous), _COPY_CYCLES / (shape.stages - lag - 0.5)])

@@ -73,9 +73,9 @@ class Warps:
     def column(self, piece: Expr) -> Expr:
         return al.linear([(self.first_column, 1), (piece, 8), (self.in_quad, 2)])
 
-    def fragments(self, name: str, columns: int) -> Fragments:
+    def fragments(self, name: str, columns: int, may_spill: bool = False) -> Fragments:
         pieces = columns // self.shape.column_warps // 8
-        return Fragments(self.builder.registers(name, DType.FLOAT32, 4 * self.bands * pieces), pieces)
+        return Fragments(self.builder.registers(name, DType.FLOAT32, 4 * self.bands * pieces, may_spill), pieces)
 
     def clear(self, sums: Sequence[Fragments]) -> None:
         for each in sums:

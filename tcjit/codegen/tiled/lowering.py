@@ -18,7 +18,9 @@ from tcjit.codegen.expr import Buffer, Expr, Load, Space, Var
 from tcjit.codegen.footprint import Footprint, footprint, unconfined
 from tcjit.codegen.loops import Barrier, Builder, Comment, If, Store, only_if
 from tcjit.codegen.stage import NO_FAULT, Reduction, Sweep, Write, label
+from tcjit.codegen.summation import BLOCK_TERMS, loop_in_blocks
 from tcjit.codegen.tiled import fragments
+from tcjit.codegen.tiled.accumulators import Accumulator
 from tcjit.codegen.tiled.combine import Team, combine_in_team
 from tcjit.codegen.tiled.panels import Panel
 from tcjit.codegen.tiled.staging import SharedLayout, SharedTile
@@ -67,17 +69,6 @@ class _Axis:
         if index is None or not self.tile.is_uneven:
             return own
         return al.both(own, al.compare("ge", self.local, self.tile.repeated(index)))
-
-
-@dataclass(frozen=True)
-class _Accumulator:
-    reduction: Reduction
-    registers: Buffer
-    counters: tuple[Var, ...]  # the first varies fastest
-
-    @property
-    def current(self) -> Load:
-        return al.load(self.registers, al.flatten(self.counters, [var.extent for var in self.counters]))
 
 
 def partial_result(buffer: Buffer, root: Sweep, part: Expr) -> Load:
@@ -319,6 +310,7 @@ class TiledLowering:
         builder.emit(Comment(f"Reduce over {', '.join(self.axes[axis].name for axis in sweep.axes)}."))
         # SIMD needs a partial result for each lane.
         lanes = self.axes[tiling.lanes].lane if builder.simd and tiling.lanes in sweep.axes else None
+        lanes = None if sweep.is_ordered else lanes
         accumulators = [self._accumulator(each, sweep, outer, lanes) for each in sweep.reductions]
 
         step, first, trips = self._steps(sweep, part)
@@ -328,7 +320,7 @@ class TiledLowering:
         tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
         if overlapped:
             self._prefetch(sweep, tiles, al.minimum(first, al.sub(steps, 1)), "_first")
-        with builder.loop(step, unrolled=False, start=first, trips=None if part is None else trips):
+        with self._each_step(sweep, step, first, trips, accumulators, lanes.extent if lanes else 1):
             indices = self._enter_tile(sweep.axes, al.add(step))
             slot = builder.let("slot", al.modulo(step, 2)) if overlapped else al.ZERO
             if overlapped:
@@ -349,7 +341,7 @@ class TiledLowering:
             builder.emit(Barrier())
 
         if lanes and lanes.extent > 1:
-            accumulators = [self._fold_lanes(each) for each in accumulators]
+            accumulators = [each.with_lanes_folded() for each in accumulators]
         stride = prod(self.axes[axis].tile.threads for axis in self.order[: min(map(self.order.index, sweep.axes))])
         team = Team(self.thread, tiling.threads, stride, prod(self.axes[axis].tile.threads for axis in sweep.axes))
         combine_in_team(builder, team, [(each.reduction.reducer, each.registers) for each in accumulators])
@@ -360,30 +352,36 @@ class TiledLowering:
         for inner in sweep.inner:
             self._reduce(inner, scope)
 
-    def _accumulator(self, reduction: Reduction, sweep: Sweep, outer: Sequence[Var], lanes: Var | None) -> _Accumulator:
+    def _accumulator(self, reduction: Reduction, sweep: Sweep, outer: Sequence[Var], lanes: Var | None) -> Accumulator:
         used = al.variables(
             [reduction.term, *(v for inner in sweep.inner for each in inner.nest() for v in each.values)]
         )
         counters = self._counters([axis for axis in outer if axis in used])
-        return self._start(reduction, [*counters, lanes] if lanes and lanes.extent > 1 else counters)
+        return Accumulator(self.builder, reduction, [*counters, lanes] if lanes and lanes.extent > 1 else counters)
 
-    def _start(self, reduction: Reduction, counters: Sequence[Var]) -> _Accumulator:
-        dtype, each = reduction.result.dtype, al.counter("i0@loop", al.points(counters))
-        registers = self.builder.registers(f"{label(reduction.result.name)}_acc", dtype, each.extent)
-        accumulator = _Accumulator(reduction, registers, tuple(reversed(counters)))
-        # A vector stays in a register only if every access to it is to the same lanes.
-        loops, place = (
-            (counters, accumulator.current) if self.builder.simd else ([each], al.load(registers, al.add(each)))
-        )
-        with self.builder.loops(loops):
-            self.builder.emit(Store(place, al.const(reduction.reducer.identity(dtype), dtype)))
-        return accumulator
+    @contextmanager
+    def _each_step(
+        self, sweep: Sweep, step: Var, first: Expr, trips: Expr, accumulators: Sequence[Accumulator], lanes: int
+    ) -> Iterator[None]:
+        """The loop of a reduction, in blocks if its sums would drift."""
+        tiling = self.tiling
+        if not tiling.sums_in_blocks(sweep, lanes, is_gpu=not self.builder.simd):
+            with self.builder.loop(step, False, first, None if trips is al.length(step) else trips):
+                yield
+            return
+        sums, terms = [each for each in accumulators if each.reduction.drifts], tiling.points_per_thread(sweep.axes)
+        sharing = (self.thread, tiling.threads) if tiling.shared_totals and sweep in tiling.stage.root.inner else None
+        for each in sums:
+            each.start_total(trips.hi * terms // lanes, sharing)
 
-    def _fold_lanes(self, wide: _Accumulator) -> _Accumulator:
-        narrow = self._start(wide.reduction, wide.counters[:0:-1])
-        with self.builder.loops(reversed(wide.counters)):
-            self.builder.emit(Store(narrow.current, al.op(wide.reduction.reducer.value, narrow.current, wide.current)))
-        return narrow
+        def carry() -> None:
+            for each in sums:
+                each.carry()
+
+        with loop_in_blocks(self.builder, step, first, trips, max(BLOCK_TERMS * lanes // terms, 1), carry):
+            yield
+        for each in sums:
+            each.add_total()
 
     def _each_point_once(self, sweep: Sweep, indices: Mapping[Var, Expr], emit: Callable[[Expr], None]) -> None:
         """`emit` gets a mask. Only the last tile of an axis repeats points, so the others get a simpler one."""
@@ -404,19 +402,22 @@ class TiledLowering:
         sweep: Sweep,
         outer: Sequence[Var],
         values: Sequence[Expr],
-        accumulators: Sequence[_Accumulator],
+        accumulators: Sequence[Accumulator],
         counts: Expr,
     ) -> None:
         builder = self.builder
         runs = [self.axes[axis].run for axis in sweep.axes]
         lanes = [self.axes[axis].lane for axis in sweep.axes if self.axes[axis].lane.extent > 1]
-        with builder.loops(runs, unrolled=self.tiling.unroll or bool(sweep.inner)):
+        # A CPU would add up an unrolled loop as a vector, in another order.
+        may_unroll = not (builder.simd and sweep.is_ordered)
+        with builder.loops(runs, unrolled=may_unroll and (self.tiling.unroll or bool(sweep.inner))):
             moving = lanes + self._counters(outer)
             *terms, fault = fragments.load_fragments(builder, values, moving)
             for accumulator, term in zip(accumulators, terms, strict=True):
                 own = accumulator.current
                 kept = accumulator.counters[::-1]
-                with builder.loops([*(var for var in lanes if var not in kept), *kept]):
+                with builder.loops((var for var in lanes if var not in kept), may_unroll), builder.loops(kept):
                     combined = al.op(accumulator.reduction.reducer.value, own, term)
                     builder.emit(Store(own, al.select(counts, combined, own)))
+                accumulator.carry_within_step(runs, al.points(var for var in lanes if var not in kept))
             self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), moving)

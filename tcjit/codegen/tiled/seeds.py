@@ -12,7 +12,7 @@ from tcjit.codegen.schedule import Schedule
 from tcjit.codegen.stage import Stage
 from tcjit.codegen.tiled.draft import Draft
 from tcjit.codegen.tiled.structure import Structure
-from tcjit.codegen.tiled.tiling import Tiling
+from tcjit.codegen.tiled.tiling import LARGE_TILE, SHARED_TOTALS, Tiling
 from tcjit.codegen.tiled.vector_seeds import vector_drafts
 
 _THREADS = 256
@@ -27,7 +27,10 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
     else:
         drafts = list(vector_drafts(stage, structure, device, bool(block_threads)))
     for draft in drafts:
-        yield from [draft.schedule] if block_threads else with_splits(draft, device)
+        for schedule in [draft.schedule] if block_threads else with_splits(draft, device):
+            yield schedule
+            if device.is_gpu and Tiling(stage, schedule).points_per_thread(stage.root.axes) >= LARGE_TILE:
+                yield from [] if block_threads else [schedule | {SHARED_TOTALS.path: True}]
     plain = Draft(stage)
     plain.fill("threads", stage.root.axes[::-1], min(block_threads or 128, device.most_threads))
     yield plain.schedule

@@ -1,6 +1,6 @@
 """A tiled schedule, read against the stage that it is for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -9,11 +9,14 @@ from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.expr import Const, DynamicCounter, Expr, Load, Space, Var
 from tcjit.codegen.footprint import footprint, split_offset
 from tcjit.codegen.integers import ceil_div, even_parts, next_power_of_two
+from tcjit.codegen.rounding import LONGEST_PLAIN_SUM
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.codegen.stage import Stage, Sweep
+from tcjit.codegen.summation import BLOCK_TERMS
 from tcjit.codegen.tiled.padding import is_padded
 from tcjit.errors import ScheduleError
 
+LARGE_TILE = 32  # sums in one thread
 _MOST_UNROLLED_POINTS = 8192
 _MOST_NESTED_LOOPS = 14  # Python compiles at most 20, and lowering adds a few of its own
 
@@ -63,6 +66,8 @@ class Tiling:
     def __init__(self, stage: Stage, schedule: Schedule) -> None:
         self.stage = stage
         self.tiles = {axis: _tile(schedule, name, axis) for name, axis in stage.axes.items()}
+        for sweep in (each for each in stage.root.nest() if each.is_ordered):
+            self._keep_order(sweep)
         last = stage.root.axes[-1:] or list(self.tiles)[-1:]
         self.lanes = stage.axes.get(str(schedule.get(("lanes",)))) or next(iter(last), None)
         self.shared = {
@@ -75,12 +80,37 @@ class Tiling:
         self.resident_blocks = schedule.number("resident_blocks", default=0)
         self._most_blocks = schedule.number("blocks", default=0)
         steps = self.steps(stage.root.inner[0]).hi if len(stage.root.inner) == 1 else 1
-        self.split = even_parts(steps, schedule.number("split"))
+        may_split = not any(sweep.is_ordered for sweep in stage.root.inner)
+        self.split = even_parts(steps, schedule.number("split")) if may_split else 1
+        self.shared_totals = bool(schedule.get(SHARED_TOTALS.path)) and any(map(self.sums_in_blocks, stage.root.inner))
         self.reuse = stage.operands.get(str(schedule.get(("reuse",))))
         # Tiles that differ only along these axes read the same part of that operand, so they follow one another.
         self.sharing = [axis for axis in stage.root.axes if self.reuse and axis not in al.variables([self.reuse])]
         self.packed = self._packable() if self.reuse and schedule.get(("pack",)) else {}
         self.tiles_per_block = min(schedule.number("tiles"), self.sharing_tiles.hi) if self.packed else 1
+
+    def _keep_order(self, sweep: Sweep) -> None:
+        """One thread takes all the terms. An axis takes several points a step only if those inside it are whole."""
+        is_whole = True
+        for axis in reversed(sweep.axes):
+            tile = self.tiles[axis]
+            width = tile.width if axis is sweep.axes[-1] else 1
+            repeat = min(tile.threads * tile.repeat * tile.width // width, ceil_div(axis.extent, width))
+            self.tiles[axis] = Tile(tile.length, 1, repeat if is_whole else 1, width)
+            is_whole &= self.tiles[axis].count.hi == 1
+
+    def points_per_thread(self, axes: Iterable[Var]) -> int:
+        return prod(self.tiles[axis].repeat * self.tiles[axis].width for axis in axes)
+
+    def sums_in_blocks(self, sweep: Sweep, lanes: int = 1, is_gpu: bool = True) -> bool:
+        """Whether one accumulator takes so many terms that it would drift. A CPU shares them among `lanes`."""
+        steps = ceil_div(self.steps(sweep).hi, self.split if sweep in self.stage.root.inner else 1)
+        if steps * self.points_per_thread(sweep.axes) <= 2 * BLOCK_TERMS * lanes or sweep.is_ordered:
+            return False
+        path = next(path for path in paths(self.stage.root) if sweep in path)
+        tile = self.points_per_thread(axis for outer in path[: path.index(sweep)] for axis in outer.axes)
+        is_costly = is_gpu and tile >= LARGE_TILE and al.points(sweep.axes) <= LONGEST_PLAIN_SUM
+        return not is_costly and any(each.drifts for each in sweep.reductions)
 
     def _packable(self) -> dict[Load, Sweep]:
         """The reads of vectors that are the same for all the tiles that share, and the sweep that each moves with."""
@@ -140,7 +170,8 @@ class Tiling:
         for name, load in self.stage.operands.items():
             settings["shared", name] = names[self.shared[load]] if load in self.shared else False
         settings[("lanes",)] = names[self.lanes] if self.lanes else False
-        settings |= {(name,): getattr(self, name) for name in ("double_buffer", "unroll", "split", "resident_blocks")}
+        for name in ("double_buffer", "unroll", "split", "resident_blocks", "shared_totals"):
+            settings[(name,)] = getattr(self, name)
         settings[("reuse",)] = self.stage.name_of(self.reuse) if self.reuse and (self.sharing or self.packed) else False
         settings |= {("pack",): bool(self.packed), ("tiles",): self.tiles_per_block, ("blocks",): self.block_limit}
         return Schedule({knob.path: settings[knob.path] for knob in knobs})
@@ -218,10 +249,14 @@ def knobs_of(stage: Stage, device: DeviceModel, in_one_block: bool = False) -> l
         knobs.append(Knob(("split",), tuple(sorted(splits)), (("threads",),)))
     if device.is_gpu and not in_one_block:
         knobs += [RESIDENT_BLOCKS, Knob(("blocks",), (0,))]  # the tuner leaves the grid unlimited
+        long_sums = (sweep for sweep in stage.root.inner if al.points(sweep.axes) > LONGEST_PLAIN_SUM)
+        if any(each.drifts for sweep in long_sums for each in sweep.reductions):
+            knobs.append(SHARED_TOTALS)
     return knobs
 
 
 RESIDENT_BLOCKS = Knob(("resident_blocks",), (0, 1, 2, 3, 4, 6, 8))
+SHARED_TOTALS = Knob(("shared_totals",), (False, True))  # of sums in blocks, which otherwise double the registers
 
 
 def _factors(extent: int, most: int) -> tuple[int, ...]:
