@@ -149,13 +149,13 @@ def test_subclasses_see_the_call(square, x):
 
 
 def test_distributed_tensors(tmp_path):
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
     try:
         square, mesh = tc.define(SQUARE), init_device_mesh("cpu", (1,))
-        x = distribute_tensor(torch.arange(1.0, 5.0), mesh, [Shard(0)]).requires_grad_()
+        x = DTensor.from_local(torch.arange(1.0, 5.0), mesh, [Shard(0)]).requires_grad_()
         y = square(x)
         y.sum().backward()
         assert y.full_tensor().tolist() == [1, 4, 9, 16] and x.grad.full_tensor().tolist() == [2, 4, 6, 8]
