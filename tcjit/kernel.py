@@ -91,6 +91,8 @@ class Kernel:
         self, positional: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """The inputs in order, and the call's own keywords."""
+        if len(positional) == len(self._comprehension.inputs) and len(keywords) == ("out" in keywords):
+            return positional, keywords  # the commonest cases, in which there is nothing to sort
         unfilled = self._unfilled(positional)
         given = {name: keywords.pop(name) for name in list(keywords) if name in _CALL_KEYWORDS and name not in unfilled}
         inputs = self._comprehension.in_order(positional, keywords)
@@ -117,10 +119,11 @@ class Kernel:
 
     def _repeat(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...] | None:
         """The results, if a warm call fits."""
-        supplied = _listed(out)
+        if not (supplied := _listed(out)) and out is not None:
+            return None
         key, values = warm.signature(arrays := [*inputs, *supplied])
         if key is not None and all(map(_is_writable, supplied)):
-            for repeat in self._warm.candidates(key, _asked(out, own, device), arrays):
+            for repeat in self._warm.candidates(key, _asked(supplied, own, device), arrays):
                 if (made := repeat(list(values), arrays)) is not None:
                     return tuple(made or map(_written, supplied))
         return None
@@ -138,7 +141,7 @@ class Kernel:
         call = Call(bound, arguments, outputs, ordinal)
         made, executable = call.run(lambda variant: self._executable(bound, variant, ordinal, self._selection(own)))
         if prepared := warm.prepare(call, [*inputs, *supplied], executable):
-            self._warm.keep(*prepared, _asked(out, own, device), call)
+            self._warm.keep(*prepared, _asked(supplied, own, device), call)
         return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
 
     def _unfilled(self, positional: Sequence[Any]) -> Sequence[str]:
@@ -281,11 +284,11 @@ def _listed(out: Any) -> Sequence[Any]:
     return () if out is None else out if isinstance(out, (list, tuple)) else (out,)
 
 
-def _asked(out: Any, own: Options | None, device: Any) -> Hashable:
+def _asked(supplied: Sequence[Any], own: Options | None, device: Any) -> Hashable:
     """What a call asks for, beside its arrays. A plain call has only their signature as its key."""
-    if out is None and device is None and own is None:
+    if not supplied and device is None and own is None:
         return None
-    return len(_listed(out)), str(device), own.key if own else None
+    return len(supplied), str(device), own.key if own else None
 
 
 def _is_writable(array: Any) -> bool:
@@ -335,5 +338,5 @@ def _written(array: Any) -> Any:
     """Autograd must know when a tensor that it saved has been overwritten."""
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
-        torch.autograd.graph.increment_version(array)
+        torch._C._increment_version((array,))
     return array

@@ -29,7 +29,7 @@ NUMBERS = bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat
 
 @dataclass(frozen=True)
 class Boxed:
-    """A Python float or bool that travels through a graph as a tensor on the host."""
+    """A Python float that travels through a graph as a tensor on the host."""
 
     tensor: torch.Tensor
 
@@ -44,9 +44,7 @@ def types_of(parsed: Comprehension, values: Sequence[Any]) -> Types:
     def type_of(name: str, value: Any) -> InputType:
         if isinstance(value, torch.Tensor):
             return InputType(dtype_named(str(value.dtype).removeprefix("torch.")), value.dim())
-        if isinstance(value, Boxed):
-            value = 1.0 if value.tensor.is_floating_point() else True
-        sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(value), value)
+        sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0, Boxed: 1.0}.get(type(value), value)
         return input_type(read_argument(name, sample))
 
     return None if parsed.declared else tuple(map(type_of, parsed.inputs, values))

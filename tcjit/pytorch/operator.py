@@ -1,11 +1,11 @@
 """The custom operator `torch.ops.tcjit.run`, which is how a tracer, a mode or a tensor subclass sees any kernel.
 
-`order` has a letter for each argument: t for a tensor, n for a number, b for a number that is boxed in a tensor, and
-o for an out= that a result continues from, or - where it has none.
+`order` has a letter for each argument: t for a tensor, n for a number, y for a bool among the numbers, b for a float
+that is boxed in a tensor, and o for an out= that a result continues from, or - where it has none.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -30,9 +30,9 @@ def arguments(
     kernel: Kernel, /, *inputs: Any, options: OptionsLike = None, device: Any = None, cache: StrPath | None = None
 ) -> tuple[Any, ...]:
     """What the operator takes for a call."""
-    order = "".join(["n" if isinstance(x, NUMBERS) else "b" if isinstance(x, Boxed) else "t" for x in inputs])
+    order = "".join([_letter(each) for each in inputs])
     tensors = [_as_tensor(each) for each in inputs if not isinstance(each, NUMBERS)]
-    numbers = [each for each in inputs if isinstance(each, NUMBERS)]
+    numbers = [(1 if x else 0) if _letter(x) == "y" else x for x in inputs if isinstance(x, NUMBERS)]
     spelled = (
         ""
         if options is None and cache is None
@@ -40,6 +40,12 @@ def arguments(
     )
     place = None if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
     return kernel._handle, tensors, numbers, order, spelled, place
+
+
+def _letter(value: Any) -> str:
+    if isinstance(value, NUMBERS):
+        return "y" if isinstance(value, (bool, torch.SymBool)) else "n"
+    return "b" if isinstance(value, Boxed) else "t"
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -83,8 +89,6 @@ def _can_box(handle: str) -> bool:
 
 def _boxed(value: Any) -> Any:
     """torch.compile keeps a float symbolic only if it goes straight into arithmetic with a tensor."""
-    if isinstance(value, (bool, torch.SymBool)):
-        return Boxed(torch.full((), 1 if value else 0, dtype=torch.bool, device="cpu"))
     if isinstance(value, (float, torch.SymFloat)):
         return Boxed(torch.ones((), dtype=torch.float64, device="cpu") * value)
     return value
@@ -131,10 +135,8 @@ def _options(spelled: str) -> Options | None:
 def _unpacked(tensors: Sequence[Any], numbers: Sequence[Any], order: str) -> tuple[list[Any], list[Any]]:
     """The inputs, and what the results continue from."""
     rest, scalars = iter(tensors), iter(numbers)
-    inputs = [
-        next(scalars) if kind == "n" else Boxed(next(rest)) if kind == "b" else next(rest)
-        for kind in order.rstrip("o-")
-    ]
+    sources: dict[str, Iterator[Any]] = {"t": rest, "n": scalars, "y": map(bool, scalars), "b": map(Boxed, rest)}
+    inputs = [next(sources[kind]) for kind in order.rstrip("o-")]
     return inputs, [next(rest) if kind == "o" else None for kind in order[len(inputs) :]]
 
 
@@ -201,7 +203,7 @@ def _pull(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
         inputs = _unboxed(inputs)
     needs = [each is True for each in _unpacked(ctx.needs_input_grad[1], [False] * len(numbers), order)[0]]
     found = pull_for(_kernel_of(ctx.handle, inputs), _options(options), device)(inputs, needs, gradients)
-    of_tensors = [gradient for gradient, kind in zip(found, order, strict=True) if kind != "n"]
+    of_tensors = [gradient for gradient, kind in zip(found, order, strict=True) if kind in "tb"]
     return None, of_tensors, None if numbers else [], None, None, None
 
 

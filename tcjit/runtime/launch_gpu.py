@@ -60,7 +60,7 @@ class GpuExecutable:
         self._maps += maps
         slots = [*(addresses[name] for name in launch.parameters), *(each.address for each in maps)]
         parameters = (c_void_p * len(slots))(*slots)
-        return config, (byref(config), c_void_p(function), parameters, None)
+        return config, (byref(config), c_void_p(function), byref(parameters), None)
 
     def run(
         self,

@@ -48,7 +48,7 @@ def signature(arguments: Sequence[Any]) -> tuple[Signature | None, list[Any]]:
         if kind in _tensor_types:
             try:
                 address = each.data_ptr()
-                key += each.shape, each.stride(), each.dtype, each.device, address & 15
+                key += each.shape, each.is_contiguous() or each.stride(), each.dtype, each.device, address & 15
             except RuntimeError:  # no dense storage
                 return None, []
             if each.is_neg() or (each.requires_grad and sys.modules["torch"].is_grad_enabled()):
@@ -125,24 +125,25 @@ class Repeater:
         clashes = [(*pair, distances) for pair, distances in zip(self.pairs, overlaps, strict=True)]
         scalars, make_workspace, address_of = self._scalars, self._make_workspace, self._address_of
         run: Callable[..., None] = self.executable.run
-        current_stream = self._stream
+        current_stream, has_checks = self._stream, bool(scalars or clashes)
 
         def repeat(values: list[Any], arguments: Sequence[Any]) -> list[Any] | None:
             if faults.flag.value:
                 return None
-            for at, size in fixed:
-                if values[at] != size:
-                    return None
-            for out, other, distances in clashes:
-                if values[out] - values[other] in distances:
-                    return None
-            for at, name, dtype in scalars:
-                values[at] = scalar_value(name, values[at], dtype)
+            if has_checks:
+                for at, size in fixed:
+                    if values[at] != size:
+                        return None
+                for out, other, distances in clashes:
+                    if values[out] - values[other] in distances:
+                        return None
+                for at, name, dtype in scalars:
+                    values[at] = scalar_value(name, values[at], dtype)
             results = []
             try:
                 for at, span in stored:
                     storage = arguments[at].untyped_storage()  # one that has a size but no memory raises below
-                    if values[at] + span > storage.data_ptr() + storage.nbytes():
+                    if values[at] + span > storage.data_ptr() + len(storage):
                         return None
                 for make in makers:
                     results.append(result := make())

@@ -13,7 +13,7 @@ import numpy as np
 
 from tcjit.codegen.expr import Buffer
 from tcjit.codegen.loops import STATUS
-from tcjit.runtime import compiler, driver, gpu, toolchain
+from tcjit.runtime import capture, compiler, driver, gpu, toolchain
 from tcjit.runtime.arrays import transfer
 from tcjit.runtime.arrays.memory import numpy_view
 from tcjit.runtime.driver import EVERY_STREAM, Attribute
@@ -259,6 +259,7 @@ def install_fake_cuda(monkeypatch):
     real_faults = dict(vars(faults))
     monkeypatch.setattr(driver, "_driver", driver.Driver(cuda))
     monkeypatch.setattr(gpu, "_gpus", {})
+    monkeypatch.setattr(capture, "current_streams", lambda ordinal: {0})  # PyTorch and CuPy know only real GPUs
     monkeypatch.setattr(compiler, "job_for", job_for)
     monkeypatch.setattr(toolchain, "build", build)
     monkeypatch.setattr(toolchain, "cuda_version", lambda driver_major=13: (13, 0))
