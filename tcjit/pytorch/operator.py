@@ -4,6 +4,7 @@
 that is boxed in a tensor, and o for an out= that a result continues from, or - where it has none.
 """
 
+import ctypes
 import json
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
@@ -33,11 +34,10 @@ def arguments(
     order = "".join([_letter(each) for each in inputs])
     tensors = [_as_tensor(each) for each in inputs if not isinstance(each, NUMBERS)]
     numbers = [(1 if x else 0) if _letter(x) == "y" else x for x in inputs if isinstance(x, NUMBERS)]
-    spelled = (
-        ""
-        if options is None and cache is None
-        else _spelled(options, cache, id(options) if isinstance(options, Options) else 0)
-    )
+    if isinstance(options, Options):
+        spelled = _spelled(None, cache, id(options))
+    else:
+        spelled = "" if options is None and cache is None else _spelled(options, cache, 0)
     place = None if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
     return kernel._handle, tensors, numbers, order, spelled, place
 
@@ -116,9 +116,9 @@ def _delivered(new: torch.Tensor, old: torch.Tensor | None, mesh: Any) -> torch.
 
 
 @torch.compiler.assume_constant_result
-def _spelled(options: OptionsLike, cache: StrPath | None, _identity: int) -> str:
-    """Asking for the identity of the options makes the graph depend on it."""
-    found = call_options(options, cache)
+def _spelled(options: OptionsLike, cache: StrPath | None, identity: int) -> str:
+    """PyTorch 2.11 cannot pass Options here, so they come as their id, on which the graph then depends."""
+    found = call_options(ctypes.cast(identity, ctypes.py_object).value if identity else options, cache)
     return json.dumps([found.preset, found.to_dict()]) if found else ""
 
 

@@ -1,16 +1,30 @@
 """What PyTorch is doing around a call. Unlike its neighbours, this module does not import PyTorch."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tcjit.runtime.arrays.tensors import is_opaque, mode_probe
 
+_is_dynamo_compiling: Callable[[], bool] = bool
+
+
+def _has_torch() -> bool:
+    global _is_dynamo_compiling
+    if _is_dynamo_compiling is bool:
+        if "torch" not in sys.modules:
+            return False
+        _is_dynamo_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
+    return True
+
+
+# As torch.compiler.assume_constant_result does. Tracing it would walk sys.modules, which can grow meanwhile.
+vars(_has_torch)["_dynamo_marked_constant"] = True
+
 
 def is_compiling() -> bool:
     """Whether torch.compile is tracing the caller."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    return _has_torch() and _is_dynamo_compiling()
 
 
 def tensors_in(arrays: Sequence[Any]) -> list[Any]:
