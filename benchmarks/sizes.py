@@ -11,7 +11,7 @@ import tcjit
 
 def _resized(workload: Workload, length_of: Callable[[str, int], int]) -> Workload:
     """`length_of` maps a size's name and length to its new length."""
-    program = tcjit.define(workload.source)._comprehension.declared
+    program = tcjit.define(workload.source).__tcjit__.parsed.declared
     inputs = []
     for name, spec in zip(program.inputs, workload.inputs, strict=True):
         sizes = [dim.hi for dim in program.tensors[name].box]
@@ -28,7 +28,7 @@ def off_by_one(workload: Workload) -> Workload:
 
 def tenfold(workload: Workload) -> Workload:
     """The first dimension of the first result grows ten times, and the work with it."""
-    program = tcjit.define(workload.source)._comprehension.declared
+    program = tcjit.define(workload.source).__tcjit__.parsed.declared
     grown = re.findall(r"[A-Z]\w*", str(program.tensors[program.results[0]].box[0]))[0]
     return _resized(workload, lambda size, length: length * (10 if size == grown else 1))
 

@@ -14,15 +14,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(ROOT := Path(__file__).parents[1]))
 
-from workloads import WORKLOADS  # noqa: E402
+from workloads import WORKLOADS
 
-import tcjit  # noqa: E402
-from tcjit.cli.request import Request  # noqa: E402
-from tcjit.codegen.device import DeviceModel, named_gpu  # noqa: E402
-from tcjit.codegen.printer import to_source  # noqa: E402
-from tcjit.codegen.schedule import Schedule  # noqa: E402
-from tests.support.cases import bind, plan_for  # noqa: E402
-from tests.support.contractions import CHAINS, CONTRACTIONS  # noqa: E402
+import tcjit
+from tcjit.cli.request import Request
+from tcjit.codegen.device import DeviceModel, named_gpu
+from tcjit.codegen.printer import to_source
+from tests.harness.cases import bind, choose, plan_for
+from tests.harness.contractions import CHAINS, CONTRACTIONS
 
 CPU = DeviceModel("cpu", "CPU", 8, shared_bytes=640 << 10, cache_bytes=32 << 20, clock_mhz=3000, vector_bytes=32)
 DEVICES = (CPU, named_gpu("A100"), named_gpu("H100"))
@@ -47,7 +46,7 @@ def digest(text: str) -> str:
 def hashes(kernel: tcjit.Kernel, inputs: list) -> Iterator[str]:
     for device in DEVICES:
         plan = plan_for(kernel, inputs, device)
-        kernels = plan.lower(plan.choose(Schedule()))
+        kernels = plan.lower(choose(plan))
         yield f"{device.name}, default: {digest(''.join(to_source(each, device) for each in kernels))}"
         for name, family in plan.families.items():
             for number, seed in enumerate(family.seeds()):
@@ -68,7 +67,8 @@ def lines(program: tuple[str, str, list, bool]) -> str:
     with suppress(tcjit.ArgumentError):  # nothing to differentiate
         found.append(f"{name}, gradient: {digest(str(kernel.grad()))}")
         if name.endswith(".tc") or name.startswith("nearest"):
-            variants["gradient"] = kernel.grad(), [*inputs, *map(bound.shape, bound.program.results)]
+            seeds = [bound.shape(each) for each in bound.program.results if bound.dtype(each).is_float]
+            variants["gradient"] = kernel.grad(), [*inputs, *seeds]
     for variant, (each, shapes) in variants.items():
         found += [f"{name}, {variant}, {line}" for line in hashes(each, shapes)]
     return "\n".join(found)

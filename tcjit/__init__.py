@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tcjit import forking
 from tcjit.errors import (
     ArgumentError,
     DeviceError,
@@ -22,20 +21,21 @@ from tcjit.errors import (
     TuningWarning,
     TypeMismatch,
 )
+from tcjit.support import forking
 
 _HOMES = {
-    "arrays": ("synchronize", "to_device", "to_numpy"),
-    "defining": ("define", "load"),
-    "einsums": ("einsum", "einsum_kernel"),
+    "api.arrays": ("synchronize", "to_device", "to_numpy"),
+    "api.define": ("define", "load"),
+    "api.einsum": ("einsum", "einsum_kernel"),
     "kernel": ("Kernel",),
     "options.options": ("Options",),
     "runtime.arrays.device_array": ("DeviceArray",),
 }
 
 if TYPE_CHECKING:
-    from tcjit.arrays import synchronize, to_device, to_numpy
-    from tcjit.defining import define, load
-    from tcjit.einsums import einsum, einsum_kernel
+    from tcjit.api.arrays import synchronize, to_device, to_numpy
+    from tcjit.api.define import define, load
+    from tcjit.api.einsum import einsum, einsum_kernel
     from tcjit.kernel import Kernel
     from tcjit.options.options import Options
     from tcjit.runtime.arrays.device_array import DeviceArray

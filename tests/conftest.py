@@ -4,8 +4,8 @@ import tempfile
 import hypothesis
 import pytest
 
-from tcjit.runtime.gpu import gpu_count
-from tests.support.fake_cuda import install_fake_cuda
+from tcjit.runtime.cuda.device import gpu_count
+from tests.harness.fake_cuda import install_fake_cuda
 
 hypothesis.settings.register_profile(
     "tcjit",

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import tcjit as tc
-from tests.support.examples import ROOT
+from tests.harness.examples import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [

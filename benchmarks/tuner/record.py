@@ -16,13 +16,13 @@ import tcjit
 from benchmarks.workloads import WORKLOADS
 from tcjit.codegen.schedule import Schedule
 from tcjit.errors import ScheduleError
-from tcjit.runtime.compiler import job_for, make_recipe
-from tcjit.tune.bench import Trial
-from tcjit.tune.compilers import Compilers, compiler_count
-from tcjit.tune.exam import set_exam
-from tcjit.tune.lab import Lab, SharedExam
-from tcjit.tune.local import LocalSite
-from tcjit.tune.site import Device, Site
+from tcjit.runtime.binaries.build import job_for, make_recipe
+from tcjit.tune.measure.fixture import make_fixture
+from tcjit.tune.measure.runner import Trial
+from tcjit.tune.workers.compile_pool import CompilePool, compiler_count
+from tcjit.tune.workers.local import LocalSite
+from tcjit.tune.workers.measure_pool import MeasurePool, SharedFixture
+from tcjit.tune.workers.site import Device, Site
 
 # For each workload, the knobs that are fixed, and the values of those that vary. Any other knob is 1 or off.
 SPACES = {
@@ -56,11 +56,12 @@ SPACES = {
 }
 
 
-def record(name: str, site: Site, device: Device, compilers: Compilers) -> dict[str, object]:
+def record(name: str, site: Site, device: Device, compilers: CompilePool) -> dict[str, object]:
     [workload] = (each for each in WORKLOADS if each.name == name)
     kernel, shapes = tcjit.define(workload.source), [each.shape for each in workload.inputs]
-    plan = kernel._plan(kernel._comprehension.describe(shapes), device.model)
-    [family] = plan.parts[0].in_use({})
+    compiler = kernel.__tcjit__.compiler
+    plan = compiler.plan(compiler.parsed.describe(shapes), device.model, compiler.select()).plan
+    [family] = plan.regions[0].in_use({})
     fixed, varied = map(Schedule.from_nested, SPACES[name])
 
     def submit(point: tuple) -> tuple | None:
@@ -72,15 +73,15 @@ def record(name: str, site: Site, device: Device, compilers: Compilers) -> dict[
 
     def time_us(kernels: list, binaries: list) -> float:
         trial = Trial(make_recipe(plan, kernels, [each.result() for each in binaries]), slice(None))
-        lab.check(trial.recipe).result()
-        return round(lab.compare([trial]).result()[0], 2)
+        measure_pool.check(trial.recipe).result()
+        return round(measure_pool.compare([trial]).result()[0], 2)
 
-    exam: Future[SharedExam] = Future()
-    lab = Lab(site, [device], exam)
-    exam.set_result(SharedExam(site.share(set_exam(plan, lambda names: {}, seed=0)[0]), True, {}))
+    fixture: Future[SharedFixture] = Future()
+    measure_pool = MeasurePool(site, [device], fixture)
+    fixture.set_result(SharedFixture(site.share(make_fixture(plan, lambda names: {}, seed=0)[0]), True, {}))
     points = list(map(submit, itertools.product(*varied.values())))
     times_us = [point and time_us(*point) for point in points]
-    lab.crew.stop()
+    measure_pool.workers.stop()
     factors = {knob.path: knob.factor_of for knob in family.knobs}
     return {
         "about": "times_us has every combination of the choices, the last knob varying fastest; null cannot run",
@@ -97,13 +98,13 @@ def main() -> None:
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("timings")
     with closing(LocalSite()) as site:
         [device] = site.devices((0,))
-        compilers = Compilers(device.model, compiler_count(None, 1))
+        compilers = CompilePool(device.model, compiler_count(None, 1))
         for name in SPACES:
             fields = record(name, site, device, compilers).items()
             lines = (f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in fields)
             (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
             print("recorded", name, flush=True)
-        compilers.crew.stop()
+        compilers.workers.stop()
 
 
 if __name__ == "__main__":

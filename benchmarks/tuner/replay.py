@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tcjit.codegen.schedule import Knob, Schedule
-from tcjit.tune.search import Search, Settings
+from tcjit.tune.search.genetic import GeneticSearch, Settings
 
 RECORDINGS = sorted(Path(__file__).with_name("timings").glob("*.json"))
 SEEDS, STARTING_POINTS, NEAR = range(20), 4, 1.05
@@ -43,7 +43,7 @@ class Recording:
     def genetic(self, seed: int, at_once: int = 1, uses_surrogate: bool = True) -> Iterator[Schedule]:
         """With `at_once`, a result arrives only after that many more have been proposed, as with parallel compilers."""
         starts, pending = self.shuffled(seed)[:STARTING_POINTS], deque()
-        search = Search(self, starts, Schedule(), Settings(seed=seed), uses_surrogate)
+        search = GeneticSearch(self, starts, Schedule(), Settings(seed=seed), uses_surrogate)
         while (schedule := next(filter(self.times_us.__contains__, search.untried()), None)) is not None:
             yield schedule
             pending.append(schedule)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.tuner.scaling
 
-The tuner and its worker processes are real. The driver and the compiler only sleep (tests/support/fake_gpus.py).
+The tuner and its worker processes are real. The driver and the compiler only sleep (tests/harness/fake_gpus.py).
 """
 
 import tempfile
@@ -11,8 +11,8 @@ import time
 import pytest
 
 import tcjit
-from tcjit.autotuning import autotune
-from tests.support.fake_gpus import MATMUL, ONE_LAUNCH, Machine
+from tcjit.tune.autotune import autotune
+from tests.harness.fake_gpus import MATMUL, ONE_LAUNCH, Machine
 
 BUDGET_S, COMPILE_S = 20, 0.8
 CASES = [("slow kernels", 100_000, 24), ("fast kernels", 50, 12), ("fast kernels", 50, 24)]  # microseconds, compilers
@@ -23,7 +23,7 @@ def per_second(gpus: int, kernel_us: float, compilers: int, budget_s: float = BU
         patch.setenv("TCJIT_CACHE_DIR", folder)
         Machine(f"{folder}/log", ["A"] * gpus, kernel_us=kernel_us, compile_s=COMPILE_S, cores=64).install(patch)
         started, settings = time.monotonic(), {"gpus": "all", "budget": budget_s, "threads": compilers}
-        [outcome] = autotune(tcjit.define(MATMUL), [(64, 64)] * 2, ONE_LAUNCH, None, False, settings).outcomes
+        [outcome] = autotune(tcjit.define(MATMUL).__tcjit__, [(64, 64)] * 2, ONE_LAUNCH, None, False, settings).outcomes
         return outcome.measured / (time.monotonic() - started)
 
 

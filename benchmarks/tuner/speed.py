@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 import tcjit
-from tcjit.autotuning import autotune
+from tcjit.tune.autotune import autotune
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from measure import time_graph
@@ -31,7 +31,7 @@ def runs(workload: Workload, budgets: list[float]) -> list[dict]:
         os.environ["TCJIT_CACHE_DIR"] = tempfile.mkdtemp()
         kernels.append(kernel := tcjit.define(workload.source))
         started = time.monotonic()
-        [outcome] = autotune(kernel, inputs, None, None, False, {"budget": budget, "seed": seed}).outcomes
+        [outcome] = autotune(kernel.__tcjit__, inputs, None, None, False, {"budget": budget, "seed": seed}).outcomes
         seconds = time.monotonic() - started
         kernel(*inputs)
         rows.append(

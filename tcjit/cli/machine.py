@@ -5,15 +5,15 @@ from importlib import metadata
 from typing import Any
 
 from tcjit.errors import DeviceError, FileError
-from tcjit.messages import counted, format_bytes
 from tcjit.options import store
-from tcjit.runtime import cache, toolchain
-from tcjit.runtime.compiler import require_toolchain
-from tcjit.runtime.driver import driver
-from tcjit.runtime.gpu import Gpu, gpu
-from tcjit.runtime.launch_cpu import cpu_model
+from tcjit.runtime.binaries import cache, toolchain
+from tcjit.runtime.binaries.build import require_toolchain
+from tcjit.runtime.cpu.launch import cpu_model
+from tcjit.runtime.cuda.device import Gpu, gpu
+from tcjit.runtime.cuda.driver import driver
+from tcjit.support.messages import counted, format_bytes
 from tcjit.tune import journal
-from tcjit.tune.progress import format_time
+from tcjit.tune.report.progress import format_time
 
 
 def devices(as_json: bool) -> None:

@@ -9,8 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import tcjit
-from tcjit.cli import inspecting, machine, running, tuning
-from tcjit.cli.request import Request, UsageError
+from tcjit.cli import machine
+from tcjit.cli import run as running
+from tcjit.cli import show as inspecting
+from tcjit.cli import tune as tuning
+from tcjit.cli.request import FlagError, Request
 from tcjit.codegen.device import GPU_MODELS
 from tcjit.errors import Error, ProgramWarning, TuningWarning
 
@@ -19,7 +22,7 @@ cache_app = typer.Typer(no_args_is_help=True, help="See or clear compiled kernel
 app.add_typer(cache_app, name="cache")
 
 
-class Target(StrEnum):
+class TargetFlag(StrEnum):
     CUDA = "cuda"
     CPU = "cpu"
 
@@ -29,7 +32,7 @@ def _option(*names: str, metavar: str | None = None, help: str) -> Any:
 
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="A .tc file, or FILE.py:NAME for a decorated kernel.")]
-Name = Annotated[str | None, _option("--name", metavar="F", help="The function, if the file has several.")]
+NameFlag = Annotated[str | None, _option("--name", metavar="F", help="The function, if the file has several.")]
 Sizes = Annotated[list[str] | None, _option("--size", metavar="M=128,K=64", help="The lengths to use.")]
 Inputs = Annotated[
     list[str] | None,
@@ -60,7 +63,7 @@ def tune(
     cpu: Annotated[bool, _option("--cpu", help="Tune for the CPU, even if there is a GPU.")] = False,
     size: Sizes = None,
     inputs: Inputs = None,
-    name: Name = None,
+    name: NameFlag = None,
     options: OptionsFile = None,
     output: Annotated[Path | None, _option("-o", "--output", metavar="TUNED.yaml", help="Also save here.")] = None,
     budget: Annotated[float | None, _option(metavar="S", help="Seconds for each shape. Default: 60.")] = None,
@@ -83,7 +86,7 @@ def run(
     file: File,
     size: Sizes = None,
     inputs: Inputs = None,
-    name: Name = None,
+    name: NameFlag = None,
     options: OptionsFile = None,
     device: Annotated[str | None, _option(metavar="D", help="cpu, cuda or cuda:1. Default: GPU 0, if any.")] = None,
     output: Annotated[Path | None, _option("-o", "--output", metavar="OUT.npz", help="Save the results.")] = None,
@@ -101,7 +104,7 @@ def check(
     file: File,
     size: Sizes = None,
     inputs: Inputs = None,
-    name: Name = None,
+    name: NameFlag = None,
     options: OptionsFile = None,
     as_json: Json = False,
 ) -> None:
@@ -114,9 +117,9 @@ def show(
     file: File,
     size: Sizes = None,
     inputs: Inputs = None,
-    name: Name = None,
+    name: NameFlag = None,
     options: OptionsFile = None,
-    target: Annotated[Target, typer.Option(help="What to generate code for.")] = Target.CUDA,
+    target: Annotated[TargetFlag, typer.Option(help="What to generate code for.")] = TargetFlag.CUDA,
     gpu_model: Annotated[str | None, _option(metavar="NAME", help=f"The GPU: {', '.join(GPU_MODELS)}.")] = None,
     ptx: Annotated[bool, _option("--ptx", help="Print PTX instead of Python.")] = False,
     as_json: Json = False,
@@ -163,7 +166,7 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="tcjit")
         except Error as mistake:
             _plainly(str(mistake), "error")
-            sys.exit(2 if isinstance(mistake, UsageError) else 1)
+            sys.exit(2 if isinstance(mistake, FlagError) else 1)
         except MemoryError as failure:
             _plainly(f"out of memory on the host. {failure}", "error")
             sys.exit(1)

@@ -12,20 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.capacity import require_host_memory
-from tcjit.comprehension import Placeholder
-from tcjit.defining import load
+from tcjit.api.define import load
 from tcjit.errors import ArgumentError, Error, FileError, OptionsError, ProgramError
-from tcjit.files import unreadable
+from tcjit.jit.comprehension import Placeholder
+from tcjit.jit.derived import likeliest
 from tcjit.kernel import Kernel
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.lang.source import Span
-from tcjit.messages import brief, suggest, typing_slip, with_slip
 from tcjit.options.options import Options, as_options
 from tcjit.options.values import whole_number
+from tcjit.support.files import unreadable
+from tcjit.support.host_memory import require_host_memory
+from tcjit.support.messages import brief, suggest, typing_slip, with_slip
 
 
-class UsageError(Error, ValueError):
+class FlagError(Error, ValueError):
     """A flag is malformed, or one that is needed is missing."""
 
 
@@ -41,30 +42,31 @@ class Request:
         try:
             self._flag_sizes = {size: value for text in sizes or () for size, value in _parse_sizes(text).items()}
         except ValueError as problem:
-            raise UsageError(f"--size: {problem}") from None
+            raise FlagError(f"--size: {problem}") from None
         self.kernel = _kernel(file, name)
-        self.options: Options = self.kernel._options.updated_with(as_options(options))
-        self.parsed = self.kernel._comprehension
+        self.function = likeliest(self.kernel.__tcjit__)
+        self.compiler, self.parsed = self.function.compiler, self.function.parsed
+        self.options: Options = self.compiler.options.updated_with(as_options(options))
         self.given = dict(map(self._input, inputs or ()))
         declared = self.parsed.declared
         for size in self._flag_sizes:
             if not declared or size not in declared.size_names:
                 known = declared.size_names if declared else []
                 hint = suggest(size, known) or (f"it has {', '.join(known)}" if known else "give shapes with --input")
-                raise UsageError(f"--size: {self.kernel.name} has no size '{size}'; {hint}")
+                raise FlagError(f"--size: {self.kernel.name} has no size '{size}'; {hint}")
 
     def _input(self, text: str) -> tuple[str, Any]:
         name, equals, value = (part.strip() for part in text.partition("="))
         if not equals or name not in self.parsed.inputs:
             hint = suggest(name, self.parsed.inputs) or f"the inputs are {', '.join(self.parsed.inputs)}"
-            raise UsageError(f"--input takes NAME=FILE.npy, NAME=float[128,64] or NAME=NUMBER, not '{text}'; {hint}")
+            raise FlagError(f"--input takes NAME=FILE.npy, NAME=float[128,64] or NAME=NUMBER, not '{text}'; {hint}")
         if match := re.fullmatch(r"(\w+)\s*\[(.*)\]", value):
             try:
                 shape = tuple(whole_number(length) for length in match[2].split(",") if match[2].strip())
                 return name, Placeholder(shape, BY_NAME[match[1]])
             except (ValueError, KeyError):
                 problem = f"--input: '{value}' is not a type and a shape, such as half[128,64]"
-                raise UsageError(with_slip(problem, value)) from None
+                raise FlagError(with_slip(problem, value)) from None
         is_size = self.parsed.declared and name in self.parsed.declared.scalar_sizes
         for number in (int, whole_number, float) if is_size else (int, float):
             with contextlib.suppress(ValueError):
@@ -86,7 +88,7 @@ class Request:
                 raise OptionsError(f"the options give a size '{size}', which {self.kernel.name} does not have; {hint}")
         for size, length in self._flag_sizes.items():
             if from_arrays.get(size, length) != length:
-                raise UsageError(f"--size has {size}={length}, but --input has {size}={from_arrays[size]}")
+                raise FlagError(f"--size has {size}={length}, but --input has {size}={from_arrays[size]}")
         merged = [comment | sizes | from_arrays | self._flag_sizes for sizes in self.options.sizes or [{}]]
         chosen = [{size: sizes[size] for size in known if size in sizes} for sizes in merged]
         return [sizes for at, sizes in enumerate(chosen) if sizes not in chosen[:at]]
@@ -118,10 +120,8 @@ class Request:
         if missing := self.missing(sizes):
             if declared:
                 example = ",".join(f"{size}=128" for size in missing)
-                raise UsageError(
-                    f"no size for {', '.join(missing)}: pass --size {example}, or add a '# sizes:' comment"
-                )
-            raise UsageError(f"no shape for {', '.join(missing)}: pass --input '{missing[0]}=float[128,64]' and so on")
+                raise FlagError(f"no size for {', '.join(missing)}: pass --size {example}, or add a '# sizes:' comment")
+            raise FlagError(f"no shape for {', '.join(missing)}: pass --input '{missing[0]}=float[128,64]' and so on")
         if not declared:
             return [known[name] for name in self.parsed.inputs]
         shapes = {name: tuple(dim.hi.evaluate(sizes) for dim in declared.tensors[name].box) for name in declared.inputs}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tcjit.errors import OptionsError
-from tcjit.messages import brief
+from tcjit.support.messages import brief
 
 Target = Literal["cuda", "cpu"]
 

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcjit.codegen import algebra as al
-from tcjit.codegen import loops, simd
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, Sum, Var
-from tcjit.codegen.stage import label
-from tcjit.graph import walk
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir import statements, vector_loops
+from tcjit.codegen.ir.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, Sum, Var
+from tcjit.codegen.ir.stage import label
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS, Reducer
+from tcjit.support.graph import walk
 
 # Python's operator precedence, loosest first.
 _NOT, _COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _NEGATE, _ATOM = range(10)
@@ -47,22 +47,22 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _STACK_ARRAYS = {Space.REGISTERS: "registers", Space.SHARED: "scratch"}
 _LONGEST_EXPRESSION = 110
-_MOST_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
+_MAX_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
 
-_Text = tuple[str, int]  # and how tightly it binds
+_Code = tuple[str, int]  # and how tightly it binds
 
 
-def to_source(kernel: loops.Kernel, device: DeviceModel, fast_math: bool = False) -> str:
+def to_source(kernel: statements.DeviceKernel, device: DeviceModel, fast_math: bool = False) -> str:
     """A module whose KERNEL takes `kernel.parameters`, and on the CPU then a range of blocks."""
-    return _Printer(kernel, device, fast_math).module()
+    return _PythonPrinter(kernel, device, fast_math).module()
 
 
-class _Printer:
-    def __init__(self, kernel: loops.Kernel, device: DeviceModel, fast_math: bool) -> None:
+class _PythonPrinter:
+    def __init__(self, kernel: statements.DeviceKernel, device: DeviceModel, fast_math: bool) -> None:
         self.kernel, self.device, self.fast_math = kernel, device, fast_math
         self.identifiers: dict[str, str] = {}
         self.instructions = {
-            each.name for each in loops.statements_in(kernel.body) if isinstance(each, loops.Instruction)
+            each.name for each in statements.statements_in(kernel.body) if isinstance(each, statements.Instruction)
         }
         self.taken = _RESERVED | self.instructions
         self.imports: set[str] = set()
@@ -117,65 +117,65 @@ class _Printer:
         self.imports.add(name)
         return name
 
-    def _call(self, primitive: str, *arguments: object) -> _Text:
+    def _call(self, primitive: str, *arguments: object) -> _Code:
         self.imports.add(primitive)
         return f"{primitive}({', '.join(map(str, arguments))})", _ATOM
 
     def _line(self, text: str) -> None:
         self.lines.append(self.indent + text)
 
-    def _suite(self, header: str, body: Sequence[loops.Statement], last: str = "") -> None:
+    def _suite(self, header: str, body: Sequence[statements.Statement], last: str = "") -> None:
         self._line(header)
         self.indent += "    "
         self._body(body)
-        if last or all(isinstance(statement, loops.Comment | loops.Barrier) for statement in body):
+        if last or all(isinstance(statement, statements.Comment | statements.Barrier) for statement in body):
             self._line(last or "pass")
         self.indent = self.indent[:-4]
 
-    def _body(self, body: Sequence[loops.Statement]) -> None:
+    def _body(self, body: Sequence[statements.Statement]) -> None:
         for statement in body:
             match statement:
-                case loops.Comment(text):
+                case statements.Comment(text):
                     self._line(f"# {textwrap.shorten(text, 200, placeholder=' ...')}")
-                case loops.Declare(buffer, offset_bytes):
+                case statements.Declare(buffer, offset_bytes):
                     is_shared = buffer.space is Space.SHARED and self.device.is_gpu
                     arguments = (self._type(buffer.dtype), offset_bytes if is_shared else buffer.size)
                     declared = self._call("shared" if is_shared else _STACK_ARRAYS[buffer.space], *arguments)[0]
                     self._line(f"{self._name(buffer.name)} = {declared}" + f"  # {buffer.size} elements" * is_shared)
-                case loops.Assign(var, value):
+                case statements.Assign(var, value):
                     self._line(f"{self._name(var.name)} = {self._texts(value)[0]}")
-                case loops.Store() | loops.Move() if self.lane:
-                    self._store_lanes(simd.as_store(statement), self.lane)
-                case loops.For() if not self.device.is_gpu and simd.is_vector_loop(statement):
+                case statements.Store() | statements.Move() if self.lane:
+                    self._store_lanes(vector_loops.as_store(statement), self.lane)
+                case statements.For() if not self.device.is_gpu and vector_loops.is_vector_loop(statement):
                     self.lane = statement.var
                     self._body(statement.body)
                     self.lane = None
-                case loops.Store(target, Op(name="add", operands=(old, term)) as value) if (
+                case statements.Store(target, Op(name="add", operands=(old, term)) as value) if (
                     old is target and old.dtype.is_float and al.fused_product(value) is None
                 ):
                     self._line(" += ".join(self._texts(target, term, places=1)))
-                case loops.Store(target, value):
+                case statements.Store(target, value):
                     self._line(" = ".join(self._texts(target, value, places=1)))
-                case loops.Move():
+                case statements.Move():
                     self._move(statement)
-                case loops.Atomic():
+                case statements.Atomic():
                     self._atomic(statement)
-                case loops.Instruction():
+                case statements.Instruction():
                     self._instruction(statement)
-                case loops.For(var, start, stop, _, unrolled, inner):
+                case statements.For(var, start, stop, _, unrolled, inner):
                     limits = ", ".join(self._texts(*([] if start is al.ZERO else [start]), stop))
                     hint = self._call("unroll")[0] if unrolled else ""
                     self._suite(f"for {self._name(var.name)} in range({limits}):", inner, hint)
-                case loops.If(condition, first, second):
+                case statements.If(condition, first, second):
                     self._suite(f"if {self._texts(condition)[0]}:", first)
                     if second:
                         self._suite("else:", second)
-                case loops.Barrier() if self.device.is_gpu:
+                case statements.Barrier() if self.device.is_gpu:
                     self._line(self._call("barrier")[0])
 
-    def _store_lanes(self, store: loops.Store, lane: Var) -> None:
-        target, term = store.target, simd.folded_term(store, lane)
-        value = simd.with_vector_loads(term or store.value, lane)
+    def _store_lanes(self, store: statements.Store, lane: Var) -> None:
+        target, term = store.target, vector_loops.folded_term(store, lane)
+        value = vector_loops.with_vector_loads(term or store.value, lane)
         if lane in al.variables([value]):
             self._line(f"{self._name(lane.name)} = {self._call('lane_numbers', lane.extent)[0]}")
         if term and isinstance(store.value, Op):
@@ -184,14 +184,17 @@ class _Printer:
             self._line(f"{self._name(folded.name)} = {call}")
             self._line(" = ".join(self._texts(target, al.op(store.value.name, target, folded), places=1)))
         else:
-            texts, stride = self._texts(simd.first_lane(target, lane), value), simd.stride_along(target, lane)
+            texts, stride = (
+                self._texts(vector_loops.first_lane(target, lane), value),
+                vector_loops.stride_along(target, lane),
+            )
             self._line(self._call("store_lanes", self._name(target.buffer.name), *texts, stride, lane.extent)[0])
 
-    def _convert(self, dtype: DType, text: str) -> _Text:
+    def _convert(self, dtype: DType, text: str) -> _Code:
         """Numba's types convert only numbers."""
         return self._call("convert", self._type(dtype), text) if self.lane else self._call(self._type(dtype), text)
 
-    def _move(self, move: loops.Move) -> None:
+    def _move(self, move: statements.Move) -> None:
         target, source = move.target, move.source
         # Global loads always go through the primitive, which tells the compiler that the memory does not change.
         if move.lanes == 1 and not (source.buffer.space is Space.GLOBAL and self.device.is_gpu):
@@ -204,7 +207,7 @@ class _Printer:
         names = self._name(target.buffer.name), self._name(source.buffer.name)
         self._line(self._call(primitive + "_if" * len(tests), names[0], to, names[1], origin, move.lanes, *tests)[0])
 
-    def _atomic(self, atomic: loops.Atomic) -> None:
+    def _atomic(self, atomic: statements.Atomic) -> None:
         target, value = atomic.target, atomic.value
         memory = self._name(target.buffer.name)
         if atomic.lanes > 1 and isinstance(value, Load):
@@ -217,7 +220,7 @@ class _Printer:
             primitive = "add_global" if is_global_sum else f"atomic_{atomic.reducer.value}"
             self._line(self._call(primitive, memory, *self._texts(target.offset, value))[0])
 
-    def _instruction(self, instruction: loops.Instruction) -> None:
+    def _instruction(self, instruction: statements.Instruction) -> None:
         """A place is two arguments, and a tensor map is its number."""
         places, tensor_map = instruction.places, instruction.tensor_map
         texts = self._texts(*(place.offset for place in places), *instruction.values)
@@ -232,14 +235,14 @@ class _Printer:
         """Parts that are long, or used twice, are first given lines of their own. The first `places` are targets."""
         nodes = {node: _printed_operands(node) for node in walk(roots, _printed_operands)}
         uses = Counter(operand for operands in nodes.values() for operand in operands)
-        texts: dict[Expr, _Text] = {}
+        texts: dict[Expr, _Code] = {}
         diamonds: dict[Expr, int] = {}
         for node, operands in nodes.items():
             text = self._text(node, [texts[operand] for operand in operands])
             repeated = uses[node] > 1 and isinstance(node, Op) and len(text[0]) > 24
             diamonds[node] = max((diamonds[operand] for operand in operands), default=0) + (uses[node] > 1)
             if (
-                diamonds[node] > _MOST_DIAMONDS
+                diamonds[node] > _MAX_DIAMONDS
                 and node.dtype.bits > 16
                 and node.dtype.is_float
                 and not self.device.is_gpu
@@ -253,7 +256,7 @@ class _Printer:
             texts[node] = text
         return [texts[root][0] for root in roots]
 
-    def _text(self, node: Expr, operands: Sequence[_Text]) -> _Text:
+    def _text(self, node: Expr, operands: Sequence[_Code]) -> _Code:
         match node:
             case Const():
                 return self._constant(node)
@@ -261,9 +264,9 @@ class _Printer:
                 return (str(node.lo) if node.is_fixed else self._name(node.name)), _ATOM
             case Load():
                 return f"{self._name(node.buffer.name)}[{operands[0][0]}]", _ATOM
-            case simd.VectorLoad(stride=None):
+            case vector_loops.VectorLoad(stride=None):
                 return self._call("gather", self._name(node.buffer.name), operands[0][0])
-            case simd.VectorLoad() if self.lane:
+            case vector_loops.VectorLoad() if self.lane:
                 return self._call(
                     "load_lanes", self._name(node.buffer.name), operands[0][0], node.stride, self.lane.extent
                 )
@@ -302,7 +305,7 @@ class _Printer:
         fast = self.fast_math and self.device.is_gpu and node.name == "exp" and dtype is DType.FLOAT32
         return self._call("fast_exp" if fast else node.name, *arguments)
 
-    def _constant(self, node: Const) -> _Text:
+    def _constant(self, node: Const) -> _Code:
         if node.dtype is DType.BOOL:
             return str(bool(node.value)), _ATOM
         if not node.dtype.is_float:
@@ -315,7 +318,7 @@ class _Printer:
             self.imports.add(digits.lstrip("-"))
         return self._call(self._type(node.dtype), digits)
 
-    def _cast(self, source: DType, dtype: DType, text: str) -> _Text:
+    def _cast(self, source: DType, dtype: DType, text: str) -> _Code:
         if dtype is DType.BFLOAT16 and self.device.compute_capability >= (8, 0):
             return self._call("round_to_bfloat16", text)
         if source.is_half or dtype.is_half:
@@ -324,7 +327,7 @@ class _Printer:
             return self._call("saturate", self._type(dtype), text)
         return self._convert(dtype, text)
 
-    def _integer(self, node: Op, operands: Sequence[_Text]) -> _Text:
+    def _integer(self, node: Op, operands: Sequence[_Code]) -> _Code:
         """Numba computes in 64 bits and assumes that signed numbers never overflow; the language wraps."""
         if node.name in ("div", "mod"):
             dividend, divisor = node.operands
@@ -361,15 +364,15 @@ def _fits_32_bits(index: Expr) -> bool:
     return index.dtype is INDEX and index.lo >= -(2**31) and index.hi < 2**31
 
 
-def _wrap(text: _Text, tightness: int) -> str:
+def _wrap(text: _Code, tightness: int) -> str:
     return text[0] if text[1] >= tightness else f"({text[0]})"
 
 
-def _infix(left: _Text, symbol: str, tightness: int, right: _Text) -> _Text:
+def _infix(left: _Code, symbol: str, tightness: int, right: _Code) -> _Code:
     return f"{_wrap(left, tightness + (tightness == _COMPARE))} {symbol} {_wrap(right, tightness + 1)}", tightness
 
 
-def _sum(node: Sum, operands: Sequence[_Text]) -> _Text:
+def _sum(node: Sum, operands: Sequence[_Code]) -> _Code:
     terms = sorted(zip(operands, node.factors, strict=True), key=lambda term: (term[1] < 0, -abs(term[1])))
     parts = [(factor < 0, _wrap(text, _PRODUCT) + f" * {abs(factor)}" * (abs(factor) != 1)) for text, factor in terms]
     parts += [(node.constant < 0, str(abs(node.constant)))] * (node.constant != 0)

@@ -1,14 +1,18 @@
 """Schedules as plain data, and what every schedule family provides."""
 
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tcjit.codegen.device import DeviceModel
-from tcjit.codegen.loops import Kernel
+from tcjit.codegen.ir.statements import DeviceKernel
 
 Path = tuple[str, ...]
 Setting = int | bool | str
+Choice = dict[str, "Schedule"]  # for each family in use, by its name
+
+NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")  # one of the program's own, in a name such as Top+Y.mma or h*w
 
 
 class Schedule(Mapping[Path, Setting]):
@@ -74,13 +78,15 @@ class Knob:
     path: Path
     choices: tuple[Setting, ...]
     factor_of: tuple[Path, ...] = ()
+    named: tuple[int, ...] = ()  # the positions in (*path, value) that are made of the program's own names
 
     @property
     def is_number(self) -> bool:
         return type(self.choices[0]) is int
 
-    def within(self, key: str) -> "Knob":
-        return Knob((key, *self.path), self.choices, tuple((key, *quantity) for quantity in self.factor_of))
+    def within(self, key: str, is_name: bool) -> "Knob":
+        named = (*([0] if is_name else []), *(at + 1 for at in self.named))
+        return Knob((key, *self.path), self.choices, tuple((key, *quantity) for quantity in self.factor_of), named)
 
     def accepts(self, value: Setting) -> bool:
         if self.is_number:
@@ -103,5 +109,5 @@ class Family(Hashable, Protocol):
     def repair(self, schedule: Schedule) -> Schedule:
         """The schedule with every knob set, and with nothing that can make no difference to the kernel."""
 
-    def lower(self, schedule: Schedule) -> list[Kernel]:
+    def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         """The kernels to launch, in order. Raises ScheduleError if they break a limit."""

@@ -7,8 +7,8 @@ from tcjit.compat import caches
 from tcjit.compat.functions import function_named, parse_defs
 from tcjit.compat.mapping_options import Options
 from tcjit.compat.tuner_config import MASTER_DEFAULTS, TunerConfig, tuner_keywords
-from tcjit.files import StrPath
 from tcjit.options.options import OptionsLike
+from tcjit.support.files import StrPath
 
 
 class ATenAutotuner(TunerConfig):

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from tcjit.errors import FileError, TuningWarning
-from tcjit.files import StrPath, write_atomically
-from tcjit.messages import warn
 from tcjit.options.options import Options, as_options, cache_file
+from tcjit.support.files import StrPath, write_atomically
+from tcjit.support.messages import warn
 
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 

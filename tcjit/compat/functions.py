@@ -5,20 +5,21 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tcjit.codegen.plan import Plan
+from tcjit.api.define import define
+from tcjit.codegen.planner.plan import Plan
 from tcjit.compat import hints, switches
 from tcjit.compat.mapping_options import Options
-from tcjit.comprehension import Described, Placeholder
-from tcjit.defining import define
-from tcjit.kernel import Kernel, target_model
+from tcjit.jit.compiler import target_model
+from tcjit.jit.comprehension import Described, Placeholder
+from tcjit.jit.derived import likeliest
+from tcjit.kernel import Kernel
 from tcjit.lang.parser import parse_functions
 from tcjit.lang.source import Source
 from tcjit.options import options as core
 from tcjit.options.winners import Winner
-from tcjit.pytorch.probes import requires_gradients
+from tcjit.runtime.arrays.tensors import requires_gradients
 from tcjit.runtime.arrays.view import View
-from tcjit.runtime.compiler import job_for
-from tcjit.runtime.gpu import gpu_count
+from tcjit.runtime.cuda.device import gpu_count
 
 
 def parse_defs(tc: str) -> list[str]:
@@ -35,13 +36,13 @@ def signature(inputs: Sequence[Any]) -> Hashable:
 
 
 @lru_cache(maxsize=256)
-def function_named(tc: str, name: str) -> "Function":
-    return Function(define(tc, name=name))
+def function_named(tc: str, name: str) -> "TcFunction":
+    return TcFunction(define(tc, name=name))
 
 
-class Function:
+class TcFunction:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel, self.compiler = kernel, likeliest(kernel.__tcjit__).compiler
         self._followed: dict[Hashable, core.Options] = {}
         self._dumped: set[Hashable] = set()
 
@@ -59,13 +60,13 @@ class Function:
         self._dump(inputs, chosen)
         plan, ordinals = self.plan(inputs, chosen), [each.gpu for each in described if isinstance(each, View)]
         ordinal = next((each for each in ordinals if each is not None), 0) if plan.device.is_gpu else None
-        self.kernel._executable(plan.bound, plan.variant, ordinal, self.kernel._selection(chosen))
+        self.compiler.executable(plan.bound, plan.variant, ordinal, self.compiler.select(chosen))
 
     def plan(self, inputs: Sequence[Any], options: core.OptionsLike = None) -> Plan:
         """Upstream fills shape tuples with data on the GPU."""
         described = self._describe(inputs)
         target = "cuda" if _are_shapes(described) and gpu_count() else None
-        return self.kernel._plan(described, target_model(target, described), self.kernel._selection(options).tf32)
+        return self.compiler.plan(described, target_model(target, described), self.compiler.select(options)).plan
 
     def resolve(self, inputs: Sequence[Any], options: core.OptionsLike) -> core.Options | None:
         """tcjit's own options, with any hints as a winner for these inputs. None if they ask for nothing."""
@@ -74,7 +75,7 @@ class Function:
             return given if given.preset == "default" or given.tuned or given.schedule or given.precision else None
         key = signature(inputs), tuple(x for x in inputs if isinstance(x, int | tuple)), given.key, repr(wishes)
         if key not in self._followed:
-            plan, selection = self.plan(inputs, given), self.kernel._selection(given)
+            plan, selection = self.plan(inputs, given), self.compiler.select(given)
             choice, followed = hints.follow(wishes, plan, selection.tuned_choice(plan)), core.Options()
             followed.tuned = [
                 Winner(selection.problem(plan), self.kernel.name, selection.function.identity[1], choice, 0, 0)
@@ -91,7 +92,7 @@ class Function:
 
     def best_in(self, stored: core.Options, inputs: Sequence[Any]) -> list[Options]:
         """The winners among `stored` for these inputs: this device's first, and then the fastest."""
-        wanted = self.kernel._selection(stored).problem(self.plan(inputs))
+        wanted = self.compiler.select(stored).problem(self.plan(inputs))
         alike = [each for each in stored.tuned if replace(each.problem, device=wanted.device) == wanted]
         found = []
         for winner in sorted(alike, key=lambda each: (each.problem != wanted, each.best_us)):
@@ -103,7 +104,7 @@ class Function:
         return self.kernel.source(*inputs, target=self.plan(inputs).device.target, options=options)
 
     def _describe(self, inputs: Sequence[Any]) -> list[Described]:
-        parsed = self.kernel._comprehension
+        parsed = self.compiler.parsed
         return parsed.describe(parsed.in_order(inputs, {}))
 
     def _dump(self, inputs: Sequence[Any], options: core.Options | None) -> None:
@@ -125,12 +126,11 @@ class Function:
             switches.show(self._ptx(inputs, options))
 
     def _ptx(self, inputs: Sequence[Any], options: core.Options | None) -> str:
-        from tcjit.runtime import toolchain  # it imports Numba
+        from tcjit.runtime.binaries import toolchain  # it imports Numba
 
-        described, selection = self._describe(inputs), self.kernel._selection(options)
-        plan = self.kernel._selected_plan(described, target_model("cuda", described), selection)
-        jobs = (job_for(kernel, plan, selection.fast_math) for kernel in plan.lower(selection.choice(plan)))
-        return "\n".join(map(toolchain.to_ptx, jobs))
+        described, selection = self._describe(inputs), self.compiler.select(options)
+        lowered = self.compiler.lower(*self.compiler.specialise(described, target_model("cuda", described)), selection)
+        return "\n".join(map(toolchain.to_ptx, lowered.jobs))
 
 
 def _are_shapes(inputs: Sequence[Described]) -> bool:

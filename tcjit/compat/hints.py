@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from tcjit.codegen.integers import ceil_div
-from tcjit.codegen.parts import Part
-from tcjit.codegen.plan import Choice, Plan
-from tcjit.codegen.ranking import default_schedule
-from tcjit.codegen.schedule import Family, Path, Schedule, Setting
-from tcjit.codegen.tiled.family import TiledFamily
+from tcjit.codegen.families.defaults import default_schedule
+from tcjit.codegen.families.tiled.family import TiledFamily
+from tcjit.codegen.planner.plan import Plan
+from tcjit.codegen.planner.regions import Region
+from tcjit.codegen.schedule import Choice, Family, Path, Schedule, Setting
 from tcjit.errors import ScheduleError
+from tcjit.support.integers import ceil_div
 
 
 def follow(hints: Mapping[str, Any], plan: Plan, tuned: Choice) -> Choice:
@@ -18,7 +18,7 @@ def follow(hints: Mapping[str, Any], plan: Plan, tuned: Choice) -> Choice:
     choice, limit = Choice(), dict[Path, Setting]()
     if "mapToBlocks" in hints and plan.device.is_gpu:
         limit[("blocks",)] = prod(hints["mapToBlocks"])
-    for family in (family for part in plan.parts for family in _plain(part)):
+    for family in (family for region in plan.regions for family in _plain(region)):
         start = tuned.get(family.name) or default_schedule(family, Schedule())
         choice[family.name] = start = family.repair(start | limit)
         for schedule in _attempts(hints, family, start) if isinstance(family, TiledFamily) else ():
@@ -32,8 +32,8 @@ def follow(hints: Mapping[str, Any], plan: Plan, tuned: Choice) -> Choice:
     return choice
 
 
-def _plain(part: Part) -> Sequence[Family]:
-    return next(way for way in part.ways if not way.is_fused and not way.uses_tensor_cores).families
+def _plain(region: Region) -> Sequence[Family]:
+    return next(each for each in region.alternatives if not each.is_fused and not each.uses_tensor_cores).families
 
 
 def _attempts(hints: Mapping[str, Any], family: TiledFamily, start: Schedule) -> Iterator[Schedule]:

@@ -15,7 +15,7 @@ _IGNORED = """useReadOnlyCache unrollCopyShared matchLibraryCalls scheduleFusion
     intraTileScheduleFusionStrategy fixParametersBeforeScheduling tileImperfectlyNested outerScheduleAllowSkewing
     outerSchedulePositiveOrthant intraTileScheduleAllowSkewing intraTileSchedulePositiveOrthant privateDepth
     sharedDepth""".split()
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 class Options(core.Options):
@@ -42,8 +42,8 @@ class Options(core.Options):
 
     def mapToThreads(self, *shape: Any) -> Self:
         numbers = _numbers("mapToThreads", shape, least=1, most_count=3)
-        if prod(numbers) > _MOST_THREADS:
-            raise OptionsError(f"mapToThreads: a block has at most {_MOST_THREADS} threads, not {prod(numbers)}")
+        if prod(numbers) > _MAX_THREADS:
+            raise OptionsError(f"mapToThreads: a block has at most {_MAX_THREADS} threads, not {prod(numbers)}")
         return self._hint("mapToThreads", numbers)
 
     def mapToBlocks(self, *shape: Any) -> Self:

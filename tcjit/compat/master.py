@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.arrays import to_numpy
+from tcjit.api.arrays import to_numpy
 from tcjit.compat import tclib
 from tcjit.compat.functions import function_named, parse_defs
 from tcjit.compat.mapping_options import Options
 from tcjit.compat.tuner_config import TunerConfig
 from tcjit.errors import Error, OptionsError
-from tcjit.files import StrPath
 from tcjit.options.options import OptionsLike
+from tcjit.support.files import StrPath
 
 Factory = Callable[..., OptionsLike]  # takes the text, a function's name, and the inputs
 

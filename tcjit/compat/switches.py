@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tcjit.errors import ArgumentError, TuningWarning
-from tcjit.messages import warn
+from tcjit.support.messages import warn
 
 enabled: set[str] = set()
 _has_warned: set[str] = set()

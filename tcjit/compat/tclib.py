@@ -20,8 +20,8 @@ from tcjit.compat.switches import (
 )
 from tcjit.compat.tuner_config import MASTER_DEFAULTS, TunerConfig, tuner_keywords
 from tcjit.errors import ArgumentError, ShapeError
-from tcjit.files import StrPath
 from tcjit.options.options import OptionsLike
+from tcjit.support.files import StrPath
 
 __all__ = [
     "CompilationCache",

@@ -6,18 +6,17 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from tcjit.api.define import define, fill_constants
 from tcjit.compat import caches, master, tclib
-from tcjit.compat.functions import Function, as_list, function_named, parse_defs
+from tcjit.compat.functions import TcFunction, as_list, function_named, parse_defs
 from tcjit.compat.mapping_options import Options
 from tcjit.compat.switches import refuse_cuda_code
 from tcjit.compat.tuner_config import RELEASE_DEFAULTS, tuner_keywords
-from tcjit.comprehension import fill_constants
-from tcjit.defining import define
 from tcjit.errors import ArgumentError, OptionsError
-from tcjit.files import StrPath
 from tcjit.options.options import OptionsLike, cache_file
-from tcjit.pytorch.probes import requires_gradients
-from tcjit.training import result_placeholders
+from tcjit.runtime.arrays.tensors import requires_gradients
+from tcjit.support.files import StrPath
+from tcjit.tune.training import result_placeholders
 
 
 class TcUnit:
@@ -25,7 +24,7 @@ class TcUnit:
 
     def __init__(self, lang: str, **keywords: Any) -> None:
         self.lang, self.keywords = lang, keywords
-        self._functions: dict[Hashable, Function] = {}
+        self._functions: dict[Hashable, TcFunction] = {}
         self._merged({})
         if "name" in keywords and (keywords.get("constants") or "{{" not in lang):
             self._passes(keywords)
@@ -71,14 +70,14 @@ class TcUnit:
                 raise refuse_cuda_code(f"{name}=")
         return merged
 
-    def _passes(self, keywords: Mapping[str, Any]) -> list[Function]:
+    def _passes(self, keywords: Mapping[str, Any]) -> list[TcFunction]:
         """The forward function, and the hand-written backward one if there is one."""
         text, backward = fill_constants(self.lang, keywords.get("constants")), keywords.get("backward")
         derives = bool(keywords.get("training")) and not backward
         keys = [(text, name, derives) for name in (keywords.get("name"), *as_list(backward))]
         for key in keys:
             if key not in self._functions:
-                self._functions[key] = Function(define(text, name=key[1], training=derives))
+                self._functions[key] = TcFunction(define(text, name=key[1], training=derives))
         return [self._functions[key] for key in keys]
 
 

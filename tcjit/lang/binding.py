@@ -7,8 +7,6 @@ from math import prod
 import numpy as np
 
 from tcjit.errors import ArgumentError, IndexOutOfRange, ShapeError
-from tcjit.forking import cached_property
-from tcjit.graph import fold, walk
 from tcjit.lang import numerics
 from tcjit.lang.buckets import Bucket, Dynamic
 from tcjit.lang.dtypes import Array, DType
@@ -27,10 +25,12 @@ from tcjit.lang.program import (
     unguarded_reads,
 )
 from tcjit.lang.sizes import LONGEST, FixedSizes, Size
+from tcjit.support.forking import cached_property
+from tcjit.support.graph import fold, walk
 
 Shape = tuple[int, ...]
 
-_MOST_POINTS_TRIED = 1 << 16
+_MAX_POINTS_TRIED = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +174,7 @@ def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]
             if reads_in([subscript]):
                 continue
             used = {index: ranges[index] for index in indices_in([subscript])}
-            everywhere = bool(subscript.operands) and prod(map(len, used.values())) <= _MOST_POINTS_TRIED
+            everywhere = bool(subscript.operands) and prod(map(len, used.values())) <= _MAX_POINTS_TRIED
             points = {
                 index: np.arange(r.start, r.stop) if everywhere else np.array([r[0], r[-1]])
                 for index, r in used.items()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tcjit.errors import ArgumentError
 from tcjit.lang.program import Program
 from tcjit.lang.sizes import LONGEST, Signed, Size
-from tcjit.messages import suggest
+from tcjit.support.messages import suggest
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,21 @@ import re
 from collections.abc import Sequence
 
 from tcjit.errors import ProgramError
-from tcjit.graph import walk
 from tcjit.lang import syntax
 from tcjit.lang.source import Source, Span
+from tcjit.support.graph import walk
 
-MOST_CHARACTERS = 1 << 20
-MOST_STATEMENTS = 10_000
+MAX_CHARACTERS = 1 << 20
+MAX_STATEMENTS = 10_000
 DEEPEST_NESTING = 1000
 HIGHEST_RANK = 64  # NumPy's
 
 
 def check_text(source: Source) -> None:
     """What can be refused before any time goes into parsing."""
-    if len(source.text) > MOST_CHARACTERS:
+    if len(source.text) > MAX_CHARACTERS:
         raise ProgramError(
-            f"{source.filename} has {len(source.text)} characters, and the limit is {MOST_CHARACTERS}; split it up"
+            f"{source.filename} has {len(source.text)} characters, and the limit is {MAX_CHARACTERS}; split it up"
         )
     depth = 0
     for match in re.finditer(r"#.*|[()]", source.text):
@@ -30,9 +30,9 @@ def check_text(source: Source) -> None:
 
 def check_function(function: syntax.Function) -> None:
     statements = function.statements
-    if len(statements) > MOST_STATEMENTS:
-        message = f"'{function.name}' has {len(statements)} statements, and the limit is {MOST_STATEMENTS}"
-        raise statements[MOST_STATEMENTS].span.error(message, "split it into several functions")
+    if len(statements) > MAX_STATEMENTS:
+        message = f"'{function.name}' has {len(statements)} statements, and the limit is {MAX_STATEMENTS}"
+        raise statements[MAX_STATEMENTS].span.error(message, "split it into several functions")
     for parameter in function.inputs + function.results:
         _check_rank(parameter.name, parameter.dims or ())
     for statement in statements:

@@ -14,7 +14,7 @@ from tcjit.errors import Error, ProgramError, ProgramWarning
 from tcjit.lang import limits, syntax
 from tcjit.lang.source import Source, Span
 from tcjit.lang.syntax import Expr, Function, Name, Parameter
-from tcjit.messages import brief, suggest, typing_slip, warn
+from tcjit.support.messages import brief, suggest, typing_slip, warn
 
 _TOKEN_WORDS = {"NAME": "a name", "NUMBER": "a number", "TYPE": "a type", "REDUCE": "+=!", "$END": "the end"}
 _STRAY_FIXES = {

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from enum import Enum
 
 from tcjit.errors import ProgramWarning, ShapeError
-from tcjit.forking import cached_property
-from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.sizes import Range, Size
 from tcjit.lang.source import Span
-from tcjit.messages import warn
+from tcjit.support.forking import cached_property
+from tcjit.support.graph import walk
+from tcjit.support.messages import warn
 
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 
@@ -200,3 +200,12 @@ def unguarded_reads(roots: Iterable[Expr]) -> list[Read]:
     """Those that must be in range at every point."""
     nodes = walk(roots, lambda node: node.operands[:1] if is_guard(node) or isinstance(node, Pad) else node.operands)
     return [node for node in nodes if isinstance(node, Read) and not node.is_padded]
+
+
+def out_of_range_message(statement: Statement, read: Read) -> str:
+    guard = "" if read is statement.scatter else ", or guard the read with '?:'"
+    return read.span.describe(
+        "error",
+        f"a subscript of '{read.tensor}' is out of range in the statement '{statement.span.text}'",
+        f"subscripts never wrap: keep the index data within the tensor's length{guard}",
+    )

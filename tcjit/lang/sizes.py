@@ -9,8 +9,8 @@ from functools import partial, reduce
 from typing import Any, TypeVar
 
 from tcjit.errors import ProgramError
-from tcjit.forking import cached_property
-from tcjit.graph import walk
+from tcjit.support.forking import cached_property
+from tcjit.support.graph import walk
 
 T = TypeVar("T")
 

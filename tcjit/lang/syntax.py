@@ -3,11 +3,11 @@
 import hashlib
 from dataclasses import dataclass
 
-from tcjit.forking import cached_property
-from tcjit.graph import walk
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.lang.source import Span
+from tcjit.support.forking import cached_property
+from tcjit.support.graph import walk
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,12 @@ from typing import Any
 import yaml
 
 from tcjit.errors import OptionsError
-from tcjit.files import MOST_TEXT_BYTES
-from tcjit.messages import brief, with_slip
+from tcjit.support.files import MAX_TEXT_BYTES
+from tcjit.support.messages import brief, with_slip
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
-MOST_NODES, DEEPEST = 1_000_000, 20
+MAX_NODES, DEEPEST = 1_000_000, 20
 TOO_DEEP = f"this is nested too deeply: the limit is {DEEPEST} levels"
 _TAB_WIDTHS = (4, 2, 8)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -23,18 +23,18 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 class Document:
     data: Any
     name: str = "options"
-    lines: Mapping[Place, int] = field(default_factory=dict)
+    lines: Mapping[KeyPath, int] = field(default_factory=dict)
 
-    def error(self, place: Place, message: str) -> OptionsError:
+    def error(self, place: KeyPath, message: str) -> OptionsError:
         line = next((self.lines[place[:end]] for end in range(len(place), 0, -1) if place[:end] in self.lines), None)
         return OptionsError(f"{self.name}:{line}: {message}" if line else f"{self.name}: {message}")
 
 
 def parse(text: str, name: str) -> Document:
     """Keys stay text, so that a size called NO or ON is not taken for a truth value."""
-    lines: dict[Place, int] = {}
+    lines: dict[KeyPath, int] = {}
 
-    def convert(node: yaml.Node, place: Place) -> Any:
+    def convert(node: yaml.Node, place: KeyPath) -> Any:
         lines.setdefault(place, node.start_mark.line + 1)
         if len(place) > DEEPEST:
             raise _error(name, node, TOO_DEEP)
@@ -128,8 +128,8 @@ def _check_limits(text: str, name: str) -> None:
         if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
             anchor, earlier_nodes, earlier_characters = opened.pop()
             anchored[anchor] = nodes - earlier_nodes, characters - earlier_characters
-        if nodes > MOST_NODES or characters > MOST_TEXT_BYTES:
-            limit = f"{MOST_NODES} keys and values" if nodes > MOST_NODES else f"{MOST_TEXT_BYTES} characters"
+        if nodes > MAX_NODES or characters > MAX_TEXT_BYTES:
+            limit = f"{MAX_NODES} keys and values" if nodes > MAX_NODES else f"{MAX_TEXT_BYTES} characters"
             raise _error(name, event, f"this is too long, with any aliases expanded: the limit is {limit}")
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tcjit.errors import FileError, OptionsError
-from tcjit.files import MOST_TEXT_BYTES, StrPath, locked, read_text, unreadable, write_atomically
-from tcjit.messages import format_bytes, suggest
 from tcjit.options import document, schema, winners
 from tcjit.options.winners import Winner
+from tcjit.support.files import MAX_TEXT_BYTES, StrPath, locked, read_text, unreadable, write_atomically
+from tcjit.support.messages import format_bytes, suggest
 
 # All but the first are Tensor Comprehensions' names. They ask for nothing here: the schedule follows the program.
 PRESETS = ("default", "naive", "pointwise", "mlp", "conv", "group_conv", "single_thread")
@@ -72,8 +72,8 @@ class Options:
                 key: value for key, value in new.items() if key not in (parsed.data or {}) or value != old.get(key)
             }
             text = document.updated(text, changes)
-            if len(text.encode()) > MOST_TEXT_BYTES:
-                raise FileError(f"cannot write {path}: it would pass the limit of {format_bytes(MOST_TEXT_BYTES)}")
+            if len(text.encode()) > MAX_TEXT_BYTES:
+                raise FileError(f"cannot write {path}: it would pass the limit of {format_bytes(MAX_TEXT_BYTES)}")
             document.parse(text, str(path))  # a file past its limits would lose all that it holds
             write_atomically(path, text.encode())
 
@@ -139,3 +139,23 @@ def cache_file(prefix: StrPath) -> Path:
     """The file that `cache=` names: as upstream, it is a prefix, unless it ends like a YAML file."""
     path = os.fspath(prefix)
     return Path(path if path.endswith((".yaml", ".yml")) else f"{path}.yaml")
+
+
+def call_options(options: OptionsLike, cache: StrPath | bool | None) -> Options | None:
+    if cache and cache is not True and cache_file(cache).exists():
+        return as_options(cache_file(cache)).updated_with(as_options(options))
+    return None if options is None else as_options(options)
+
+
+def without_pins(options: Options) -> Options:
+    """A backward kernel shares precision and winners, but pinned knobs name the forward kernel's axes."""
+    shared = copy.copy(options)
+    shared.schedule = {}
+    return shared
+
+
+def restored(preset: str | None, data: Mapping[str, Any]) -> Options:
+    """From the plain data of `preset` and `to_dict`."""
+    options = Options.from_dict(data)
+    options.preset = preset
+    return options

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tcjit.messages import brief, suggest, typing_slip, with_slip
 from tcjit.options import values
-from tcjit.options.document import DEEPEST, TOO_DEEP, Document, Place
+from tcjit.options.document import DEEPEST, TOO_DEEP, Document, KeyPath
 from tcjit.options.winners import FIELD_TYPES, Winner
+from tcjit.support.messages import brief, suggest, typing_slip, with_slip
 
 VERSION = 1
 _SECTIONS = ("version", "sizes", "tuner", "precision", "schedule", "tuned")
@@ -32,11 +32,11 @@ def read_sections(document: Document) -> dict[str, Any]:
     }
 
 
-def _wrong(document: Document, place: Place, rule: str, value: Any) -> Exception:
+def _wrong(document: Document, place: KeyPath, rule: str, value: Any) -> Exception:
     return document.error(place, with_slip(f"{rule}, not {brief(value)}", brief(value)))
 
 
-def _mapping(document: Document, place: Place, value: Any) -> dict[str, Any]:
+def _mapping(document: Document, place: KeyPath, value: Any) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -45,14 +45,14 @@ def _mapping(document: Document, place: Place, value: Any) -> dict[str, Any]:
     return {str(key): each for key, each in value.items()}
 
 
-def _known_keys(document: Document, place: Place, data: Mapping[str, Any], known: Iterable[str]) -> None:
+def _known_keys(document: Document, place: KeyPath, data: Mapping[str, Any], known: Iterable[str]) -> None:
     for key in data:
         if key not in known:
             hint = typing_slip(key) or suggest(key, known) or f"the keys here are {', '.join(known)}"
             raise document.error((*place, key), f"unknown key {brief(key)}; {hint}")
 
 
-def _value(document: Document, place: Place, value: Any, read: Callable[[Any], Any]) -> Any:
+def _value(document: Document, place: KeyPath, value: Any, read: Callable[[Any], Any]) -> Any:
     try:
         return read(value)
     except ValueError as expected:
@@ -68,7 +68,7 @@ def _settings(
     return {key: _value(document, (section, key), each, readers[key]) for key, each in data.items() if each is not None}
 
 
-def _refuse_split_values(document: Document, place: Place, data: Mapping[str, Any]) -> None:
+def _refuse_split_values(document: Document, place: KeyPath, data: Mapping[str, Any]) -> None:
     for key, value in data.items():
         if key.isdigit() and value is None:
             fix = "write 1024 for 1,024, and [0, 1] for a list"
@@ -87,7 +87,7 @@ def _sizes(document: Document, value: Any) -> list[dict[str, int]]:
     return [sizes for sizes in found if sizes]
 
 
-def _schedule(document: Document, place: Place, value: Any) -> dict[str, Any]:
+def _schedule(document: Document, place: KeyPath, value: Any) -> dict[str, Any]:
     """Knobs depend on the program, so here only the shape of the data is checked."""
     if len(place) > DEEPEST:
         raise document.error(place, TOO_DEEP)
@@ -106,7 +106,7 @@ def _winners(document: Document, value: Any) -> list[Winner]:
         raise document.error(("tuned",), "'tuned' must be a list, as the tuner writes it")
     winners = []
     for at, entry in enumerate(value or ()):
-        place: Place = ("tuned", at)
+        place: KeyPath = ("tuned", at)
         data = _mapping(document, place, entry)
         _known_keys(document, place, data, FIELD_TYPES)
         for key in ("default_us", "best_us"):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tcjit.codegen.schedule import Schedule
 from tcjit.errors import Error, TuningWarning
-from tcjit.files import locked
-from tcjit.messages import warn
 from tcjit.options.options import Options, as_options
 from tcjit.options.winners import Winner
-from tcjit.runtime import cache
+from tcjit.runtime.binaries import cache
+from tcjit.support.files import locked
+from tcjit.support.messages import warn
 
 
 def _folder() -> Path:

@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tcjit.codegen.plan import Choice
-from tcjit.codegen.schedule import Schedule
+from tcjit.codegen.schedule import NAME, Choice, Family, Knob, Path, Schedule, Setting
 
 _EXTENT = re.compile(r"\b[0-9]{1,20}\b")
 
@@ -47,25 +46,28 @@ class Winner:
     default_us: float
     best_us: float
 
-    def choice_for(self, names: Iterable[str]) -> Choice:
-        """The schedules, for the same program written with other names."""
-        renamed = dict(zip(self.names, names, strict=False))
+    def choice_for(self, names: Iterable[str], families: Mapping[str, Family]) -> Choice:
+        """The schedules, for the same program written with other names. That of a family which is gone is empty."""
+        new = dict(zip(self.names, names, strict=False))
+        old = {name: earlier for earlier, name in new.items()}
 
-        def rename(text: str) -> str:
-            return re.sub(r"(?<![\w.])[A-Za-z_]\w*", lambda match: renamed.get(match[0], match[0]), text)
+        def renamed(text: str, table: Mapping[str, str]) -> str:
+            return NAME.sub(lambda match: table.get(match[0], match[0]), text)
 
-        def rename_knobs(schedule: Schedule, is_fused: bool) -> Schedule:
-            # A path is the stage's name if there are several, then the kind of knob, then an axis or an operand.
-            return Schedule(
-                {
-                    tuple(
-                        key if at == int(is_fused and len(path) > 1) else rename(key) for at, key in enumerate(path)
-                    ): (rename(value) if isinstance(value, str) else value)
-                    for path, value in schedule.items()
-                }
-            )
+        def settings(schedule: Schedule, knobs: Iterable[Knob]) -> Iterator[tuple[Path, Setting]]:
+            for knob in knobs:
+                path = tuple(renamed(key, old) if at in knob.named else key for at, key in enumerate(knob.path))
+                if (value := schedule.get(path)) is not None:
+                    yield (
+                        knob.path,
+                        renamed(value, new) if isinstance(value, str) and len(path) in knob.named else value,
+                    )
 
-        return {rename(name): rename_knobs(schedule, "+" in name) for name, schedule in self.schedules.items()}
+        stored = {renamed(name, new): schedule for name, schedule in self.schedules.items()}
+        return {
+            name: Schedule(dict(settings(each, families[name].knobs)) if name in families else {})
+            for name, each in stored.items()
+        }
 
     def to_data(self) -> dict[str, Any]:
         problem = self.problem

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from tcjit.kernel import Kernel
+from tcjit.jit.function import JitFunction
 from tcjit.lang.dtypes import DType
 from tcjit.pytorch.checks import require_usable
 
 
-def widened(kernel: Kernel, inputs: Sequence[Any]) -> Sequence[Any]:
-    if not torch._C._is_any_autocast_enabled() or not (program := kernel._comprehension.declared):
+def widened(kernel: JitFunction, inputs: Sequence[Any]) -> Sequence[Any]:
+    if not torch._C._is_any_autocast_enabled() or not (program := kernel.parsed.declared):
         return inputs
 
     def one(name: str, value: Any) -> Any:

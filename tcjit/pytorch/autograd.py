@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from tcjit.comprehension import Comprehension, Types
 from tcjit.errors import ArgumentError
-from tcjit.gradients import derive
-from tcjit.kernel import Kernel, without_pins
-from tcjit.lang.check import InputType
-from tcjit.messages import counted
-from tcjit.options.options import Options
+from tcjit.jit.comprehension import Comprehension, Types
+from tcjit.jit.derived import derive
+from tcjit.jit.function import JitFunction
+from tcjit.lang.check.function import InputType
+from tcjit.options.options import Options, without_pins
 from tcjit.pytorch.batching import each_item
-from tcjit.runtime.arguments import input_type, read_argument
 from tcjit.runtime.arrays.view import dtype_named
+from tcjit.runtime.call.arguments import input_type, read_argument
+from tcjit.support.messages import counted
 
 Gradients = Sequence[torch.Tensor | None]
 # Takes the inputs, whether each needs a gradient, and the results' gradients. Gives those of the inputs.
@@ -60,14 +60,16 @@ def as_argument(value: Any) -> Any:
     return torch.utils.dlpack.from_dlpack(value) if hasattr(value, "__dlpack__") else value
 
 
-def record(kernel: Kernel, inputs: Sequence[Any], options: Options | None, device: Any) -> tuple[torch.Tensor, ...]:
+def record(
+    kernel: JitFunction, inputs: Sequence[Any], options: Options | None, device: Any
+) -> tuple[torch.Tensor, ...]:
     run = partial(kernel, **_keywords(options, device))
-    return recorded(run, pull_for(kernel, options, device), list(map(as_argument, inputs)), bool(kernel._backward))
+    return recorded(run, pull_for(kernel, options, device), list(map(as_argument, inputs)), bool(kernel.backward))
 
 
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:
     """With `fills_zeros`, `pull` gets zeros in place of None for a result that the loss does not use."""
-    function = _TransformedCall if torch._C._are_functorch_transforms_active() else _Call
+    function = _TransformedCall if torch._C._are_functorch_transforms_active() else _RecordedCall
     return function.apply(run, pull, fills_zeros, *inputs)  # type: ignore[no-any-return]
 
 
@@ -77,7 +79,7 @@ def _save(ctx: Any, pull: Pull, fills_zeros: bool, *inputs: Any) -> None:
     ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
 
 
-class _Call(torch.autograd.Function):
+class _RecordedCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Callable[..., Any], pull: Pull, fills_zeros: bool, *inputs: Any) -> Any:
         _save(ctx, pull, fills_zeros, *inputs)
@@ -91,7 +93,7 @@ class _Call(torch.autograd.Function):
         return None, None, None, *ctx.pull(inputs, ctx.needs_input_grad[3:], gradients)
 
 
-class _TransformedCall(_Call):
+class _TransformedCall(_RecordedCall):
     """The form that torch.func needs, which takes longer to apply."""
 
     @staticmethod
@@ -116,17 +118,17 @@ def _keywords(options: Options | None, device: Any) -> dict[str, Any]:
     return {name: value for name, value in (("options", options), ("device", device)) if value is not None}
 
 
-def pull_for(kernel: Kernel, options: Options | None, device: Any) -> Pull:
+def pull_for(kernel: JitFunction, options: Options | None, device: Any) -> Pull:
     keywords = _keywords(options and without_pins(options), device)
-    if isinstance(kernel._backward, Kernel):
-        return partial(pull_by_hand, partial(kernel._backward, **keywords))
-    return partial(pull_by_hand, kernel._backward) if kernel._backward else partial(_pull_derived, kernel, keywords)
+    if kernel.backward_function:
+        return partial(pull_by_hand, partial(kernel.backward, **keywords))
+    return partial(pull_by_hand, kernel.backward) if kernel.backward else partial(_pull_derived, kernel, keywords)
 
 
 def _pull_derived(
-    kernel: Kernel, keywords: dict[str, Any], inputs: Sequence[Any], needs: Sequence[bool], gradients: Gradients
+    kernel: JitFunction, keywords: dict[str, Any], inputs: Sequence[Any], needs: Sequence[bool], gradients: Gradients
 ) -> Gradients:
-    parsed = kernel._comprehension
+    parsed = kernel.parsed
     types = types_of(parsed, inputs)
     pairs = zip(parsed.program(types).results, gradients, strict=True)
     given = {name: _dense(each) for name, each in pairs if each is not None and each.is_floating_point()}

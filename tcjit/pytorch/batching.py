@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
-_Call = Callable[[list[Any]], Sequence[torch.Tensor]]
+_ItemCall = Callable[[list[Any]], Sequence[torch.Tensor]]
 _LEGACY_LEVELS = 64
 
 
-def each_item(call: _Call, values: Sequence[Any], dims: Sequence[int | None], size: int) -> tuple[torch.Tensor, ...]:
+def each_item(
+    call: _ItemCall, values: Sequence[Any], dims: Sequence[int | None], size: int
+) -> tuple[torch.Tensor, ...]:
     """The results, stacked. `dims` has the batch's dimension in each value. An empty batch runs once, on zeros."""
     pairs = list(zip(values, dims, strict=True))
     if not size:
@@ -24,7 +26,7 @@ def is_legacy_batch(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)
 
 
-def each_legacy_item(call: _Call, values: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+def each_legacy_item(call: _ItemCall, values: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     """Takes off the innermost batch."""
 
     def has(value: Any, level: int) -> bool:

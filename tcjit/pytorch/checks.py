@@ -2,8 +2,8 @@
 
 import torch
 
-from tcjit.runtime.arguments import about_argument
 from tcjit.runtime.arrays.tensors import is_opaque, require_dense, require_storage
+from tcjit.runtime.call.arguments import about_argument
 
 
 def require_usable(name: str, tensor: torch.Tensor) -> None:

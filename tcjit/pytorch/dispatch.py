@@ -8,20 +8,21 @@ import torch
 from torch._C._functorch import TransformType
 from torch.autograd import forward_ad
 
-from tcjit.comprehension import outline
 from tcjit.errors import ArgumentError, Error
-from tcjit.kernel import Kernel
+from tcjit.jit.comprehension import outline
+from tcjit.jit.function import JitFunction
 from tcjit.options.options import Options
 from tcjit.pytorch.autocast import widened
 from tcjit.pytorch.autograd import NO_FORWARD_MODE, NUMBERS, Boxed, as_argument, as_tuple, record
 from tcjit.pytorch.batching import each_legacy_item, is_legacy_batch
 from tcjit.pytorch.checks import require_usable
-from tcjit.pytorch.probes import is_intercepted, is_plain, requires_gradients, tensors_in
-from tcjit.runtime.arguments import read_argument
-from tcjit.runtime.arrays.tensors import mode_probe
+from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, mode_probe, requires_gradients, tensors_in
+from tcjit.runtime.call.arguments import read_argument
 
 
-def dispatch(kernel: Kernel, inputs: Sequence[Any], out: Any, options: Options | None, device: Any) -> tuple[Any, ...]:
+def dispatch(
+    kernel: JitFunction, inputs: Sequence[Any], out: Any, options: Options | None, device: Any
+) -> tuple[Any, ...]:
     inputs = widened(kernel, inputs)
     tensors = tensors_in(inputs if out is None else [*inputs, *as_tuple(out)])
     is_recorded = requires_gradients(tensors)
@@ -38,10 +39,10 @@ def dispatch(kernel: Kernel, inputs: Sequence[Any], out: Any, options: Options |
             return each_legacy_item(lambda item: dispatch(kernel, item, None, options, device), inputs)
         if transforms or is_intercepted() or not all(map(is_plain, tensors)):
             return _through_operator(kernel, inputs, out, options, device)
-    return record(kernel, inputs, options, device) if is_recorded else kernel._execute(inputs, out, options, device)
+    return record(kernel, inputs, options, device) if is_recorded else kernel.execute(inputs, out, options, device)
 
 
-def _require_supported(kernel: Kernel, tensors: Sequence[torch.Tensor], transforms: set[Any]) -> None:
+def _require_supported(kernel: JitFunction, tensors: Sequence[torch.Tensor], transforms: set[Any]) -> None:
     if TransformType.Jvp in transforms or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))):
         raise ArgumentError(f"{kernel.name} {NO_FORWARD_MODE}")
     if TransformType.Functionalize in transforms and TransformType.Grad in transforms:
@@ -54,11 +55,11 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def _through_operator(
-    kernel: Kernel, inputs: Sequence[Any], out: Any, options: Options | None, device: Any
+    kernel: JitFunction, inputs: Sequence[Any], out: Any, options: Options | None, device: Any
 ) -> tuple[Any, ...]:
     from tcjit.pytorch.operator import call_operator  # registering the operator takes a while
 
-    parsed, outs = kernel._comprehension, () if out is None else as_tuple(out)
+    parsed, outs = kernel.parsed, () if out is None else as_tuple(out)
     inputs = [x.item() if isinstance(x, np.generic) and parsed.declared else as_argument(x) for x in inputs]
     for name, value in [*zip(parsed.inputs, inputs, strict=True), *(("out=", each) for each in tensors_in(outs))]:
         if isinstance(value, torch.Tensor):

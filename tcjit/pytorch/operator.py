@@ -14,23 +14,23 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from tcjit.errors import ArgumentError, ShapeError
-from tcjit.files import StrPath
-from tcjit.gradients import Deferred, concrete, from_handle
-from tcjit.kernel import Kernel, call_options
-from tcjit.messages import counted
-from tcjit.options.options import Options, OptionsLike
+from tcjit.jit.derived import AnyFunction, concrete, from_handle
+from tcjit.jit.function import JitFunction
+from tcjit.options.options import Options, OptionsLike, call_options, restored
 from tcjit.pytorch.autocast import widened
 from tcjit.pytorch.autograd import NUMBERS, Boxed, as_tuple, pull_for, types_of
 from tcjit.pytorch.batching import each_item
-from tcjit.pytorch.probes import is_intercepted, is_plain
+from tcjit.runtime.arrays.tensors import is_intercepted, is_plain
+from tcjit.support.files import StrPath
+from tcjit.support.messages import counted
 
 _Tensors = list[torch.Tensor]
 
 
 def arguments(
-    kernel: Kernel, /, *inputs: Any, options: OptionsLike = None, device: Any = None, cache: StrPath | None = None
+    kernel: Any, /, *inputs: Any, options: OptionsLike = None, device: Any = None, cache: StrPath | None = None
 ) -> tuple[Any, ...]:
-    """What the operator takes for a call."""
+    """What the operator takes for a call of a Kernel."""
     order = "".join([_letter(each) for each in inputs])
     tensors = [_as_tensor(each) for each in inputs if not isinstance(each, NUMBERS)]
     numbers = [(1 if x else 0) if _letter(x) == "y" else x for x in inputs if isinstance(x, NUMBERS)]
@@ -39,7 +39,7 @@ def arguments(
     else:
         spelled = "" if options is None and cache is None else _spelled(options, cache, 0)
     place = None if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
-    return kernel._handle, tensors, numbers, order, spelled, place
+    return getattr(kernel, "__tcjit__", kernel).handle, tensors, numbers, order, spelled, place
 
 
 def _letter(value: Any) -> str:
@@ -54,17 +54,19 @@ def _as_tensor(value: Any) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device="cpu")
 
 
-def call_operator(kernel: Kernel, inputs: Sequence[Any], out: Any = None, outputs: Any = None, **keywords: Any) -> Any:
+def call_operator(
+    kernel: AnyFunction, inputs: Sequence[Any], out: Any = None, outputs: Any = None, **keywords: Any
+) -> Any:
     """torch.compile traces this function."""
     out = outputs if out is None else out
     outs = () if out is None else as_tuple(out)
     if not all(each is None or isinstance(each, torch.Tensor) for each in outs):
         raise ArgumentError(f"{kernel.name}: out= must be a tensor in a call that PyTorch traces or intercepts")
-    is_boxing = torch.jit.is_tracing() or (any(_changes(x) for x in inputs) and _can_box(kernel._handle))
+    is_boxing = torch.jit.is_tracing() or (any(_changes(x) for x in inputs) and _can_box(kernel.handle))
     if is_boxing or any(isinstance(x, Boxed) for x in inputs):
         inputs, is_boxing = [_boxed(x) for x in inputs], True
     handle, tensors, numbers, order, options, device = arguments(kernel, *inputs, **keywords)
-    if outs and kernel._comprehension.continues:
+    if outs and kernel.continues:
         tensors += [each for each in outs if each is not None]
         order += "".join(["-" if each is None else "o" for each in outs])
     mesh = _mesh_of([*tensors, *outs])
@@ -84,7 +86,7 @@ def _changes(value: Any) -> bool:
 @torch.compiler.assume_constant_result
 def _can_box(handle: str) -> bool:
     """A backward pass that is a Python function may do anything with a number."""
-    return isinstance(getattr(from_handle(handle), "_backward", None), Kernel | None)
+    return (function := from_handle(handle)).backward is None or function.backward_function is not None
 
 
 def _boxed(value: Any) -> Any:
@@ -124,12 +126,7 @@ def _spelled(options: OptionsLike, cache: StrPath | None, identity: int) -> str:
 
 @lru_cache(maxsize=256)
 def _options(spelled: str) -> Options | None:
-    if not spelled:
-        return None
-    preset, data = json.loads(spelled)
-    options = Options.from_dict(data)
-    options.preset = preset
-    return options
+    return restored(*json.loads(spelled)) if spelled else None
 
 
 def _unpacked(tensors: Sequence[Any], numbers: Sequence[Any], order: str) -> tuple[list[Any], list[Any]]:
@@ -140,8 +137,8 @@ def _unpacked(tensors: Sequence[Any], numbers: Sequence[Any], order: str) -> tup
     return inputs, [next(rest) if kind == "o" else None for kind in order[len(inputs) :]]
 
 
-def _kernel_of(handle: str, inputs: Sequence[Any]) -> Kernel:
-    return concrete(from_handle(handle), inputs, types_of)
+def _kernel_of(handle: str, inputs: Sequence[Any]) -> JitFunction:
+    return concrete(from_handle(handle), inputs, {}, types_of)
 
 
 def _unboxed(inputs: Sequence[Any]) -> list[Any]:
@@ -153,7 +150,7 @@ def _run(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options
     found = _kernel_of(kernel, inputs)
     inputs = _unboxed(inputs) if "b" in order else inputs
     outs = [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in earlier] if earlier else None
-    results = found._execute(found._comprehension.in_order(inputs, {}), outs, _options(options), device)
+    results = found.execute(found.parsed.in_order(inputs, {}), outs, _options(options), device)
     return [each if isinstance(each, torch.Tensor) else torch.from_numpy(each) for each in results]
 
 
@@ -161,7 +158,7 @@ def _shapes(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, opti
     """Lengths stay symbolic. The real call checks that they fit the program."""
     inputs, earlier = _unpacked(tensors, numbers, order)
     found = _kernel_of(kernel, inputs)
-    parsed = found._comprehension
+    parsed = found.parsed
     inputs = list(parsed.in_order(inputs, {}))
     program, sizes = parsed.program(types_of(parsed, inputs)), dict[str, Any]()
     for name, value in zip(program.inputs, inputs, strict=True):
@@ -191,7 +188,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Tensors) -> None:
     kernel = _kernel_of(ctx.handle, given)
     if earlier:
         raise ArgumentError(f"{kernel.name} cannot pass gradients back through out=: leave it away, and add its result")
-    ctx.set_materialize_grads(bool(kernel._backward))
+    ctx.set_materialize_grads(bool(kernel.backward))
     ctx.save_for_backward(*tensors)
 
 
@@ -214,7 +211,7 @@ def _batched(operator: Any, info: Any, dims: tuple[Any, ...], kernel: str, tenso
 
 def _autocast(operator: Any, key: Any, kernel: str, tensors: _Tensors, numbers: Any, order: str, *rest: Any) -> Any:
     inputs, _ = _unpacked(tensors, numbers, order)
-    if not isinstance(found := from_handle(kernel), Deferred):
+    if isinstance(found := from_handle(kernel), JitFunction):
         cast = [_as_tensor(x) for x in widened(found, inputs) if not isinstance(x, NUMBERS)]
         tensors = [*cast, *tensors[len(cast) :]]
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from tcjit.codegen.schedule import Schedule
-from tcjit.runtime import cache
+from tcjit.runtime.binaries import cache
 from tcjit.tune.task import Record
 
 

@@ -5,23 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tcjit.codegen.plan import Choice, Plan
-from tcjit.codegen.schedule import Schedule
-from tcjit.runtime.toolchain import Job
-from tcjit.tune.site import Device
+from tcjit.codegen.planner.pins import Pins
+from tcjit.codegen.planner.plan import Plan
+from tcjit.codegen.schedule import Choice, Schedule
+from tcjit.runtime.binaries.toolchain import Job
+from tcjit.tune.workers.site import Device
 
 
 @dataclass(frozen=True)
 class Task:
     """One program at one set of sizes, on devices of one model."""
 
-    plan: Plan
     devices: Sequence[Device]
-    pins: Schedule
+    pins: Pins
     fast_math: bool
     earlier: Choice  # the winner that calls get now, if there is one
     nearby: Sequence[Choice]  # winners for other sizes and devices, the nearest first
     journal: Path
+
+    @property
+    def plan(self) -> Plan:
+        return self.pins.plan
 
 
 @dataclass(frozen=True)

@@ -9,37 +9,37 @@ from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, wait
 from functools import partial
 from typing import Any
 
-from tcjit.comprehension import Comprehension
 from tcjit.errors import TuningWarning
-from tcjit.messages import warn
+from tcjit.jit.comprehension import Comprehension
+from tcjit.support.messages import warn
 from tcjit.tune import journal
-from tcjit.tune.bugs import report_wrong_answer
-from tcjit.tune.compilers import Compilers, compiler_count
-from tcjit.tune.exam import UsersInputs, set_exam
-from tcjit.tune.lab import Lab, SharedExam
-from tcjit.tune.progress import Status
-from tcjit.tune.search import Settings
+from tcjit.tune.measure.fixture import UsersInputs, make_fixture
+from tcjit.tune.report.progress import Status
+from tcjit.tune.reproducer import report_wrong_answer
+from tcjit.tune.search.genetic import Settings
 from tcjit.tune.session import Session
-from tcjit.tune.site import Site
 from tcjit.tune.task import Outcome, Task, failures_by_cause, measured_by_device
-from tcjit.tune.workers import Crew, in_background
+from tcjit.tune.workers.compile_pool import CompilePool, compiler_count
+from tcjit.tune.workers.measure_pool import MeasurePool, SharedFixture
+from tcjit.tune.workers.pool import WorkerPool, in_background
+from tcjit.tune.workers.site import Site
 
 _STOPPING_S = 1.2
 _REFERENCE_SHARE = 0.6  # of the budget; then the default schedule's results stand in
 
 
 class _Preparation:
-    """Setting the exam, in the background."""
+    """Setting the fixture, in the background."""
 
     def __init__(self, task: Task, users_inputs: UsersInputs, seed: int, site: Site, deadline: float) -> None:
         self._step, self.is_stopped = "making the inputs", False
 
-        def share_exam() -> SharedExam:
-            exam, kept = set_exam(task.plan, users_inputs, seed, deadline, self._note)
+        def share_fixture() -> SharedFixture:
+            fixture, kept = make_fixture(task.plan, users_inputs, seed, deadline, self._note)
             self._step = "sharing the inputs"
-            return SharedExam(site.share(exam), exam.has_reference, kept, exam.needs_stand_in)
+            return SharedFixture(site.share(fixture), fixture.has_reference, kept, fixture.needs_stand_in)
 
-        self.exam = in_background(share_exam)
+        self.fixture = in_background(share_fixture)
 
     def _note(self, share: float) -> None:
         if self.is_stopped:
@@ -48,7 +48,7 @@ class _Preparation:
 
     @property
     def step(self) -> str:
-        return "" if self.exam.done() else self._step
+        return "" if self.fixture.done() else self._step
 
 
 def tune(
@@ -63,18 +63,20 @@ def tune(
     """After Ctrl-C, the outcomes of the tasks that had measured anything. If none had, it is raised."""
 
     sessions: list[Session] = []
-    crews: list[Crew[Any]] = []
+    crews: list[WorkerPool[Any]] = []
     runs: list[Future[None]] = []
     interrupted = False
     deadline = started + _REFERENCE_SHARE * (settings.budget or math.inf)
     preparation = _Preparation(tasks[0], users_inputs, settings.seed, site, deadline)
     try:
         local_gpus = sum(bool(device.gpu) for task in tasks for device in task.devices)
-        compilers = Compilers(tasks[0].plan.device, compiler_count(settings.threads, local_gpus))
-        crews.append(compilers.crew)
+        compilers = CompilePool(tasks[0].plan.device, compiler_count(settings.threads, local_gpus))
+        crews.append(compilers.workers)
         for task in tasks:
-            sessions.append(Session(task, settings, started, compilers, Lab(site, task.devices, preparation.exam)))
-            crews.append(sessions[-1].lab.crew)
+            sessions.append(
+                Session(task, settings, started, compilers, MeasurePool(site, task.devices, preparation.fixture))
+            )
+            crews.append(sessions[-1].measure_pool.workers)
         runs += [in_background(partial(session.run, sessions)) for session in sessions]
         _watch(parsed, sessions, runs, lambda: show([_status(each, preparation.step) for each in sessions]))
     except KeyboardInterrupt:
@@ -101,7 +103,7 @@ def _watch(
         done, running = wait(runs, 0.1, FIRST_EXCEPTION)
         for session in sessions:
             while not session.wrong_answers.empty():
-                kept = session.lab.exam.result().kept
+                kept = session.measure_pool.fixture.result().kept
                 report_wrong_answer(parsed, session.task, session.settings.seed, kept, *session.wrong_answers.get())
         for run in done:
             run.result()
@@ -109,7 +111,7 @@ def _watch(
         if not running:
             break
     for session in sessions:
-        for worker, failure in () if session.stopped_by else dict(session.lab.crew.dropouts).items():
+        for worker, failure in () if session.stopped_by else dict(session.measure_pool.workers.dropouts).items():
             warn(f"tuning went on without {worker.device.label}: {failure}", TuningWarning)
 
 
@@ -138,23 +140,23 @@ def _left_s(session: Session, tried: int) -> float:
     return max(left_s, 0)
 
 
-def _stop(sessions: Sequence[Session], crews: Sequence[Crew[Any]]) -> None:
+def _stop(sessions: Sequence[Session], crews: Sequence[WorkerPool[Any]]) -> None:
     for session in sessions:
         session.is_stopped = True
-        session.lab.exam.cancel()
-    for crew in crews:
-        crew.stop()
+        session.measure_pool.fixture.cancel()
+    for workers in crews:
+        workers.stop()
     until = time.monotonic() + _STOPPING_S
     with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C must not lose the result
-        for crew in crews:
-            crew.join(until)
+        for workers in crews:
+            workers.join(until)
 
 
 def _outcome(session: Session, interrupted: bool) -> Outcome:
     task, history, has_reference = session.task, list(session.history), True
     session.compilers.keep(history[-1].jobs, task.devices[0])
-    with contextlib.suppress(CancelledError):  # a program with no kernels is done before its exam is set
-        has_reference = session.lab.exam.result().has_reference
+    with contextlib.suppress(CancelledError):  # a program with no kernels is done before its fixture is set
+        has_reference = session.measure_pool.fixture.result().has_reference
     records = list(session.records)
     return Outcome(
         task, history, records, session.resumed, has_reference, interrupted, session.elapsed_s, session.stopped_by

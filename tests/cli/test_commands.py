@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit.runtime.gpu import gpu_count
-from tcjit.tune import progress
-from tests.support.examples import EXAMPLES, ROOT
+from tcjit.runtime.cuda.device import gpu_count
+from tcjit.tune.report import progress
+from tests.harness.examples import EXAMPLES, ROOT
 
 MATMUL = ROOT / "examples/matmul.tc"
 
@@ -37,7 +37,7 @@ def test_json_stays_valid_with_nan_and_infinity(tcjit, tmp_path):
 
 
 def test_a_failed_check_is_status_1(tcjit, monkeypatch):
-    monkeypatch.setattr(tc.Kernel, "_run", lambda *_, **__: (np.zeros((2, 2), np.float32),))
+    monkeypatch.setattr("tcjit.jit.function.JitFunction.run", lambda *_, **__: (np.zeros((2, 2), np.float32),))
     assert "FAILED: 4 differ" in tcjit("run", MATMUL, "--size", "M=2,K=2,N=2", "--check", status=1).out
 
 

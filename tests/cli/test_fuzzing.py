@@ -14,7 +14,7 @@ import pytest
 
 import tcjit as tc
 from tcjit.cli.main import main
-from tests.support.examples import EXAMPLES, ROOT
+from tests.harness.examples import EXAMPLES, ROOT
 
 SEED, ROUNDS = map(int, os.environ.get("TCJIT_FUZZ", "0:500").split(":"))
 MATMUL = ROOT / "examples/matmul.tc"
@@ -71,7 +71,7 @@ def survivors(inputs, attempt):
 def test_programs():
     def attempt(text):
         kernel = tc.define(text)
-        program = kernel._comprehension.declared
+        program = kernel.__tcjit__.parsed.declared
         shapes = [tuple(dim.hi.constant or 6 for dim in program.tensors[name].box) for name in program.inputs]
         kernel.source(*[shape or 2 for shape in shapes], target="cpu")
 

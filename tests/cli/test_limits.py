@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit import capacity
-from tcjit.codegen import algebra as al
+from tcjit.codegen.ir import algebra as al
 from tcjit.options import document
-from tests.support.cases import H100, define_quietly, plan_for
-from tests.support.examples import ROOT
-from tests.support.processes import run_python
+from tcjit.support import host_memory
+from tests.harness.cases import H100, define_quietly, plan_for
+from tests.harness.examples import ROOT
+from tests.harness.processes import run_python
 
 # Runs commands with 1 GiB to spare, and 10 s of processor time for each.
 CAPPED = """
@@ -122,8 +122,8 @@ def test_sizes_beyond_memory_are_refused(capped):
 
 def test_arrays_that_fit_only_one_at_a_time_are_refused_before_any_is_made(tcjit, tmp_path, monkeypatch):
     (tmp_path / "meminfo").write_text("MemTotal:  8000000 kB\nMemFree: 1 kB\nSwapTotal:  10240 kB\n")
-    monkeypatch.setattr(capacity, "memory_limit", lambda: 100 << 20)
-    monkeypatch.setattr(capacity, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(host_memory, "memory_limit", lambda: 100 << 20)
+    monkeypatch.setattr(host_memory, "_MEMINFO", tmp_path / "meminfo")
     monkeypatch.delattr(np, "empty")
     message = tcjit("run", ROOT / "examples/matmul.tc", "--size", "M=4096,K=4096,N=4096", status=1).err
     assert "192 MiB more was needed" in message
@@ -149,7 +149,7 @@ def test_a_long_chain_of_gathers_is_cut_into_kernels():
 
 
 def test_calls_and_tuning_add_up_their_arrays_first(monkeypatch, own_cache):
-    monkeypatch.setattr(capacity, "host_capacity", lambda: 100 << 20)
+    monkeypatch.setattr(host_memory, "host_capacity", lambda: 100 << 20)
     x = np.ones(4096, np.float32)
     two = tc.define("def f(float(N) x) -> (y, z) { y(i, j) = x(i) * x(j)  z(i, j) = x(i) + x(j) }")
     for attempt in (two, two.reference, lambda x: two.autotune(x, generations=1)):
@@ -189,7 +189,7 @@ def test_saving_never_takes_a_file_past_its_limits(tmp_path, monkeypatch):
     options, path = tc.Options.load(ROOT / "tests/options/version_1.yaml"), tmp_path / "o.yaml"
     options.save(path)
     before = path.read_text()
-    monkeypatch.setattr(document, "MOST_NODES", 200)
+    monkeypatch.setattr(document, "MAX_NODES", 200)
     options.tuned = [replace(each, problem=replace(each.problem, device="another")) for each in options.tuned]
     with pytest.raises(tc.OptionsError, match="the limit is 200"):
         options.save(path)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tests.support.examples import ROOT
+from tests.harness.examples import ROOT
 
 AWKWARD = "lambda cuda range float32_ None __import__ __debug__ KERNEL pointer numba t1 _ first_block".split()
 ROLES = "def {0}(float({1}, K) {2}, float {3}) -> ({4}) {{ {5}({6}) +=! {2}({6}, {7}) * {3} \n {4}(j) = {5}(j) + {1} }}"

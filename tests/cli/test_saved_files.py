@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tests.support.examples import ROOT
+from tests.harness.examples import ROOT
 
 MATMUL = ROOT / "examples/matmul.tc"
 REMARK = "# Größe\u2019s café\u2026 plus: more\n"

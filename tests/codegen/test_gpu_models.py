@@ -7,11 +7,10 @@ import pytest
 
 import tcjit as tc
 from tcjit.codegen.device import GPU_MODELS
-from tcjit.codegen.schedule import Schedule
-from tcjit.codegen.tensor.shape import has_tensor_cores
-from tcjit.runtime import compiler, toolchain
-from tcjit.runtime.gpu import gpu
-from tests.support.cases import plan_for
+from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
+from tcjit.runtime.binaries import build, toolchain
+from tcjit.runtime.cuda.device import gpu
+from tests.harness.cases import choose, plan_for
 
 MATMUL = "def f(float(M, K) A, float(K, N) B) -> C { C(m, n) +=! A(m, k) * B(k, n) }"
 SOFTMAX = """def f(float(N, K) x) -> y {
@@ -34,7 +33,7 @@ FAMILIES = {
     "MatmulFamily": (MATMUL.replace("float", "half"), [(4096, 4096)] * 2),
     "ChainFamily": (ATTENTION, [(32, 2048, 64)] * 3),
 }
-MOST_SPILLED_BYTES = 128  # the assembler spills a few registers beside the widest tiles of sums, which have 512
+MAX_SPILLED_BYTES = 128  # the assembler spills a few registers beside the widest tiles of sums, which have 512
 
 
 def frame_bytes(cubin):
@@ -56,14 +55,14 @@ def test_default_schedules_keep_their_tiles_in_registers_on_every_model(family):
         if family in ("MatmulFamily", "ChainFamily") and not has_tensor_cores(model):
             continue
         plan, capability = plan_for(kernel, shapes, model), model.compute_capability
-        choice = plan.choose(Schedule())
+        choice = choose(plan)
         [own] = [each for each in choice if type(plan.families[each]).__name__ == family]
-        for job in (compiler.job_for(each, plan, fast_math=False) for each in plan.families[own].lower(choice[own])):
+        for job in (build.job_for(each, plan, fast_math=False) for each in plan.families[own].lower(choice[own])):
             major, _, *variant = toolchain.ptx_architecture(capability)
             if (key := (job.source, major, *variant)) not in known:  # Numba is the slow step, and 8.0 does for 8.9
                 known[key] = toolchain.to_ptx(job)
             assert ".local" not in known[key], name
-            assert frame_bytes(toolchain.to_cubin(known[key], capability)) <= MOST_SPILLED_BYTES, name
+            assert frame_bytes(toolchain.to_cubin(known[key], capability)) <= MAX_SPILLED_BYTES, name
 
 
 def test_a_tile_in_local_memory_would_be_noticed():

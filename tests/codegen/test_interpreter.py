@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit.codegen import algebra as al
-from tcjit.codegen import loops
-from tcjit.codegen.expr import Space
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir import statements
+from tcjit.codegen.ir.expr import Space
 from tcjit.codegen.schedule import Schedule
-from tests.support.cases import SMALL_GPU, assert_matches_reference, interpret, plan_for
-from tests.support.interpreter import KernelFault
+from tests.harness.cases import SMALL_GPU, assert_matches_reference, interpret, plan_for
+from tests.harness.interpreter import KernelFault
 
 MATMUL = tc.define("def f(float(M, K) A, float(K, N) B) -> C { C(m, n) +=! A(m, k) * B(k, n) }")
 STAGED = {"threads": {"m": 4, "n": 8}, "width": {"n": 4}, "repeat": {"k": 8}, "shared": {"A": "m", "B": "n"}}
@@ -20,7 +20,7 @@ STAGED = {"threads": {"m": 4, "n": 8}, "width": {"n": 4}, "repeat": {"k": 8}, "s
 def run_changed(change):
     def changed(body):
         return tuple(
-            replace(each, body=changed(each.body)) if isinstance(each, loops.For | loops.If) else each
+            replace(each, body=changed(each.body)) if isinstance(each, statements.For | statements.If) else each
             for each in filter(None, map(change, body))
         )
 
@@ -33,7 +33,7 @@ def run_changed(change):
 
 def shift_global_loads(by):
     def change(statement):
-        if isinstance(statement, loops.Move) and statement.source.buffer.name == "B":
+        if isinstance(statement, statements.Move) and statement.source.buffer.name == "B":
             return replace(statement, source=al.load(statement.source.buffer, al.add(statement.source.offset, by)))
         return statement
 
@@ -41,7 +41,7 @@ def shift_global_loads(by):
 
 
 def drop_stores_to(space):
-    return lambda each: None if isinstance(each, loops.Move) and each.target.buffer.space is space else each
+    return lambda each: None if isinstance(each, statements.Move) and each.target.buffer.space is space else each
 
 
 def test_the_unchanged_kernel_passes():
@@ -51,7 +51,7 @@ def test_the_unchanged_kernel_passes():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda statement: None if isinstance(statement, loops.Barrier) else statement, "races"),
+        (lambda statement: None if isinstance(statement, statements.Barrier) else statement, "races"),
         (shift_global_loads(4), "access outside B"),
         (shift_global_loads(1), "misaligned"),
         (drop_stores_to(Space.SHARED), "read of unwritten"),

@@ -7,21 +7,23 @@ import numpy as np
 import pytest
 
 import tcjit as tc
+from tcjit.codegen.planner.workspace import workspace
 from tcjit.codegen.schedule import Schedule
-from tcjit.runtime import compiler, toolchain
-from tcjit.runtime.gpu import gpu
-from tests.support.cases import (
+from tcjit.runtime.binaries import build, toolchain
+from tcjit.runtime.cuda.device import gpu
+from tests.harness.cases import (
     H100,
     SMALL_GPU,
     as_options,
     assert_matches_reference,
+    choose,
     define_quietly,
     interpret,
     plan_for,
     random_choice,
     random_values,
 )
-from tests.support.operators import OPERATORS, STRIDED, W, X, i32
+from tests.harness.operators import OPERATORS, STRIDED, W, X, i32
 
 HISTOGRAM = tc.define("def f(int32(N) x) -> (int32(100) h) { h(x(i)) +=! 1 }")
 SAME = """def f(float(N, C, H, W) x, float(C, K, K) w) -> y {
@@ -31,7 +33,7 @@ SAME = """def f(float(N, C, H, W) x, float(C, K, K) w) -> y {
 def default_ptx(text, *shapes):
     pytest.importorskip("numba_cuda")
     plan = plan_for(tc.define(text), shapes, H100)
-    return toolchain.to_ptx(compiler.job_for(plan.lower(plan.choose(Schedule()))[-1], plan, fast_math=False))
+    return toolchain.to_ptx(build.job_for(plan.lower(choose(plan))[-1], plan, fast_math=False))
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -56,7 +58,7 @@ def test_many_threads_scatter_into_few_elements(dtype, operator, private, device
     x = (
         np.random.default_rng(0)
         .choice([-1, 1, 3], 3 << 19)
-        .astype(kernel._comprehension.declared.tensors["x"].dtype.numpy)
+        .astype(kernel.__tcjit__.parsed.declared.tensors["x"].dtype.numpy)
     )
     got = kernel(x, device=device, options={"schedule": {"y.scatter": {"private": private, "blocks": 64}}})
     ufunc = {"+": np.add, "max": np.maximum, "min": np.minimum, "*": np.multiply}[operator]
@@ -84,7 +86,7 @@ def test_each_value_of_a_scalar_size_compiles_once(monkeypatch):
     for turn in range(3):
         for stride in (1, 2, 3):
             np.testing.assert_array_equal(kernel(X, W, stride), np.correlate(X, W)[::stride], err_msg=str(turn))
-        monkeypatch.setattr(compiler, "compiled", None)
+        monkeypatch.setattr(build, "compiled", None)
 
 
 def test_a_small_target_is_privatised_and_read_16_bytes_at_a_time():
@@ -110,8 +112,8 @@ def test_an_argmin_over_distances_stores_none_of_them(dtype):
     text = f"""def f({dtype}(N, D) x, {dtype}(K, D) c) -> y {{
         t(n, k) +=! (x(n, d) - c(k, d)) * (x(n, d) - c(k, d))  y(n) argmin=! t(n, k) }}"""
     plan = plan_for(tc.define(text), [(10**6, 16), (10**4, 16)], H100)
-    for choice in [plan.choose(Schedule()), *(random_choice(random.Random(seed), plan) for seed in range(4))]:
-        assert plan.workspace(plan.lower(choice))[1] <= 64 * 10**6
+    for choice in [choose(plan), *(random_choice(random.Random(seed), plan) for seed in range(4))]:
+        assert workspace(plan, plan.lower(choice))[1] <= 64 * 10**6
 
 
 @pytest.mark.gpu
@@ -135,5 +137,5 @@ def test_padding_arrives_with_wide_loads(dtype, fill, shared, target):
     if target == "cuda":
         results = kernel(x, device=0, options={"schedule": tiles})
     else:
-        results = interpret(plan, plan.choose(Schedule.from_nested(tiles)), [x])
+        results = interpret(plan, choose(plan, Schedule.from_nested(tiles)), [x])
     assert_matches_reference(kernel, [x], results)

@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 import tcjit as tc
 from tcjit.codegen.schedule import Schedule
-from tcjit.runtime import compiler, toolchain
-from tcjit.runtime.gpu import gpu
-from tcjit.runtime.launch_cpu import cpu_model
-from tests.support.cases import (
+from tcjit.runtime.binaries import build, toolchain
+from tcjit.runtime.cpu.launch import cpu_model
+from tcjit.runtime.cuda.device import gpu
+from tests.harness.cases import (
     SMALL_GPU,
     as_options,
     assert_matches_reference,
+    choose,
     interpret,
     on_gpu,
     plan_for,
@@ -56,7 +57,7 @@ def test_gpu_code_that_stores_as_little_as_it_can(source):
 def test_gpu_code_under_default_schedules_fused_and_not(source, fuse):
     case = random_case(source)
     plan = plan_for(case.kernel, case.inputs, SMALL_GPU)
-    choice = plan.choose(Schedule({("fuse",): fuse}))
+    choice = choose(plan, Schedule({("fuse",): fuse}))
     assert_matches_reference(case.kernel, case.inputs, interpret(plan, choice, case.inputs))
 
 
@@ -73,7 +74,7 @@ def test_gpu_code_compiles(source):
     pytest.importorskip("numba_cuda")
     _, _, plan, choice = draw(source, SMALL_GPU)
     for kernel in plan.lower(choice):
-        assert toolchain.build(compiler.job_for(kernel, plan, fast_math=False)).code.startswith(b"\x7fELF")
+        assert toolchain.build(build.job_for(kernel, plan, fast_math=False)).code.startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu
@@ -84,7 +85,7 @@ def test_on_a_gpu_under_random_schedules(seed):
     kernel = case.kernel
     options = as_options(random_choice(source, plan_for(kernel, case.inputs, gpu(0).model)))
     inputs = [on_gpu(array) for array in case.inputs]
-    first, again = (kernel._run(inputs, options=options, device=0) for _ in range(2))
+    first, again = (kernel.__tcjit__.run(inputs, options=options, device=0) for _ in range(2))
     assert_matches_reference(kernel, case.inputs, first)
-    if not any(statement.scatter for statement in kernel._comprehension.declared.statements):
+    if not any(statement.scatter for statement in kernel.__tcjit__.parsed.declared.statements):
         assert [tc.to_numpy(each).tobytes() for each in first] == [tc.to_numpy(each).tobytes() for each in again]

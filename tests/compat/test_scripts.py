@@ -13,8 +13,8 @@ import tcjit.compat as tc
 from tcjit.compat import switches, tclib
 from tcjit.compat.hints import follow
 from tcjit.compat.mapping_options import Options
-from tests.support.cases import H100, plan_for
-from tests.support.processes import run_python
+from tests.harness.cases import H100, plan_for
+from tests.harness.processes import run_python
 
 torch = pytest.importorskip("torch")
 
@@ -43,7 +43,7 @@ def fresh_switches(monkeypatch):
 
 def test_the_core_imports_neither_this_nor_pytorch():
     script = """
-        import sys, tcjit, tcjit.cli.main, tcjit.training
+        import sys, tcjit, tcjit.cli.main, tcjit.tune.training
         tcjit.define("def f(float x) -> y { y = x * x }").grad()
         print([name for name in sys.modules if name.startswith(("torch", "tcjit.compat"))])"""
     assert run_python("-c", script).strip() == "[]"
@@ -245,10 +245,10 @@ def test_dumps(capsys):
 
 def test_dumped_ptx_has_the_kernels_that_the_pins_name(capsys):
     text = "def f(float(N,D,K) X) -> (A, B) { S(n,d) +=! X(n,d,k)  A(n) +=! S(n,d)  B(d) +=! S(n,d) }"
-    pins = {"schedule": {"A": {"width": {"k": 8}, "lanes": "k"}}}  # knobs that A has only when S is inlined
+    pins = {"schedule": {"fuse": False}}
     tc.dump_ptx(True)
     a, b = tc.define(text, name="f")(torch.ones(6, 10, 40), options=pins)
-    assert capsys.readouterr().out.count(".entry") == 2
+    assert capsys.readouterr().out.count(".entry") == 3
     assert a.tolist() == [400] * 6 and b.tolist() == [240] * 10
 
 

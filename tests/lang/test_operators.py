@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit.lang import reference
-from tests.support.cases import bind, define_quietly
-from tests.support.operators import OPERATORS, STRIDED, W, X, f32, i32
+from tcjit.lang.reference import evaluator
+from tests.harness.cases import bind, define_quietly
+from tests.harness.operators import OPERATORS, STRIDED, W, X, f32, i32
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -73,7 +73,7 @@ def test_bad_sizes_are_explained(text, inputs, words):
 )
 def test_only_scalars_that_bound_something_are_sizes(body, sizes):
     kernel = define_quietly(f"def f(float(N) x, int a, int64 b) -> y {{ {body} }}")
-    assert kernel._comprehension.declared.scalar_sizes == sizes
+    assert kernel.__tcjit__.parsed.declared.scalar_sizes == sizes
 
 
 def test_the_short_form_has_them_all():
@@ -96,16 +96,16 @@ def test_a_bad_index_in_a_scatter_is_reported():
 
 def estimate(text, inputs, most_terms=10**7):
     bound = bind(tc.define(f"def f{text}"), inputs)
-    wanted, _ = reference.affordable_sample(bound, most_terms, np.random.default_rng(0))
-    return reference.estimate(bound, dict(zip(bound.program.inputs, inputs, strict=True)), wanted), wanted
+    wanted, _ = evaluator.affordable_sample(bound, most_terms, np.random.default_rng(0))
+    return evaluator.estimate(bound, dict(zip(bound.program.inputs, inputs, strict=True)), wanted), wanted
 
 
 def test_a_sampled_scatter_notices_one_lost_term():
     text, inputs, expected = OPERATORS["scatter sum"]
     found, wanted = estimate(text, inputs, most_terms=150)
     assert len(wanted["y"][1]) < 8
-    assert not found["y"].mismatches(reference.take(expected, wanted["y"])).any()
-    assert found["y"].mismatches(reference.take(expected + 0.01, wanted["y"])).all()
+    assert not found["y"].mismatches(evaluator.take(expected, wanted["y"])).any()
+    assert found["y"].mismatches(evaluator.take(expected + 0.01, wanted["y"])).all()
 
 
 def test_only_near_ties_leave_a_position_in_doubt():

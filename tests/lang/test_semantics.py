@@ -10,7 +10,7 @@ import scipy.special
 import tcjit as tc
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import BY_NAME, promote
-from tests.support.cases import assert_matches_reference, define_quietly
+from tests.harness.cases import assert_matches_reference, define_quietly
 
 inf, nan = math.inf, math.nan
 
@@ -73,7 +73,7 @@ def test_promotion(a, b, promoted):
 )
 def test_expression_types(expression, dtype):
     source = f"def f(uint8 u, float f, double d, half h, float(N) x) -> y {{ y = {expression} }}"
-    assert tc.define(source)._comprehension.declared.tensors["y"].dtype.label == dtype
+    assert tc.define(source).__tcjit__.parsed.declared.tensors["y"].dtype.label == dtype
 
 
 def test_tokens_and_precedence(device):

@@ -10,8 +10,8 @@ import pytest
 
 import tcjit as tc
 from tcjit.options import store
-from tcjit.runtime.launch_cpu import cpu_model
-from tests.support.processes import environment
+from tcjit.runtime.cpu.launch import cpu_model
+from tests.harness.processes import environment
 
 VERSION_1 = Path(__file__).with_name("version_1.yaml")
 MATMUL = "def matmul(float(M, K) A, float(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }"

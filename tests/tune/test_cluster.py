@@ -15,8 +15,8 @@ import pytest
 import tcjit as tc
 from tcjit.options import store
 from tcjit.tune import journal
-from tests.support.examples import ROOT
-from tests.support.processes import descendants, environment, run_python, wait_until
+from tests.harness.examples import ROOT
+from tests.harness.processes import descendants, environment, run_python, wait_until
 
 pytestmark = [
     pytest.mark.usefixtures("own_cache"),
@@ -37,7 +37,7 @@ SITE = """if True:
     def simulate(kind, name, *rest, **more):
         if name != "libcuda.so.1":
             return load(kind)
-        from tests.support.fake_gpus import Machine, SimulatedCuda
+        from tests.harness.fake_gpus import Machine, SimulatedCuda
         return SimulatedCuda(Machine.current())
 
     ctypes.CDLL.__new__ = simulate"""
@@ -97,9 +97,9 @@ def test_each_gpu_of_the_cluster_gets_an_actor(cluster):
     script = f"""
         import pytest
         import tcjit as tc
-        from tcjit.tune import local
-        from tests.support.fake_gpus import MATMUL, ONE_LAUNCH
-        local._SERVER_MODULE = "tests.support.fake_gpus"
+        from tcjit.tune.workers import local
+        from tests.harness.fake_gpus import MATMUL, ONE_LAUNCH
+        local._SERVER_MODULE = "tests.harness.fake_gpus"
         kernel, settings = tc.define(MATMUL, options=ONE_LAUNCH), dict(ray={address!r}, pop_size=4, generations=1)
         print(*sorted(each.problem.device for each in kernel.autotune((8, 8), (8, 8), **settings).tuned))
         with pytest.raises(tc.DeviceError, match="no GPU 2: the Ray cluster has 2 GPUs"):
@@ -132,7 +132,7 @@ def test_a_connection_that_the_caller_made_is_used_and_left_open(cluster):
         import ray, tcjit as tc
         ray.init({address!r}, log_to_driver=False)
         kernel = tc.define("def f(float(N) x) -> y {{ y(i) = 2 * x(i) }}")
-        from tcjit.autotuning import autotune
-        tuned = autotune(kernel, [(8,)], None, None, False, dict(pop_size=1, generations=1), True, "auto")
+        from tcjit.tune.autotune import autotune
+        tuned = autotune(kernel.__tcjit__, [(8,)], None, None, False, dict(pop_size=1, generations=1), True, "auto")
         print(len(tuned.options.tuned), ray.is_initialized())"""
     assert run_python("-c", script, **variables) == "1 True\n"

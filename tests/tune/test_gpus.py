@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit.runtime import driver, toolchain
-from tcjit.tune import compilers, lab
+from tcjit.runtime.binaries import toolchain
+from tcjit.runtime.cuda import driver
 from tcjit.tune.task import measured_by_device
-from tests.support.fake_gpus import MATMUL, ONE_LAUNCH, Machine
-from tests.support.processes import still_running, wait_until
-from tests.support.tuning import outcomes, sabotage
+from tcjit.tune.workers import compile_pool, measure_pool
+from tests.harness.fake_gpus import MATMUL, ONE_LAUNCH, Machine
+from tests.harness.processes import still_running, wait_until
+from tests.harness.tuning import outcomes, sabotage
 
 SHAPES = [(64, 64)] * 2
 
@@ -141,8 +142,8 @@ def test_the_call_as_upstream_users_wrote_it(machine, tmp_path, monkeypatch):
 )
 def test_a_fault_is_recorded_and_the_search_goes_on(fault, cause, machine, monkeypatch, recwarn):
     box = machine("A")
-    monkeypatch.setattr(lab, "_LEAST_PATIENCE_S", 1 if fault == "hang" else 60)
-    monkeypatch.setattr(compilers, "_LEAST_PATIENCE_S", 1 if fault == "slow_compile" else 60)
+    monkeypatch.setattr(measure_pool, "_MIN_PATIENCE_S", 1 if fault == "hang" else 60)
+    monkeypatch.setattr(compile_pool, "_MIN_PATIENCE_S", 1 if fault == "slow_compile" else 60)
     sabotage(monkeypatch, lambda source: f"{source}\n# fault: {fault}")
     [outcome] = tune(gpus=0, candidates=10)
     assert (outcome.measured, outcome.failures) == (9, {cause: 1})
@@ -179,7 +180,7 @@ def test_a_pin_that_cannot_run_says_which_limit_it_breaks(machine):
 
 def test_a_hang_does_not_outlast_the_budget(machine, monkeypatch):
     machine("A")
-    monkeypatch.setattr(lab, "_LEAST_PATIENCE_S", 3600)
+    monkeypatch.setattr(measure_pool, "_MIN_PATIENCE_S", 3600)
     sabotage(monkeypatch, lambda source: f"{source}\n# fault: hang", which=[3])
     started = time.monotonic()
     [outcome] = tune(gpus=0, budget=2)

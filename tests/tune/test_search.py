@@ -8,13 +8,14 @@ import pytest
 
 import tcjit as tc
 from benchmarks.tuner.replay import RECORDINGS, Recording
+from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.schedule import Schedule
-from tcjit.tune.data import random_inputs
-from tcjit.tune.lines import Lines
-from tcjit.tune.search import Search, Settings
+from tcjit.tune.measure.random_inputs import random_inputs
+from tcjit.tune.search.genetic import GeneticSearch, Settings
+from tcjit.tune.search.portfolio import Portfolio
 from tcjit.tune.task import Task
-from tests.support.cases import H100, bind, plan_for
-from tests.support.examples import ROOT
+from tests.harness.cases import H100, bind, plan_for
+from tests.harness.examples import ROOT
 
 [FAMILY] = plan_for(tc.load(ROOT / "examples/matmul.tc"), [(1024, 1024)] * 2, H100).families.values()
 IDEAL = {("threads", "m"): 8, ("threads", "n"): 32, ("repeat", "k"): 8, ("width", "m"): 4, ("width", "n"): 2}
@@ -26,7 +27,7 @@ def distance(schedule):
 
 def explore(count, seed=0, pins=None, family=FAMILY):
     pins = Schedule(pins)
-    search, tried = Search(family, [family.repair(pins)], pins, Settings(seed=seed)), []
+    search, tried = GeneticSearch(family, [family.repair(pins)], pins, Settings(seed=seed)), []
     while len(tried) < count and (schedule := next(search.untried(), None)) is not None:
         tried.append(schedule)
         search.tell(schedule, distance(schedule) if family is FAMILY else 1)
@@ -79,7 +80,7 @@ def test_random_indices_fill_the_valid_range(subscript, lowest, highest):
 @pytest.mark.parametrize("least_threads", [1 << 14, 1 << 30])
 def test_candidates_with_too_few_threads_are_skipped_but_never_the_default(least_threads):
     plan = plan_for(tc.define("def f(float(N) x) -> y { y(i) = 2 * x(i) }"), [(1 << 15,)], H100)
-    lines = Lines(Task(plan, [], Schedule(), False, {}, [], Path()), Settings(least_threads=least_threads))
+    lines = Portfolio(Task([], Pins(plan, {}), False, {}, [], Path()), Settings(least_threads=least_threads))
     assert lines.by_name["y"].required == [lines.default["y"]]
     proposal = lines.propose(lambda: True)
     if least_threads > 1 << 15:

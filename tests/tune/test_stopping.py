@@ -12,8 +12,8 @@ import tcjit as tc
 from tcjit.cli.main import main
 from tcjit.options import store
 from tcjit.tune import journal
-from tests.support.examples import ROOT
-from tests.support.processes import descendants, environment, still_running, wait_until
+from tests.harness.examples import ROOT
+from tests.harness.processes import descendants, environment, still_running, wait_until
 
 pytestmark = [pytest.mark.usefixtures("own_cache"), pytest.mark.graph]
 

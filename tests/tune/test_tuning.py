@@ -9,15 +9,16 @@ import pytest
 
 import tcjit as tc
 from tcjit.codegen.schedule import Schedule
-from tcjit.runtime.compiler import compile_plan
-from tcjit.runtime.gpu import gpu_count
-from tcjit.runtime.launch_cpu import cpu_model
-from tcjit.tune import exam, lab
-from tcjit.tune.bench import Bench, WrongAnswer
-from tests.support.cases import assert_matches_reference, plan_for
-from tests.support.examples import ROOT
-from tests.support.processes import environment, run_python
-from tests.support.tuning import example, outcomes, sabotage
+from tcjit.runtime.binaries.build import compile_plan
+from tcjit.runtime.cpu.launch import cpu_model
+from tcjit.runtime.cuda.device import gpu_count
+from tcjit.tune.measure import fixture
+from tcjit.tune.measure.runner import Runner, WrongAnswer
+from tcjit.tune.workers import measure_pool
+from tests.harness.cases import assert_matches_reference, choose, plan_for
+from tests.harness.examples import ROOT
+from tests.harness.processes import environment, run_python
+from tests.harness.tuning import example, outcomes, sabotage
 
 pytestmark = [pytest.mark.usefixtures("own_cache"), pytest.mark.graph]
 QUICK = {"pop_size": 4, "generations": 2, "threads": 2}
@@ -104,7 +105,7 @@ def before_the_first_store(line):
 def test_a_broken_candidate_is_recorded_and_never_wins(change, on_cpu, on_gpu, device, monkeypatch, recwarn):
     kernel, inputs = example("matmul")
     cause, inputs = (on_cpu, inputs) if device == "cpu" else (on_gpu, list(map(tc.to_device, inputs)))
-    monkeypatch.setattr(lab, "_LEAST_PATIENCE_S", 1 if cause == "hung" else 60)
+    monkeypatch.setattr(measure_pool, "_MIN_PATIENCE_S", 1 if cause == "hung" else 60)
     sabotage(monkeypatch, change)
     [outcome] = outcomes(kernel, inputs, UNSPLIT, candidates=4)
     assert (outcome.measured, outcome.failures) == (3, {cause: 1})
@@ -114,13 +115,13 @@ def test_a_broken_candidate_is_recorded_and_never_wins(change, on_cpu, on_gpu, d
 
 
 def test_a_workspace_that_does_not_fit_is_out_of_memory(device, monkeypatch):
-    measure = lab.Lab.measure
+    measure = measure_pool.MeasurePool.measure
 
     def greedy(self, trial, best_us, is_default):
         recipe = trial.recipe if is_default else replace(trial.recipe, workspace_bytes=1 << 50)
         return measure(self, replace(trial, recipe=recipe), best_us, is_default)
 
-    monkeypatch.setattr(lab.Lab, "measure", greedy)
+    monkeypatch.setattr(measure_pool.MeasurePool, "measure", greedy)
     [outcome] = outcomes(*example("matmul"), candidates=3, gpus=0 if device == "cuda" else None)
     assert (outcome.measured, outcome.failures) == (1, {"out of memory": 2})
 
@@ -137,7 +138,7 @@ def test_a_wrong_answer_leaves_a_script_that_reproduces_it(monkeypatch):
     assert "passes" in run_python(script)
     with_the_bug = f"""if True:
         import runpy
-        from tcjit.runtime import compiler
+        from tcjit.runtime.binaries import build as compiler
         print_right = compiler.to_source
         compiler.to_source = lambda *arguments: print_right(*arguments).replace("3.0", "4.0")
         runpy.run_path({script!r})"""
@@ -150,11 +151,11 @@ def test_the_tolerance_allows_reordering_and_not_a_dropped_term(dtype, length, d
     source = f"def f({dtype}(R, N) x) -> y {{{{ y(r) +=! x(r, n) where n in 0:N - {{}} }}}}"
     whole, partial = (tc.define(source.format(count)) for count in (0, dropped))
     reordered = {"split": min(length // 8, 64), "width": {"n": 4}}
-    bench = Bench(None)
-    bench.load(exam.set_exam(plan_for(whole, [(16, length)], cpu_model()), lambda names: {}, seed=0)[0])
+    runner = Runner(None)
+    runner.load(fixture.make_fixture(plan_for(whole, [(16, length)], cpu_model()), lambda names: {}, seed=0)[0])
     plan = plan_for(partial, [(16, length)], cpu_model())
     with pytest.raises(WrongAnswer) if dropped else contextlib.nullcontext():
-        bench.check(compile_plan(plan, plan.choose(Schedule.from_nested(reordered)), False, None), None)
+        runner.check(compile_plan(plan, choose(plan, Schedule.from_nested(reordered)), False, None), None)
 
 
 def test_inputs_whose_elements_share_memory():
@@ -179,7 +180,7 @@ def test_a_hasty_or_pinned_run_does_not_displace_a_better_winner():
 
 
 def test_a_program_too_large_for_the_reference_is_compared_with_its_default(monkeypatch):
-    monkeypatch.setattr(exam, "_MOST_TERMS", 0)
+    monkeypatch.setattr(fixture, "_MAX_TERMS", 0)
     [outcome] = outcomes(*example("matmul"), candidates=4)
     assert (outcome.has_reference, outcome.measured, outcome.failures) == (False, 4, {})
 

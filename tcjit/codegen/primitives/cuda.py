@@ -74,7 +74,7 @@ def _move_typing(target: Any, _to: Any, source: Any, _from: Any, lanes: Any, *co
     return types.void(target, types.int64, source, types.int64, lanes, *[types.boolean] * len(condition))
 
 
-class _Access:
+class _VectorAccess:
     """One access to memory. Narrow lanes travel packed in words, or the compiler would split it."""
 
     def __init__(self, builder: ir.IRBuilder, signature: Any, memory: ir.Value, offset: ir.Value) -> None:
@@ -119,7 +119,7 @@ def _global_address(builder: ir.IRBuilder, memory: ir.Value, offset: ir.Value) -
 
 def _load(unchanging: bool) -> Emit:
     def emit(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
-        access = _Access(builder, signature, source, origin)
+        access = _VectorAccess(builder, signature, source, origin)
         loaded = builder.load(access.address, align=access.nbytes)
         if unchanging:
             loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
@@ -135,7 +135,7 @@ def _load_if(unchanging: bool) -> Emit:
     """One predicated instruction. Unlike a branch, it lets the compiler merge equal loads and issue them early."""
 
     def emit(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, *rest: Any) -> None:
-        access = _Access(builder, signature, source, origin)
+        access = _VectorAccess(builder, signature, source, origin)
         count, bits = access.words, access.bits * access.per_word
         whole, register = ir.IntType(bits), ir.IntType(max(bits, 16))
         earlier = [builder.zext(builder.bitcast(word, whole), register) for word in access.packed(builder, target, to)]
@@ -157,7 +157,7 @@ def _operands(first: int, count: int) -> str:
 
 
 def _store(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
-    access = _Access(builder, signature, target, to)
+    access = _VectorAccess(builder, signature, target, to)
     packed = access.type(ir.Undefined)
     for number, word in enumerate(access.packed(builder, source, origin)):
         packed = builder.insert_element(packed, word, I32(number)) if access.words > 1 else word
@@ -190,7 +190,7 @@ def _reduce_global(builder: ir.IRBuilder, memory: ir.Value, offset: ir.Value, va
 
 
 def _add_wide(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
-    _reduce_global(builder, target, to, _Access(builder, signature, target, to).packed(builder, source, origin))
+    _reduce_global(builder, target, to, _VectorAccess(builder, signature, target, to).packed(builder, source, origin))
 
 
 def _shuffle_xor(builder: ir.IRBuilder, signature: Any, value: ir.Value, distance: ir.Value) -> ir.Value:

@@ -2,7 +2,7 @@
 
 import re
 
-from tcjit.codegen.loops import TENSOR_MAP_BYTES
+from tcjit.codegen.ir.statements import TENSOR_MAP_BYTES
 
 # An approximation, and one Newton step wherever that stays finite. Quotients and roots that fit come out exact.
 _REFINED = "testp.finite.f32 ok, r; setp.ne.and.f32 ok, e, 0f00000000, ok; selp.f32 {0}, r, q, ok; }}"

@@ -19,7 +19,7 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 @dataclass(frozen=True)
-class Place:
+class Address:
     builder: ir.IRBuilder
     pointer: ir.Value
 
@@ -42,13 +42,13 @@ class Place:
 def instruction(emit: Callable[..., None]) -> Any:
     """A Numba intrinsic. `emit` gets a builder, then a Place, a Python constant or a value, as it is annotated."""
     kinds = [each.annotation for each in inspect.signature(emit).parameters.values()][1:]
-    slots = [slot for kind in kinds for slot in ((Place, None) if kind is Place else (kind,))]
+    slots = [slot for kind in kinds for slot in ((Address, None) if kind is Address else (kind,))]
 
     def generate(_: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> None:
         def arguments() -> Iterator[Any]:
             for at, slot in enumerate(slots):
-                if slot is Place:
-                    yield Place(builder, builder.gep(values[at], [values[at + 1]], inbounds=True))
+                if slot is Address:
+                    yield Address(builder, builder.gep(values[at], [values[at + 1]], inbounds=True))
                 elif slot:
                     yield signature.args[at].literal_value if slot in (int, str) else values[at]
 
@@ -91,7 +91,7 @@ def _vector(first: int, count: int) -> str:
 
 
 @instruction
-def copy_async(builder: ir.IRBuilder, target: Place, source: Place, is_inside: ir.Value, nbytes: int) -> None:
+def copy_async(builder: ir.IRBuilder, target: Address, source: Address, is_inside: ir.Value, nbytes: int) -> None:
     """Starts a copy from global to shared memory, or of zeros if not `is_inside`."""
     text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [$0], [$1], {nbytes}"
     operands = [target.shared_address, builder.ptrtoint(source.pointer, I64)]
@@ -116,7 +116,7 @@ def publish_shared(builder: ir.IRBuilder) -> None:
 
 
 @instruction
-def open_arrival(builder: ir.IRBuilder, arrival: Place) -> None:
+def open_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
     """An arrival is an `mbarrier`. Its phase ends when it has been sealed and all its boxes have landed."""
     _asm(builder, "mbarrier.init.shared::cta.b64 [$0], 1;", [arrival.shared_address])
 
@@ -124,8 +124,8 @@ def open_arrival(builder: ir.IRBuilder, arrival: Place) -> None:
 @instruction
 def copy_box(
     builder: ir.IRBuilder,
-    target: Place,
-    arrival: Place,
+    target: Address,
+    arrival: Address,
     x: ir.Value,
     y: ir.Value,
     z: ir.Value,
@@ -147,25 +147,25 @@ def copy_box(
 
 
 @instruction
-def seal_arrival(builder: ir.IRBuilder, arrival: Place) -> None:
+def seal_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
     _asm(builder, "mbarrier.arrive.shared::cta.b64 _, [$0];", [arrival.shared_address])
 
 
 @instruction
-def wait_for_arrival(builder: ir.IRBuilder, arrival: Place, parity: ir.Value) -> None:
+def wait_for_arrival(builder: ir.IRBuilder, arrival: Address, parity: ir.Value) -> None:
     text = "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }"
     _asm(builder, text, [arrival.shared_address, builder.trunc(parity, I32)])
 
 
 @instruction
-def load_matrices(builder: ir.IRBuilder, target: Place, row: Place, transposed: int) -> None:
+def load_matrices(builder: ir.IRBuilder, target: Address, row: Address, transposed: int) -> None:
     """`ldmatrix`: four words for each lane, from four matrices of 8 rows of 16 bytes. Each lane names one row."""
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_vector(0, 4)}, [$4];"
     target.write(_asm(builder, text, [row.shared_address], outputs=[I32] * 4))
 
 
 @instruction
-def mma(builder: ir.IRBuilder, sums: Place, left: Place, right: Place, kind: str) -> None:
+def mma(builder: ir.IRBuilder, sums: Address, left: Address, right: Address, kind: str) -> None:
     """Adds the product of a warp's fragments to its 16 x 8 sums."""
     shape = "m16n8k8" if kind == "tf32" else "m16n8k16"
     operands = f"{_vector(0, 4)}, {_vector(4, 4)}, {_vector(8, 2)}, {_vector(0, 4)}"
@@ -173,7 +173,7 @@ def mma(builder: ir.IRBuilder, sums: Place, left: Place, right: Place, kind: str
     sums.write(_asm(builder, text, left.read(4) + right.read(2), updated=sums.read(4)))
 
 
-def _descriptor(builder: ir.IRBuilder, tile: Place, span: int, panel: int) -> ir.Value:
+def _descriptor(builder: ir.IRBuilder, tile: Address, span: int, panel: int) -> ir.Value:
     """`span` is the bytes of a swizzled row. A transposed tile has its next lines `panel` bytes on; others give 0."""
     strides = _SWIZZLE_MODES[span] << 62 | span * 8 // 16 << 32 | max(panel // 16, 1) << 16
     start = builder.lshr(builder.and_(tile.shared_address, I32(0x3FFFF)), I32(4))
@@ -182,7 +182,7 @@ def _descriptor(builder: ir.IRBuilder, tile: Place, span: int, panel: int) -> ir
 
 def _wgmma(
     builder: ir.IRBuilder,
-    sums: Place,
+    sums: Address,
     left: Sequence[ir.Value],
     right: ir.Value,
     adds: ir.Value,
@@ -205,9 +205,9 @@ def _wgmma(
 @instruction
 def wgmma(
     builder: ir.IRBuilder,
-    sums: Place,
-    left: Place,
-    right: Place,
+    sums: Address,
+    left: Address,
+    right: Address,
     adds: ir.Value,
     columns: int,
     kind: str,
@@ -224,9 +224,9 @@ def wgmma(
 @instruction
 def wgmma_from_registers(
     builder: ir.IRBuilder,
-    sums: Place,
-    left: Place,
-    right: Place,
+    sums: Address,
+    left: Address,
+    right: Address,
     adds: ir.Value,
     columns: int,
     kind: str,
@@ -252,13 +252,13 @@ def wait_for_products(builder: ir.IRBuilder, pending: int) -> None:
 
 
 @instruction
-def pin(builder: ir.IRBuilder, registers: Place, count: int) -> None:
+def pin(builder: ir.IRBuilder, registers: Address, count: int) -> None:
     """Keeps the compiler from moving arithmetic on these registers across the neighbouring instructions."""
     registers.write([_asm(builder, "", updated=[value])[0] for value in registers.read(count)])
 
 
 @instruction
-def pack_pairs(builder: ir.IRBuilder, words: Place, floats: Place, count: int, kind: str) -> None:
+def pack_pairs(builder: ir.IRBuilder, words: Address, floats: Address, count: int, kind: str) -> None:
     """Rounds `2 * count` floats to 16 bits, two to a word."""
     convert = ir.InlineAsm(ir.FunctionType(I32, [F32, F32]), f"cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,f,f")
     values = floats.read(2 * count)
@@ -266,7 +266,7 @@ def pack_pairs(builder: ir.IRBuilder, words: Place, floats: Place, count: int, k
 
 
 @instruction
-def transpose_quads(builder: ir.IRBuilder, halves: Place, lane: ir.Value) -> None:
+def transpose_quads(builder: ir.IRBuilder, halves: Address, lane: ir.Value) -> None:
     """Among four neighbouring lanes, pair `i` of lane `j` changes places with pair `j` of lane `i`."""
     wide = [builder.zext(value, I32) for value in halves.read(8)]
     words = [builder.or_(low, builder.shl(high, I32(16))) for low, high in zip(wide[::2], wide[1::2], strict=True)]

@@ -10,10 +10,10 @@ from tcjit.lang.gradient.forward import Forward
 from tcjit.lang.gradient.inversion import primed
 from tcjit.lang.gradient.ordering import in_order
 from tcjit.lang.gradient.printing import Printer
-from tcjit.lang.gradient.steps import Builder, Step
+from tcjit.lang.gradient.steps import Step, StepList
 from tcjit.lang.program import Program
 from tcjit.lang.sizes import Range, Size
-from tcjit.messages import suggest
+from tcjit.support.messages import suggest
 
 
 def differentiable(program: Program, tensors: Sequence[str]) -> tuple[str, ...]:
@@ -27,7 +27,7 @@ def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] =
     """
     wrt, of = wrt or differentiable(program, program.inputs), of or differentiable(program, program.results)
     _refuse_the_undifferentiable(program, wrt, of)
-    builder = Builder()
+    builder = StepList()
     forward = Forward(program, builder)
     given = {name: builder.claim(f"d{name}") for name in of}
     wanted = {forward.current[name]: builder.claim(f"d{name}") for name in wrt}
@@ -68,7 +68,7 @@ def _refuse_the_undifferentiable(program: Program, wrt: Sequence[str], of: Seque
             raise ArgumentError(f"{program.name} has no floating-point {kind} to differentiate: {found}")
 
 
-def _seed(builder: Builder, name: str, result: str) -> terms.Term:
+def _seed(builder: StepList, name: str, result: str) -> terms.Term:
     """Adds the input that holds a result's gradient. It starts at 0, as the result need not."""
     axes, dtype = builder.axes_of(result), builder.dtype_of(result)
     builder.inputs[name] = dtype, {axis: Range(Size.of(0), found.length) for axis, found in axes.items()}
@@ -76,14 +76,14 @@ def _seed(builder: Builder, name: str, result: str) -> terms.Term:
     return terms.cast(terms.make("read", dtype, place, name), dtype.computed_as)
 
 
-def _declarable(builder: Builder, tensor: str, dim: int, found: Range) -> Range:
+def _declarable(builder: StepList, tensor: str, dim: int, found: Range) -> Range:
     """A header cannot hold arithmetic, nor an integer input as a length."""
     length = str(found.hi)
     is_plain = length.isdigit() or (length.isidentifier() and length not in builder.inputs)
     return found if is_plain else Range(found.lo, Size.of(builder.claim(f"{tensor}_{dim}")))
 
 
-def _name_results(builder: Builder, gradients: Mapping[str, tuple[str, terms.Term]]) -> dict[str, str]:
+def _name_results(builder: StepList, gradients: Mapping[str, tuple[str, terms.Term]]) -> dict[str, str]:
     """The step that gives each result. It is a new one unless the gradient is some step's whole tensor."""
     values = [value for _, value in gradients.values()]
     sources = [access.label for value in values for access in terms.accesses([value])]

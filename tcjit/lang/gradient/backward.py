@@ -12,7 +12,7 @@ from tcjit.lang.gradient.invariance import only_shifts
 from tcjit.lang.gradient.inversion import Inverter, primed, safe_place
 from tcjit.lang.gradient.reducers import shares
 from tcjit.lang.gradient.steps import Axes, Step
-from tcjit.lang.gradient.terms import Product, Term
+from tcjit.lang.gradient.terms import Factored, Term
 from tcjit.lang.program import Reducer
 
 
@@ -72,7 +72,7 @@ class Backward:
         """The type of the factors, if the step multiplies two 16-bit matrices."""
         if step.reducer is not Reducer.SUM or step.start or step.dtype is not DType.FLOAT32:
             return None
-        product, _ = Product.of(step.value).split(step.reduced)
+        product, _ = Factored.of(step.value).split(step.reduced)
         if len(product.factors) != 2 or product.divisors:
             return None
         rows, columns = (factor.indices & step.axes.keys() for factor in product.factors)

@@ -5,15 +5,15 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 
-from tcjit.graph import walk
-from tcjit.lang.check import InputType, check
+from tcjit.lang.check.function import InputType, check
 from tcjit.lang.dtypes import DType
 from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.forward import as_term
-from tcjit.lang.gradient.steps import Builder
+from tcjit.lang.gradient.steps import StepList
 from tcjit.lang.gradient.terms import Term
 from tcjit.lang.parser import parse_short_form
 from tcjit.lang.source import Source
+from tcjit.support.graph import walk
 
 _PI, _LN2, _LN10 = math.pi, math.log(2), math.log(10)
 _ERF = 2 / math.sqrt(math.pi)  # its slope at 0
@@ -151,7 +151,7 @@ def _plus(a: Term, b: Term) -> Term:
     return terms.apply("mul", terms.number(2, a.dtype), a) if a is b else terms.apply("add", a, b)
 
 
-def in_range(access: Term, builder: Builder) -> Term | None:
+def in_range(access: Term, builder: StepList) -> Term | None:
     dims = zip(access.subscripts, builder.axes_of(access.label).values(), strict=True)
     return terms.both(*(terms.within(subscript, valid) for subscript, valid in dims))
 
@@ -166,7 +166,7 @@ def varying(roots: Sequence[Term], active: Container[str]) -> set[Term]:
 
 
 def pull_back(
-    root: Term, flow: Flow, active: Container[str], builder: Builder, stored: Term | None = None
+    root: Term, flow: Flow, active: Container[str], builder: StepList, stored: Term | None = None
 ) -> Iterator[tuple[Term, Flow]]:
     """Each access to an active tensor in `root`, with its gradient. `stored` is a read that has the root's value."""
     live = varying([root], active)
@@ -183,7 +183,7 @@ def pull_back(
                 flows.setdefault(operand, []).append(passed)
 
 
-def _passed_to(node: Term, position: int, flow: Flow, result: Term, builder: Builder) -> Flow | None:
+def _passed_to(node: Term, position: int, flow: Flow, result: Term, builder: StepList) -> Flow | None:
     if node.op == "cast":  # gradients keep at least 32 bits until they are stored
         return Flow(terms.cast(flow.value, node.operands[0].dtype.computed_as), flow.guard)
     if node.op == "select":

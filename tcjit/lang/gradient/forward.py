@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tcjit.graph import fold
 from tcjit.lang import program as lang
 from tcjit.lang.dtypes import DType
 from tcjit.lang.gradient import terms
-from tcjit.lang.gradient.steps import Axes, Builder, Step, unused_name
+from tcjit.lang.gradient.steps import Axes, Step, StepList, unused_name
 from tcjit.lang.gradient.terms import Term
 from tcjit.lang.program import Program, Start, Statement
 from tcjit.lang.sizes import Range, Signed, Size
+from tcjit.support.graph import fold
 
 
 def as_term(root: lang.Expr, tensor_name: Callable[[str], str] = str, resize: Callable[[Size], Size] = Size.of) -> Term:
@@ -37,7 +37,7 @@ def as_term(root: lang.Expr, tensor_name: Callable[[str], str] = str, resize: Ca
 class Forward:
     """`current` has the builder's name for each of the program's tensors, and `sizes` its name for each size."""
 
-    def __init__(self, program: Program, builder: Builder) -> None:
+    def __init__(self, program: Program, builder: StepList) -> None:
         self.program, self.builder = program, builder
         self.current = {name: builder.claim(name) for name in program.inputs}
         self.sizes: dict[str, Size] = {name: Size.of(Signed(self.current[name])) for name in program.scalar_sizes}

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcjit.graph import fold
 from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.steps import Step
 from tcjit.lang.gradient.terms import Term
 from tcjit.lang.program import Reducer
+from tcjit.support.graph import fold
 
 _Scale = tuple[tuple[str, Term], ...]  # multiplications and divisions by values that have no indices
 

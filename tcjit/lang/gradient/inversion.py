@@ -4,14 +4,14 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tcjit.graph import fold
 from tcjit.lang import program as lang
+from tcjit.lang.affine import Form, form_of
 from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.derivatives import Flow
-from tcjit.lang.gradient.steps import Axes, Builder
-from tcjit.lang.gradient.terms import Product, Term, apply
-from tcjit.lang.monotonic import Form, form_of
+from tcjit.lang.gradient.steps import Axes, StepList
+from tcjit.lang.gradient.terms import Factored, Term, apply
 from tcjit.lang.sizes import Range, Size
+from tcjit.support.graph import fold
 
 _ZERO, _ONE = Size.of(0), Size.of(1)
 
@@ -51,7 +51,7 @@ def _linear(subscript: Term) -> tuple[dict[str, Size], Size] | None:
 class Inverter:
     """Solves one subscript at a time for one of its indices."""
 
-    builder: Builder
+    builder: StepList
     is_nonzero: Callable[[Size], bool]
     flow: Flow
     points: Axes
@@ -167,7 +167,7 @@ class Inverter:
         guard, test = self.flow.guard, terms.both(condition, inside)
         if test is None:
             return
-        own, others = Product.of(self.flow.value).split([name])
+        own, others = Factored.of(self.flow.value).split([name])
         is_product = own.parts and not others.divisors and all(map(terms.is_plain, others.factors))
         # Outside its range, the index could lead a guard or a subscript to a read that the program never made.
         exposed = [*([guard] if guard else []), *terms.accesses(self._pending.values())]
@@ -189,7 +189,7 @@ class Inverter:
         return terms.make("pad", value.dtype, [*read.subscripts, terms.number(0, value.dtype)], read.label)
 
 
-def safe_place(access: Term, guard: Term | None, points: Axes, builder: Builder) -> tuple[Term, ...]:
+def safe_place(access: Term, guard: Term | None, points: Axes, builder: StepList) -> tuple[Term, ...]:
     """The subscripts of a scatter. A point that did not read adds its 0 to the first element."""
     place = []
     for subscript, valid in zip(access.subscripts, builder.axes_of(access.label).values(), strict=True):

@@ -3,26 +3,26 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tcjit.graph import walk
-from tcjit.lang.gradient.steps import Builder, Step
+from tcjit.lang.gradient.steps import Step, StepList
+from tcjit.support.graph import walk
 
 
-class _Node:
+class _Vertex:
     def __init__(self, step: Step) -> None:
         self.step = step
-        self.operands: list[_Node] = []
+        self.operands: list[_Vertex] = []
 
 
-def in_order(builder: Builder, results: Sequence[str]) -> list[Step]:
+def in_order(builder: StepList, results: Sequence[str]) -> list[Step]:
     """First the results that carry on along the rows that most steps share, then those that sum over the rows."""
-    nodes = {step.name: _Node(step) for step in builder.needed_for(results)}
+    nodes = {step.name: _Vertex(step) for step in builder.needed_for(results)}
     for node in nodes.values():
         sources = set(node.step.sources)
         node.operands = [other for name, other in nodes.items() if name in sources]
     rows = Counter(_box(node.step)[:1] for name, node in nodes.items() if name not in results)
     roots = sorted((nodes[name] for name in results), key=lambda node: -rows[_box(node.step)[:1]])
     waiting = list(walk(roots))
-    done: dict[_Node, None] = {}
+    done: dict[_Vertex, None] = {}
     for node in waiting:
         done[node] = None
         if node.step.reducer and not node.step.start:  # reductions over the same points can share a sweep

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.gradient import terms
-from tcjit.lang.gradient.steps import Axes, Builder, Step, unused_name
+from tcjit.lang.gradient.steps import Axes, Step, StepList, unused_name
 from tcjit.lang.gradient.terms import Term
 from tcjit.lang.program import Reducer
 from tcjit.lang.sizes import Range
+from tcjit.support.graph import walk
 
 _CHOICE, _SUM, _PREFIX, _ATOM = 1, 5, 7, 8
 _INFIX = {
@@ -51,7 +51,7 @@ class _Text:
 class Printer:
     """`declared` has the boxes that the header gives, and `names` the printed name of some tensors."""
 
-    def __init__(self, builder: Builder, declared: Mapping[str, Sequence[Range]], names: Mapping[str, str]) -> None:
+    def __init__(self, builder: StepList, declared: Mapping[str, Sequence[Range]], names: Mapping[str, str]) -> None:
         self.builder, self.declared, self.names = builder, declared, names
 
     def function(self, name: str, results: Mapping[str, str], steps: Sequence[Step]) -> str:

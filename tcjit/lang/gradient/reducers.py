@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import reduce
 from operator import mul
 
-from tcjit.graph import walk
 from tcjit.lang.dtypes import DType
 from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.derivatives import Flow
-from tcjit.lang.gradient.steps import Builder, Step, unused_name
+from tcjit.lang.gradient.steps import Step, StepList, unused_name
 from tcjit.lang.gradient.terms import Term, apply
 from tcjit.lang.program import Reducer
 from tcjit.lang.sizes import Range, Size
+from tcjit.support.graph import walk
 
 _EXACT = frozenset("read pad number cast select neg abs fabs relu min max fmin fmax floor ceil round trunc".split())
 _NEAR = {DType.FLOAT32: 2.0**-18, DType.FLOAT64: 2.0**-46}
@@ -21,7 +21,7 @@ _NEAR = {DType.FLOAT32: 2.0**-18, DType.FLOAT64: 2.0**-46}
 _Share = Callable[[Term, Callable[[Term], Term]], Flow]
 
 
-def shares(step: Step, flow: Flow, builder: Builder) -> tuple[Flow, Flow | None]:
+def shares(step: Step, flow: Flow, builder: StepList) -> tuple[Flow, Flow | None]:
     """The gradient of the step's value at each of its points, and that of a scatter's start."""
     share: _Share
     if step.reducer is Reducer.PRODUCT:
@@ -33,13 +33,13 @@ def shares(step: Step, flow: Flow, builder: Builder) -> tuple[Flow, Flow | None]
     return share(step.value, step.at_target), share(step.start, lambda value: value) if step.start else None
 
 
-def _combined(step: Step, name: str, reducer: Reducer, of: Callable[[Term], Term], builder: Builder) -> Term:
+def _combined(step: Step, name: str, reducer: Reducer, of: Callable[[Term], Term], builder: StepList) -> Term:
     """Another reduction over a function of the step's terms."""
     start = step.start and of(step.start)
     return builder.add(replace(step, name=f"{step.name}_{name}", value=of(step.value), reducer=reducer, start=start))
 
 
-def _of_product(step: Step, flow: Flow, builder: Builder) -> _Share:
+def _of_product(step: Step, flow: Flow, builder: StepList) -> _Share:
     """The product of the other terms. With two zeros that is 0, but its own derivative is not."""
     zero, one = (terms.number(value, step.dtype) for value in (0, 1))
 
@@ -61,7 +61,7 @@ def _of_product(step: Step, flow: Flow, builder: Builder) -> _Share:
     return share
 
 
-def _of_extreme(step: Step, flow: Flow, builder: Builder) -> _Share:
+def _of_extreme(step: Step, flow: Flow, builder: StepList) -> _Share:
     """The terms that reach the extreme share its gradient equally."""
     is_repeatable = _is_repeatable(step, builder)
     hit = _equal if is_repeatable else _near
@@ -86,7 +86,7 @@ def _near(term: Term, extreme: Term) -> Term:
     return apply("or", _equal(term, extreme), apply("lt", apply("fabs", apply("sub", term, extreme)), allowed))
 
 
-def _is_repeatable(step: Step, builder: Builder) -> bool:
+def _is_repeatable(step: Step, builder: StepList) -> bool:
     """Whether the terms get the same bits however they are recomputed: on tensor cores, or with `fast_math`."""
     feeding = builder.needed_for([step.name])
     if any(each.reducer in (Reducer.SUM, Reducer.PRODUCT) and each.dtype.is_float for each in feeding):
@@ -96,7 +96,7 @@ def _is_repeatable(step: Step, builder: Builder) -> bool:
     return rounding <= {"add", "sub"} or rounding.isdisjoint({"add", "sub", "fdim", "div", "fdivide"})
 
 
-def _by_position(step: Step, near: Term, builder: Builder) -> Term:
+def _by_position(step: Step, near: Term, builder: StepList) -> Term:
     """Finds the first and the last winner by position, so that a term that rounds otherwise later is still found."""
     lengths = [found.length for found in step.reduced.values()]
     count, name = reduce(mul, lengths), unused_name("".join(step.reduced), step.axes)

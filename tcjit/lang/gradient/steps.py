@@ -9,7 +9,7 @@ from operator import mul
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.gradient import terms
-from tcjit.lang.gradient.terms import Product, Term
+from tcjit.lang.gradient.terms import Factored, Term
 from tcjit.lang.program import Reducer
 from tcjit.lang.sizes import Range
 
@@ -85,7 +85,7 @@ def unused_name(wanted: str, taken: Container[str]) -> str:
     return next(name for name in candidates if name not in taken and name not in RESERVED)
 
 
-class Builder:
+class StepList:
     """Collects steps in an order that can run, and never holds the same one twice."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ class Builder:
 
     def total(self, name: str, value: Term, points: Axes, *stages: Iterable[str]) -> Term:
         """The sum of `value` over the indices of each stage in turn. What stays the same is multiplied in after."""
-        product = Product.of(value)
+        product = Factored.of(value)
         for summed in filter(None, map(list, stages)):
             inside, product = product.split(summed)
             used = {each: found for each, found in points.items() if each in inside.term.indices}

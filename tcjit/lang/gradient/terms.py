@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tcjit.graph import fold, walk
 from tcjit.lang import numerics
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS
 from tcjit.lang.sizes import SIZE_OPERATIONS, Range, Size
+from tcjit.support.graph import fold, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +179,7 @@ def is_plain(value: Term) -> bool:
 
 
 @dataclass(frozen=True)
-class Product:
+class Factored:
     """A term taken apart at its multiplications, divisions and signs."""
 
     dtype: DType
@@ -188,7 +188,7 @@ class Product:
     is_negative: bool = False
 
     @staticmethod
-    def of(value: Term, most: int = 32) -> "Product":
+    def of(value: Term, most: int = 32) -> "Factored":
         """Stops at `most` parts, since repeated squaring would give exponentially many."""
         parts: tuple[list[Term], list[Term]] = [], []
         pending, is_negative = [(value, False)], False
@@ -201,16 +201,18 @@ class Product:
                 pending += [(node.operands[1], divides != (node.op == "div")), (node.operands[0], divides)]
             elif not node.equals(1):
                 parts[divides].append(node)
-        return Product(value.dtype, tuple(parts[0]), tuple(parts[1]), is_negative)
+        return Factored(value.dtype, tuple(parts[0]), tuple(parts[1]), is_negative)
 
-    def split(self, indices: Iterable[str]) -> tuple["Product", "Product"]:
+    def split(self, indices: Iterable[str]) -> tuple["Factored", "Factored"]:
         """The parts that depend on any of the indices, and the others, which keep the sign."""
         names = frozenset(indices)
         inside, outside = (
             [tuple(each for each in side if bool(each.indices & names) is depends) for side in self._sides]
             for depends in (True, False)
         )
-        return Product(self.dtype, inside[0], inside[1]), Product(self.dtype, outside[0], outside[1], self.is_negative)
+        return Factored(self.dtype, inside[0], inside[1]), Factored(
+            self.dtype, outside[0], outside[1], self.is_negative
+        )
 
     @property
     def _sides(self) -> tuple[tuple[Term, ...], ...]:
@@ -220,8 +222,8 @@ class Product:
     def parts(self) -> tuple[Term, ...]:
         return self.factors + self.divisors
 
-    def times(self, *factors: Term) -> "Product":
-        return Product(self.dtype, (*factors, *self.factors), self.divisors, self.is_negative)
+    def times(self, *factors: Term) -> "Factored":
+        return Factored(self.dtype, (*factors, *self.factors), self.divisors, self.is_negative)
 
     @property
     def term(self) -> Term:

@@ -13,9 +13,9 @@ from tcjit.lang.dtypes import Array
 from tcjit.runtime.arrays import dlpack
 from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View
-from tcjit.runtime.driver import EVERY_STREAM
-from tcjit.runtime.faults import faults
-from tcjit.runtime.gpu import gpu
+from tcjit.runtime.cuda.device import gpu
+from tcjit.runtime.cuda.driver import EVERY_STREAM
+from tcjit.runtime.cuda.faults import faults
 
 
 class DeviceArray:

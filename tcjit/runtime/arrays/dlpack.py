@@ -8,8 +8,8 @@ from tcjit.errors import ArgumentError
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
-from tcjit.runtime.driver import LEGACY_STREAM, driver
-from tcjit.runtime.gpu import gpu
+from tcjit.runtime.cuda.device import gpu
+from tcjit.runtime.cuda.driver import LEGACY_STREAM, driver
 
 CPU, CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
@@ -18,7 +18,7 @@ _READ_ONLY = 1
 _LEGACY_STREAM_CODE, _NO_STREAM_CODE = 1, -1
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -39,15 +39,15 @@ class _Versioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
-def _open(capsule: object) -> tuple[_Tensor, int]:
+def _open(capsule: object) -> tuple[_DLTensor, int]:
     if capsule_name(capsule) == b"dltensor_versioned":
         managed = _Versioned.from_address(capsule_pointer(capsule))
         return managed.tensor, managed.flags
-    return _Tensor.from_address(capsule_pointer(capsule)), 0
+    return _DLTensor.from_address(capsule_pointer(capsule)), 0
 
 
 def view_of(array: Any, library: Library) -> View:

@@ -15,8 +15,8 @@ from tcjit.runtime.arrays.device_array import DeviceArray
 from tcjit.runtime.arrays.memory import PLAIN, host_out_of_memory, numpy_view
 from tcjit.runtime.arrays.tensors import in_memory
 from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
-from tcjit.runtime.driver import EVERY_STREAM, LEGACY_STREAM, driver
-from tcjit.runtime.gpu import gpu
+from tcjit.runtime.cuda.device import gpu
+from tcjit.runtime.cuda.driver import EVERY_STREAM, LEGACY_STREAM, driver
 
 _MASKED = "it has a mask, which tcjit cannot honour; fill it first"
 
@@ -46,6 +46,11 @@ def view_of(array: Any) -> View:
     if host.dtype.isnative:
         return replace(numpy_view(host), writable=isinstance(array, np.ndarray) and host.flags.writeable)
     return replace(numpy_view(host.astype(host.dtype.newbyteorder("="))), writable=False)
+
+
+def result_of(view: View) -> Any:
+    """What the caller gets for a new array."""
+    return DeviceArray(view) if view.library is PLAIN and view.gpu is not None else view.library.finish(view)
 
 
 def _is(array: Any, module: str, kind: str) -> bool:
@@ -148,7 +153,7 @@ class _Foreign:
         return replace(PLAIN.empty(shape, dtype, ordinal), library=self)
 
     def finish(self, view: View) -> Any:
-        own = PLAIN.finish(replace(view, library=PLAIN))
+        own = result_of(replace(view, library=PLAIN))
         return self.namespace.from_dlpack(own) if hasattr(self.namespace, "from_dlpack") else own
 
 

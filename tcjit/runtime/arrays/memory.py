@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.capacity import require_host_memory
 from tcjit.errors import OutOfMemory
 from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import Array, DType
-from tcjit.messages import format_bytes
 from tcjit.runtime.arrays.view import Library, View, byte_strides, dtype_named
-from tcjit.runtime.driver import LEGACY_STREAM
-from tcjit.runtime.gpu import Gpu, gpu
+from tcjit.runtime.cuda.device import Gpu, gpu
+from tcjit.runtime.cuda.driver import LEGACY_STREAM
+from tcjit.support.host_memory import require_host_memory
+from tcjit.support.messages import format_bytes
 
 
 class Allocation:
@@ -61,9 +61,7 @@ class PlainMemory:
         return View(memory.pointer, shape, byte_strides(shape, dtype), dtype, ordinal, LEGACY_STREAM, self, memory)
 
     def finish(self, view: View) -> Any:
-        from tcjit.runtime.arrays.device_array import DeviceArray  # which prints by running copies
-
-        return view.owner if view.gpu is None else DeviceArray(view)
+        return view.owner
 
 
 PLAIN = PlainMemory()

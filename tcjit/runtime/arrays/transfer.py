@@ -8,21 +8,21 @@ from math import gcd
 
 import numpy as np
 
-from tcjit.codegen.plan import Plan
-from tcjit.codegen.schedule import Schedule
-from tcjit.codegen.variant import Layout, Variant
+from tcjit.codegen.planner.pins import Pins
+from tcjit.codegen.planner.plan import make_plan
+from tcjit.codegen.planner.variant import Layout, Variant
 from tcjit.lang.binding import Shape, bind
-from tcjit.lang.check import InputType, check
+from tcjit.lang.check.function import InputType, check
 from tcjit.lang.dtypes import BY_NAME, Array, DType
 from tcjit.lang.parser import parse_short_form
 from tcjit.lang.source import Source
-from tcjit.runtime import capture
 from tcjit.runtime.arrays.memory import PLAIN, host_empty, numpy_view
 from tcjit.runtime.arrays.view import View
-from tcjit.runtime.compiler import compile_plan
-from tcjit.runtime.driver import EVERY_STREAM, LEGACY_STREAM
-from tcjit.runtime.gpu import Gpu, gpu
-from tcjit.runtime.launch_gpu import GpuExecutable
+from tcjit.runtime.binaries.build import compile_plan
+from tcjit.runtime.cuda import capture
+from tcjit.runtime.cuda.device import Gpu, gpu
+from tcjit.runtime.cuda.driver import EVERY_STREAM, LEGACY_STREAM
+from tcjit.runtime.cuda.launch import GpuExecutable
 
 
 @contextmanager
@@ -156,5 +156,5 @@ def _copier(device: Gpu, shape: Shape, dtype: DType, target: Layout | None, sour
     indices = ", ".join(f"i{dim}" for dim in range(len(shape)))
     function = parse_short_form(Source(f"target({indices}) = source({indices})"), "copy", ["source"], None)
     layouts = {name: layout for name, layout in (("target", target), ("source", source)) if layout}
-    plan = Plan(bind(check(function, [InputType(dtype, len(shape))]), [shape]), Variant(layouts), device.model)
-    return GpuExecutable(compile_plan(plan, plan.choose(Schedule()), False, device), device)
+    plan = make_plan(bind(check(function, [InputType(dtype, len(shape))]), [shape]), Variant(layouts), device.model)
+    return GpuExecutable(compile_plan(plan, Pins(plan, {}).choose(), False, device), device)

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tcjit.codegen.expr import WIDEST_ACCESS_BYTES
-from tcjit.codegen.stage import contiguous_strides
-from tcjit.codegen.variant import Layout
+from tcjit.codegen.ir.expr import WIDEST_ACCESS_BYTES
+from tcjit.codegen.ir.stage import contiguous_strides
+from tcjit.codegen.planner.variant import Layout
 from tcjit.errors import ArgumentError
 from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import BY_NAME, Array, DType

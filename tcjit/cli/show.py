@@ -1,0 +1,97 @@
+"""`tcjit check` and `tcjit show`."""
+
+import json
+import textwrap
+from typing import Any
+
+from tcjit.cli.request import FlagError, Request
+from tcjit.codegen.planner.workspace import temporaries, workspace
+from tcjit.errors import OptionsError
+from tcjit.jit.compiler import target_model
+from tcjit.options.document import dump
+from tcjit.runtime.binaries import toolchain
+from tcjit.support.messages import counted, format_bytes
+
+
+def check(request: Request, as_json: bool) -> None:
+    sizes = request.size_sets()[0]
+    missing = request.missing(sizes)
+    inputs = [] if missing else request.parsed.describe(request.inputs(sizes))
+    bound = None if missing else request.parsed.bind(inputs)
+    if bound and request.options.schedule:
+        request.compiler.plan(inputs, target_model("cuda"), request.compiler.select(request.options))
+    program = bound.program if bound else request.parsed.declared
+    roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
+    declared = program.tensors if program else {}
+    tensors = [
+        {
+            "name": name,
+            "role": roles.get(name, "temporary"),
+            "dtype": str(tensor.dtype),
+            "ranges": list(map(str, tensor.box)),
+            "shape": list(bound.shape(name)) if bound else None,
+        }
+        for name, tensor in declared.items()
+    ]
+    if as_json:
+        print(json.dumps({"name": request.kernel.name, "sizes": sizes, "tensors": tensors}, indent=1))
+        return
+    print(f"{request.kernel.name}: no errors" + "".join(f", {size}={length}" for size, length in sizes.items()))
+    for row, tensor in zip(tensors, declared.values(), strict=True):
+        print(f"  {row['role']:<10} {tensor!s:<44} {row['shape'] if bound else ''}".rstrip())
+    if missing:
+        print(f"give {', '.join(missing)} with {'--size' if program else '--input'} to check the lengths too")
+
+
+def show(request: Request, target: str, gpu_model: str | None, ptx: bool, as_json: bool) -> None:
+    if ptx and target != "cuda":
+        raise FlagError("--ptx needs --target cuda")
+    try:
+        device = target_model(target, gpu_model=gpu_model) if gpu_model is not None else None
+    except OptionsError as mistake:
+        raise FlagError(f"--gpu-model: {mistake}") from None
+    if ptx:
+        toolchain.cuda_version()
+    inputs = request.parsed.describe(request.inputs(request.size_sets()[0]))
+    compiler, selection = request.compiler, request.compiler.select(request.options)
+    lowered = compiler.lower(*compiler.specialise(inputs, device or target_model(target)), selection)
+    plan, kernels = lowered.pins.plan, lowered.kernels
+    winners = selection.tuned_choice(plan)
+    tuned = [lowered.pins.reused(region, winners) for region in plan.regions] if winners else []
+    report: dict[str, Any] = {
+        "name": request.kernel.name,
+        "device": plan.device.name,
+        "tuned": bool(tuned) and all(tuned),
+        "tuned_schedules": [name for reused in tuned for name in reused],
+        "workspace_bytes": workspace(plan, kernels)[1],
+        "schedule": {name: schedule.to_nested() for name, schedule in lowered.choice.items()},
+        "kernels": [
+            {
+                "name": kernel.name,
+                "statements": kernel.statements,
+                "blocks": kernel.block.extent,
+                "threads": kernel.thread.extent,
+                "shared_bytes": kernel.shared_bytes,
+                "temporaries": [buffer.name for buffer in temporaries(plan, kernel)],
+                "source": toolchain.to_ptx(job) if ptx else job.source,
+            }
+            for kernel, job in zip(kernels, lowered.jobs, strict=True)
+        ],
+    }
+    print(json.dumps(report, indent=1) if as_json else _as_text(report, "//" if ptx else "#"))
+
+
+def _as_text(report: dict[str, Any], comment: str) -> str:
+    """The plan goes in comments, so that the output is still source code."""
+    launches = counted(len(report["kernels"]), "kernel")
+    lines = [f"{report['name']} for {report['device']}: {launches}, workspace {report['workspace_bytes']} bytes"]
+    for kernel in report["kernels"]:
+        shape = f"{counted(kernel['blocks'], 'block')} of {counted(kernel['threads'], 'thread')}"
+        lines += ["", f"{kernel['name']}: {shape}, {format_bytes(kernel['shared_bytes'])} of shared memory"]
+        lines += [f"  {text}" for text in kernel["statements"]]
+        lines += [f"  workspace: {', '.join(kernel['temporaries'])}"] * bool(kernel["temporaries"])
+    state = "tuned" if report["tuned"] else "partly tuned" if report["tuned_schedules"] else "untuned"
+    lines += ["", f"The {state} schedule, as an options file would pin it:"]
+    header = "\n".join(lines) + "\n" + dump({"schedule": report["schedule"]})
+    commented = textwrap.indent(header, f"{comment} ", lambda line: True).replace(" \n", "\n")
+    return "\n\n".join([commented, *(kernel["source"] for kernel in report["kernels"])])

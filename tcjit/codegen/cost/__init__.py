@@ -1,0 +1,1 @@
+"""What a kernel may use, and about how long it takes."""

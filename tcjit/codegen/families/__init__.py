@@ -1,0 +1,1 @@
+"""The schedule families, each of which lowers stages to kernels."""

@@ -1,0 +1,50 @@
+"""Choosing a schedule without running anything."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from tcjit.codegen.cost.gpu import estimate_us
+from tcjit.codegen.schedule import Family, Schedule
+from tcjit.errors import ScheduleError
+from tcjit.support.messages import suggest
+
+_NO_PINS = Schedule()
+
+
+@lru_cache(maxsize=32)  # the tuner asks for what the default has just ranked
+def ranked_seeds(family: Family, pins: Schedule = _NO_PINS) -> list[Schedule]:
+    """The family's legal seeds with `pins` applied, the most promising first."""
+    estimates = dict(_legal_seeds(family, pins))
+    return sorted(estimates, key=estimates.__getitem__)
+
+
+def default_schedule(family: Family, pins: Schedule = _NO_PINS) -> Schedule:
+    return ranked_seeds(family, pins)[0]
+
+
+def _legal_seeds(family: Family, pins: Schedule) -> Iterator[tuple[Schedule, float]]:
+    check_knobs(family, pins)
+    failures = []
+    schedules = dict.fromkeys(family.repair(seed | pins) for seed in (*family.seeds(), *[_NO_PINS] * bool(pins)))
+    for schedule in schedules:
+        try:
+            kernels = family.lower(schedule)
+        except ScheduleError as failure:
+            failures.append(failure)
+        else:
+            yield schedule, estimate_us(kernels, family.device)
+    if len(failures) == len(schedules):
+        raise ScheduleError(f"the schedule of '{family.name}' cannot run on {family.device.name}: {failures[-1]}")
+
+
+def check_knobs(family: Family, settings: Schedule) -> None:
+    knobs = {".".join(knob.path): knob for knob in family.knobs}
+    for path, value in settings.items():
+        name = ".".join(path)
+        if name not in knobs:
+            hint = suggest(name, knobs) or f"its knobs are {', '.join(knobs) or 'none'}"
+            raise ScheduleError(f"the schedule of '{family.name}' on {family.device.name} has no knob '{name}'; {hint}")
+        knob = knobs[name]
+        if not knob.accepts(value):
+            allowed = f"a whole number from {knob.choices[0]}" if knob.is_number else f"one of {list(knob.choices)}"
+            raise ScheduleError(f"'{name}' in the schedule of '{family.name}' must be {allowed}, not {value!r}")

@@ -1,0 +1,1 @@
+"""The fused-block family: several stages in one launch."""

@@ -1,0 +1,135 @@
+"""The fused-block family: several stages in one launch.
+
+If the stages feed each other, a block takes a few rows and runs every stage on them, with what they pass on in
+shared memory. If they are independent, each gets its own range of blocks.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from tcjit.codegen.cost.gpu import estimate_us
+from tcjit.codegen.cost.limits import check_kernel
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.fused.row_view import MAX_ROWS, RowView, names_in_row_order
+from tcjit.codegen.families.tiled.lowering import lower_all_in_block, lower_in_block
+from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
+from tcjit.codegen.families.tiled.seeds.gpu import seeds_for
+from tcjit.codegen.families.tiled.tiling import LEVELS, RESIDENT_BLOCKS, Tiling, knobs_of
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Expr
+from tcjit.codegen.ir.statements import Barrier, Comment, DeviceKernel, KernelBuilder
+from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
+from tcjit.errors import ScheduleError
+from tcjit.support.forking import cached_property
+from tcjit.support.integers import next_power_of_two
+
+
+class FusedFamily:
+    def __init__(self, view: RowView, device: DeviceModel) -> None:
+        self.view, self.device = view, device
+        self.name = "+".join(group.name for group in view.groups)
+        self._widest = view.phases(min(view.row_extent, MAX_ROWS)).stages
+        self._leaders = list(dict.fromkeys(view.leaders))
+
+    @cached_property
+    def knobs(self) -> list[Knob]:
+        rows = {min(2**power, self.view.row_extent) for power in range(9)}
+        rows |= {count for count in range(1, MAX_ROWS) if self.view.row_extent % count == 0}
+        knobs = [Knob(("rows",), tuple(sorted(rows)))] if self.view.row_extent > 1 else []
+        for stage in (self._widest[at] for at in self._leaders):
+            knobs += [knob.within(stage.name, True) for knob in knobs_of(stage, self.device, in_one_block=True)]
+        return knobs + [RESIDENT_BLOCKS] * self.device.is_gpu
+
+    def seeds(self) -> Sequence[Schedule]:
+        found = []
+        for rows, threads in dict.fromkeys(self._block_shapes()):
+            schedule = Schedule({("rows",): rows})
+            for leader in self._leaders:
+                stage = self.view.phases(rows).stages[leader]
+                options = [schedule | seed.within(stage.name) for seed in seeds_for(stage, self.device, threads)]
+                schedule = min(dict.fromkeys(options), key=lambda option: self._estimate_us(option, leader))
+            found.append(self.repair(schedule))
+        return list(dict.fromkeys(found))
+
+    def _block_shapes(self) -> Iterator[tuple[int, int]]:
+        """Rows and threads for a block: enough work to keep the threads busy, and blocks for every processor."""
+        one_row = self.view.phases(1)
+        filling = next_power_of_two(max(one_row.block.extent // self.device.processors, 1))
+        row_bytes = sum(buffer.nbytes for buffer in one_row.kept)
+        most = min(filling, self.view.row_extent, 64, next_power_of_two(48 * 1024 // (row_bytes + 1) + 1) // 2 or 1)
+        row_points = max(al.points(stage.axes.values()) for stage in one_row.stages)
+        is_streaming = all(AccessPattern(stage).is_streaming for stage in self._widest)
+        if not self.device.is_gpu:
+            yield (1 if row_points > 4096 else min(most, 4)), 1
+            yield from [] if is_streaming else [(most, 1)]
+        elif not self.view.chained:
+            yield 1, 256
+        elif is_streaming:
+            for per_thread in (16, 32):
+                rows = max(min(128 * per_thread // next_power_of_two(row_points), most), 1)
+                yield rows, min(max(next_power_of_two(rows * row_points // per_thread), 32), 1024)
+        else:
+            yield from [(most, 256), (max(most // 2, 1), 256)]
+
+    def _estimate_us(self, schedule: Schedule, leader: int) -> float:
+        try:
+            kernel = self._kernel(schedule, self.view.followers(leader))
+        except ScheduleError:
+            return float("inf")
+        return estimate_us([kernel], self.device)
+
+    def repair(self, schedule: Schedule) -> Schedule:
+        rows = self._rows(schedule)
+        settings: dict[Path, Setting] = {("rows",): rows}
+        for leader in self._leaders:
+            stage = self.view.phases(rows).stages[leader]
+            knobs = knobs_of(self._widest[leader], self.device, in_one_block=True)
+            settings |= self._tiling(schedule, rows, leader).to_schedule(knobs).within(stage.name)
+        settings[RESIDENT_BLOCKS.path] = schedule.number(*RESIDENT_BLOCKS.path, default=0)
+        return Schedule({knob.path: settings[knob.path] for knob in self.knobs})
+
+    def lower(self, schedule: Schedule) -> list[DeviceKernel]:
+        return [self._kernel(schedule, range(len(self.view.groups)))]
+
+    def _rows(self, schedule: Schedule) -> int:
+        return min(schedule.number("rows"), self.view.row_extent)
+
+    def _tiling(self, schedule: Schedule, rows: int, at: int) -> Tiling:
+        stages = self.view.phases(rows).stages
+        stage, leader = stages[at], stages[self.view.leaders[at]]
+        own = Schedule({path: value for path, value in schedule.under(leader.name).items() if path != ("split",)})
+        if stage is not leader:
+            names = dict(zip(names_in_row_order(leader), names_in_row_order(stage), strict=True))
+            tiles: dict[Path, Setting] = {
+                (level, new): own.number(level, old) for level in LEVELS for old, new in names.items()
+            }
+            tiles[("lanes",)] = names.get(str(own.get(("lanes",))), False)
+            own |= tiles
+        return Tiling(stage, own)
+
+    def _kernel(self, schedule: Schedule, included: Sequence[int]) -> DeviceKernel:
+        rows = self._rows(schedule)
+        phases, tilings = self.view.phases(rows), [self._tiling(schedule, rows, at) for at in included]
+        for tiling in tilings:
+            tiling.check(self.device)
+        chained = self.view.chained
+        block = phases.block if chained else al.counter("block@launch", al.add(*(each.blocks for each in tilings)))
+        thread = al.counter("thread@launch", max(tiling.threads for tiling in tilings))
+        builder = KernelBuilder(simd=not self.device.is_gpu)
+        builder.emit(*phases.prologue)
+        for buffer in phases.kept:
+            builder.declare_shared(buffer)
+        first_block: Expr = al.ZERO
+        for tiling in tilings:
+            builder.emit(*map(Comment, tiling.stage.comments))
+            if chained:
+                lower_all_in_block(builder, tiling, thread)
+                builder.emit(*[Barrier()] * (tiling is not tilings[-1]))
+            else:
+                with builder.when(al.within(block, first_block, al.add(first_block, tiling.blocks))):
+                    tile_number = builder.let("tile", al.clamp(al.sub(block, first_block), 0, tiling.blocks.hi - 1))
+                    lower_in_block(builder, tiling, tile_number, thread)
+                first_block = al.add(first_block, tiling.blocks)
+        statements = [text for tiling in tilings for text in tiling.stage.comments]
+        kernel = builder.finish(self.name, statements, block, thread, schedule.number(*RESIDENT_BLOCKS.path, default=0))
+        check_kernel(kernel, self.device)
+        return kernel

@@ -1,0 +1,147 @@
+"""The family for a scatter: a tiled stage whose writes are atomic.
+
+With `private`, each block combines its terms in a copy of the target in shared memory, and only then in the target.
+Such a block must take many tiles to be worth its copy, so `blocks` says how many blocks share all of them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
+
+from tcjit.codegen.cost.limits import check_kernel
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.tiled import register_tiles
+from tcjit.codegen.families.tiled.lowering import TiledLowering, each_own_tile, launched_block
+from tcjit.codegen.families.tiled.padding import with_padded_loads
+from tcjit.codegen.families.tiled.seeds.gpu import seeds_for
+from tcjit.codegen.families.tiled.tiling import Tiling, knobs_of
+from tcjit.codegen.fusion.grouping import Group
+from tcjit.codegen.fusion.stages import separate, with_loads
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Buffer, Expr, Load, Space, Var
+from tcjit.codegen.ir.stage import Stage, Sweep, TensorLayout, Write, contiguous_strides, label
+from tcjit.codegen.ir.statements import Atomic, Barrier, Comment, DeviceKernel, KernelBuilder, Store
+from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
+from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Reducer
+from tcjit.support.forking import cached_property
+from tcjit.support.integers import ceil_div
+
+_TERMS_WORTH_A_COPY = 4  # for each element of the copy, in one block
+_WIDE_ATOMICS = (9, 0)
+_PRIVATE = Knob(("private",), (False, True))
+
+
+class ScatterFamily:
+    def __init__(
+        self,
+        group: Group,
+        texts: Sequence[str],
+        layouts: Mapping[str, TensorLayout],
+        shape: Sequence[int],
+        device: DeviceModel,
+    ) -> None:
+        """`shape` is the most that the target can have."""
+        assert group.scatter
+        self.name, self.device, self._shape = group.name, device, shape
+        self._reducer, self._target = group.scatter.reducer, layouts[group.scatter.target]
+        operands = group.outputs[0].at([al.add(axis) for axis in group.axes]).operands
+        (value, ok, *subscripts), inner, fault = separate(with_loads(operands, layouts), "")
+        axes = tuple(axis for axis in group.axes if axis.extent > 1)
+
+        # Shared memory has no instruction to add 64 bits, and counts seldom need one.
+        is_small = max(-value.lo, value.hi) * al.points(axes) < 2**31 and self._reducer is Reducer.SUM
+        dtype = DType.INT32 if is_small and not value.dtype.is_float else value.dtype
+        self._copy = Buffer(f"{label(self._target.buffer.name)}_copy@private", dtype, Space.SHARED, prod(shape))
+
+        def stage(place: TensorLayout) -> Stage:
+            write = Write(place.at(subscripts), al.cast(value, place.buffer.dtype), ok, self._reducer)
+            return Stage(
+                self.name, tuple(texts[at] for at in group.statements), Sweep(axes, inner, (), (write,), fault)
+            )
+
+        stages = [stage(self._target), stage(TensorLayout(self._copy, contiguous_strides(shape)))]
+        pairs = stages[0].mergeable & stages[1].mergeable
+        self.stage, self._private_stage = (with_padded_loads(each.merged(pairs)) for each in stages)
+
+    @cached_property
+    def knobs(self) -> list[Knob]:
+        knobs = [knob for knob in knobs_of(self.stage, self.device) if knob.path not in [("split",), ("blocks",)]]
+        counts = {0, 1, *(ceil_div(self.device.processors * 2**power, 4) for power in range(7))}
+        fits = self._copy.nbytes <= self.device.shared_bytes
+        return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *[_PRIVATE] * fits]
+
+    def seeds(self) -> Sequence[Schedule]:
+        """On the CPU one block goes first, because it needs no atomics, and they cost more than a few cores gain."""
+        processors, room = self.device.processors, self.device.shared_bytes // self._copy.nbytes
+        worthwhile = al.points(self.stage.root.axes) // (_TERMS_WORTH_A_COPY * self._copy.size + 4096)
+        counts = {min(processors * min(room, each), worthwhile) for each in ((2, 8) if self.device.is_gpu else (1,))}
+        strategies: list[dict[Path, Setting]] = [
+            {_PRIVATE.path: True, ("blocks",): count} for count in sorted(counts) if count > 1
+        ]
+        strategies.append({("blocks",): 0 if self.device.is_gpu else 1})
+        tilings = list(seeds_for(self.stage, self.device))
+        return list(dict.fromkeys(self.repair(tiling | strategy) for strategy in strategies for tiling in tilings))
+
+    def repair(self, schedule: Schedule) -> Schedule:
+        known = schedule.only(self.knobs)
+        tiles = Tiling(self.stage, known).to_schedule([knob for knob in self.knobs if knob != _PRIVATE])
+        return tiles | ({_PRIVATE.path: bool(known.get(_PRIVATE.path))} if _PRIVATE in self.knobs else {})
+
+    def lower(self, schedule: Schedule) -> list[DeviceKernel]:
+        is_private = bool(schedule.get(_PRIVATE.path))
+        tiling = Tiling(self._private_stage if is_private else self.stage, schedule)
+        tiling.check(self.device)
+        builder = KernelBuilder(simd=not self.device.is_gpu)
+        builder.emit(*map(Comment, self.stage.comments))
+        block, thread = launched_block(tiling), al.counter("thread@launch", tiling.threads)
+        is_alone = not self.device.is_gpu and (is_private or block.extent == 1)
+        identity = al.const(self._reducer.identity(self._copy.dtype), self._copy.dtype)
+        if is_private:
+            builder.declare_shared(self._copy)
+            with self._each_element(builder, thread) as element:
+                builder.emit(Store(element, identity))
+            builder.emit(Barrier())
+        with each_own_tile(builder, tiling) as tile:
+            _ScatterLowering(builder, tiling, al.add(thread), is_alone, self.device).lower(tile)
+        if is_private:
+            builder.emit(Barrier(), Comment("Pass on the elements that this block has touched."))
+            with self._each_element(builder, thread) as element, builder.when(al.compare("ne", element, identity)):
+                place = al.unflatten(element.offset, self._shape[::-1])[::-1]
+                builder.emit(Atomic(self._target.at(place), al.cast(element, self._target.buffer.dtype), self._reducer))
+        kernel = builder.finish(self.name, self.stage.comments, block, thread, tiling.resident_blocks)
+        check_kernel(kernel, self.device)
+        return [kernel]
+
+    @contextmanager
+    def _each_element(self, builder: KernelBuilder, thread: Var) -> Iterator[Load]:
+        turn = builder.counter("turn", ceil_div(self._copy.size, thread.extent))
+        slot = al.linear([(turn, thread.extent), (thread, 1)])
+        with builder.loop(turn, unrolled=False), builder.when(al.compare("lt", slot, self._copy.size)):
+            yield al.load(self._copy, slot)
+
+
+class _ScatterLowering(TiledLowering):
+    def __init__(
+        self, builder: KernelBuilder, tiling: Tiling, thread: Expr, is_alone: bool, device: DeviceModel
+    ) -> None:
+        """`is_alone` says that no other thread writes to the same memory."""
+        super().__init__(builder, tiling, thread)
+        self._is_alone, self._device = is_alone, device
+
+    def _store(self, write: Write, indices: Mapping[Var, Expr]) -> None:
+        assert write.reducer
+        kind = write.reducer, write.target.dtype, write.target.buffer.space
+        may_widen = (
+            kind == (Reducer.SUM, DType.FLOAT32, Space.GLOBAL) and self._device.compute_capability >= _WIDE_ATOMICS
+        )
+        if self._is_alone:
+            write = replace(write, value=al.op(write.reducer.value, write.target, write.value), reducer=None)
+        root = self.tiling.stage.root
+
+        def combine(is_new: Expr) -> None:
+            masked = replace(write, condition=al.both(is_new, write.condition))
+            register_tiles.store(self.builder, masked, self._counters(root.axes), may_widen)
+
+        self._each_point_once(root, indices, combine)

@@ -1,0 +1,1 @@
+"""Lowering matrix products to `mma.sync` and `wgmma`."""

@@ -1,0 +1,78 @@
+"""The knobs that both tensor-core families have, and the limits on them."""
+
+from dataclasses import dataclass
+
+from tcjit.codegen.device import WARP, DeviceModel
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Expr
+from tcjit.codegen.schedule import Schedule
+from tcjit.errors import ScheduleError
+
+ROWS, COLUMNS, DEPTH = ("block", "rows"), ("block", "columns"), ("block", "depth")
+ROW_WARPS, COLUMN_WARPS = ("warps", "rows"), ("warps", "columns")
+STAGES, PARTS, INSTRUCTION, BULK_COPY = ("stages",), ("parts",), ("instruction",), ("bulk_copy",)
+BLOCKS_PER_PROCESSOR = ("blocks_per_processor",)
+
+LONGEST_SIDE = 256  # of a bulk copy's box, and of a `wgmma`
+GROUP = 4  # the warps that make one `wgmma`
+STEP_BYTES = 32  # the depth of one matrix instruction
+
+
+def has_tensor_cores(device: DeviceModel) -> bool:
+    return device.is_gpu and device.compute_capability >= (8, 0)
+
+
+def has_wgmma(device: DeviceModel) -> bool:
+    return device.compute_capability == (9, 0)
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    rows: int
+    columns: int
+    depth: int
+    row_warps: int
+    column_warps: int
+    stages: int
+    parts: int
+    uses_wgmma: bool
+    bulk_copy: bool
+    blocks_per_processor: int
+
+    @staticmethod
+    def of(schedule: Schedule) -> "BlockShape":
+        numbers = (schedule.number(*path) for path in (ROWS, COLUMNS, DEPTH, ROW_WARPS, COLUMN_WARPS, STAGES, PARTS))
+        rows, columns, depth, row_warps, column_warps, stages, parts = numbers
+        return BlockShape(
+            *(rows, columns, depth, row_warps, column_warps, stages, parts),
+            uses_wgmma=schedule[INSTRUCTION] == "wgmma",
+            bulk_copy=bool(schedule.get(BULK_COPY)),
+            blocks_per_processor=schedule.number(*BLOCKS_PER_PROCESSOR),
+        )
+
+    @property
+    def threads(self) -> int:
+        return self.row_warps * self.column_warps * WARP
+
+    def check(self, itemsize: int, lag: int) -> None:
+        rules = [
+            (self.threads <= 1024, f"it has {self.threads} threads in a block, and the limit is 1024"),
+            (max(self.rows, self.columns, self.depth) <= LONGEST_SIDE, f"no side of a block may pass {LONGEST_SIDE}"),
+            (self.rows % (16 * self.row_warps) == 0, "block.rows must be a multiple of 16 times warps.rows"),
+            (self.columns % (16 * self.column_warps) == 0, "block.columns must be a multiple of 16 for each warp"),
+            (self.depth * itemsize % STEP_BYTES == 0, f"block.depth must be a multiple of {STEP_BYTES // itemsize}"),
+            (not self.uses_wgmma or self.row_warps % GROUP == 0, f"wgmma needs a multiple of {GROUP} in warps.rows"),
+            (self.stages >= lag + 2, f"it needs at least {lag + 2} stages"),
+        ]
+        if broken := next((message for holds, message in rules if not holds), None):
+            raise ScheduleError(broken)
+
+
+def banded(number: Expr, down: Expr, across: Expr, band: int) -> tuple[Expr, Expr]:
+    """The row and column of a tile. Tiles go down a band of rows before they go across; the last may be narrower."""
+    band = min(band, down.hi)
+    within, which = al.unflatten(number, (al.scale(across, band), al.ceil_quotient(down, band)))
+    first = al.scale(which, band)
+    height = al.const(band) if down.multiple % band == 0 else al.clamp(al.sub(down, first), 1, band)
+    row, column = al.op("mod", within, height), al.op("div", within, height)
+    return al.minimum(al.add(first, row), down.hi - 1), al.minimum(column, across.hi - 1)

@@ -1,0 +1,198 @@
+"""Lowering a chain: each block takes some rows, and streams along their columns without storing any of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
+from tcjit.codegen.families.tensor.emit.copies import Copy
+from tcjit.codegen.families.tensor.emit.cost import StepCost, timed
+from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, write_results
+from tcjit.codegen.families.tensor.emit.mma import Fragments, Multiplication, warps_for
+from tcjit.codegen.families.tensor.emit.online_softmax import RowState, RowUpdate
+from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
+from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
+from tcjit.codegen.families.tensor.match.chain import Chain
+from tcjit.codegen.families.tensor.match.masks import Mask
+from tcjit.codegen.families.tensor.match.operands import PTX_TYPES, distinct, global_loads
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Buffer, Expr, Var
+from tcjit.codegen.ir.instruction_count import instruction_count
+from tcjit.codegen.ir.stage import label
+from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, Instruction, KernelBuilder
+from tcjit.lang.dtypes import DType
+from tcjit.support.integers import ceil_div, next_power_of_two, round_up
+
+LAG = 1  # a step's slot also feeds the second products, which run after the next copies have started
+
+
+class ChainLowering:
+    def __init__(self, chain: Chain, shape: BlockShape, part: Var, mask: Mask | None, device: DeviceModel) -> None:
+        """`part` counts the pieces that the columns are split into. The epilogue may use it."""
+        self.chain, self.shape, self.part, self.mask, self.device = chain, shape, part, mask, device
+        self.all_turns = al.ceil_quotient(chain.columns.length, shape.columns)
+        self.turns = al.ceil_quotient(self.all_turns, part.extent)
+        self.depths = ceil_div(chain.depth.extent, shape.depth)
+        self.width = round_up(chain.outputs.extent, 16)
+        self.down = al.ceil_quotient(chain.rows.length, shape.rows)
+        self.block = al.counter("block@launch", al.product([self.down, chain.batch.length, part.extent]))
+        self.thread = al.counter("thread@launch", shape.threads)
+        self.builder = KernelBuilder(simd=False)
+
+    def lower(self, name: str, comments: Sequence[str]) -> DeviceKernel:
+        builder, chain, shape = self.builder, self.chain, self.shape
+        builder.emit(*map(Comment, comments))
+        self.warps = warps_for(builder, shape, self.thread)
+        self._locate()
+        self._declare_tiles()
+        self.pipeline = Pipeline(builder, shape, self.thread, chain.operands, LAG)
+        self.trip = Pass(self._copies, al.scale(self.own_turns, self.depths))
+        self.pipeline.fill(self.trip)
+        self.state = RowState.declare(self.warps, chain, self.width)
+        self.pipeline.start()
+        turn = builder.counter("turn", self.turns)
+        with builder.loop(turn, unrolled=False), builder.when(al.compare("lt", turn, self.own_turns)):
+            self._turn(al.add(turn))
+        self._finish()
+        return self._timed(builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor))
+
+    def _locate(self) -> None:
+        let, shape, matrices = self.builder.let, self.shape, self.chain.batch.length
+        number, part = al.unflatten(al.add(self.block), (al.product([self.down, matrices]), self.part.extent))
+        batch, row = banded(number, matrices, self.down, self._band)
+        self.batch = {axis: let(label(axis.name), at) for axis, at in self.chain.batch.point(batch).items()}
+        self.batch[self.part] = part = let("part", part)
+        # Under a causal mask the last rows see the most, and should start first.
+        row = al.maximum(al.sub(self.down, al.add(row, 1)), 0) if self.mask else row
+        self.first_row = let("first_row", al.scale(row, shape.rows))
+        first = al.product([part, self.turns])
+        stop = al.minimum(al.add(first, self.turns), self.all_turns)
+        if self.mask:
+            first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows)
+            first = al.maximum(first, al.quotient(first_column, shape.columns))
+            stop = al.minimum(stop, al.add(al.quotient(last_column, shape.columns), 1))
+        self.first_turn = let("first_turn", first)
+        self.own_turns = let("turns", al.clamp(al.sub(stop, self.first_turn), 0, self.turns.hi))
+
+    @property
+    def _band(self) -> int:
+        """Blocks of unequal length finish together if many matrices start together: as many as the cache holds."""
+        rights = [*(each.right for each in self.chain.products), *(each.right for each in self.chain.seconds)]
+        nbytes = sum(each.lines.extent * each.depth.extent * each.dtype.itemsize for each in rights)
+        return next_power_of_two(self.device.cache_bytes // 4 // nbytes) if self.mask else 1
+
+    def _declare_tiles(self) -> None:
+        """If one step covers the depth, the left operands are the same in all steps, and stay."""
+        builder, chain, shape = self.builder, self.chain, self.shape
+        slots = shape.stages if self.depths > 1 else 1
+        self.lefts = {
+            each: SwizzledTile.declare(
+                builder, each, shape.rows, shape.depth, slots, 64 if shape.uses_wgmma else shape.rows
+            )
+            for each in distinct(each.left for each in chain.products)
+        }
+        self.rights = {
+            each: SwizzledTile.declare(builder, each, shape.columns, shape.depth, shape.stages, shape.columns)
+            for each in distinct(each.right for each in chain.products)
+        }
+        self.seconds = {
+            each: SwizzledTile.declare(builder, each, self.width, shape.columns, shape.stages, self.width)
+            for each in distinct(each.right for each in chain.seconds)
+        }
+
+    def _first_column(self, turn: Expr) -> Expr:
+        return al.scale(al.minimum(al.add(self.first_turn, turn), self.all_turns.hi - 1), self.shape.columns)
+
+    def _left_slot(self, slot: Expr) -> Expr:
+        return slot if self.depths > 1 else al.ZERO
+
+    def _copies(self, step: Expr, slot: Expr) -> list[Copy]:
+        chunk, turn = al.unflatten(step, (self.depths, self.turns.hi))
+        depth, column = al.scale(chunk, self.shape.depth), self._first_column(turn)
+        needs_left = al.TRUE if self.depths > 1 else al.compare("eq", step, 0)
+        is_last_chunk = al.compare("eq", chunk, self.depths - 1)
+        wanted = [
+            *(
+                Copy(tile, self._left_slot(slot), self.batch, self.first_row, depth, needs_left)
+                for tile in self.lefts.values()
+            ),
+            *(Copy(tile, slot, self.batch, column, depth) for tile in self.rights.values()),
+            *(Copy(tile, slot, self.batch, al.ZERO, column, is_last_chunk) for tile in self.seconds.values()),
+        ]
+        return [each for each in wanted if each.condition is not al.FALSE]
+
+    def _turn(self, turn: Expr) -> None:
+        builder, warps, chain = self.builder, self.warps, self.chain
+        scores, chunk = list(self.state.scores.values()), builder.counter("chunk", self.depths)
+        warps.reset(scores)
+        with builder.loop(chunk, unrolled=False):
+            step = al.linear([(turn, self.depths), (chunk, 1)])
+            slot = self.pipeline.acquire(self.trip, step)
+            work = [
+                Multiplication(
+                    self.state.scores[each.result],
+                    (self.lefts[each.left], self._left_slot(slot)),
+                    (self.rights[each.right], slot),
+                )
+                for each in chain.products
+            ]
+            warps.multiply(work, adds=al.compare("gt", chunk, 0))
+            warps.wait_for_earlier()
+            self.pipeline.release(self.trip, step)
+        warps.wait(scores)
+
+        # The scores die as these are made, so they take no further registers.
+        lefts = {each.result: self._alias("weighted", scores[0]) for each in chain.seconds}
+        self._reduce_tile(builder.let("first_column", self._first_column(turn)), lefts)
+        if chain.seconds:
+            builder.emit(Comment("Multiply what the rows weigh by the second operands."))
+            slot = builder.let("slot", self.pipeline.slot(self.trip, al.linear([(turn, self.depths)], self.depths - 1)))
+            work = []
+            for each in chain.seconds:
+                floats = lefts[each.result].buffer
+                words = builder.registers("weighted_pairs", DType.UINT32, floats.size // 2)
+                places = al.load(words, 0), al.load(floats, 0)
+                builder.emit(Instruction("pack_pairs", places, (), (words.size, PTX_TYPES[each.right.dtype])))
+                work.append(Multiplication(self.state.sums[each.result], words, (self.seconds[each.right], slot)))
+            warps.multiply(work)
+            # The assembler waits after every single product if sums are in flight from one turn to the next.
+            warps.wait(list(self.state.sums.values()))
+
+    def _alias(self, name: str, like: Fragments) -> Fragments:
+        buffer = Buffer(self.builder.unique(name), DType.FLOAT32, like.buffer.space, like.buffer.size)
+        self.builder.emit(Declare(buffer))
+        return Fragments(buffer, like.pieces)
+
+    def _reduce_tile(self, first_column: Expr, lefts: Mapping[Var, Fragments]) -> None:
+        """Only a tile that reaches past the last column pays for masks."""
+        builder, chain = self.builder, self.chain
+        last_whole = al.sub(chain.columns.length, self.shape.columns)
+        is_whole, arms = al.compare("le", first_column, last_whole), []
+        for whole in (each for each, never in ((True, al.FALSE), (False, al.TRUE)) if is_whole is not never):
+            start = al.minimum(first_column, last_whole.hi) if whole else first_column
+            window = FragmentView(self.warps, self.batch, chain.rows, self.first_row, chain.columns, start, whole)
+            own = builder.counter("row", self.warps.rows)
+            with builder.capture() as arm, builder.loop(own, unrolled=True):
+                RowUpdate(chain, self.state, window, al.add(own)).emit(lefts)
+            arms.append(tuple(arm))
+        builder.emit(*([If(is_whole, *arms)] if len(arms) > 1 else arms[0]))
+
+    def _finish(self) -> None:
+        chain, warps = self.chain, self.warps
+        self.state.combine(warps, chain)
+        window = FragmentView(warps, self.batch, chain.rows, self.first_row, chain.outputs, al.ZERO)
+        write_results(window, self.width // 8 if chain.seconds else 1, chain.epilogue, self.state.results)
+
+    def _timed(self, kernel: DeviceKernel) -> DeviceKernel:
+        chain, shape, share = self.chain, self.shape, 1 / self.depths
+        step = StepCost(shape, self.device)
+        step.multiply(shape.columns, shape.depth, chain.products[0].left.dtype.itemsize, times=len(chain.products))
+        step.multiply(self.width, shape.columns, 2, left_is_shared=False, times=share * len(chain.seconds))
+        for tiles, times in ((self.lefts, self.depths > 1), (self.rights, 1), (self.seconds, share)):
+            for tile in tiles.values():
+                step.copy(tile, times)
+        terms = list(chain.terms.values())
+        rescaling = len(chain.weights) * (6 + (len(chain.seconds) * self.width + 64) / shape.columns)
+        step.compute(instruction_count(terms) + len(terms) + rescaling + 4 * len(global_loads(terms)), share)
+        turns = min(self.turns.hi, math.ceil(self.turns.hi * self.mask.share + 0.5)) if self.mask else self.turns.hi
+        return timed(kernel, step, turns * self.depths, self.block.extent, shape.rows * self.width / 8, LAG, False)

@@ -1,0 +1,1 @@
+"""Recognising matrix products in a stage."""

@@ -1,0 +1,329 @@
+"""Recognising a chain: products, reductions along their rows, and perhaps more products, all in one pass.
+
+A sum whose terms hold `exp(c * (x - M))`, where `M` comes from an earlier reduction along the same row, seems to need
+two passes. It equals `exp(c * (m - M))` times the sum with `m` in place of `M`, for any `m`. So the pass takes for `m`
+the largest `x` so far, rescales its sums whenever that grows, and leaves the first factor to the epilogue.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tcjit.codegen.families.tensor.match.contraction import Products
+from tcjit.codegen.families.tensor.match.factors import (
+    ONE,
+    constant_value,
+    factors,
+    is_exact_product,
+    product,
+    summands,
+    total,
+)
+from tcjit.codegen.families.tensor.match.operands import (
+    Operand,
+    Product,
+    Side,
+    axes_in,
+    distinct,
+    main_load,
+    operands_of,
+    place_faults,
+    with_operands,
+)
+from tcjit.codegen.fusion.inlining import reductions
+from tcjit.codegen.fusion.stages import separate
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Expr, Op, Reduce, Var
+from tcjit.codegen.ir.stage import Reduction, Sweep, label
+from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Reducer
+from tcjit.support.graph import walk
+
+_MAX_REDUCTIONS, _MAX_SECOND_PRODUCTS = 8, 2
+_F32 = DType.FLOAT32
+_LOWEST = al.const(-math.inf, _F32)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`value` stands for `exp(rate * (x - m))`, where `m` is the running result of `top`, and `x` its term."""
+
+    value: Var
+    top: Reduction
+    rate: Expr  # never negative
+
+    def ratio(self, old: Expr, new: Expr) -> Expr:
+        """What turns a sum that is relative to `old` into one that is relative to `new`."""
+        return al.op("exp", product([al.op("sub", al.rounded(old), al.rounded(new)), self.rate]))
+
+
+@dataclass(frozen=True)
+class SecondProduct:
+    """The sum along the row of `left`, which is rounded to the type of `right`, times `right`."""
+
+    result: Var
+    left: Expr
+    right: Operand
+
+
+@dataclass(frozen=True)
+class Chain:
+    products: tuple[Product, ...]
+    reductions: tuple[Reduction, ...]
+    weights: tuple[Weight, ...]
+    seconds: tuple[SecondProduct, ...]
+    epilogue: Sweep
+    rows: Side
+    outputs: Side  # the columns of the second products
+
+    @property
+    def columns(self) -> Side:
+        return self.products[0].right.lines
+
+    @property
+    def depth(self) -> Side:
+        return self.products[0].left.depth
+
+    @property
+    def batch(self) -> Side:
+        return Side(tuple(axis for axis in self.epilogue.axes if axis not in self.rows.axes + self.outputs.axes))
+
+    @property
+    def operands(self) -> list[Operand]:
+        return distinct([*operands_of(self.products), *(each.right for each in self.seconds)])
+
+    @property
+    def terms(self) -> dict[Var, Expr]:
+        """What each result takes from a point of the first products."""
+        return {each.result: each.term for each in self.reductions} | {each.result: each.left for each in self.seconds}
+
+    def weight_of(self, result: Var) -> Weight | None:
+        used = al.variables([self.terms[result]])
+        return next((each for each in self.weights if each.value in used), None)
+
+
+class _NoChain(Exception):
+    pass
+
+
+def as_chain(epilogue: Sweep, tf32: bool) -> Chain | None:
+    """`epilogue` still has its reductions inside its values."""
+    nodes = list(walk(epilogue.values))
+    along_rows = [node for node in nodes if isinstance(node, Reduce) and reductions(node.operands[0])]
+    if not 0 < len(along_rows) <= _MAX_REDUCTIONS:
+        return None
+    try:
+        return _Finder(epilogue, along_rows, tf32).chain()
+    except _NoChain:
+        return None
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NoChain
+
+
+def _renamed(node: Reduce, term: Expr, axes: Sequence[Var]) -> Expr:
+    _require(list(map(al.length, node.axes)) == list(map(al.length, axes)))
+    return al.substitute(term, dict(zip(node.axes, axes, strict=True)))
+
+
+def _like(axes: Sequence[Var], mark: str) -> tuple[Var, ...]:
+    return tuple(al.counter(f"{label(axis.name)}@{mark}{at}", al.length(axis)) for at, axis in enumerate(axes))
+
+
+class _Finder:
+    def __init__(self, epilogue: Sweep, along_rows: Sequence[Reduce], tf32: bool) -> None:
+        self.epilogue, self.along_rows = epilogue, along_rows
+        self.columns = _like(along_rows[0].axes, "column")
+        self.depth = _like(reductions(along_rows[0].operands[0])[0].axes, "depth")
+        self.products = Products((*epilogue.axes, *self.columns), self.depth, self.columns[-1], tf32)
+        self.values: dict[Expr, Expr] = {}  # of the reductions along rows, once the pass is over
+        self.reductions: dict[tuple[Reducer, Expr], Reduction] = {}
+        self.weights: dict[tuple[Reduction, Expr], Weight] = {}
+        self.wide: dict[Expr, Var] = {}  # the terms of sums that have axes of their own
+        self.faults: list[Expr] = []
+        self.exponentials = 0  # in the term at hand
+
+    def chain(self) -> Chain:
+        for node in self.along_rows:  # each comes after those that it uses
+            earlier = [inner for inner in reductions(node) if inner in self.values]
+            _require(axes_in(earlier).isdisjoint(node.axes))
+            term = self._with_products(_renamed(node, self._known(node.operands[0]), self.columns))
+            self.values[node] = self._reduction(node.reducer, self._unchecked(term))
+        epilogue = self.epilogue.map(self._known)
+        products = self.products.finish()
+        if not products or any(map(reductions, epilogue.values)):
+            raise _NoChain
+        _require(set(products[0].right.lines.axes) >= set(self.columns))
+        values, _, fault = separate([each.value for each in epilogue.writes], "")
+        writes = (replace(each, value=value) for each, value in zip(epilogue.writes, values, strict=True))
+        return self._with_faults(self._assemble(products, replace(epilogue, writes=tuple(writes), fault=fault)))
+
+    def _unchecked(self, term: Expr) -> Expr:
+        [value], _, fault = separate([term], "")
+        self.faults.append(fault)
+        return value
+
+    def _with_faults(self, chain: Chain) -> Chain:
+        """A check that belongs to no operand becomes one more reduction along the row."""
+        _require(not any(self._is_late(each) or self._has_products(each) for each in self.faults))
+        epilogue, operands, unplaced = place_faults(self.faults, chain.epilogue, chain.operands)
+        _require(axes_in(unplaced).isdisjoint([*self.depth, *chain.outputs.axes]))
+        fault = reduce(al.maximum, (self._add(Reducer.MAX, each).result for each in unplaced), epilogue.fault)
+        return replace(
+            chain,
+            products=with_operands(chain.products, operands),
+            reductions=tuple(self.reductions.values()),
+            seconds=tuple(replace(each, right=operands[each.right]) for each in chain.seconds),
+            epilogue=replace(epilogue, fault=fault),
+        )
+
+    def _known(self, value: Expr) -> Expr:
+        return al.rewrite([value], self.values.get)[0]
+
+    def _with_products(self, term: Expr) -> Expr:
+        def rule(_: Expr, node: Expr) -> Expr:
+            if not isinstance(node, Reduce):
+                return node
+            inner = self._unchecked(_renamed(node, node.operands[0], self.depth))
+            _require(node.reducer is Reducer.SUM and not self._is_late(inner) and not self._has_products(inner))
+            if (found := self.products.sum_of(inner)) is None:
+                raise _NoChain
+            return found
+
+        return al.rewrite([term], rule)[0]
+
+    def _has_products(self, value: Expr) -> bool:
+        return not al.variables([value]).isdisjoint(self.products.results)
+
+    def _is_late(self, value: Expr) -> bool:
+        """Whether it is only known once the pass is over."""
+        results = {each.result for each in self.reductions.values()} | set(self.wide.values())
+        return not al.variables([value]).isdisjoint(results)
+
+    def _varies(self, value: Expr) -> bool:
+        weights = [each.value for each in self.weights.values()]
+        return self._has_products(value) or not al.variables([value]).isdisjoint([*self.columns, *weights])
+
+    def _add(self, reducer: Reducer, term: Expr) -> Reduction:
+        _require(not self._is_late(term))
+        result = al.variable(f"{reducer.name.lower()}@row{len(self.reductions)}", term.dtype)
+        return self.reductions.setdefault((reducer, term), Reduction(result, reducer, term))
+
+    def _reduction(self, reducer: Reducer, term: Expr) -> Expr:
+        if reducer is Reducer.MAX and term.dtype is _F32:
+            bare, scale = _without_scale(term)
+            return product([self._add(reducer, bare).result, scale])
+        if reducer is not Reducer.SUM or term.dtype is not _F32:
+            return self._add(reducer, term).result
+        self.exponentials = 0
+        inside, outside = self._split(term, al.TRUE)
+        term = product(inside)
+        _require(self.exponentials <= 1)  # rescaling takes the sum to be linear in its weight
+        if axes_in([term]).isdisjoint(set(self.epilogue.axes) - self.products.axes):
+            return product([self._add(reducer, term).result, *outside])
+        return product([self.wide.setdefault(term, al.variable(f"sum@wide{len(self.wide)}", _F32)), *outside])
+
+    def _split(self, term: Expr, guard: Expr) -> tuple[list[Expr], list[Expr]]:
+        """The factors that the pass can compute, and those that wait for its end. They count where `guard` holds."""
+        inside, outside = list[Expr](), list[Expr]()
+        for factor in factors(term):
+            match factor:
+                case _ if not self._is_late(factor):
+                    inside.append(factor)
+                case _ if not self._varies(factor):
+                    outside.append(factor)
+                case Op(name="cast", operands=(Op(name="cast", operands=(unrounded,)) as half,)) if half.dtype.is_half:
+                    early, late = self._split(unrounded, guard)
+                    inside.append(al.cast(al.cast(product(early), half.dtype), _F32))
+                    outside += late
+                case Op(name="exp" | "exp2" as name, operands=(exponent,)) if factor.dtype is _F32:
+                    unit = ONE if name == "exp" else al.const(math.log(2), _F32)
+                    weight, correction = self._weight(exponent, unit, guard)
+                    self.exponentials += 1
+                    inside.append(weight.value)
+                    outside.append(correction)
+                case Op(name="select", operands=(test, chosen, other)) if constant_value(other) == 0:
+                    early, late = self._split(chosen, al.both(guard, test))
+                    inside.append(al.select(test, product(early), other))
+                    # A row that chooses nothing sums to 0, even if the late factors are NaN.
+                    is_chosen = al.cast(self._add(Reducer.MAX, al.cast(test, DType.INT32)).result, DType.BOOL)
+                    _require(axes_in([test]).isdisjoint(set(self.epilogue.axes) - self.products.axes))
+                    outside.append(al.select(is_chosen, product(late), ONE))
+                case _:
+                    raise _NoChain
+        return inside, outside
+
+    def _weight(self, exponent: Expr, unit: Expr, guard: Expr) -> tuple[Weight, Expr]:
+        scales = [unit, *(factor for factor in factors(exponent) if not self._varies(factor))]
+        [difference, *others] = (factor for factor in factors(exponent) if self._varies(factor))
+        early = [each for each in summands(difference) if not self._is_late(each[0])]
+        late = [(value, not negated) for value, negated in summands(difference) if self._is_late(value)]
+        _require(early and late and not others and not self._is_late(product(scales)))
+        _require(not any(self._varies(value) for value, _ in late))
+        x, shift, rate = al.unrounded(total(early)), al.unrounded(total(late)), product(scales)
+        if (constant_value(rate) or 0) <= 0:  # the sign goes with `x`, where it rounds nothing
+            sign = al.op("copysign", ONE, rate)
+            x, shift, rate = product([x, sign]), product([shift, sign]), al.op("fabs", rate)
+        is_guarded = isinstance(x, Op) and x.name == "select" and x.operands[::2] == (guard, _LOWEST)
+        bare, scale = _without_scale(x if is_guarded else al.select(guard, x, _LOWEST))
+        top, scaled_rate = self._add(Reducer.MAX, bare), product([rate, scale])
+        fresh = Weight(al.variable(f"weight@row{len(self.weights)}", _F32), top, scaled_rate)
+        weight, reached = self.weights.setdefault((top, scaled_rate), fresh), product([top.result, scale])
+        if shift is reached:  # one, unless the row's largest value is not finite
+            return weight, weight.ratio(top.result, top.result)
+        return weight, replace(weight, rate=rate).ratio(reached, shift)
+
+    def _assemble(self, products: Sequence[Product], epilogue: Sweep) -> Chain:
+        first = products[0]
+        sides = {term: list(self._second_sides(term)) for term in self.wide}
+        early = [*(each.term for each in self.reductions.values()), *(left for left, _ in sides.values())]
+        rights = [right for _, right in sides.values()]
+        own = (
+            set(epilogue.axes) - self.products.axes - axes_in([*early, *(each.rate for each in self.weights.values())])
+        )
+        shared = axes_in([*rights, *(each.right.value for each in products)])
+        rows = Side(tuple(axis for axis in first.left.lines.axes if axis not in shared))
+        outputs = Side(tuple(axis for axis in epilogue.axes if axis in own and rights)).by_stride(main_load(*rights))
+        columns = Side(tuple(axis for axis in first.right.lines.axes if axis in self.columns))
+        _require(rows.axes and len(rights) <= _MAX_SECOND_PRODUCTS and bool(rights) == bool(outputs.axes))
+        _require(all(own <= axes_in([right]) for right in rights) and len({right.dtype for right in rights}) <= 1)
+        products = [
+            Product(each.result, replace(each.left, lines=rows), replace(each.right, lines=columns))
+            for each in products
+        ]
+        seconds = (
+            SecondProduct(self.wide[term], left, Operand(right, outputs, columns))
+            for term, (left, right) in sides.items()
+        )
+        found = tuple(products), tuple(self.reductions.values()), tuple(self.weights.values()), tuple(seconds)
+        return Chain(*found, epilogue, rows, outputs)
+
+    def _second_sides(self, term: Expr) -> Iterator[Expr]:
+        """The left factor before it is rounded, and the right one in its 16-bit type."""
+        _require(not self._is_late(term))
+        own = set(self.epilogue.axes) - self.products.axes
+        right = [factor for factor in factors(term) if axes_in([factor]) & own]
+        left = [factor for factor in factors(term) if factor not in right]
+        weights = {each.value for each in self.weights.values()}
+        _require(not any(self._has_products(each) or al.variables([each]) & weights for each in right))
+        for dtype in (DType.FLOAT16, DType.BFLOAT16):
+            if is_exact_product(left, dtype) and is_exact_product(right, dtype):
+                rounded = al.cast(product(left), dtype)
+                yield (
+                    rounded.operands[0]
+                    if isinstance(rounded, Op) and rounded.name == "cast"
+                    else al.cast(rounded, _F32)
+                )
+                yield al.cast(product(right), dtype)
+                return
+        raise _NoChain
+
+
+def _without_scale(value: Expr) -> tuple[Expr, Expr]:
+    """`value` as something times a positive constant, which makes no difference to where it is largest."""
+    constants = [factor for factor in factors(value) if 0 < (constant_value(factor) or 0) < float("inf")]
+    rest = [factor for factor in factors(value) if factor not in constants]
+    return (product(rest), product(constants)) if constants else (value, ONE)

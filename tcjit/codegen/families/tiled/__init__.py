@@ -1,0 +1,1 @@
+"""The tiled family, which lowers any stage."""

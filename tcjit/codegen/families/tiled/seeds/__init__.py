@@ -1,0 +1,1 @@
+"""Starting schedules for the tiled family."""

@@ -1,0 +1,1 @@
+"""Which definitions are stored, and which share a loop nest or a launch."""

@@ -1,0 +1,161 @@
+"""Gathering stored definitions into groups that share a loop nest, and groups into launch groups."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tcjit.codegen.fusion.inlining import elements, expand, reductions
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.translate.definitions import Definition
+from tcjit.support.graph import walk
+
+_MAX_OUTPUTS = 8
+_MAX_SIBLING_REDUCTIONS = 4
+_MAX_PHASES = 8
+_MAX_ROW_BYTES = 96 * 1024
+_MAX_POINTS_IN_ONE_BLOCK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Group:
+    """Definitions over the same axes, none of which reads another. All of them are stored."""
+
+    outputs: tuple[Definition, ...]
+
+    @property
+    def name(self) -> str:
+        return self.outputs[-1].tensor
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return self.outputs[0].axes
+
+    @property
+    def scatter(self) -> Scatter | None:
+        """A scatter is alone in its group and in its launch group, since all of its target must be ready."""
+        value = self.outputs[0].value
+        return value if isinstance(value, Scatter) else None
+
+    @property
+    def statements(self) -> list[int]:
+        return sorted({number for output in self.outputs for number in output.statements})
+
+    @property
+    def reads(self) -> list[Element]:
+        return [element for output in self.outputs for element in elements(output.value)]
+
+    @property
+    def work(self) -> int:
+        inner = [al.points(node.axes) for output in self.outputs for node in reductions(output.value)]
+        return al.points(self.axes) * max(inner, default=1)
+
+
+@dataclass(frozen=True)
+class LaunchGroup:
+    """Neighbouring groups that one launch could compute.
+
+    `rows` has, for each group, the axes along which it reads only its own row of the earlier groups' outputs.
+    It is None if no group reads another.
+    """
+
+    groups: tuple[Group, ...]
+    rows: tuple[tuple[Var, ...], ...] | None = None
+
+
+def form_groups(definitions: Sequence[Definition], recomputes: bool) -> list[Group]:
+    groups: list[Group] = []
+    for definition in definitions:
+        if groups and (sibling := _as_sibling(definition, groups[-1], recomputes)):
+            groups[-1] = Group((*groups[-1].outputs, sibling))
+        else:
+            groups.append(Group((definition,)))
+    needed = {element.tensor for group in groups for element in group.reads}
+    kept = [[each for each in group.outputs if each.is_result or each.written in needed] for group in groups]
+    return [Group(tuple(outputs)) for outputs in kept if outputs]
+
+
+def _as_sibling(definition: Definition, group: Group, recomputes: bool) -> Definition | None:
+    """`definition` over the group's axes, with the group's values in place of reads, if it fits that loop nest."""
+    if definition.shape != group.outputs[0].shape or len(group.outputs) == _MAX_OUTPUTS:
+        return None
+    if group.scatter or isinstance(definition.value, Scatter):
+        return None
+    own_point = tuple(al.add(axis) for axis in group.axes)
+    moved = replace(definition, axes=group.axes, value=definition.at(own_point))
+    members = {output.tensor: output for output in group.outputs}
+    new = reductions(moved.value)
+    old = {node for output in group.outputs for node in reductions(output.value)}
+    if any(element.tensor in members for node in new for element in elements(node)):
+        return None
+    if any(each.tensor in members and tuple(map(al.add, each.operands)) != own_point for each in elements(moved.value)):
+        return None
+    if new and old:
+        alike = {_sweep_shape(each, group.axes) for each in (moved, *group.outputs) if reductions(each.value)}
+        if len(alike) > 1 or len(new) + len(old) > _MAX_SIBLING_REDUCTIONS:
+            return None
+        if recomputes and _recomputed(new) != _recomputed(old):
+            return None
+    merged = expand(moved, members)
+    return merged if sum(1 for _ in walk([merged.value])) < 3000 else None
+
+
+def _recomputed(sums: Iterable[Reduce]) -> set[Expr]:
+    """The reductions inside these, in a form that does not depend on which of them they are in."""
+    found = set()
+    for node in sums:
+        alike = {axis: al.counter(f"sweep@{at}", al.length(axis)) for at, axis in enumerate(node.axes)}
+        found |= {al.substitute(inner, alike) for inner in reductions(node.operands[0])}
+    return found
+
+
+def _sweep_shape(definition: Definition, axes: Sequence[Var]) -> tuple[frozenset[tuple[Expr, ...]], bool]:
+    """The extents of the reductions, and whether memory is contiguous along them: siblings agree on both."""
+    inner = reductions(definition.value)
+    widest = max(elements(inner[-1]), key=lambda each: al.points(al.variables(each.operands)), default=None)
+    along_outputs = widest is not None and al.variables(widest.operands[-1:]) <= set(axes)
+    return frozenset(tuple(map(al.length, node.axes)) for node in inner), along_outputs
+
+
+def form_launch_groups(groups: Sequence[Group]) -> list[LaunchGroup]:
+    chains: list[LaunchGroup] = []
+    for group in groups:
+        if chains and (longer := _extend_chain(chains[-1], group)):
+            chains[-1] = longer
+        else:
+            chains.append(LaunchGroup((group,)))
+    launches: list[LaunchGroup] = []
+    for launch in chains:
+        last = launches[-1] if launches and launch.rows is None and launches[-1].rows is None else None
+        scatters = last and (last.groups[0].scatter or launch.groups[0].scatter)
+        if last and not scatters and len(last.groups) < _MAX_PHASES and not _reads_from(launch.groups[0], last):
+            launches[-1] = LaunchGroup(last.groups + launch.groups)
+        else:
+            launches.append(launch)
+    return launches
+
+
+def _reads_from(group: Group, launch: LaunchGroup) -> list[tuple[int, Element]]:
+    """Each read of one of the launch group's outputs, with the position of the group that wrote it."""
+    writers = {output.tensor: at for at, member in enumerate(launch.groups) for output in member.outputs}
+    return [(writers[element.tensor], element) for element in group.reads if element.tensor in writers]
+
+
+def _extend_chain(chain: LaunchGroup, group: Group) -> LaunchGroup | None:
+    reads = _reads_from(group, chain)
+    if not reads or len(chain.groups) == _MAX_PHASES or group.scatter or chain.groups[0].scatter:
+        return None
+    rows = chain.rows or (tuple(axis for axis in chain.groups[0].axes if axis.extent > 1),)
+    shared: dict[Var, tuple[Var, ...]] = {}  # this group's axis, and the same row axis in each earlier group
+    for row in zip(*rows, strict=True):
+        [subscript, *others] = {element.operands[chain.groups[at].axes.index(row[at])] for at, element in reads}
+        is_own_axis = not others and subscript in group.axes
+        if is_own_axis and isinstance(subscript, Var) and al.length(subscript) is al.length(row[0]):
+            shared.setdefault(subscript, row)
+    groups = (*chain.groups, group)
+    if not shared and sum(member.work for member in groups) > _MAX_POINTS_IN_ONE_BLOCK:
+        return None
+    kept = sum(al.points(out.axes) * out.value.dtype.itemsize for member in chain.groups for out in member.outputs)
+    if kept // al.points(shared) > _MAX_ROW_BYTES:
+        return None
+    in_order = [(*shared[axis], axis) for axis in group.axes if axis in shared]
+    return LaunchGroup(groups, tuple(tuple(row[at] for row in in_order) for at in range(len(groups))))

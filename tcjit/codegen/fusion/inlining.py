@@ -1,0 +1,179 @@
+"""Deciding which temporaries are computed where they are read, and so never stored."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Confined, Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.ir.instruction_count import instruction_count
+from tcjit.codegen.translate.definitions import Definition
+from tcjit.support.forking import cached_property
+from tcjit.support.graph import fold, walk
+
+_MAX_NODES = 1500  # in one kernel's expression, to bound compile time
+_MAX_REDUCTIONS = 8
+_DEEPEST_NESTING = 3
+_DEEPEST_GATHER = 16  # lowering x(p(p(...))) takes time that grows with the square of its depth
+_USES_IN_A_BLOCK = 128  # of a recomputed element; further uses compute it again
+_NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
+_FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
+_CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
+
+
+@dataclass(frozen=True)
+class _Use:
+    reader: Definition
+    element: Element
+    copies: float  # evaluations for each element of the tensor, if it were inlined here
+    is_reduced: bool  # whether the reader reduces over one of the subscripts
+
+
+@dataclass(frozen=True)
+class _Inlinable:
+    """A temporary, with the earlier ones that it inlines expanded."""
+
+    definition: Definition
+    nodes: Sequence[Expr]
+    uses: Sequence[_Use]
+    is_only_reduced: bool
+
+    @cached_property
+    def elements(self) -> list[Element]:
+        return [node for node in self.nodes if isinstance(node, Element)]
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return [node for node in self.nodes if isinstance(node, Reduce)]
+
+
+def inline(definitions: Sequence[Definition], footprint_bytes: int, largest_stored: int | None) -> list[Definition]:
+    """The definitions that have to be stored. `footprint_bytes` is the size of all inputs and results.
+
+    A temporary that outgrows those is recomputed if it has more points than `largest_stored`.
+    """
+    uses: dict[str, list[_Use]] = defaultdict(list)
+    sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
+    live, only_reduced = [], set()
+    for definition in reversed(definitions):
+        own = uses[definition.written]
+        if sizes[definition.written] and (definition.is_result or own):
+            live.append(definition)
+            for use in _uses_by(definition, sizes):
+                uses[use.element.tensor].append(use)
+            if not definition.is_result and all(use.is_reduced or use.reader.tensor in only_reduced for use in own):
+                only_reduced.add(definition.tensor)
+
+    stored, inlined = [], dict[str, Definition]()
+    for definition in reversed(live):
+        name = definition.tensor
+        if not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter)):
+            expanded = expand(_over_producers_axes(definition, inlined), inlined)
+            found = _Inlinable(expanded, list(walk([expanded.value])), uses[name], name in only_reduced)
+            is_better_stored = _is_better_stored(found, sizes, footprint_bytes)
+            if not is_better_stored and _should_inline(found, footprint_bytes, largest_stored):
+                inlined[name] = expanded
+                continue
+        stored.append(expand(definition, inlined))
+    return stored
+
+
+def _over_producers_axes(definition: Definition, producers: Mapping[str, Definition]) -> Definition:
+    """Its axes renamed, so that the latest producer needs no rewriting. Else a long chain would take quadratic time."""
+    reads = [each for each in elements(definition.value) if each.tensor in producers]
+    if not reads:
+        return definition
+    read = max(reads, key=lambda each: max(producers[each.tensor].statements))
+    pairs = zip(read.operands, producers[read.tensor].axes, strict=True)
+    pairs_of_axes = ((own, axis) for own, axis in pairs if isinstance(own, Var) and own in definition.axes)
+    names = {own: axis for own, axis in pairs_of_axes if al.length(own) is al.length(axis)}
+    axes = tuple(names.get(axis, axis) for axis in definition.axes)
+    return replace(definition, axes=axes, value=definition.at(axes)) if len(set(axes)) == len(axes) else definition
+
+
+def expand(definition: Definition, producers: Mapping[str, Definition]) -> Definition:
+    """`definition`, with its reads of `producers` replaced by their values."""
+    statements = set(definition.statements)
+
+    def rule(_: Expr, node: Expr) -> Expr:
+        if isinstance(node, Element) and node.tensor in producers:
+            statements.update(producers[node.tensor].statements)
+            return producers[node.tensor].at(node.operands)
+        return node
+
+    [value] = al.rewrite([definition.value], rule)
+    return replace(definition, value=value, statements=frozenset(statements))
+
+
+def elements(value: Expr) -> list[Element]:
+    return [node for node in walk([value]) if isinstance(node, Element)]
+
+
+def reductions(value: Expr) -> list[Reduce]:
+    return [node for node in walk([value]) if isinstance(node, Reduce)]
+
+
+def _uses_by(reader: Definition, sizes: Mapping[str, int]) -> Iterator[_Use]:
+    scopes = [(set(node.axes), elements(node)) for node in reductions(reader.value)]
+    for element in elements(reader.value):
+        if element.tensor in sizes:
+            reduced = next((axes for axes, inside in scopes if element in inside), set())
+            copies = al.points([*reader.axes, *reduced]) / sizes[element.tensor]
+            yield _Use(reader, element, copies, bool(reduced & al.variables(element.operands)))
+
+
+def _is_better_stored(found: _Inlinable, sizes: Mapping[str, int], footprint_bytes: int) -> bool:
+    definition, value, uses = found.definition, found.definition.value, found.uses
+    if len(found.elements) > _DEEPEST_GATHER and fold(value, _gather_depth) > _DEEPEST_GATHER:
+        return True
+    share = sizes[definition.tensor] * value.dtype.itemsize / max(footprint_bytes, 1)
+    if not found.reductions or share >= 1:
+        return False
+    # Nesting a small reduction of a huge stored temporary would keep it out of a chain.
+    largest = max((sizes.get(each.tensor, 0) * each.dtype.itemsize for each in found.elements), default=0)
+    if largest > footprint_bytes and any(use.is_reduced for use in uses):
+        return True
+    # Readers that keep different dimensions cannot share a sweep, so each would repeat a pass over the data.
+    kept = {tuple(al.variables([each]) <= set(use.reader.axes) for each in use.element.operands) for use in uses}
+    return len(kept) > 1 and share < _NEGLIGIBLE_EXCESS
+
+
+def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int | None) -> bool:
+    value, size = found.definition.value, al.points(found.definition.axes)
+    inner, uses, only_reduced = found.reductions, found.uses, found.is_only_reduced
+    if len(found.nodes) * len(uses) > _MAX_NODES or len(inner) * len(uses) > _MAX_REDUCTIONS:
+        return False
+    if inner and any(len(elements(use.element)) > 1 for use in uses):
+        return False
+
+    # Storing a temporary that outgrows the program's own data would make memory grow faster than the inputs.
+    excess = size * value.dtype.itemsize / max(footprint_bytes, 1)
+    most_copies = max(use.copies for use in uses)
+    oversized = (excess > 1 and most_copies <= 16) or (excess > 32 and size > 1 << 28)
+    if largest_stored is not None and size > largest_stored:
+        oversized |= excess > max(most_copies / _USES_IN_A_BLOCK, 1)
+    once = sum(use.copies for use in uses) <= 1
+
+    if not inner:
+        if once or oversized:
+            return True
+        clamps = sum(isinstance(node, Confined) for node in found.nodes)
+        instructions, loads = instruction_count([value]) + 2 * clamps, len(found.elements)
+        free = instructions <= _FREE_INSTRUCTIONS and loads <= 1
+        cheap = most_copies <= 1 and (
+            only_reduced or (instructions + 8 * loads) * (len(uses) - 1) <= _CHEAP_INSTRUCTIONS
+        )
+        return free or cheap
+    if once and not any(use.is_reduced for use in uses):
+        return True
+    # A reduction inside another cannot be split across blocks, which a few long ones need.
+    few_and_long = size < 1 << 14 and max(al.points(node.axes) for node in inner) > max(size, 1 << 10)
+    return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING
+
+
+def _gather_depth(node: Expr, depths: list[int]) -> int:
+    return max(depths, default=0) + isinstance(node, Element)
+
+
+def _depth(value: Expr) -> int:
+    return max((1 + _depth(node.operands[0]) for node in reductions(value)), default=0)

@@ -1,0 +1,77 @@
+"""From a group of definitions to a stage: reads become loads, and reductions become sweeps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+
+from tcjit.codegen.fusion.grouping import Group
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Checked, Element, Expr, Op, Reduce, Var
+from tcjit.codegen.ir.stage import NO_FAULT, Reduction, Stage, Sweep, TensorLayout, Write, label, stored_type
+from tcjit.lang.dtypes import DType
+from tcjit.support.graph import fold, walk
+
+
+def whole_stage(group: Group, texts: Sequence[str], layouts: Mapping[str, TensorLayout]) -> Stage:
+    point = [al.add(axis) for axis in group.axes]
+    axes = [axis for axis in group.axes if axis.extent > 1]
+    stage = build_stage(group, texts, layouts, axes, point, lambda name, value: [Write(layouts[name].at(point), value)])
+    return stage.merged(stage.mergeable)
+
+
+def build_stage(
+    group: Group,
+    texts: Sequence[str],
+    layouts: Mapping[str, TensorLayout],
+    axes: Sequence[Var],
+    point: Sequence[Expr],
+    writes: Callable[[str, Expr], list[Write]],
+) -> Stage:
+    """A sweep over `axes` that computes the group at `point`. `texts` has every statement of the program."""
+    flat = with_loads([output.at(point) for output in group.outputs], layouts)
+    values, inner, fault = separate([al.cast(value, stored_type(value.dtype)) for value in flat], "")
+    stores = [
+        write for output, value in zip(group.outputs, values, strict=True) for write in writes(output.tensor, value)
+    ]
+    comments = tuple(texts[number] for number in group.statements)
+    return Stage(group.name, comments, Sweep(tuple(axes), inner, (), tuple(stores), fault))
+
+
+def with_loads(values: Sequence[Expr], layouts: Mapping[str, TensorLayout]) -> list[Expr]:
+    def to_load(_: Expr, node: Expr) -> Expr:
+        return al.cast(layouts[node.tensor].at(node.operands), node.dtype) if isinstance(node, Element) else node
+
+    return al.rewrite(values, to_load)
+
+
+def separate(values: Sequence[Expr], path: str) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
+    """Takes the outermost reductions out into sweeps, and the range checks out into one fault expression."""
+    siblings: dict[tuple[Expr, ...], list[Reduce]] = {}
+    for node in walk(values, lambda node: () if isinstance(node, Reduce) else node.operands):
+        if isinstance(node, Reduce):
+            siblings.setdefault(tuple(map(al.length, node.axes)), []).append(node)
+    results: dict[Expr, Expr] = {}
+    sweeps = []
+    for number, nodes in enumerate(siblings.values()):
+        here = f"{path}s{number}"
+        axes = tuple(al.counter(f"{label(axis.name)}@{here}", al.length(axis)) for axis in nodes[0].axes)
+        moved = [al.substitute(node.operands[0], dict(zip(node.axes, axes, strict=True))) for node in nodes]
+        terms, inner, fault = separate(moved, here)
+        reductions = []
+        for node, term in zip(nodes, terms, strict=True):
+            results[node] = result = al.variable(f"{node.reducer.name.lower()}@{here}r{len(results)}", node.dtype)
+            reductions.append(Reduction(result, node.reducer, term, node.is_ordered))
+        sweeps.append(Sweep(axes, inner, tuple(reductions), (), fault))
+    values = al.rewrite(values, results.get)
+    fault = reduce(al.maximum, (fold(value, _fault) for value in values))
+    *values, fault = al.rewrite([*values, fault], lambda old, new: new.operands[0] if isinstance(new, Checked) else new)
+    return values, tuple(sweeps), fault
+
+
+def _fault(node: Expr, faults: list[Expr]) -> Expr:
+    """The number of a bad read that the language would evaluate. Kernels evaluate both arms of a guard."""
+    if isinstance(node, Checked):
+        faults = [*faults, al.select(node.operands[1], NO_FAULT, al.const(node.site, DType.INT32))]
+    elif isinstance(node, Op) and node.name in ("select", "and", "or") and any(each.hi for each in faults[1:]):
+        arms = {"select": faults[1:], "and": [faults[1], NO_FAULT], "or": [NO_FAULT, faults[1]]}[node.name]
+        faults = [faults[0], al.select(node.operands[0], *arms)]
+    return reduce(al.maximum, dict.fromkeys(faults), NO_FAULT)

@@ -1,0 +1,1 @@
+"""The loop IR: expressions, stages and statements."""

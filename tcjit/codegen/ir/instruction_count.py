@@ -1,0 +1,23 @@
+"""How many GPU instructions an expression takes, which both fusion and the cost models go by."""
+
+from collections.abc import Iterable
+
+from tcjit.codegen.ir.expr import INDEX, Expr, Load, Op
+from tcjit.lang.dtypes import DType
+from tcjit.support.graph import walk
+
+_ONE_INSTRUCTION = frozenset("add sub mul min max fmin fmax fma cast select lt le gt ge eq ne and or not".split())
+_INSTRUCTIONS = {"div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4, "order_key": 4}
+_INSTRUCTIONS |= dict.fromkeys(("neg", "fabs", "rounded"), 0)
+_LIBRARY_INSTRUCTIONS = 24
+
+
+def instruction_count(values: Iterable[Expr]) -> float:
+    """Arithmetic on data. Index arithmetic mostly folds into addresses once loops are unrolled."""
+    count = 0.0
+    for node in walk(values, lambda node: () if isinstance(node, Load) else node.operands):
+        if isinstance(node, Op) and node.operands[0].dtype is not INDEX:
+            each = 1 if node.name in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
+            fuses = node.name in ("add", "sub") and any(isinstance(x, Op) and x.name == "mul" for x in node.operands)
+            count += (each - fuses) * (2 if node.dtype is DType.FLOAT64 else 1)
+    return count

@@ -1,0 +1,1 @@
+"""Running the passes, and choosing among the alternatives that they leave."""

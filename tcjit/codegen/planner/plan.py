@@ -1,0 +1,148 @@
+"""The compiler's passes, and their result: the kernels that could compute a program."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.fused.family import FusedFamily
+from tcjit.codegen.families.fused.row_view import RowView
+from tcjit.codegen.families.recompute import RecomputingFamily, cut
+from tcjit.codegen.families.scatter import ScatterFamily
+from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
+from tcjit.codegen.families.tiled.family import TiledFamily
+from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_launch_groups
+from tcjit.codegen.fusion.inlining import inline
+from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
+from tcjit.codegen.fusion.stages import whole_stage
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
+from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
+from tcjit.codegen.ir.statements import DeviceKernel
+from tcjit.codegen.planner.regions import Alternative, Region
+from tcjit.codegen.planner.tensor_cores import Context, with_tensor_cores
+from tcjit.codegen.planner.variant import Layout, Variant, stride_argument
+from tcjit.codegen.schedule import Family, Schedule
+from tcjit.codegen.translate.sizes import Guards, Lengths
+from tcjit.codegen.translate.statements import to_definitions
+from tcjit.lang.binding import Bound, Shape
+from tcjit.support.forking import cached_property
+
+_FARTHEST = 2**48  # elements, for a dynamic stride
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The regions of a program in order, each with its alternatives."""
+
+    bound: Bound
+    variant: Variant
+    device: DeviceModel
+    tf32: bool
+    largest_stored: int | None
+    faults: Sequence[str]  # the message for each range check, from 1
+    guards: Guards
+    launch_sizes: Mapping[str, int]
+    layouts: Mapping[str, TensorLayout]  # of the call's arrays and the stored temporaries
+    regions: Sequence[Region]
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """With the program and the device, it decides all the kernels that are on offer."""
+        general = self.variant.in_bucket(self.bound)[0]
+        return self.bound.key, general.key, tuple(self.guards.items()), self.tf32, self.largest_stored
+
+    @cached_property
+    def families(self) -> dict[str, Family]:
+        return {family.name: family for region in self.regions for family in region.families}
+
+    def in_use(self, names: Collection[str]) -> list[Family]:
+        """The families to launch, in order, where these are the chosen ones."""
+        return [family for region in self.regions for family in region.in_use(names)]
+
+    def lower(self, choice: Mapping[str, Schedule]) -> list[DeviceKernel]:
+        return [kernel for family in self.in_use(choice) for kernel in family.lower(choice[family.name])]
+
+
+def make_plan(
+    bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False, largest_stored: int | None = None
+) -> Plan:
+    """The passes, in order. Choosing schedules, lowering and printing follow, in `Compiler.lower`."""
+    lengths = Lengths(bound)
+    definitions, faults = to_definitions(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
+    definitions = with_reciprocals(definitions)
+    definitions = inline(definitions, _data_bytes(lengths), largest_stored)
+    groups = form_groups(definitions, recomputes=largest_stored is not None)
+    groups = with_repeatable_rounding(groups)
+    launch_groups = form_launch_groups(groups)
+    shapes, layouts = _lay_out(groups, lengths, variant, device)
+    context = Context(
+        device, tf32, layouts, bound.program.results, [each.span.text for each in bound.program.statements]
+    )
+    regions = [_plain_region(each, groups, shapes, context) for each in launch_groups]
+    regions = with_tensor_cores(regions, launch_groups, context)
+    launch_sizes = variant.in_bucket(bound)[1]
+    return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
+
+
+def storage_limit(bound: Bound, device: DeviceModel | None, tf32: bool, recompute: bool | None = None) -> int | None:
+    """The `largest_stored` of a plan. Unless told, a gradient recomputes what outgrows all that its forward stores."""
+    if recompute is None:  # a chain cannot take tf32 in its second product, so it would give up the tensor cores
+        recompute = bool(bound.forward) and not (tf32 and device and has_tensor_cores(device))
+    if not recompute or not bound.forward:
+        return 0 if recompute else None
+    lengths = Lengths(bound.forward)
+    definitions = with_reciprocals(to_definitions(lengths, frozenset(), frozenset(), copies_halos=False)[0])
+    stored = inline(definitions, _data_bytes(lengths), storage_limit(bound.forward, None, False))
+    return max((al.points(each.axes) for each in stored if each.tensor == each.written), default=0)
+
+
+def _largest(shape: Sequence[Expr]) -> Shape:
+    return tuple(length.hi for length in shape)
+
+
+def _data_bytes(lengths: Lengths) -> int:
+    bound = lengths.bound
+    names = bound.program.inputs + bound.program.results
+    return sum(prod(_largest(lengths.shape(name))) * bound.dtype(name).itemsize for name in names)
+
+
+def _lay_out(
+    groups: Sequence[Group], lengths: Lengths, variant: Variant, device: DeviceModel
+) -> tuple[dict[str, Shape], dict[str, TensorLayout]]:
+    """Every array and stored temporary, at the largest sizes of the bucket."""
+    bound, layouts = lengths.bound, dict[str, TensorLayout]()
+    arrays = {array: (lengths.shape(name), bound.dtype(name)) for array, name in variant.arrays(bound).items()}
+    for output in (output for group in groups if not group.scatter for output in group.outputs):
+        arrays.setdefault(output.tensor, (output.shape, output.value.dtype))
+    shapes, given = {name: _largest(shape) for name, (shape, _) in arrays.items()}, variant.in_bucket(bound)[0].layouts
+    for name, (_, dtype) in arrays.items():
+        layout = given.get(name) or Layout(contiguous_strides(shapes[name]))
+        alignment = layout.alignment_bytes if device.is_gpu else dtype.itemsize
+        scales = tuple(
+            (at, Var(INDEX, (), -_FARTHEST, _FARTHEST, 1, stride_argument(name, at))) for at in layout.scaled
+        )
+        buffer = Buffer(name, stored_type(dtype), Space.GLOBAL, prod(shapes[name]), alignment)
+        layouts[name] = TensorLayout(buffer, layout.strides, scales=scales)
+    return shapes, layouts
+
+
+def _plain_region(
+    launch: LaunchGroup, groups: Sequence[Group], shapes: Mapping[str, Shape], context: Context
+) -> Region:
+    """The alternatives that need no tensor cores: a kernel for each group, one for all, and ones that recompute."""
+    device, texts, layouts = context.device, context.texts, context.layouts
+    if scatter := launch.groups[0].scatter:
+        return Region(
+            (Alternative((ScatterFamily(launch.groups[0], texts, layouts, shapes[scatter.target], device),)),)
+        )
+    stages = [whole_stage(group, texts, layouts) for group in launch.groups]
+    found = [Alternative(tuple(TiledFamily(stage, device) for stage in stages))]
+    if len(stages) > 1:
+        outside = {read.tensor for group in groups if group not in launch.groups for read in group.reads}
+        view = RowView(launch, layouts, frozenset(outside | set(context.results)), texts)
+        found.append(Alternative((FusedFamily(view, device),), is_fused=True))
+    if any(cuts := list(map(cut, stages))):
+        pairs = zip(cuts, found[0].families, strict=True)
+        found.insert(0, Alternative(tuple(RecomputingFamily(each, device) if each else plain for each, plain in pairs)))
+    return Region(tuple(found))

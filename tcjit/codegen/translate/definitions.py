@@ -1,0 +1,45 @@
+"""A program as pure definitions: every write makes a new tensor, and every index starts at 0."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Expr, Scatter, Var
+from tcjit.lang.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Definition:
+    """`tensor` at `axes` is `value`, whose type is the tensor's.
+
+    A Scatter is the exception: at each point of `axes`, it updates the tensor that was defined just before.
+    """
+
+    tensor: str
+    axes: tuple[Var, ...]
+    value: Expr
+    statements: frozenset[int]
+    is_result: bool = False
+    is_stored: bool = False  # it must not be inlined
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return tuple(map(al.length, self.axes))
+
+    @property
+    def written(self) -> str:
+        return self.value.target if isinstance(self.value, Scatter) else self.tensor
+
+    def at(self, subscripts: Sequence[Expr]) -> Expr:
+        moved = {axis: at for axis, at in zip(self.axes, subscripts, strict=True) if at is not axis}
+        return al.substitute(self.value, moved) if moved else self.value
+
+
+def earlier_contents(result: str) -> str:
+    """The name of the extra input that holds a copy of what the caller's `out=` had."""
+    return f"{result}.0"
+
+
+def scalar_type(dtype: DType) -> DType:
+    """How a scalar input is passed to a kernel."""
+    return DType.UINT8 if dtype is DType.BOOL else dtype.computed_as

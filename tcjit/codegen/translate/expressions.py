@@ -1,0 +1,132 @@
+"""What a statement evaluates at one point, with every read kept inside its tensor."""
+
+from collections.abc import Mapping, Sequence
+
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Confined, Const, Expr, Var
+from tcjit.codegen.translate.definitions import Definition, scalar_type
+from tcjit.codegen.translate.sizes import Lengths
+from tcjit.lang import program as lang
+from tcjit.lang.affine import extremes_of
+from tcjit.lang.program import out_of_range_message
+from tcjit.lang.sizes import Range
+from tcjit.support.graph import fold
+
+_USES_WORTH_A_HALO = 4
+
+
+class Terms:
+    """`current` names the latest definition of each tensor, and `faults` has a message for each check, from 1."""
+
+    def __init__(self, lengths: Lengths, scalars: frozenset[str], copies_halos: bool) -> None:
+        self.lengths, self.program = lengths, lengths.bound.program
+        self.scalars, self.copies_halos = scalars, copies_halos
+        self.current = {name: name for name in self.program.inputs}
+        self.definitions: list[Definition] = []
+        self.faults: list[str] = []
+
+    def expressions(self, statement: lang.Statement, roots: Sequence[lang.Expr], axes: Mapping[str, Var]) -> list[Expr]:
+        located: dict[lang.Read, tuple[Expr, list[Expr]]] = {}
+
+        def visit(node: lang.Expr, operands: list[Expr]) -> Expr:
+            match node:
+                case lang.Literal():
+                    return al.const(node.value, node.dtype)
+                case lang.SizeValue():
+                    return self.lengths.value(node.size)
+                case lang.Index():
+                    return al.add(axes[node.name], self.lengths.value(statement.ranges[node.name].lo))
+                case lang.Read() if node.tensor in self.scalars:
+                    return al.cast(al.variable(node.tensor, scalar_type(node.dtype)), node.dtype)
+                case lang.Read():
+                    ok, place = located[node] = self.locate(statement, node, operands)
+                    value: Expr = al.element(self.current[node.tensor], node.dtype, place)
+                    value = al.cast(al.ZERO, node.dtype) if ok is al.FALSE else value
+                    return value if node.is_padded else self.checked(statement, node, value, ok)
+                case lang.Pad():
+                    ok, place = located[node.read]
+                    copied = self.copies_halos and self._halo(
+                        statement, node, ok, place, operands[1], al.points(axes.values())
+                    )
+                    return copied or al.select(ok, *operands)
+                case lang.Apply(op="cast"):
+                    return al.cast(operands[0], node.dtype)
+            assert isinstance(node, lang.Apply)
+            return _apply(node.op, operands)
+
+        return [fold(root, visit) for root in roots]
+
+    def _halo(
+        self, statement: lang.Statement, pad: lang.Pad, ok: Expr, place: Sequence[Expr], fill: Expr, uses: int
+    ) -> Expr | None:
+        """A read of a copy that has the padding in it, if each element is used often. Only plain loads vectorise."""
+        number, tensor = self.program.statements.index(statement), pad.read.tensor
+        name, axes, inner, outer = f"{tensor}.halo{len(self.definitions)}", [], [], []
+        for dim, (at, length) in enumerate(zip(place, self.lengths.shape(tensor), strict=True)):
+            position, first = (at.position, at.position.lo) if isinstance(at, Confined) else (at, 0)
+            axes.append(al.counter(f"dim{dim}@{name}", length if at is position else position.hi + 1 - first))
+            inner.append(al.add(axes[-1]) if at is position else al.confine(al.add(axes[-1], first), length))
+            outer.append(al.sub(position, first))
+        is_whole = ok is _all_inside(place) and not any(
+            axis.extent > 4 * at.hi + 8 for axis, at in zip(axes, place, strict=True)
+        )
+        if not isinstance(fill, Const) or not is_whole or uses < _USES_WORTH_A_HALO * al.points(axes):
+            return None
+        value = al.cast(al.element(self.current[tensor], pad.read.dtype, inner), pad.dtype)
+        value = al.select(_all_inside(inner), value, fill)
+        self.definitions.append(Definition(name, tuple(axes), value, frozenset([number]), is_stored=True))
+        return al.element(name, pad.dtype, outer)
+
+    def locate(
+        self, statement: lang.Statement, access: lang.Read, subscripts: Sequence[Expr]
+    ) -> tuple[Expr, list[Expr]]:
+        """Whether the subscripts are in range, and positions that are in any case."""
+        shape, tests, place = self.lengths.shape(access.tensor), [], []
+        if al.ZERO in shape:
+            return al.FALSE, [al.ZERO] * len(shape)
+        dims = zip(access.operands, subscripts, self.program.tensors[access.tensor].box, shape, strict=True)
+        for written, subscript, dim, length in dims:
+            position = al.op("sub", subscript, self.lengths.value(dim.lo))
+            test = al.inside(position, length)
+            if test is not al.TRUE and not (self.lengths.is_exact(position) and self._proves(statement, written, dim)):
+                tests.append(test)
+                position = al.confine(position, length)
+            place.append(position)
+        return al.both(*tests), place
+
+    def _proves(self, statement: lang.Statement, subscript: lang.Expr, valid: Range) -> bool:
+        """A bucket's bounds cannot show that `i + k` stays below a dynamic N, but the symbolic ranges can."""
+        ends = extremes_of(subscript, statement.ranges) if self.lengths.bound.bucket.varying else None
+        return (
+            ends is not None and self.lengths.holds(ends[0] - valid.lo) and self.lengths.holds(valid.hi - 1 - ends[1])
+        )
+
+    def checked(self, statement: lang.Statement, access: lang.Read, value: Expr, ok: Expr) -> Expr:
+        if ok is not al.TRUE:
+            self.faults.append(out_of_range_message(statement, access))
+        return al.checked(value, ok, len(self.faults))
+
+
+def _all_inside(place: Sequence[Expr]) -> Expr:
+    return al.both(*(al.inside(each.position, each.length) for each in place if isinstance(each, Confined)))
+
+
+def _apply(name: str, operands: Sequence[Expr]) -> Expr:
+    """Expands the built-ins that neither target's library has."""
+    x, last = operands[0], operands[-1]
+    if name == "relu":
+        return al.op("max", x, al.const(0, x.dtype))
+    if name == "sigmoid":
+        one = al.const(1, x.dtype)
+        return al.op("div", one, al.op("add", one, al.op("exp", al.op("neg", x))))
+    if name == "abs" and not x.dtype.is_float:
+        return x if x.dtype.is_unsigned else al.op("max", x, al.op("neg", x))
+    if name == "mod" and x.dtype.is_float:
+        zero, left = al.const(0, x.dtype), al.op("fmod", x, last)
+        opposite = al.op(
+            "or", *(al.both(al.op("lt", a, zero), al.op("gt", b, zero)) for a, b in [(left, last), (last, left)])
+        )
+        return al.op("copysign", al.select(opposite, al.op("add", left, last), left), last)
+    if name == "pow" and isinstance(last, Const) and last.value == 2:
+        return al.op("mul", x, x)
+    return al.op({"abs": "fabs", "fdivide": "div"}.get(name, name), *operands)

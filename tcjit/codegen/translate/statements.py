@@ -1,0 +1,159 @@
+"""A program's statements as definitions: reductions, partial writes, positions and scatters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
+
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Expr, Var
+from tcjit.codegen.ir.summation import BLOCK_TERMS
+from tcjit.codegen.translate import argmax
+from tcjit.codegen.translate.definitions import Definition, earlier_contents
+from tcjit.codegen.translate.expressions import Terms
+from tcjit.codegen.translate.sizes import Lengths
+from tcjit.lang import program as lang
+from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Reducer, Start
+from tcjit.lang.sizes import Range
+
+
+def to_definitions(
+    lengths: Lengths, scalars: frozenset[str], continued: frozenset[str], copies_halos: bool
+) -> tuple[list[Definition], list[str]]:
+    """The definitions in order, and the message for each fault site, counted from 1.
+
+    The last write of a tensor keeps its name, and the earlier ones are `name.1`, `name.2` and so on.
+    """
+    translator = _Translator(lengths, scalars, copies_halos)
+    translator.current |= {name: earlier_contents(name) for name in continued}
+    for number, statement in enumerate(translator.program.statements):
+        translator.translate(number, statement)
+    return translator.definitions, translator.faults
+
+
+class _Translator(Terms):
+    def __init__(self, lengths: Lengths, scalars: frozenset[str], copies_halos: bool) -> None:
+        super().__init__(lengths, scalars, copies_halos)
+        self.writes: dict[str, int] = {}
+        self.last_write = {statement.target: statement for statement in self.program.statements}
+
+    def translate(self, number: int, statement: lang.Statement) -> None:
+        target = statement.target
+        self.writes[target] = self.writes.get(target, 0) + 1
+        is_last = statement is self.last_write[target]
+        name = target if is_last else f"{target}.{self.writes[target]}"
+        axes = {index: al.counter(f"{index}@{number}", self.lengths.length(r)) for index, r in statement.ranges.items()}
+        blank = Definition(name, tuple(axes[index] for index in statement.indices), al.ZERO, frozenset([number]))
+        made = self._scatter(statement, blank, axes) if statement.scatter else self._assign(statement, blank, axes)
+        is_result = is_last and target in self.program.results
+        self.definitions += [replace(each, is_result=is_result and each.written == name) for each in made]
+        self.current[target] = name
+
+    def _assign(self, statement: lang.Statement, blank: Definition, axes: Mapping[str, Var]) -> list[Definition]:
+        tensor, reducer, made = self.program.tensors[statement.target], statement.reducer, list[Definition]()
+        covered = [statement.ranges[index] for index in statement.indices]
+        value = _identity(reducer, tensor.dtype)
+        if all(axis.extent for axis in axes.values()):
+            [value] = self.expressions(statement, [statement.value], axes)
+            if statement.gives_position:
+                value, made = self._position(statement, blank, value, axes[statement.reduced[0]])
+            elif reducer:
+                value = _reduce(reducer, [axes[index] for index in statement.reduced], value)
+        shifts = [self.lengths.value(own.lo - dim.lo) for own, dim in zip(covered, tensor.box, strict=True)]
+        if reducer and (earlier := self._earlier(statement, list(map(al.add, blank.axes, shifts)))):
+            value = _combine(reducer, al.cast(earlier, value.dtype), value)
+        part = replace(blank, value=al.cast(value, tensor.dtype))
+        if all(map(self._same, covered, tensor.box)):
+            return [*made, part]
+        return made + self._overlay(part, statement.target, shifts)
+
+    def _same(self, first: Range, second: Range) -> bool:
+        if self.lengths.length(second) is al.ZERO:
+            return True
+        return self.lengths.equal(first.lo, second.lo) and self.lengths.equal(first.hi, second.hi)
+
+    def _earlier(self, statement: lang.Statement, place: Sequence[Expr]) -> Expr | None:
+        """What a reduction continues from, unless that is its identity."""
+        if statement.start is Start.IDENTITY or statement.target not in self.current:
+            return None
+        return al.element(self.current[statement.target], self.program.tensors[statement.target].dtype, place)
+
+    def _overlay(self, part: Definition, target: str, shifts: Sequence[Expr]) -> list[Definition]:
+        """The whole tensor after a write that covers only some of it."""
+        dtype, shape = part.value.dtype, self.lengths.shape(target)
+        axes = tuple(al.counter(f"{axis.name}whole", length) for axis, length in zip(part.axes, shape, strict=True))
+        whole = replace(part, axes=axes, value=al.element(self.current[target], dtype, axes))
+        if al.ZERO in part.shape:
+            return [whole]
+        offsets = list(map(al.sub, axes, shifts))
+        inside, safe = al.both(*map(al.inside, offsets, part.shape)), list(map(al.confine, offsets, part.shape))
+        part = replace(part, tensor=f"{part.tensor}.part")
+        return [part, replace(whole, value=al.select(inside, al.element(part.tensor, dtype, safe), whole.value))]
+
+    def _position(
+        self, statement: lang.Statement, blank: Definition, value: Expr, axis: Var
+    ) -> tuple[Expr, list[Definition]]:
+        """Keys of 64 bits leave no room for a position, so a first pass finds the largest."""
+        assert statement.reducer
+        first = self.lengths.value(statement.ranges[statement.reduced[0]].lo)
+        key, made = argmax.order_key(statement.reducer, value), []
+        if axis.extent == 1:
+            return first, []
+        if key.dtype.bits == 64:
+            own = al.counter(f"{axis.name}top", al.length(axis))  # inlining may nest this pass in the other
+            top = al.reduction(Reducer.MAX, [own], al.substitute(key, {axis: own}))
+            made.append(replace(blank, tensor=f"{blank.tensor}.top", value=top))
+            key = argmax.key_near(key, al.element(made[0].tensor, key.dtype, blank.axes))
+        return al.add(argmax.position_of_largest(key, axis), first), made
+
+    def _scatter(self, statement: lang.Statement, blank: Definition, axes: Mapping[str, Var]) -> list[Definition]:
+        """Fills the target and then updates it. If that takes a wider type, the target is a copy at the end.
+
+        Atomics need 32 bits. They cannot sum in blocks, so an element that takes many terms sums them in 64.
+        """
+        element, reducer = statement.scatter, statement.reducer
+        assert element and reducer
+        dtype, shape = element.dtype, self.lengths.shape(element.tensor)
+        wide = dtype.computed_as if dtype.is_float or dtype.bits >= 32 else DType.INT32
+        placing = [axes[index] for index in lang.indices_in(element.operands)]
+        is_crowded = al.points(placing) > BLOCK_TERMS * prod(length.hi for length in shape)
+        if wide is DType.FLOAT32 and reducer is Reducer.SUM and is_crowded:
+            wide = DType.FLOAT64
+        [number], labels = blank.statements, [getattr(each, "name", "slot") for each in element.operands]
+        whole = tuple(al.counter(f"{labels[dim]}@{number}whole{dim}", length) for dim, length in enumerate(shape))
+        start = al.cast(self._earlier(statement, whole) or _identity(reducer, dtype), wide)
+        made = [Definition(blank.tensor + ".wide" * (wide is not dtype), whole, start, blank.statements)]
+        if all(axis.extent for axis in axes.values()):
+            term, *subscripts = self.expressions(statement, statement.roots, axes)
+            ok, place = self.locate(statement, element, subscripts)
+            summed = [axes[index] for index in statement.reduced if axes[index] not in placing]
+            term = al.cast(_reduce(reducer, summed, term), wide)
+            operands = [self.checked(statement, element, term, ok), ok, *place]
+            made[0] = replace(made[0], is_stored=True)
+            update = al.scatter(made[0].tensor, _on_bools(reducer) if dtype is DType.BOOL else reducer, operands)
+            made.append(Definition(f"{blank.tensor}.scatter", tuple(placing), update, blank.statements))
+        if wide is not dtype:
+            made.append(replace(blank, axes=whole, value=al.cast(al.element(made[0].tensor, wide, whole), dtype)))
+        return made
+
+
+def _identity(reducer: Reducer | None, dtype: DType) -> Expr:
+    return al.const(reducer.identity(dtype) if reducer else 0, dtype.computed_as)
+
+
+def _on_bools(reducer: Reducer) -> Reducer:
+    return Reducer.MAX if reducer in (Reducer.SUM, Reducer.MAX) else Reducer.MIN
+
+
+def _reduce(reducer: Reducer, axes: Sequence[Var], term: Expr) -> Expr:
+    axes = [axis for axis in axes if axis.extent > 1]
+    if term.dtype is DType.BOOL:
+        return al.cast(al.reduction(_on_bools(reducer), axes, al.cast(term, DType.INT32)), DType.BOOL)
+    return al.reduction(reducer, axes, term)
+
+
+def _combine(reducer: Reducer, earlier: Expr, value: Expr) -> Expr:
+    if value.dtype is DType.BOOL:
+        wide = al.op(reducer.value, al.cast(earlier, DType.INT32), al.cast(value, DType.INT32))
+        return al.cast(wide, DType.BOOL)
+    return al.op(reducer.value, earlier, value)

@@ -1,0 +1,1 @@
+"""A function, its options and winners, and the executables that are compiled for it."""

@@ -1,0 +1,192 @@
+"""A parsed function, and the checked programs that its arguments select."""
+
+import textwrap
+from collections.abc import Collection, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tcjit.errors import ArgumentError
+from tcjit.lang import syntax
+from tcjit.lang.binding import Bound, Shape, bind
+from tcjit.lang.buckets import Dynamic
+from tcjit.lang.check.function import InputType, check, check_untyped, guessed_rank
+from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.program import Program
+from tcjit.runtime.arrays.tensors import require_dense, tensors_in
+from tcjit.runtime.arrays.transfer import to_host
+from tcjit.runtime.arrays.view import View, dtype_named
+from tcjit.runtime.call.arguments import (
+    Argument,
+    Scalar,
+    about_argument,
+    check_dtypes,
+    input_type,
+    read_argument,
+    scalar_value,
+)
+from tcjit.support.graph import walk
+from tcjit.support.messages import counted, suggest
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """An input of which only the shape is given, and perhaps the dtype."""
+
+    shape: Shape
+    dtype: DType | None = None
+
+
+Described = Argument | Placeholder
+Types = tuple[InputType, ...] | None  # only the short form has them
+
+_MAX_BINDINGS = 1024  # that are remembered; dynamic sizes would add one at every call
+
+
+def outline(name: str, value: Any) -> Described:
+    """Enough of an argument to choose a program by. A tensor is not read, so it may be one that has no memory."""
+    if not tensors_in([value]):
+        return read_argument(name, value)
+    with about_argument(name):
+        require_dense(value)
+        return Placeholder(tuple(value.shape), dtype_named(str(value.dtype).removeprefix("torch.")))
+
+
+class Comprehension:
+    def __init__(self, function: syntax.Function, defaults: Mapping[str, Any] | None = None, warn: bool = True) -> None:
+        self.function, self.defaults = function, dict(defaults or {})
+        self.inputs = tuple(parameter.name.text for parameter in function.inputs)
+        self._programs: dict[Types, Program] = {}
+        self._bound: dict[tuple[Program, tuple[Shape, ...], tuple[int, ...]], Bound] = {}
+        self.dynamic_names: tuple[str, ...] = ()
+        self._dynamic: dict[Program, Dynamic] = {}
+        if function.short_form:
+            check_untyped(function)
+        else:
+            self._programs[None] = check(function, warn=warn)
+
+    @property
+    def declared(self) -> Program | None:
+        """The program, unless its types depend on the arguments."""
+        return self._programs.get(None)
+
+    @property
+    def continues(self) -> bool:
+        """Whether some first write reduces without `!`, and so would start from `out=`."""
+        first_writes = {each.target.text: each.assignment.text for each in self.function.statements[::-1]}
+        return any(symbol != "=" and not symbol.endswith("!") for symbol in first_writes.values())
+
+    def with_dynamic(self, names: Sequence[str] | str | None) -> "Comprehension":
+        """Makes these sizes launch arguments. It must come before any call."""
+        listed = names.replace(",", " ").split() if isinstance(names, str) else () if names is None else names
+        if not isinstance(listed, Collection) or not all(isinstance(name, str) for name in listed):
+            raise ArgumentError(f"dynamic= takes the names of sizes, such as ('N',) or ('x.0',), not {names!r}")
+        self.dynamic_names = tuple(listed)
+        if self.declared:
+            self.dynamic(self.declared)
+        for name in () if self.declared else listed:
+            if (tensor := name.partition(".")[0]) not in self.inputs:
+                hint = (
+                    suggest(tensor, self.inputs)
+                    or f"name a dimension of an input, such as '{''.join(self.inputs[:1])}.0'"
+                )
+                raise ArgumentError(f"dynamic=: {self.function.name} has no size '{name}'; {hint}")
+        return self
+
+    def dynamic(self, program: Program) -> Dynamic:
+        return self._dynamic.get(program) or self._dynamic.setdefault(program, Dynamic(program, self.dynamic_names))
+
+    def unfilled(self, positional: Sequence[Any]) -> Sequence[str]:
+        return self.inputs[len(positional) :]
+
+    def in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        if not named and len(positional) == len(self.inputs):
+            return positional
+        rest = self.unfilled(positional)
+        for name in named:
+            if name not in rest:
+                problem = (
+                    "is given twice" if name in self.inputs else f"is not one of its inputs; {suggest(name, rest)}"
+                )
+                raise ArgumentError(f"{self.function.name}: '{name}' {problem}".rstrip("; "))
+        known = self.defaults | dict(named)
+        if len(positional) > len(self.inputs) or any(name not in known for name in rest):
+            expected = f"{counted(len(self.inputs), 'input')} ({', '.join(self.inputs)})"
+            raise ArgumentError(f"{self.function.name}: expected {expected}, but got {len(positional) + len(named)}")
+        return [*positional, *(known[name] for name in rest)]
+
+    def describe(self, values: Sequence[Any]) -> list[Described]:
+        """The inputs of a call that runs nothing on them, so that shape tuples will do."""
+
+        def one(name: str, value: Any) -> Described:
+            if tensors_in([value]) and value.is_meta:
+                return outline(name, value)
+            if not isinstance(value, tuple):
+                return value if isinstance(value, Placeholder) else read_argument(name, value)
+            if not all(hasattr(length, "__index__") and length >= 0 for length in value):
+                raise ArgumentError(f"the shape of '{name}' must be whole numbers from 0, not {value}")
+            return Placeholder(tuple(map(int, value)))
+
+        return list(map(one, self.inputs, values))
+
+    def bind(self, inputs: Sequence[Described]) -> Bound:
+        program = self.program(self.types(inputs))
+        check_dtypes(program, inputs)
+        scalars = (_size_value(program, name, inputs[self.inputs.index(name)]) for name in program.scalar_sizes)
+        key = program, tuple(each.shape for each in inputs), tuple(scalars)
+        if len(self._bound) > _MAX_BINDINGS:
+            self._bound = {}
+        return self._bound.get(key) or self._bound.setdefault(key, bind(*key, self.dynamic(program)))
+
+    def types(self, inputs: Sequence[Described]) -> Types:
+        return None if self.declared else tuple(map(self._input_type, self.inputs, inputs))
+
+    def guessed_types(self) -> Types:
+        """Those of a call on shape tuples that fit the subscripts."""
+        return self.types([Placeholder((1,) * guessed_rank(self.function, name)) for name in self.inputs])
+
+    def program(self, types: Types) -> Program:
+        return self._programs.get(types) or self._programs.setdefault(types, check(self.function, types))
+
+    def _input_type(self, name: str, given: Described) -> InputType:
+        if not isinstance(given, Placeholder):
+            return input_type(given)
+        return InputType(given.dtype or (DType.INT32 if self._is_subscript(name) else DType.FLOAT32), len(given.shape))
+
+    def _is_subscript(self, name: str) -> bool:
+        statements = self.function.statements
+        tensors = {*self.inputs, *(statement.target.text for statement in statements)}
+        nodes = walk(expr for statement in statements for expr in statement.expressions)
+        subscripts = [operand for node in nodes if node.text in tensors for operand in node.operands]
+        bare = walk(subscripts, lambda node: node.operands if isinstance(node, syntax.Operator) else ())
+        return any(node.text == name for node in bare)
+
+
+def _size_value(program: Program, name: str, given: Described) -> int:
+    if isinstance(given, Placeholder) or given.shape:
+        fix = "pass a Python int"
+        raise program.declarations[name].error(f"'{name}' acts as a size, so it needs one value", fix, ArgumentError)
+    value = given.value if isinstance(given, Scalar) else to_host(given).item()
+    return int(scalar_value(name, value, program.tensors[name].dtype))
+
+
+def program_text(function: syntax.Function) -> str:
+    span = function.span
+    column = span.start - span.source.text.rfind("\n", 0, span.start) - 1
+    first, _, rest = span.source.text[span.start : span.end].partition("\n")
+    if function.short_form or not column:
+        return f"{first}\n{textwrap.dedent(rest) if function.short_form else rest}".rstrip()
+    return textwrap.dedent(" " * column + f"{first}\n{rest}").strip()
+
+
+def host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]) -> dict[str, Array]:
+    """Those of the named inputs that have values, as NumPy arrays."""
+
+    def value(name: str, argument: Argument) -> Array:
+        if isinstance(argument, View):
+            return to_host(argument)
+        return np.array(scalar_value(name, argument.value, bound.dtype(name)), bound.dtype(name).numpy)
+
+    pairs = zip(bound.program.inputs, inputs, strict=True)
+    return {name: value(name, each) for name, each in pairs if name in names and not isinstance(each, Placeholder)}

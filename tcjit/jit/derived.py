@@ -1,0 +1,146 @@
+"""Functions that are derived from other functions: gradients."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from tcjit.errors import ArgumentError, ShapeError
+from tcjit.jit import handles
+from tcjit.jit.compiler import Compiler
+from tcjit.jit.comprehension import Comprehension, Described, Types, outline
+from tcjit.jit.function import Hooks, JitFunction
+from tcjit.lang.binding import Bound
+from tcjit.lang.check.function import InputType
+from tcjit.lang.dtypes import BY_NAME
+from tcjit.lang.gradient import differentiable, differentiate, refuse_unknown_inputs
+from tcjit.lang.parser import parse_function
+from tcjit.lang.source import Source
+from tcjit.options.options import without_pins
+from tcjit.runtime.arrays.tensors import is_compiling, tensors_in
+
+TypesOf = Callable[[Comprehension, Sequence[Any]], Types]
+
+
+class DeferredGradient:
+    """The gradient of a short form, whose derivation waits for the types of its arguments."""
+
+    continues, backward, backward_function = False, None, None
+
+    def __init__(self, forward: "JitFunction | DeferredGradient", wrt: tuple[str, ...]) -> None:
+        self.forward, self.wrt = forward, wrt
+        self.name: str = f"{forward.name}_grad"
+        self.hooks: Hooks = forward.hooks
+        self.handle: str = handles.register(self, self.name, forward.handle, wrt)
+        self.latest: JitFunction | None = None
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        if is_compiling():
+            return self.hooks.trace(self, inputs, **keywords)
+        return concrete(self, inputs, keywords)(*inputs, **keywords)
+
+
+AnyFunction = JitFunction | DeferredGradient
+
+
+def gradient_of(function: AnyFunction, wrt: tuple[str, ...]) -> AnyFunction:
+    if isinstance(function, DeferredGradient):
+        return DeferredGradient(function, wrt)
+    refuse_unknown_inputs(function.name, function.parsed.inputs, wrt)
+    return derive(function, None, wrt) if function.parsed.declared else DeferredGradient(function, wrt)
+
+
+def derive(forward: JitFunction, types: Types, wrt: Sequence[str] = (), of: Sequence[str] = ()) -> JitFunction:
+    """The function that passes the gradients `of` some results back to the inputs `wrt`. Both default to all."""
+    program = forward.parsed.program(types)
+    wrt, of = (
+        tuple(wrt or differentiable(program, program.inputs)),
+        tuple(of or differentiable(program, program.results)),
+    )
+    if known := forward.gradients.get((types, wrt, of)):
+        return known
+    options = without_pins(forward.compiler.select().options)
+    gradient = JitFunction(Compiler(_Derived(forward.parsed, types, wrt, of), options), forward.hooks)
+    spelled = types and [(str(each.dtype), each.rank, each.is_number) for each in types]
+    gradient.handle = f"{forward.handle}/{json.dumps([spelled, wrt, of])}"
+    return forward.gradients.setdefault((types, wrt, of), gradient)
+
+
+def _described_types(parsed: Comprehension, values: Sequence[Any]) -> Types:
+    if parsed.declared:
+        return None
+    pairs = zip(parsed.inputs, values, strict=True)
+    return parsed.types(parsed.describe([outline(name, x) if tensors_in([x]) else x for name, x in pairs]))
+
+
+def concrete(
+    function: AnyFunction, values: Sequence[Any], named: Mapping[str, Any], types_of: TypesOf = _described_types
+) -> JitFunction:
+    """`function` itself, unless it is still to be derived for these arguments."""
+    if isinstance(function, JitFunction):
+        return function
+    forward = concrete(function.forward, values, named, types_of)
+    parsed = forward.parsed
+    own = {name: value for name, value in named.items() if name in parsed.unfilled(values)}
+    function.latest = derive(
+        forward, types_of(parsed, parsed.in_order(values[: len(parsed.inputs)], own)), function.wrt
+    )
+    return function.latest
+
+
+def likeliest(function: AnyFunction) -> JitFunction:
+    """With no arguments at hand: the last that was used, or else the one for float32 data."""
+    if isinstance(function, JitFunction):
+        return function
+    return function.latest or derive(
+        forward := likeliest(function.forward), forward.parsed.guessed_types(), function.wrt
+    )
+
+
+@cache
+def from_handle(handle: str) -> AnyFunction:
+    """A graph that PyTorch loads from disk may name a gradient that this process has not derived yet."""
+    origin, _, derivation = handle.rpartition("/")
+    if origin:
+        types, wrt, of = json.loads(derivation)
+        types = types and tuple(InputType(BY_NAME[dtype], rank, is_number) for dtype, rank, is_number in types)
+        return derive(likeliest(from_handle(origin)), types, wrt, of)
+    function: AnyFunction | None = handles.find(handle)
+    if function is None:
+        raise ArgumentError(f"this graph calls the kernel {handle}, which this process has not defined; trace it again")
+    return function
+
+
+class _Derived(Comprehension):
+    """A header cannot say that a gradient has its result's shape, so this checks it."""
+
+    def __init__(self, forward: Comprehension, types: Types, wrt: Sequence[str], of: Sequence[str]) -> None:
+        self._forward, self._of, program = forward, of, forward.program(types)
+        self._results = program.results
+        function = parse_function(Source(differentiate(program, wrt, of), f"<gradient of {program.name}>"))
+        own = dict(zip([*forward.inputs, *of], (each.name.text for each in function.inputs), strict=True))
+        super().__init__(function, {own[name]: value for name, value in forward.defaults.items()}, warn=False)
+        moving, derived = forward.dynamic(program).sizes, self.program(None)
+        dynamic = [own[name] for name in program.scalar_sizes if name in moving]
+        for name, new_name in own.items():
+            box = program.tensors[name].box
+            dynamic += [f"{new_name}.{dim}" for dim, found in enumerate(box) if found.length.names & moving.keys()]
+        self.with_dynamic([name for name in dynamic if "." in name or name in derived.scalar_sizes])
+
+    def in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        """A caller may pass something for an integer result too."""
+        count = len(self._forward.inputs)
+        if len(positional) == count + len(self._results):
+            given = zip(self._results, positional[count:], strict=True)
+            positional = [*positional[:count], *(value for name, value in given if name in self._of)]
+        return super().in_order(positional, named)
+
+    def bind(self, inputs: Sequence[Described]) -> Bound:
+        count = len(self._forward.inputs)
+        bound = self._forward.bind(inputs[:count])
+        for result, name, given in zip(self._of, self.inputs[count:], inputs[count:], strict=True):
+            if given.shape != bound.shape(result):
+                message = f"'{name}' must have the shape of '{result}', {bound.shape(result)}, but has {given.shape}"
+                raise ShapeError(f"{self.function.name}: {message}")
+        return replace(super().bind(inputs), forward=bound)

@@ -1,0 +1,128 @@
+"""A function that compiles when it is called. `Kernel` is its public face."""
+
+import sys
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tcjit.jit import handles
+from tcjit.jit.compiler import Compiler
+from tcjit.options.options import Options, OptionsLike, call_options
+from tcjit.runtime.arrays.tensors import is_compiling, is_watched
+from tcjit.runtime.call import fast_path
+from tcjit.runtime.call.arguments import read_argument, read_outputs
+from tcjit.runtime.call.general import GeneralCall
+from tcjit.runtime.call.placement import choose_device
+from tcjit.support.files import StrPath
+
+_CALL_KEYWORDS = ("out", "outputs", "options", "device", "cache")
+
+
+class Hooks(NamedTuple):
+    """How PyTorch, which is built on this module, takes over a call: under torch.compile, and in eager mode."""
+
+    trace: Callable[..., Any]
+    dispatch: Callable[..., tuple[Any, ...]]
+
+
+class JitFunction:
+    """A comprehension, its compiler, and how its gradient is found. `backward` is the user's own."""
+
+    def __init__(self, compiler: Compiler, hooks: Hooks, training: bool = False, backward: Any = None) -> None:
+        self.compiler, self.parsed, self.name = compiler, compiler.parsed, compiler.parsed.function.name
+        self.hooks, self.training, self.backward = hooks, training, backward
+        self.backward_function = getattr(backward, "__tcjit__", None)  # if that is a kernel
+        self.gradients: dict[Hashable, JitFunction] = {}
+        pulled_by = backward and (self.backward_function.handle if self.backward_function else uuid.uuid4().hex)
+        self.handle = handles.register(self, self.name, self.parsed.function.identity, pulled_by)
+
+    @property
+    def continues(self) -> bool:
+        return self.parsed.continues
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        ordered, given = self._sort_arguments(inputs, keywords)
+        if is_compiling():
+            return self.hooks.trace(self, ordered, **given)
+        made = self.run(ordered, **given)
+        return made[0] if len(made) == 1 else made
+
+    def _sort_arguments(
+        self, positional: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The inputs in order, and the call's own keywords."""
+        if len(positional) == len(self.parsed.inputs) and len(keywords) == ("out" in keywords):
+            return positional, keywords  # the commonest cases, in which there is nothing to sort
+        unfilled = self.parsed.unfilled(positional)
+        given = {name: keywords.pop(name) for name in list(keywords) if name in _CALL_KEYWORDS and name not in unfilled}
+        inputs = self.parsed.in_order(positional, keywords)
+        if "outputs" in given:
+            given.setdefault("out", given.pop("outputs"))
+        return inputs, given
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        out: Any = None,
+        options: OptionsLike = None,
+        device: Any = None,
+        cache: StrPath | None = None,
+    ) -> tuple[Any, ...]:
+        own = call_options(options, cache)
+        if not self.compiler.warm.is_under_mode() and (repeated := self._repeat(inputs, out, own, device)):
+            return repeated
+        if is_watched([*inputs, *_listed(out)]):
+            return self.hooks.dispatch(self, inputs, out, own, device)
+        return self.execute(inputs, out, own, device)
+
+    def _repeat(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...] | None:
+        """The results, if a warm call fits."""
+        if not (supplied := _listed(out)) and out is not None:
+            return None
+        key, values = fast_path.signature(arrays := [*inputs, *supplied])
+        if key is not None and all(map(_is_writable, supplied)):
+            for repeat in self.compiler.warm.candidates(key, _asked(supplied, own, device), arrays):
+                if (made := repeat(list(values), arrays)) is not None:
+                    return tuple(made or map(_written, supplied))
+        return None
+
+    def execute(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...]:
+        """Runs on the arrays' memory, unseen by PyTorch."""
+        if repeated := self._repeat(inputs, out, own, device):
+            return repeated
+        supplied, compiler = _listed(out), self.compiler
+        arguments = list(map(read_argument, self.parsed.inputs, inputs))
+        bound = self.parsed.bind(arguments)
+        given = [None] * len(bound.program.results) if out is None else supplied
+        outputs = read_outputs(bound, given)
+        ordinal = choose_device(bound.program, arguments, outputs, device)
+        call = GeneralCall(bound, arguments, outputs, ordinal)
+        made, executable = call.run(lambda variant: compiler.executable(bound, variant, ordinal, compiler.select(own)))
+        if prepared := fast_path.prepare(call, [*inputs, *supplied], executable):
+            self.compiler.warm.keep(*prepared, _asked(supplied, own, device), call)
+        return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
+
+
+def _listed(out: Any) -> Sequence[Any]:
+    return () if out is None else out if isinstance(out, (list, tuple)) else (out,)
+
+
+def _asked(supplied: Sequence[Any], own: Options | None, device: Any) -> Hashable:
+    """What a call asks for, beside its arrays. A plain call has only their signature as its key."""
+    if not supplied and device is None and own is None:
+        return None
+    return len(supplied), str(device), own.key if own else None
+
+
+def _is_writable(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) or array.flags.writeable
+
+
+def _written(array: Any) -> Any:
+    """Autograd must know when a tensor that it saved has been overwritten."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        torch._C._increment_version((array,))
+    return array

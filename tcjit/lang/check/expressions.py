@@ -1,0 +1,231 @@
+"""Resolving the names in one statement's expressions, and giving them types."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tcjit.errors import Error, TypeMismatch
+from tcjit.lang import syntax
+from tcjit.lang.builtins import ARITY, KEEP_INTEGERS, REDEFINABLE
+from tcjit.lang.check import promotion
+from tcjit.lang.check.promotion import Typed
+from tcjit.lang.dtypes import BY_NAME, DType
+from tcjit.lang.program import Apply, Expr, Index, Read, SizeValue, Tensor
+from tcjit.lang.sizes import Signed, Size
+from tcjit.lang.source import Span
+from tcjit.support.graph import fold, walk
+from tcjit.support.messages import counted, suggest
+
+_ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod"}
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_LOGIC = {"&&": "and", "||": "or", "!": "not"}
+_LARGEST_SIZE_TERMS, _LARGEST_SIZE_BITS = 100, 512
+
+
+@dataclass
+class Scope:
+    """The names that last from one statement to the next."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    sizes: set[str] = field(default_factory=set)
+    numbers: set[str] = field(default_factory=set)  # inputs that promote as literals do
+    targets: set[str] = field(default_factory=set)  # written or promised, perhaps further down
+    scalar_sizes: set[str] = field(default_factory=set)  # integer inputs that are taken as sizes
+    bounding: set[str] = field(default_factory=set)  # the sizes that some range or box has depended on
+    products: dict[str, tuple[DType, str]] = field(default_factory=dict)  # integer ones that tensors hold, with the fix
+
+    def kind_of(self, name: str) -> str | None:
+        return "tensor" if name in self.tensors else "size" if name in self.sizes else None
+
+
+def refuse_builtin_name(name: syntax.Expr) -> None:
+    if name.text in ARITY and name.text not in REDEFINABLE:
+        raise name.span.error(f"'{name.text}' is a built-in function and cannot be redefined", "choose another name")
+
+
+def read_before_write(name: str, span: Span) -> Error:
+    return span.error(
+        f"undefined variable '{name}': it is read before its first write", "move the statement that writes it up"
+    )
+
+
+def require_integer(value: Typed, span: Span) -> None:
+    if value.type.is_float:
+        fix = f"convert it: int32({span.text})"
+        raise span.error(f"expected integral type, but this is {value.type}", fix, TypeMismatch)
+
+
+class ExpressionChecker:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.macros: dict[str, tuple[Typed, Typed]] = {}  # each as data, and as part of a subscript
+        self.indices: dict[str, Span] = {}  # where each first appears
+        self.stand_ins: dict[str, Typed] = {}  # what reads of these tensors give instead
+        self.reads: list[Read] = []
+        self._positional: set[syntax.Expr] = set()  # inside subscripts and bounds
+        self._padded: set[syntax.Expr] = set()
+        self._read_of: dict[syntax.Expr, Read] = {}
+
+    def kind_of(self, name: str) -> str | None:
+        return "macro" if name in self.macros else "index" if name in self.indices else self.scope.kind_of(name)
+
+    def index(self, name: syntax.Expr) -> Typed:
+        refuse_builtin_name(name)
+        self.indices.setdefault(name.text, name.span)
+        return Typed(Index(DType.INT64, (), name.text), DType.INT32)
+
+    def check(self, expr: syntax.Expr, is_position: bool = False) -> Typed:
+        """A position is a subscript or a bound. There, an input that acts as a size has a size's type too."""
+        calls = [node for node in walk([expr]) if isinstance(node, syntax.Call)]
+        self._padded = {operand for call in calls if self._is_pad(call) for operand in call.operands[:1]}
+        reads = [call for call in calls if call.text in self.scope.tensors and not self._is_pad(call)]
+        self._positional = set(walk([expr] if is_position else [each for read in reads for each in read.operands]))
+        return fold(expr, self._visit)
+
+    def macro(self, expr: syntax.Expr) -> tuple[Typed, Typed]:
+        as_data = self.check(expr)
+        return as_data, self.check(expr, is_position=True) if self.scope.scalar_sizes else as_data
+
+    def subscript(self, expr: syntax.Expr) -> Expr:
+        return _as_subscript(self.check(expr, is_position=True), expr.span)
+
+    def _is_pad(self, call: syntax.Expr) -> bool:
+        """The program's own `pad` wins, unless it is a scalar, which takes no subscripts."""
+        if own := self.scope.tensors.get(call.text):
+            return call.text == "pad" and not own.box and bool(call.operands)
+        return call.text == "pad" and call.text not in self.scope.targets
+
+    def _visit(self, node: syntax.Expr, operands: list[Typed]) -> Typed:
+        match node:
+            case syntax.Number():
+                return _number(node)
+            case syntax.Name():
+                return self._name(node)
+            case syntax.LengthOf():
+                return self._length(node)
+            case syntax.Call() if self._is_pad(node):
+                return self._pad(node, operands)
+            case syntax.Call():
+                return self._call(node, operands)
+        return _limit_size(_operator(node, operands), node.span)
+
+    def _name(self, node: syntax.Expr) -> Typed:
+        match self.kind_of(node.text):
+            case "macro":
+                return self.macros[node.text][node in self._positional]
+            case "tensor":
+                return self._read(node, [])
+            case "size":
+                return promotion.of_size(Size.of(node.text))
+            case None if node.text == "inf":
+                return promotion.of_float(math.inf)
+        return self.index(node)
+
+    def _length(self, node: syntax.Expr) -> Typed:
+        name, _, dim = node.text.partition(".")
+        if name not in self.scope.tensors:
+            raise self._undefined(name, node.span)
+        box = self.scope.tensors[name].box
+        if len(dim) > 9 or int(dim) >= len(box):
+            raise node.span.error(f"'{name}' has {counted(len(box), 'dimension')}", "dimensions count from 0")
+        return promotion.of_size(box[int(dim)].length)
+
+    def _call(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+        name, kind = node.text, self.kind_of(node.text)
+        if kind == "tensor":
+            return self._read(node, operands)
+        if name in self.scope.targets and kind is None and (name in REDEFINABLE or name not in ARITY):
+            raise read_before_write(name, node.span)
+        if name not in ARITY and name not in BY_NAME:
+            if kind:
+                raise node.span.error(f"the {kind} '{name}' takes no subscripts", f"write '{name}' alone")
+            raise self._undefined(name, node.span)
+        arity = ARITY.get(name, 1)
+        if len(operands) != arity:
+            message = f"'{name}' takes {counted(arity, 'argument')}, but has {len(operands)}"
+            raise node.span.error(message, f"write {name}({', '.join('abcd'[:arity])})")
+        if name in BY_NAME:
+            return promotion.cast(operands[0], BY_NAME[name])
+        return promotion.arithmetic(name, operands, DType.BOOL if name in KEEP_INTEGERS else DType.FLOAT32)
+
+    def _pad(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+        fix = "write pad(x(i - 1), 0), and apply any arithmetic to that"
+        if len(operands) != 2:
+            raise node.span.error(f"'pad' takes 2 arguments, but has {len(operands)}", fix)
+        read = self._read_of.get(node.operands[0])
+        if read is None or not read.operands:
+            raise node.operands[0].span.error("the first argument of 'pad' must be a read with subscripts", fix)
+        if read.tensor in self.stand_ins:  # a statement reads its own target only where it writes
+            return promotion.cast(operands[0], promotion.common_type(operands))
+        return promotion.pad(read, operands)
+
+    def _read(self, node: syntax.Expr, subscripts: Sequence[Typed]) -> Typed:
+        tensor = self.scope.tensors[node.text]
+        if len(subscripts) != len(tensor.box):
+            message = f"'{tensor.name}' has {counted(len(tensor.box), 'dimension')}"
+            raise node.span.error(
+                f"{message}, but is read with {counted(len(subscripts), 'subscript')}",
+                f"give one subscript for each dimension of {tensor}",
+            )
+        if tensor.name in self.scope.scalar_sizes:
+            size = promotion.of_size(Size.of(Signed(tensor.name)))
+            is_plain = node in self._positional or tensor.name in self.scope.numbers
+            return size if is_plain else promotion.cast(size, tensor.dtype)
+        operands = tuple(map(_as_subscript, subscripts, (written.span for written in node.operands)))
+        self._read_of[node] = read = Read(tensor.dtype, operands, tensor.name, node.span, node in self._padded)
+        self.reads.append(read)
+        if tensor.name in self.stand_ins:
+            return self.stand_ins[tensor.name]
+        if tensor.name in self.scope.numbers:
+            literal_type = {DType.FLOAT64: DType.FLOAT32, DType.INT64: DType.INT32}.get(tensor.dtype, tensor.dtype)
+            return Typed(read, literal_type, literal=True)
+        return Typed(promotion.convert(read, tensor.dtype.computed_as), tensor.dtype)
+
+    def _undefined(self, name: str, span: Span) -> Error:
+        fix = suggest(name, [*self.scope.tensors, *ARITY, "pad"])
+        return span.error(
+            f"undefined variable '{name}': it is neither a tensor nor a built-in",
+            fix or "add it to the inputs, or write it first; one function cannot call another",
+        )
+
+
+def _as_subscript(value: Typed, span: Span) -> Expr:
+    require_integer(value, span)
+    return promotion.convert(value.expr, DType.INT64)
+
+
+def _number(node: syntax.Expr) -> Typed:
+    if not node.text.isdigit():
+        return promotion.of_float(float(node.text))
+    digits = node.text.lstrip("0") or "0"
+    if len(digits) > 19 or int(digits) > DType.INT64.limits[1]:
+        raise node.span.error("this integer does not fit in 64 bits", "add '.0' to make it a float")
+    return promotion.of_size(Size.of(int(digits)), literal=True)
+
+
+def _operator(node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+    symbol = node.text
+    if symbol == "?:":
+        _require_bool(operands[0], node.operands[0].span)
+        return promotion.choose(operands[0], operands[1:])
+    if symbol in _LOGIC:
+        for operand, written in zip(operands, node.operands, strict=True):
+            _require_bool(operand, written.span)
+        applied = Apply(DType.BOOL, tuple(operand.expr for operand in operands), _LOGIC[symbol])
+        return Typed(applied, DType.BOOL, all(operand.literal for operand in operands))
+    if symbol in _COMPARISONS:
+        return promotion.compare(_COMPARISONS[symbol], operands)
+    return promotion.arithmetic(_ARITHMETIC[symbol] if len(operands) == 2 else "neg", operands)
+
+
+def _require_bool(value: Typed, span: Span) -> None:
+    if value.type is not DType.BOOL:
+        raise span.error(f"a condition must be bool, but this is {value.type}", f"write {span.text} != 0", TypeMismatch)
+
+
+def _limit_size(value: Typed, span: Span) -> Typed:
+    terms = value.expr.size.terms if isinstance(value.expr, SizeValue) else ()
+    widest = max((abs(coefficient).bit_length() + len(factors) for factors, coefficient in terms), default=0)
+    if len(terms) > _LARGEST_SIZE_TERMS or widest > _LARGEST_SIZE_BITS:
+        raise span.error("this expression in the sizes is too large to keep exact", "compute it in double")
+    return value

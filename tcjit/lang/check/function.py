@@ -1,0 +1,151 @@
+"""Syntax tree to checked program."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tcjit.errors import TypeMismatch
+from tcjit.lang import syntax
+from tcjit.lang.check.expressions import Scope, refuse_builtin_name
+from tcjit.lang.check.statements import StatementChecker
+from tcjit.lang.check.widening import with_wide_temporaries
+from tcjit.lang.dtypes import BY_NAME, DType
+from tcjit.lang.program import Program, Rule, Statement, Tensor
+from tcjit.lang.sizes import Range, Size
+from tcjit.support.graph import walk
+from tcjit.support.messages import suggest
+
+
+@dataclass(frozen=True)
+class InputType:
+    """What the short form learns from an argument. A Python number promotes as a literal does."""
+
+    dtype: DType
+    rank: int
+    is_number: bool = False
+
+
+def check(function: syntax.Function, types: Sequence[InputType] | None = None, warn: bool = True) -> Program:
+    """Raises at the first mistake. Only the short form takes `types`."""
+    scope = _input_scope(function, types)
+    scalars = [each for each in scope.tensors.values() if not each.box and not each.dtype.is_float]
+    candidates = {each.name for each in scalars if each.dtype is not DType.BOOL}
+    if candidates:  # a trial with all of them as sizes shows which ones bound anything
+        trial = replace(_input_scope(function, types), scalar_sizes=candidates)
+        _check_body(function, trial, warn=False)
+        scope.scalar_sizes = candidates & trial.bounding
+    return _check_body(function, scope, warn)
+
+
+def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -> Scope:
+    scope = Scope(targets={statement.target.text for statement in function.statements})
+    for position, parameter in enumerate(function.inputs):
+        _declare(scope, parameter, types[position] if types is not None else None)
+    return scope
+
+
+def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
+    inputs = {parameter.name.text: parameter.name.span for parameter in function.inputs}
+    results = _results(function, scope)
+    statements, deferred, positions = [], list[Rule](), list[tuple[str, Rule]]()
+
+    def apply(rule: Rule) -> None:
+        if rule.excess.constant is None:
+            deferred.append(rule)
+        elif rule.is_error or warn:
+            rule.enforce()
+
+    for written in function.statements:
+        target = written.target
+        refuse_builtin_name(target)
+        if target.text in inputs or target.text in scope.sizes:
+            kind = "an input" if target.text in inputs else "a size"
+            raise target.span.error(f"'{target.text}' is {kind} and cannot be written", "write to a new name")
+        checker = StatementChecker(written, scope, results, function.short_form)
+        statements.append(checker.check())
+        for rule in checker.rules:
+            apply(rule)
+        if checker.needs_points:
+            positions.append((target.text, checker.needs_points))
+    for name, rule in positions:
+        apply(rule if name in results else _where_read(rule, name, statements))
+    names = function.name, tuple(inputs), tuple(results)
+    scalar_sizes = tuple(name for name in inputs if name in scope.scalar_sizes)
+    return with_wide_temporaries(
+        Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
+    )
+
+
+def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rule:
+    """The rule, unless every statement that reads the tensor has an empty range."""
+    readers = [each for each in statements if any(read.tensor == tensor for read in each.reads)]
+    shortest = [reduce(Size.min, (found.length for found in each.ranges.values()), Size.of(1)) for each in readers]
+    return replace(rule, excess=rule.excess.min(reduce(Size.max, shortest))) if readers else rule
+
+
+def check_untyped(function: syntax.Function) -> None:
+    """Reports the mistakes in a short form that no choice of arguments could mend."""
+    types = [InputType(DType.INT32, guessed_rank(function, parameter.name.text)) for parameter in function.inputs]
+    with contextlib.suppress(TypeMismatch):
+        check(function, types, warn=False)
+
+
+def guessed_rank(function: syntax.Function, name: str) -> int:
+    """That of the first read of an input, or else enough for the lengths that are asked of it."""
+    nodes = list(walk(expr for statement in function.statements for expr in statement.expressions))
+    ranks = [len(node.operands) for node in nodes if node.text == name]
+    selected = [int(node.text.partition(".")[2][:2]) + 1 for node in nodes if node.text.startswith(name + ".")]
+    return ranks[0] if ranks else max(selected, default=0)
+
+
+def _declare(scope: Scope, parameter: syntax.Parameter, given: InputType | None) -> None:
+    name = parameter.name.text
+    if given:
+        dtype, lengths = given.dtype, [Size.of(f"{name}.{dim}") for dim in range(given.rank)]
+        if given.is_number:
+            scope.numbers.add(name)
+    else:
+        dtype, lengths = _declared_type(parameter), [_length(scope, dim) for dim in parameter.dims or ()]
+    refuse_builtin_name(parameter.name)
+    if kind := scope.kind_of(name):
+        raise parameter.name.span.error(f"'{name}' is already defined, as a {kind}", "give each input its own name")
+    scope.tensors[name] = Tensor(name, dtype, tuple(Range(Size.of(0), length) for length in lengths))
+
+
+def _declared_type(parameter: syntax.Parameter) -> DType:
+    name, written = parameter.name, parameter.type
+    if written is None:
+        raise name.span.error(f"the input '{name.text}' needs a type", f"write, for instance, 'float(N) {name.text}'")
+    if written.text not in BY_NAME:
+        fix = suggest(written.text, BY_NAME) or f"the types are {', '.join(BY_NAME)}"
+        raise written.span.error(f"unknown type '{written.text}'", fix)
+    return BY_NAME[written.text]
+
+
+def _length(scope: Scope, dim: syntax.Expr) -> Size:
+    if isinstance(dim, syntax.Number):
+        if not dim.text.isdigit() or len(dim.text) > 19:
+            raise dim.span.error("expected integral type for a length", "write a whole number or a size name")
+        return Size.of(int(dim.text))
+    refuse_builtin_name(dim)
+    if dim.text in scope.tensors:
+        raise dim.span.error(f"'{dim.text}' is already defined, as a tensor", "give the size its own name")
+    scope.sizes.add(dim.text)
+    return Size.of(dim.text)
+
+
+def _results(function: syntax.Function, scope: Scope) -> dict[str, syntax.Parameter]:
+    results: dict[str, syntax.Parameter] = {}
+    for result in function.results:
+        name = result.name
+        if result.type:
+            _declared_type(result)
+            scope.bounding.update(dim.text for dim in result.dims or ())
+        if name.text in results:
+            raise name.span.error(f"the result '{name.text}' is listed twice", "list it once")
+        if name.text not in scope.targets:
+            fix = suggest(name.text, scope.targets) or "add a statement that writes it"
+            raise name.span.error(f"the result '{name.text}' is never written", fix)
+        results[name.text] = result
+    return results

@@ -1,0 +1,1 @@
+"""A program's meaning in plain NumPy, with error bounds."""

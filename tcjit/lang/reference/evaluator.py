@@ -1,0 +1,401 @@
+"""The reference evaluator: a program's meaning in plain NumPy, sharing nothing with code generation."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from tcjit.errors import IndexOutOfRange
+from tcjit.lang import numerics
+from tcjit.lang.binding import Bound
+from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.program import (
+    Apply,
+    Expr,
+    Index,
+    Literal,
+    Pad,
+    Read,
+    Reducer,
+    SizeValue,
+    Start,
+    Statement,
+    indices_in,
+    is_guard,
+    out_of_range_message,
+    reads_in,
+)
+from tcjit.lang.reference import rounding
+from tcjit.lang.reference.rounding import Estimate
+from tcjit.lang.reference.scatter import Totals
+from tcjit.support.graph import fold
+from tcjit.support.host_memory import require_host_memory
+
+Sample = tuple[Array, ...]  # positions along each dimension; every combination of them is meant
+Progress = Callable[[float], None]  # is told the share that is done, and may raise to stop the work
+_Positions = Array | range  # ascending
+_Points = dict[str, _Positions]
+_Value = tuple[Estimate, Array | None]  # and where evaluating it reads out of range: which read, from 1
+
+_POINTS_AT_ONCE = 1 << 17  # so that intermediate arrays stay in the cache
+_MAX_TRACED = 1 << 20  # points of a subscript; beyond that, it is taken to touch its whole dimension
+_MAX_DIMENSIONS = 63  # NumPy takes no more arrays in one subscript
+
+
+def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Every result, whole. A result among the `inputs` is the caller's data for it."""
+    require_host_memory(sum(map(bound.nbytes, bound.program.results)), "the results")
+    wanted = {name: everything(bound, name) for name in bound.program.results}
+    return {name: found.value for name, found in _Evaluator(bound, wanted).run(inputs, with_errors=False).items()}
+
+
+def estimate(
+    bound: Bound,
+    inputs: Mapping[str, Array],
+    wanted: Mapping[str, Sample],
+    tf32: bool = False,
+    progress: Progress = lambda share: None,
+) -> dict[str, Estimate]:
+    """The selected elements of some results, with tolerances. Only what they depend on is computed."""
+    return _Evaluator(bound, wanted, tf32, progress).run(inputs, with_errors=True)
+
+
+def affordable_sample(bound: Bound, most_terms: int, rng: np.random.Generator) -> tuple[dict[str, Sample], int]:
+    """As much of every result as `most_terms` evaluations allow, but at least its corners, and what that takes.
+
+    If the corners alone take more, the allowance is on top: the other elements may share that work, as they do a norm.
+    """
+
+    def sample(count: int) -> tuple[dict[str, Sample], int]:
+        wanted = {name: _sample(bound.shape(name), count, rng) for name in bound.program.results}
+        return wanted, _Evaluator(bound, wanted).terms
+
+    corners, least = sample(1)
+    shared = least if least > most_terms else 0
+    count = min(most_terms, max((2 * prod(bound.shape(name)) for name in bound.program.results), default=1))
+    while count > 1:
+        wanted, terms = sample(count)
+        if terms - shared <= most_terms:
+            return wanted, terms
+        count = min(count // 4, count * most_terms // (terms - shared))
+    return corners, least
+
+
+def everything(bound: Bound, tensor: str) -> Sample:
+    return tuple(np.arange(length) for length in bound.shape(tensor))
+
+
+def _sample(shape: Sequence[int], count: int, rng: np.random.Generator) -> Sample:
+    """About `count` elements, with both ends of every dimension among them."""
+    picks = [min(length, 2) for length in shape]
+    while growable := [dim for dim, length in enumerate(shape) if picks[dim] < length and prod(picks) * 2 <= count]:
+        dim = min(growable, key=picks.__getitem__)
+        picks[dim] = min(picks[dim] * 2, shape[dim])
+    return tuple(_spread(pick, length, rng) for pick, length in zip(picks, shape, strict=True))
+
+
+def _spread(count: int, length: int, rng: np.random.Generator) -> Array:
+    """Both ends, and a random position in each of the equal stretches between them."""
+    if count == length:
+        return np.arange(length)
+    edges = np.linspace(1, length - 1, count - 1).astype(np.int64)
+    return np.concatenate([[0], rng.integers(edges[:-1], edges[1:]), [length - 1]])
+
+
+def take(array: Array, selection: Sample) -> Array:
+    return np.asarray(array[np.ix_(*selection)])
+
+
+class _Evaluator:
+    """Holds, of each written tensor, only the rows and columns that the wanted elements depend on."""
+
+    def __init__(
+        self, bound: Bound, wanted: Mapping[str, Sample], tf32: bool = False, progress: Progress = lambda share: None
+    ) -> None:
+        self.bound, self.wanted, self.tf32, self.progress = bound, wanted, tf32, progress
+        self.held: dict[str, tuple[_Positions, ...]] = dict(wanted)
+        self.steps: list[tuple[Statement, _Points]] = []
+        for statement in reversed(bound.program.statements):
+            if statement.target in self.held:
+                self.steps.insert(0, (statement, self._needed_points(statement)))
+        self.terms = sum(prod(map(len, points.values())) for _, points in self.steps)
+        self.terms_done = 0
+        self.given: set[str] = set()
+        self.values: dict[str, Array] = {}
+        self.errors: dict[str, Array] = {}
+        self.with_errors = False
+
+    def run(self, inputs: Mapping[str, Array], with_errors: bool) -> dict[str, Estimate]:
+        held_bytes = (prod(map(len, held)) * self.bound.dtype(name).itemsize for name, held in self.held.items())
+        require_host_memory(sum(held_bytes), "the reference's tensors")
+        self.given, self.values, self.with_errors = set(inputs), dict(inputs), with_errors
+        for name, held in self.held.items():
+            shape, dtype = tuple(map(len, held)), self.bound.dtype(name).numpy
+            self.values[name] = np.array(inputs[name][_grid(*held)]) if name in inputs else np.zeros(shape, dtype)
+            if with_errors:
+                self.errors[name] = np.zeros(shape)
+        with np.errstate(all="ignore"):
+            for statement, points in self.steps:
+                if statement.scatter:
+                    self._scatter(statement, statement.scatter, points)
+                elif all(len(points[index]) for index in statement.indices):
+                    self._execute(statement, points)
+        return {name: self._gather(name, np.ix_(*selection)) for name, selection in self.wanted.items()}
+
+    def _needed_points(self, statement: Statement) -> _Points:
+        """The index values at which a statement must run. What it reads there is needed from earlier ones."""
+        ranks = [len(access.operands) for access in statement.accesses]
+        if max(len(statement.ranges) - 1, len(statement.indices), *ranks) > _MAX_DIMENSIONS:
+            raise statement.span.error("this has too many dimensions for the reference evaluator", "merge some of them")
+        points: _Points = dict(self.bound.ranges(statement))
+        box, left = self.bound.box(statement.target), _bare_indices(statement)
+        for index, positions, dim in zip(left, self.held[statement.target], box, strict=True):
+            if index:
+                points[index] = _within(_shifted(positions, dim.start), points[index])
+        for read in statement.reads:
+            if read.tensor not in self.bound.program.inputs:
+                touched = self._touched(read, points)
+                self.held[read.tensor] = tuple(map(_union, touched, self.held.get(read.tensor, touched)))
+        return points
+
+    def _slots(self, tensor: str, place: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Where the elements at `place` are kept."""
+        if tensor not in self.held:
+            return place
+        dims = zip(place, self.held[tensor], self.bound.shape(tensor), strict=True)
+        return tuple(at if len(held) == length else _slot(at, held) for at, held, length in dims)
+
+    def _touched(self, read: Read, points: _Points) -> tuple[_Positions, ...]:
+        def along(subscript: Expr, dim: range) -> _Positions:
+            if isinstance(subscript, Index):
+                return _within(points[subscript.name], dim)
+            own = {index: points[index] for index in indices_in([subscript])}
+            if reads_in([subscript]) or prod(map(len, own.values())) > _MAX_TRACED:
+                return dim
+            arrays = {index: _array(each) for index, each in own.items()}
+            return _within(_distinct(self.bound.subscript_values(subscript, arrays)), dim)
+
+        dims = zip(read.operands, self.bound.box(read.tensor), strict=True)
+        return tuple(_shifted(along(subscript, dim), -dim.start) for subscript, dim in dims)
+
+    def _execute(self, statement: Statement, points: _Points) -> None:
+        name, reducer = statement.target, statement.reducer
+        dtype = self.bound.dtype(name)
+        inner = {index: points[index] for index in statement.reduced}
+        count = prod(map(len, inner.values()))
+        continues = self._continues(statement)
+        origins = [dim.start for dim in self.bound.box(name)]
+        for outer in _pieces({index: points[index] for index in statement.indices}, _POINTS_AT_ONCE // max(count, 1)):
+            place = _grid(*(_shifted(each, -origin) for each, origin in zip(outer.values(), origins, strict=True)))
+            if reducer is None:
+                result = self._terms(statement, outer)
+            elif statement.gives_position and count:
+                terms = _joined([self._terms(statement, outer | piece) for piece in _pieces(inner, _POINTS_AT_ONCE)])
+                result = _position(reducer, terms, _array(inner[statement.reduced[0]]))
+            else:
+                axes = tuple(range(len(outer), len(outer) + len(inner)))
+                parts = [
+                    self._reduce(reducer, self._terms(statement, outer | piece), axes, count, dtype)
+                    for piece in (_pieces(inner, _POINTS_AT_ONCE) if count else ())
+                ]
+                identity = Estimate(np.array(reducer.identity(dtype), dtype.numpy))
+                result = self._combine(reducer, [self._gather(name, place) if continues else identity, *parts], dtype)
+            self._store(statement, self._slots(name, place), result)
+
+    def _continues(self, statement: Statement) -> bool:
+        return statement.start is Start.CONTENTS or (statement.start is Start.CALLER and statement.target in self.given)
+
+    def _store(self, statement: Statement, slots: tuple[Array, ...], result: Estimate) -> None:
+        name, dtype = statement.target, self.bound.dtype(statement.target)
+        self.values[name][slots] = stored = numerics.cast(result.value, dtype)
+        if self.with_errors:
+            rounds = dtype.is_half or (dtype.is_float and statement.reducer in (Reducer.SUM, Reducer.PRODUCT))
+            error = rounding.operation_error("cast", [result], stored, dtype) if rounds else result.error
+            self.errors[name][slots] = 0 if error is None else error
+
+    def _scatter(self, statement: Statement, element: Read, points: _Points) -> None:
+        name, reducer, dtype = statement.target, statement.reducer, element.dtype
+        assert reducer
+        held = tuple(map(_array, self.held[name]))
+        start = Estimate(self.values[name], self.errors.get(name))
+        if not self._continues(statement):
+            start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.numpy))
+        totals = Totals(reducer, start, _widest(dtype), self.with_errors)
+        for piece in _pieces(points, _POINTS_AT_ONCE) if all(map(len, points.values())) else ():
+            terms, *subscripts = self._evaluate(statement, statement.roots, piece)
+            outside, place = self._outside(name, subscripts)
+            if outside.any():
+                raise IndexOutOfRange(out_of_range_message(statement, element))
+            if not start.value.size:
+                continue
+            slots = self._slots(name, place)
+            hits = [kept[slot] == at for kept, slot, at in zip(held, slots, place, strict=True)]
+            totals.add(terms, slots, hits, [each.slack > 0 for each in subscripts])
+        self._store(statement, np.ix_(*(np.arange(len(kept)) for kept in held)), totals.result(dtype.computed_as))
+
+    def _reduce(self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Estimate:
+        wide = _widest(dtype)
+        total = np.asarray(numerics.UFUNCS[reducer].reduce(terms.value.astype(wide, copy=False), axes, wide))
+        if not self.with_errors:
+            return Estimate(total)
+        error = rounding.reduction_error(reducer, terms, axes, count, dtype.computed_as)
+        if self.tf32 and reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32 and count > 1:
+            error = error + rounding.tf32_error(terms, axes)
+        return Estimate(total, error)
+
+    def _combine(self, reducer: Reducer, parts: Sequence[Estimate], dtype: DType) -> Estimate:
+        values = np.stack(np.broadcast_arrays(*(part.value.astype(_widest(dtype)) for part in parts)))
+        errors = np.stack([np.broadcast_to(part.slack, values.shape[1:]) for part in parts])
+        return self._reduce(reducer, Estimate(values, errors), (0,), 1, dtype)
+
+    def _terms(self, statement: Statement, points: _Points) -> Estimate:
+        """The right-hand side at every combination of the points."""
+        return self._evaluate(statement, [statement.value], points)[0]
+
+    def _evaluate(self, statement: Statement, roots: Sequence[Expr], points: _Points) -> list[Estimate]:
+        grid = dict(zip(points, _grid(*points.values()), strict=True))
+        reads, padding = statement.reads, dict[Read, Estimate]()
+
+        def visit(node: Expr, operands: list[_Value]) -> _Value:
+            estimates, faults = [each[0] for each in operands], [each[1] for each in operands]
+            if isinstance(node, Literal | SizeValue):
+                return Estimate(self.bound.constant(node)), None
+            if isinstance(node, Index):
+                return Estimate(grid[node.name]), None
+            if isinstance(node, Read):
+                found, outside = self._read(node, estimates)
+                if node.is_padded:
+                    unsure = sum((each.slack for each in estimates), np.zeros(()))
+                    padding[node] = Estimate(~outside, unsure if unsure.any() else None)
+                elif outside.any():
+                    faults.append(outside * (reads.index(node) + 1))
+                return found, _any_fault(faults)
+            if isinstance(node, Pad):
+                op, estimates, faults = "select", [padding[node.read], *estimates], [faults[0], None, faults[1]]
+            else:
+                assert isinstance(node, Apply)
+                op = node.op
+            value = numerics.apply(op, [each.value for each in estimates], node.dtype)
+            error = rounding.operation_error(op, estimates, value, node.dtype) if self.with_errors else None
+            if is_guard(node) or isinstance(node, Pad):
+                condition = estimates[0].value
+                reached = (True, ~condition) if op == "or" else (True, condition, ~condition)
+                faults = [None if f is None else f * mask for f, mask in zip(faults, reached, strict=False)]
+            return Estimate(value, error), _any_fault(faults)
+
+        values = [fold(root, visit) for root in roots]
+        fault = _any_fault([fault for _, fault in values])
+        if fault is not None and fault.any():
+            raise IndexOutOfRange(out_of_range_message(statement, reads[int(fault.max()) - 1]))
+        shape = tuple(map(len, points.values()))
+        self.terms_done += prod(shape)
+        self.progress(self.terms_done / max(self.terms, 1))
+        return [Estimate(np.broadcast_to(each.value, shape), each.error) for each, _ in values]
+
+    def _outside(self, tensor: str, subscripts: Sequence[Estimate]) -> tuple[Array, tuple[Array, ...]]:
+        """Where the subscripts are out of range, and positions that are 0 there."""
+        outside, place = np.array(False), []
+        for subscript, dim in zip(subscripts, self.bound.box(tensor), strict=True):
+            bad = (subscript.value < dim.start) | (subscript.value >= dim.stop)
+            position = subscript.value - dim.start if dim.start else subscript.value
+            if bad.any():
+                outside, position = outside | bad, np.where(bad, 0, position)
+            place.append(position)
+        return outside, tuple(place)
+
+    def _read(self, read: Read, subscripts: Sequence[Estimate]) -> tuple[Estimate, Array]:
+        if not self.values[read.tensor].size:
+            return Estimate(np.zeros((), read.dtype.numpy)), np.array(True)
+        outside, place = self._outside(read.tensor, subscripts)
+        found = self._gather(read.tensor, place)
+        for subscript in subscripts:
+            if subscript.error is not None:
+                found = Estimate(found.value, np.where(subscript.error > 0, np.inf, found.slack))
+        return found, outside
+
+    def _gather(self, tensor: str, place: tuple[Array, ...]) -> Estimate:
+        place = self._slots(tensor, place)
+        errors = np.asarray(self.errors[tensor][place]) if tensor in self.errors else None
+        return Estimate(np.asarray(self.values[tensor][place]), errors if errors is not None and errors.any() else None)
+
+
+def _bare_indices(statement: Statement) -> Sequence[str | None]:
+    """The index that stands alone in each left-hand subscript."""
+    if not statement.scatter:
+        return statement.indices
+    return [each.name if isinstance(each, Index) else None for each in statement.scatter.operands]
+
+
+def _joined(parts: Sequence[Estimate]) -> Estimate:
+    """Along the last axis."""
+    values = np.concatenate([part.value for part in parts], -1)
+    if all(part.error is None for part in parts):
+        return Estimate(values)
+    return Estimate(values, np.concatenate([np.broadcast_to(part.slack, part.value.shape) for part in parts], -1))
+
+
+def _position(reducer: Reducer, terms: Estimate, points: Array) -> Estimate:
+    """Of the extreme along the last axis. Rounding may let any term win that comes within its error of that."""
+    best = (np.argmax if reducer is Reducer.MAX else np.argmin)(terms.value, -1, keepdims=True)
+    if terms.error is None:
+        return Estimate(points[best[..., 0]])
+    rivals = rounding.may_tie(terms, best)
+    return Estimate(points[best[..., 0]], np.where(rivals, np.abs(points - points[best]), 0.0).max(-1))
+
+
+def _widest(dtype: DType) -> np.dtype[np.generic]:
+    return np.dtype(np.float64) if dtype.is_float else dtype.numpy
+
+
+def _any_fault(faults: Sequence[Array | None]) -> Array | None:
+    present = [np.asarray(fault) for fault in faults if fault is not None]
+    return np.asarray(reduce(np.maximum, present)) if present else None
+
+
+def _pieces(points: _Points, limit: int) -> Iterator[_Points]:
+    """Splits a grid into grids of at most `limit` points."""
+    if prod(map(len, points.values())) <= max(limit, 1):
+        yield points
+        return
+    longest = max(points, key=lambda index: len(points[index]))
+    middle = len(points[longest]) // 2
+    for half in (points[longest][:middle], points[longest][middle:]):
+        yield from _pieces(points | {longest: half}, limit)
+
+
+def _array(positions: _Positions) -> Array:
+    return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+def _grid(*dims: _Positions) -> tuple[Array, ...]:
+    return np.ix_(*map(_array, dims))
+
+
+def _shifted(positions: _Positions, by: int) -> _Positions:
+    return range(positions.start + by, positions.stop + by) if isinstance(positions, range) else positions + by
+
+
+def _slot(at: Array, held: _Positions) -> Array:
+    """Where each position is among those held. One that is not gets any slot."""
+    return np.asarray(np.clip(at - held.start if isinstance(held, range) else held.searchsorted(at), 0, len(held) - 1))
+
+
+def _within(positions: _Positions, others: _Positions) -> _Positions:
+    if not isinstance(others, range):
+        return np.intersect1d(_array(positions), others, assume_unique=True)
+    return positions[bisect_left(positions, others.start) : bisect_left(positions, others.stop)]
+
+
+def _union(a: _Positions, b: _Positions) -> _Positions:
+    for whole, part in (a, b), (b, a):
+        if not len(part) or (isinstance(whole, range) and whole.start <= part[0] and part[-1] < whole.stop):
+            return whole
+    return _distinct(np.concatenate([_array(a), _array(b)]))
+
+
+def _distinct(values: Array) -> Array:
+    """np.unique hashes integers, which takes a hundred times as long for these, and holds the GIL."""
+    ordered = np.sort(values, None, "stable")
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])

@@ -1,0 +1,20 @@
+"""The entry to this package, and its only module that loads without PyTorch."""
+
+from typing import Any
+
+from tcjit.jit.function import Hooks
+
+
+def _trace(*arguments: Any, **keywords: Any) -> Any:
+    from tcjit.pytorch.operator import call_operator
+
+    return call_operator(*arguments, **keywords)
+
+
+def _dispatch(*arguments: Any) -> tuple[Any, ...]:
+    from tcjit.pytorch.dispatch import dispatch
+
+    return dispatch(*arguments)
+
+
+HOOKS = Hooks(_trace, _dispatch)

@@ -1,0 +1,286 @@
+"""Generated source to machine code. No GPU is needed, and nothing heavy is imported until something compiles."""
+
+import contextlib
+import gc
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.primitives.ptx import amended
+from tcjit.errors import DeviceError
+from tcjit.runtime.binaries.numba_settings import numba_config, own_settings, refuse_simulator
+from tcjit.runtime.recipe import Binary
+from tcjit.support.forking import compiling, precede_logging
+
+_CPU_ENTRY = "kernel"
+_OLDEST_PTX = 8  # that of CUDA 12
+
+precede_logging()
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that decides a kernel's machine code, beside the installed tool chain."""
+
+    source: str
+    compute_capability: tuple[int, int] | None  # None for this machine's CPU
+    fast_math: bool = False
+
+    @staticmethod
+    def of(source: str, device: DeviceModel, fast_math: bool) -> "Job":
+        return Job(source, device.compute_capability if device.is_gpu else None, fast_math)
+
+
+@contextlib.contextmanager
+def _exclusively() -> Iterator[None]:
+    """With the collector paused: Numba makes objects by the million, and each pass walks the user's framework too."""
+    with compiling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+@_exclusively()
+def build(job: Job) -> Binary:
+    if job.compute_capability is None:
+        return _to_object(job)
+    ptx = to_ptx(job)
+    entry = re.search(r"\.entry (\w+)", ptx)
+    assert entry
+    return Binary(to_cubin(ptx, job.compute_capability), entry[1])
+
+
+def _execute(job: Job) -> tuple[dict[str, Any], Any]:
+    from numba import types
+
+    module: dict[str, Any] = {"__name__": "tcjit_generated"}
+    exec(compile(job.source, "<tcjit kernel>", "exec", dont_inherit=True), module)
+    return module, types.void(*module["KERNEL"].__annotations__.values())
+
+
+@_exclusively()
+def to_ptx(job: Job) -> str:
+    assert job.compute_capability
+    with _row_stack_restored(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cuda = _numba_cuda()
+        module, signature = _execute(job)
+        cc, bounds, exact = ptx_architecture(job.compute_capability), module["LAUNCH_BOUNDS"], not job.fast_math
+        with own_settings():
+            library, _ = cuda.compiler._compile_pyfunc_with_fixup(
+                module["KERNEL"], signature, False, device=False, cc=cc, opt=True, abi="numba", launch_bounds=bounds
+            )
+            # The source says where to fuse a multiply-add, and Numba has no switch to stop NVVM from adding its own.
+            library._nvvm_options = {"opt": 3, "fma": False, "ftz": not exact, "prec_div": exact, "prec_sqrt": exact}
+            ptx = library.get_asm_str(cc)
+    return amended(str(ptx))
+
+
+def _architecture(compute_capability: tuple[int, int]) -> tuple[int | str, ...]:
+    """Hopper has `wgmma` only in the variant of its instruction set that later GPUs cannot run."""
+    return (*compute_capability, "a") if compute_capability == (9, 0) else compute_capability
+
+
+def ptx_architecture(compute_capability: tuple[int, int]) -> tuple[int | str, ...]:
+    """From 10.0 NVVM ignores the hint to unroll, which leaves tiles in local memory. Older PTX assembles for those."""
+    return (9, 0) if compute_capability > (9, 0) else _architecture(compute_capability)
+
+
+def to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:
+    """The driver is never given PTX, which it refuses from a tool chain newer than itself."""
+    own = re.search(r"(?m)^\.version (\d+)\.(\d)", ptx)
+    assert own
+    readable = _readable_version(int(own[1]), int(own[2]), compute_capability)
+    return _link(ptx.replace(own[0], readable, 1), compute_capability)
+
+
+@cache
+def _readable_version(major: int, minor: int, compute_capability: tuple[int, int]) -> str:
+    """The newest that nvJitLink takes, up to NVVM's. It is often the older, as PyTorch's wheels pin it alone."""
+    target = "sm_{}{}".format(*ptx_architecture(compute_capability))
+    for tenths in range(10 * major + minor, 10 * _OLDEST_PTX - 1, -1):
+        version = ".version {}.{}".format(*divmod(tenths, 10))
+        with contextlib.suppress(RuntimeError):
+            _link(f"{version}\n.target {target}\n.address_size 64\n.visible .entry e() {{ ret; }}", compute_capability)
+            return version
+    raise DeviceError(
+        "nvJitLink {}.{} cannot assemble for compute capability {}.{}: upgrade it, or the PyTorch that pins it".format(
+            *cuda_version(), *compute_capability
+        )
+    )
+
+
+def _link(ptx: str, compute_capability: tuple[int, int]) -> bytes:
+    from cuda.bindings import nvjitlink
+
+    flags = ["-arch=sm_" + "".join(map(str, _architecture(compute_capability)))]
+    flags += ["-no-cache"] * (nvjitlink.version() >= (12, 8))  # its own cache would start the driver
+    try:
+        linker = nvjitlink.create(len(flags), flags)
+    except nvjitlink.nvJitLinkError as failure:
+        raise RuntimeError(f"nvJitLink refused {flags}") from failure
+    try:
+        text = ptx.encode() + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    except nvjitlink.nvJitLinkError as failure:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise RuntimeError(f"nvJitLink failed: {log.decode(errors='replace').strip(chr(0))}") from failure
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)
+
+
+@contextlib.contextmanager
+def _row_stack_restored() -> Iterator[None]:
+    """numba-cuda 0.30 registers `np.row_stack`, which NumPy 2.5 removed."""
+    if "row_stack" in vars(np):
+        yield
+        return
+
+    def row_stack(tup: Any) -> Any:
+        return np.vstack(tup)
+
+    vars(np)["row_stack"] = row_stack
+    try:
+        yield
+    finally:
+        del vars(np)["row_stack"]
+
+
+INSTALL = "in tcjit's folder, run pip install '.[cu{major}]'"
+_MISSING_CUDA = "the CUDA tool chain is not installed: " + INSTALL
+_INACTIVE_CUDA = (
+    "numba-cuda is on the path but not active, because Python did not run its .pth file: "
+    "install it into this environment, or call site.addsitedir on its folder before importing Numba"
+)
+
+
+def _numba_cuda(driver_major: int = 13) -> Any:
+    with compiling, _row_stack_restored():
+        refuse_simulator()
+        try:
+            import numba_cuda  # noqa: F401  (Numba itself still ships an older numba.cuda)
+            from numba import cuda
+        except ModuleNotFoundError:
+            raise DeviceError(_MISSING_CUDA.format(major=driver_major)) from None
+        except ImportError as failure:  # such as parts of different ages that refuse each other
+            raise DeviceError(f"cannot import numba-cuda: {' '.join(str(failure).split())}") from failure
+    if cuda.implementation != "NVIDIA":
+        raise DeviceError(_INACTIVE_CUDA)
+    return cuda
+
+
+@cache
+@_exclusively()
+def cuda_version(driver_major: int = 13) -> tuple[int, int]:
+    """The CUDA release of the libraries that compile. Raises if any is missing."""
+    _numba_cuda(driver_major)
+    try:
+        from cuda.bindings import nvjitlink
+        from numba.cuda.cudadrv import nvvm
+
+        nvvm.NVVM()
+        major, minor = nvjitlink.version()
+    except Exception:  # each library has its own way to say that it is missing
+        raise DeviceError(_MISSING_CUDA.format(major=driver_major)) from None
+    return major, minor
+
+
+def host_machine(without: tuple[str, ...] = ()) -> Any:
+    """`without` has the beginnings of features to leave out."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = host_cpu()
+    kept = ",".join("-" + each[1:] if each[1:].startswith(without) else each for each in features.split(","))
+    return llvm.Target.from_default_triple().create_target_machine(name, kept, opt=3, jit=True)
+
+
+@cache
+def host_cpu() -> tuple[str, str]:
+    """The processor's name and features."""
+    import llvmlite.binding as llvm
+
+    try:
+        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        return "generic", ""
+
+
+def _to_object(job: Job) -> Binary:
+    """Numba only translates, since it would also load the result. The source says where the vectors are."""
+    import llvmlite.binding as llvm
+
+    # Left to the collector, the context could be freed before its module.
+    with llvm.create_context() as context, llvm.parse_assembly(_to_llvm(job), context) as module:
+        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+        tuning.slp_vectorization = tuning.loop_vectorization = False
+        machine = host_machine()
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        # LLVM 22 miscompiles some selects on short masks with AVX-512, so kernels that have one do without it.
+        if any(int(lanes) % 8 for lanes in re.findall(r"<(\d+) x i1>", str(module))):
+            machine = host_machine(without=("avx512", "avx10", "amx"))
+        return Binary(machine.emit_object(module), _CPU_ENTRY)
+
+
+def _to_llvm(job: Job) -> str:
+    numba_config()
+    from llvmlite import ir
+    from numba.core import compiler, cpu, registry, target_extension
+
+    module, signature = _execute(job)
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+    flags.fastmath = cpu.FastMathOptions({"arcp", "afn"} if job.fast_math else False)
+    typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
+    library, translated = target.codegen().create_library("kernel"), list[Any]()
+    library.add_ir_module = translated.append
+    target.refresh()  # which compiles the run time that the user's functions share
+    with own_settings(), target_extension.target_override("cpu"):
+        result = compiler.compile_extra(
+            typing, target, module["KERNEL"], signature.args, signature.return_type, flags, {}, library
+        )
+
+    # Numba's calling convention has two more parameters in front, for the result and for exceptions.
+    [unit] = translated
+    inner = unit.globals[result.fndesc.llvm_func_name]
+    inner.linkage = "internal"
+    outer = ir.Function(unit, ir.FunctionType(ir.VoidType(), [each.type for each in inner.args[2:]]), "blocks")
+    outer.attributes.add("noinline")  # which would lose what its parameters promise
+    for parameter in (each for each in outer.args if isinstance(each.type, ir.PointerType)):
+        parameter.add_attribute("noalias")  # a call never writes to memory that it also reads by another name
+    builder = ir.IRBuilder(outer.append_basic_block())
+    builder.call(inner, [*(builder.alloca(each.type.pointee) for each in inner.args[:2]), *outer.args])
+    builder.ret_void()
+    _add_entry(outer)
+    return str(unit)
+
+
+def _add_entry(kernel: Any) -> None:
+    """All kernels are entered alike: with a structure of arguments, and the first block and the one past the last."""
+    from llvmlite import ir
+
+    *fields, first, stop = (each.type for each in kernel.args)
+    signature = ir.FunctionType(ir.VoidType(), [ir.LiteralStructType(fields).as_pointer(), first, stop])
+    entry = ir.Function(kernel.module, signature, _CPU_ENTRY)
+    builder, (packed, *blocks) = ir.IRBuilder(entry.append_basic_block()), entry.args
+    places = (builder.gep(packed, [ir.IntType(32)(0), ir.IntType(32)(at)]) for at in range(len(fields)))
+    builder.call(kernel, [*map(builder.load, places), *blocks])
+    builder.ret_void()

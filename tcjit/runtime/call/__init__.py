@@ -1,0 +1,1 @@
+"""One call: its arguments, its device, and the general and the fast path."""

@@ -1,0 +1,105 @@
+"""The values that a call was given, checked against the program."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tcjit.errors import ArgumentError, ShapeError
+from tcjit.lang import numerics
+from tcjit.lang.binding import Bound
+from tcjit.lang.check.function import InputType
+from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Program
+from tcjit.runtime.arrays.libraries import view_of
+from tcjit.runtime.arrays.view import View, dtype_named
+from tcjit.support.messages import counted
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A scalar that is passed by value. `dtype` is set for NumPy's scalars, which have one."""
+
+    value: bool | int | float
+    dtype: DType | None = None
+    shape = ()
+
+    @property
+    def input_type(self) -> InputType:
+        if self.dtype:
+            return InputType(self.dtype, 0)
+        exact = DType.BOOL if isinstance(self.value, bool) else DType.INT64
+        return InputType(DType.FLOAT64 if isinstance(self.value, float) else exact, 0, is_number=True)
+
+
+Argument = View | Scalar
+
+
+@contextmanager
+def about_argument(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as problem:
+        raise ArgumentError(f"cannot use the argument '{name}': {problem}") from None
+
+
+def read_argument(name: str, value: Any) -> Argument:
+    with about_argument(name):
+        if isinstance(value, np.generic):
+            dtype = dtype_named(value.dtype.name)
+            return Scalar(float(value) if dtype.is_float else value.item(), dtype)
+        return Scalar(value) if isinstance(value, bool | int | float) else view_of(value)
+
+
+def input_type(argument: Any) -> InputType:
+    return argument.input_type if isinstance(argument, Scalar) else InputType(argument.dtype, len(argument.shape))
+
+
+def check_dtypes(program: Program, arguments: Sequence[Any]) -> None:
+    for name, argument in zip(program.inputs, arguments, strict=True):
+        wanted = program.tensors[name].dtype
+        if not isinstance(argument, Scalar) and argument.dtype not in (None, wanted):
+            raise program.declarations[name].error(
+                f"expected type {wanted} for '{name}', but got {argument.dtype}",
+                f"convert the argument to {wanted}, or declare it as {argument.dtype}",
+                ArgumentError,
+            )
+
+
+def scalar_value(name: str, value: bool | int | float, dtype: DType) -> int | float:
+    """A number in the declared type, which must be able to hold it."""
+    if not dtype.is_float:
+        if isinstance(value, float) or not dtype.limits[0] <= value <= dtype.limits[1]:
+            raise ArgumentError(f"expected type {dtype} for '{name}', but got {value!r}")
+        return value
+    if abs(value) < 1e38 and not dtype.is_half:
+        return value
+    widest = value if isinstance(value, float) or abs(value) < 2**1023 else math.inf if value > 0 else -math.inf
+    return float(numerics.cast(np.array(widest, np.float64), dtype))
+
+
+def read_outputs(bound: Bound, given: Sequence[Any]) -> list[View | None]:
+    """One entry for each result: None where the caller left it to be allocated."""
+    results = bound.program.results
+    if len(given) != len(results):
+        raise ArgumentError(f"expected {counted(len(results), 'output')} ({', '.join(results)}), but got {len(given)}")
+    views = [None if array is None else _output(bound, name, array) for name, array in zip(results, given, strict=True)]
+    if len({view.pointer for view in views if view and view.size}) < sum(bool(view and view.size) for view in views):
+        raise ArgumentError("out= has the same memory for two results; give each its own array")
+    return views
+
+
+def _output(bound: Bound, name: str, array: Any) -> View:
+    view = read_argument(f"out= for {name}", array)
+    if isinstance(view, Scalar) or not view.writable:
+        raise ArgumentError(f"out= for '{name}' cannot be written; pass a writable array, or leave out= away")
+    if view.dtype is not bound.dtype(name):
+        raise ArgumentError(f"expected type {bound.dtype(name)} in out= for '{name}', but got {view.dtype}")
+    if view.shape != bound.shape(name):
+        raise ShapeError(f"expected shape {bound.shape(name)} in out= for '{name}', but got {view.shape}")
+    if view.size and any(stride == 0 and length > 1 for stride, length in zip(view.strides, view.shape, strict=True)):
+        raise ArgumentError(f"out= for '{name}' is broadcast, so its elements share memory; pass a copy")
+    return view

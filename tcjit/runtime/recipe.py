@@ -1,0 +1,60 @@
+"""A compiled program as plain data: all that running it takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tcjit.codegen.ir.statements import TensorMap
+from tcjit.codegen.translate.sizes import Guards
+from tcjit.lang.dtypes import DType
+from tcjit.lang.sizes import Size
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A cubin, or an object file for the CPU."""
+
+    code: bytes
+    entry: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel, with its grid and its parameters."""
+
+    binary: Binary
+    parameters: Mapping[str, DType | None]  # in the kernel's order: a scalar's type, or None for an address
+    blocks: int
+    threads: int
+    shared_bytes: int
+    cpu_threads: int  # that it has work enough for
+    tensor_maps: tuple[TensorMap, ...] = ()
+    grid: Size | None = None  # the blocks, in terms of dynamic sizes; `blocks` is then the most
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The dynamic sizes and strides of one call, and the blocks that they give each launch."""
+
+    values: list[int]
+    blocks: list[int]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Plain data, so that it can go to another process."""
+
+    arguments: Mapping[str, DType | None]  # in a call's order: a scalar's type, or None for an address
+    launches: tuple[Launch, ...]
+    temporaries: Mapping[str, int]  # byte offsets in the workspace
+    workspace_bytes: int
+    faults: tuple[str, ...]
+    sizes: Mapping[str, int] = field(default_factory=dict)  # the dynamic launch arguments, as they were planned for
+    guards: Guards = field(default_factory=dict)
+
+    def admits(self, sizes: Mapping[str, int]) -> bool:
+        """Whether it is right for these sizes of the program, given that they lie in its bucket."""
+        return all((guard.evaluate(sizes) >= 0) is answer for guard, answer in self.guards.items())
+
+    def sizing(self, arguments: Mapping[str, int]) -> Sizing:
+        blocks = [each.grid.evaluate(arguments) if each.grid else each.blocks for each in self.launches]
+        return Sizing([arguments[name] for name in self.sizes], blocks)

@@ -1,0 +1,1 @@
+"""Checking and timing a candidate, inside a worker."""

@@ -1,0 +1,1 @@
+"""Showing a run: its progress, and the HTML page."""

@@ -1,0 +1,290 @@
+"""Programs for the tensor cores, at awkward sizes, and random schedules for them."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+import tcjit as tc
+from tcjit.codegen.schedule import Schedule
+from tcjit.lang import numerics
+from tcjit.lang.dtypes import BY_NAME
+from tests.harness.cases import choose, define_quietly, random_values
+
+
+@dataclass
+class Problem:
+    """Its inputs are declared with literal lengths. `half` stands for either 16-bit type."""
+
+    parameters: str
+    body: str
+    values: dict = field(default_factory=dict)  # for inputs that are not random: a function of a generator and a shape
+    results: str = "Y"
+    tf32: bool = False
+    dynamic: tuple[int, ...] = ()  # lengths that become launch arguments
+
+    def kernel(self, dtype="half"):
+        text = f"def f({self.parameters}) -> ({self.results}) {{ {self.body} }}".replace("half(", f"{dtype}(")
+        for length in self.dynamic:
+            header, body = text.split("->", 1)
+            text = re.sub(rf"\b{length}\b", f"L{length}", header) + "->" + re.sub(rf":{length}\b", f":L{length}", body)
+        dynamic = [f"L{length}" for length in self.dynamic]
+        return define_quietly(text, options={"precision": {"tf32": self.tf32}}, dynamic=dynamic)
+
+    def with_dynamic_lengths(self, random):
+        lengths = sorted({int(each) for each in re.findall(r"\b\d+\b", self.parameters)})
+        return replace(self, dynamic=tuple(random.sample(lengths, random.randint(1, len(lengths)))))
+
+    def inputs(self, dtype="half", seed=0):
+        rng, arrays = np.random.default_rng(seed), []
+        for kind, lengths, name in re.findall(r"(\w+)\(([\d, ]*)\) (\w+)", self.parameters):
+            shape, kind = tuple(map(int, filter(None, lengths.split(",")))), dtype if kind == "half" else kind
+            given = self.values.get(name)
+            arrays.append(
+                numerics.cast(np.asarray(given(rng, shape)), BY_NAME[kind])
+                if given
+                else random_values(rng, shape, kind)
+            )
+        return arrays
+
+
+def _ids_below(limit):
+    return lambda rng, shape: rng.integers(0, limit, shape)
+
+
+CONTRACTIONS = {
+    "row_row": Problem("half(72,136) A, half(80,136) B", "Y(m,n) +=! A(m,k) * B(n,k)"),
+    "row_column": Problem("half(70,72) A, half(72,136) B", "Y(m,n) +=! A(m,k) * B(k,n)"),
+    "column_row": Problem("half(40,136) A, half(24,40) B", "Y(m,n) +=! float(A(k,m)) * float(B(n,k))"),
+    "column_column": Problem("half(67,72) A, half(67,96) B", "Y(n,m) +=! A(k,m) * B(k,n)"),
+    "odd": Problem("half(67,37) A, half(37,45) B", "Y(m,n) +=! A(m,k) * B(k,n)"),
+    "half_aligned": Problem("half(33,44) A, half(44,34) B", "Y(m,n) +=! A(m,k) * B(k,n)"),
+    "deep": Problem(
+        "half(17,600) A, half(24,600) B, half(24) C", "S(m,n) +=! A(m,k) * B(n,k)  Y(m,n) = tanh(S(m,n) + C(n))"
+    ),
+    "many_tiles": Problem("half(200,32) A, half(168,32) B", "Y(m,n) +=! A(m,k) * B(n,k)"),
+    "batched": Problem("half(3,40,2,32) A, half(3,2,32,48) B", "Y(b,h,m,n) +=! A(b,m,h,k) * B(b,h,k,n)"),
+    "shared_heads": Problem("half(4,40,32) A, half(2,24,32) B", "Y(h,m,n) +=! A(h,m,k) * B(h/2,n,k)"),
+    "einsum": Problem("half(5,6,7,8) A, half(8,3,6,4) B", "Y(c,x,a,y) +=! A(a,b,c,d) * B(d,x,b,y)"),
+    "batch_last": Problem("half(20,16,3) A, half(16,18,3) B", "Y(m,n,b) +=! A(m,k,b) * B(k,n,b)"),
+    "convolution": Problem("half(2,9,8,16) X, half(32,3,3,16) W", "Y(n,h,w,f) +=! X(n,h+p,w+q,c) * W(f,p,q,c)"),
+    "strided_dilated": Problem("half(2,13,12,8) X, half(3,2,8,24) W", "Y(n,h,w,f) +=! X(n,2*h+p,w+3*q,c) * W(p,q,c,f)"),
+    "padded": Problem(
+        "half(2,7,6,16) X, half(16,3,3,16) W",
+        "Y(n,h,w,f) +=! pad(X(n,h+p-1,w+q-1,c), 0) * W(f,p,q,c) where h in 0:7, w in 0:6",
+    ),
+    "guarded": Problem(
+        "half(40,16) X, half(16,3,16) W", "Y(t,f) +=! (t >= p ? X(t-p,c) : 0) * W(f,p,c) where t in 0:40, p in 0:3"
+    ),
+    "channels_first": Problem(
+        "half(2,5,9,8) X, half(20,5,3,3) W",
+        "Y(n,f,h,w) +=! pad(X(n,c,2*h+p-1,w+q-1), 0) * W(f,c,p,q) where h in 0:5, w in 0:8",
+    ),
+    "prologue": Problem(
+        "half(40,48) A, half(32,48) B, half(48) C", "P(m,k) = A(m,k) + C(k)  Y(m,n) +=! relu(P(m,k)) * B(n,k)"
+    ),
+    "quantised": Problem(
+        "half(24,64) A, int8(40,64) B, float(40) C", "Y(m,n) +=! float(A(m,k)) * float(B(n,k)) * C(n)"
+    ),
+    "gathered": Problem(
+        "half(9,32) A, int32(50) I, half(24,32) B", "Y(m,n) +=! A(I(m),k) * B(n,k)", {"I": _ids_below(9)}
+    ),
+    "gathered_depth": Problem(
+        "half(9,32) A, int32(50) I, half(24,50) B", "Y(m,n) +=! B(m,k) * A(I(k),n)", {"I": _ids_below(9)}
+    ),
+    "residual": Problem(
+        "half(40,32) A, half(64,32) B, half(40,64) C, half(64,40) D",
+        "Z(m,n) +=! float(A(m,k)) * float(B(n,k))  Y(m,n) = half(Z(m,n) + C(m,n) * D(n,m))  P(m,n) = Z(m,n) > 0",
+        results="Z, Y, P",
+    ),
+    "gated": Problem(
+        "half(70,48) X, half(64,48) A, half(48,64) B",
+        "G(m,n) +=! X(m,k) * A(n,k)  U(m,n) +=! X(m,k) * B(k,n)  Y(m,n) = G(m,n) * sigmoid(G(m,n)) * U(m,n)",
+    ),
+    "difference": Problem(
+        "half(24,32) A, half(24,32) B, half(32,16) C, half(32,16) D", "Y(m,n) +=! A(m,k) * C(k,n) - B(m,k) * D(k,n)"
+    ),
+    "two_depths": Problem(
+        "half(24,32) X, half(24,48) H, half(40,32) A, half(40,48) B",
+        "S(m,n) +=! X(m,k) * A(n,k)  S(m,n) += H(m,j) * B(n,j)  Y(m,n) = tanh(S(m,n))",
+    ),
+    "tf32": Problem("float(70,36) A, float(40,36) B", "Y(m,n) +=! A(m,k) * B(n,k)", tf32=True),
+    "tf32_transposed": Problem("float(21,40) A, float(21,33) B", "Y(m,n) +=! A(k,m) * B(k,n)", tf32=True),
+}
+
+_AXIS_COUNTS = {"b": (0, 0, 1, 2), "m": (1, 1, 2), "n": (1, 1, 2), "k": (1, 1, 2), "e": (1, 1, 2)}
+_QKV = "half(2,70,32) Q, half(2,150,32) K, half(2,150,24) V"
+_SCORES = "S(b,s,t) +=! float(Q(b,s,d)) * float(K(b,t,d))"
+_SOFTMAX = """Top(b,s) max=! X(b,s,t)  P(b,s,t) = exp(X(b,s,t) - Top(b,s))  Sum(b,s) +=! P(b,s,t)
+    Acc(b,s,e) +=! float(half(P(b,s,t))) * float(V(b,t,e))  Y(b,s,e) = half(Acc(b,s,e) / Sum(b,s))"""
+
+
+def _leading_blocks_masked(lowest):
+    def mask(rng, shape):
+        return np.where(np.arange(shape[1]) < rng.integers(0, shape[1], (shape[0], 1)), lowest, rng.normal(size=shape))
+
+    return mask
+
+
+CHAINS = {
+    "attention": Problem(
+        _QKV,
+        _SCORES + _SOFTMAX.replace("X(b,s,t) - Top(b,s)", "(S(b,s,t) - Top(b,s)) * rsqrt(2.0)").replace("X(", "S("),
+    ),
+    "all_in_half": Problem(
+        "half(64,64) Q, half(128,64) K, half(128,64) V",
+        """S(s,t) +=! Q(s,d) * K(t,d)  Top(s) max=! S(s,t) / 3  E(s,t) = exp(S(s,t) / 3 - Top(s))  Z(s) +=! E(s,t)
+        P(s,t) = E(s,t) / Z(s)  Y(s,e) +=! P(s,t) * V(t,e)""",
+    ),
+    "causal_with_bias": Problem(
+        _QKV + ", half(70,150) B", _SCORES + " X(b,s,t) = t <= s ? S(b,s,t) * 0.25 + B(s,t) : -inf " + _SOFTMAX
+    ),
+    "leading_blocks_masked": Problem(
+        _QKV + ", float(70,150) M",
+        _SCORES + " X(b,s,t) = S(b,s,t) + M(s,t) " + _SOFTMAX,
+        {"M": _leading_blocks_masked(-np.inf)},
+    ),
+    "huge_finite_mask": Problem(
+        _QKV + ", float(70,150) M",
+        _SCORES + " X(b,s,t) = S(b,s,t) + M(s,t) " + _SOFTMAX,
+        {"M": _leading_blocks_masked(-1e30)},
+    ),
+    "whole_rows_masked": Problem(_QKV, _SCORES + " X(b,s,t) = t < 3 * s - 9 ? S(b,s,t) : -inf " + _SOFTMAX),
+    "sliding_window": Problem(_QKV, _SCORES + " X(b,s,t) = t > 2 * s || t < 2 * s - 20 ? -inf : S(b,s,t) " + _SOFTMAX),
+    "sequence_lengths": Problem(
+        _QKV + ", int32(2) L",
+        _SCORES + " X(b,s,t) = t < L(b) ? S(b,s,t) : -inf " + _SOFTMAX,
+        {"L": lambda rng, shape: [33, 1000]},
+    ),
+    "infinity_behind_the_mask": Problem(
+        _QKV,
+        _SCORES + " X(b,s,t) = t <= s ? S(b,s,t) : -inf " + _SOFTMAX,
+        {
+            "V": lambda rng, shape: np.where(
+                np.arange(np.prod(shape)).reshape(shape) == 3590, np.inf, rng.normal(size=shape)
+            )
+        },
+    ),
+    "zeros_for_empty_rows": Problem(
+        _QKV,
+        _SCORES
+        + """Top(b,s) max=! t < s - 9 ? S(b,s,t) : -inf  P(b,s,t) = half(t < s - 9 ? exp(S(b,s,t) - Top(b,s)) : 0)
+        Y(b,s,e) +=! P(b,s,t) * V(b,t,e)""",
+    ),
+    "paged_with_bias_table": Problem(
+        "half(40,32) Q, half(9,32) K, half(9,16) V, int32(90) I, float(9) B, int32(40,90) J",
+        """S(s,t) +=! float(Q(s,d)) * float(K(I(t),d))  X(s,t) = S(s,t) + B(J(s,t))  Top(s) max=! X(s,t)
+        Y(s,e) +=! half(exp(X(s,t) - Top(s))) * V(I(t),e)""",
+        {"I": _ids_below(9), "J": _ids_below(9)},
+    ),
+    "assignment": Problem(
+        "half(90,16) X, half(200,16) C, float(200) N",
+        "S(m,n) +=! float(X(m,k)) * float(C(n,k))  Y(m) argmin=! N(n) - 2 * S(m,n)",
+    ),
+    "soft_cap": Problem(_QKV, _SCORES + " X(b,s,t) = 3 * tanh(S(b,s,t) / 3) " + _SOFTMAX),
+    "scale_of_either_sign": Problem(
+        _QKV + ", float(2) C",
+        _SCORES + _SOFTMAX.replace("X(b,s,t) - Top(b,s)", "(S(b,s,t) - Top(b,s)) * C(b)").replace("X(", "S("),
+        {"C": lambda rng, shape: [0.5, -0.25]},
+    ),
+    "grouped_heads": Problem(
+        "half(9,2,4,40) Q, half(67,2,40) K, half(2,20,67) V",
+        """S(g,h,s,t) +=! float(Q(s,g,h,d)) * float(K(t,g,d))  Top(g,h,s) max=! S(g,h,s,t)
+        Z(g,h,s) +=! exp(S(g,h,s,t) - Top(g,h,s))  L(g,h,s) = Top(g,h,s) + log(Z(g,h,s))
+        P(g,h,s,t) = half(exp(S(g,h,s,t) - L(g,h,s)))  Y(s,g,h,e) +=! P(g,h,s,t) * V(g,e,t)""",
+        results="Y, L",
+    ),
+    "log_sum_exp": Problem(
+        "half(20,272) X, half(140,272) W",
+        "S(m,n) +=! float(X(m,k)) * float(W(n,k))  Top(m) max=! S(m,n)"
+        " Z(m) +=! exp(S(m,n) - Top(m))  Y(m) = log(Z(m)) + Top(m)",
+    ),
+    "nearest": Problem(
+        "half(90,16) X, half(300,16) C, float(300) N",
+        "S(m,n) +=! float(X(m,k)) * float(C(n,k))  Y(m) min=! N(n) - 2 * S(m,n)",
+    ),
+    "perceptron": Problem(
+        "half(70,272) X, half(272,72) A, half(16,72) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! relu(H(m,n)) * B(e,n)"
+    ),
+}
+
+
+def tensor_choice(random, plan):
+    """Every tensor-core family at a random legal schedule, which may be far from any seed."""
+    choice = choose(plan, Schedule({("tensor_cores",): True, ("fuse",): True}))
+    for name in (name for name in choice if name.endswith((".mma", ".chain"))):
+        family = plan.families[name]
+        for _ in range(200):
+            share = random.choice((0.3, 1))
+            drawn = {each.path: random.choice(each.choices) for each in family.knobs if random.random() < share}
+            drawn |= {("parts",): random.choice((1, 1, 2, 3))}
+            try:
+                family.lower(schedule := family.repair(random.choice(family.seeds()) | drawn))
+            except tc.ScheduleError:
+                continue
+            choice[name] = schedule
+            break
+    return choice
+
+
+def random_problem(random):
+    """Axes in every role and order, with windows, reversals, padding and gathers, and at times a chain after it."""
+    sizes = (2, 3, 4, 5, 8, 8, 9, 16, 24)
+    roles = {role: [f"{role}{at}" for at in range(random.choice(counts))] for role, counts in _AXIS_COUNTS.items()}
+    extents = {
+        axis: random.choice(sizes[: 2 if role == "b" else 7 if axes[1:] else 9])
+        for role, axes in roles.items()
+        for axis in axes
+    }
+    for role in "mnk":
+        extents[roles[role][-1]] = random.choice((8, 16, 24, 40, 10, 13) if len(roles[role]) > 1 else (16, 33, 40, 72))
+    parameters, values = [], {}
+
+    def shuffled(letters):
+        axes = [axis for role in letters for axis in roles[role]]
+        return random.sample(axes, len(axes)) if random.random() < 0.6 else axes
+
+    def read(letters, dtype="half"):
+        name, axes, subscripts, lengths, form = f"X{len(parameters)}", shuffled(letters), [], [], "{}"
+        while axes:
+            axis, kind = axes.pop(0), random.randrange(14)
+            n = extents[axis]
+            if kind == 0 and axes:
+                other, step = axes.pop(), random.choice((1, 2))
+                subscript, n = f"{step} * {axis} + {other}", step * n + extents[other]
+            elif kind == 1:
+                subscript, form = f"{axis} - 1", "pad({}, 0)"
+            elif kind == 2:
+                parameters.append(f"int32({n}) I{name}{axis}")
+                subscript, values[f"I{name}{axis}"] = f"I{name}{axis}({axis})", _ids_below(n)
+            else:
+                subscript, n = {3: (f"{n - 1} - {axis}", n), 4: (f"{axis} + 8", n + 8), 5: (f"{axis} / 2", n)}.get(
+                    kind, (axis, n)
+                )
+            subscripts.append(subscript)
+            lengths.append(str(n))
+        parameters.append(f"{dtype}({','.join(lengths)}) {name}")
+        return form.format(f"{name}({','.join(subscripts)})")
+
+    def statement(name, letters, assignment, value, reduced=""):
+        order[name] = order.get(name) or shuffled(letters)
+        ranges = ", ".join(f"{axis} in 0:{extents[axis]}" for role in letters + reduced for axis in roles[role])
+        return f"{at(name)} {assignment} {value} where {ranges}\n"
+
+    def at(name):
+        return f"{name}({','.join(order[name])})"
+
+    order = {}
+    left = random.choice(("{}", "{}", "float({})", "relu({})", "2 * {}")).format(read("bmk"))
+    body = statement("S", "bmn", "+=!", f"{left} * {read(random.choice(('bnk', 'nk')))}", "k")
+    score = random.choice(
+        ("{}", f"{{}} + {read('n')}", f"{{}} * {read('mn', 'float')}", "(n0 <= m0 + 3 ? {} : -inf)")
+    ).format(at("S"))
+    if random.random() < 0.6:
+        return Problem(", ".join(parameters), body + statement("Y", "bmn", "=", score), values)
+    body += statement("T", "bm", "max=!", score, "n") + statement("P", "bmn", "=", f"half(exp({score} - {at('T')}))")
+    if random.random() < 0.3:
+        body += statement("Y", "bm", "+=!", at("P"), "n")
+    else:
+        body += statement("Y", "bme", "+=!", f"{at('P')} * {read('bne')}", "n")
+    return Problem(", ".join(parameters), body, values)

@@ -1,0 +1,26 @@
+"""The programs in examples/, at sizes that tests can afford."""
+
+from pathlib import Path
+
+import numpy as np
+
+import tcjit as tc
+from tcjit.tune.measure.random_inputs import random_inputs
+from tests.harness.cases import bind
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted((ROOT / "examples").glob("*.tc"))
+
+
+def small_example(path):
+    """The kernel, and random inputs of odd sizes."""
+    kernel = tc.load(path)
+    program = kernel.__tcjit__.parsed.declared
+    lengths = {
+        name: 2 if name in ("KH", "KW", "stride", "padding") else (5, 3, 7, 6, 4)[at % 5]
+        for at, name in enumerate(program.size_names)
+    }
+    shapes = [tuple(dim.hi.evaluate(lengths) for dim in program.tensors[name].box) for name in program.inputs]
+    given = {name: np.array(lengths[name], program.tensors[name].dtype.numpy) for name in program.scalar_sizes}
+    bound = bind(kernel, [given.get(name, shape) for name, shape in zip(program.inputs, shapes, strict=True)])
+    return kernel, list(random_inputs(bound, given, np.random.default_rng(0)).values())
