@@ -37,7 +37,7 @@ print(os.wait()[1])
     [
         pytest.param("logging/__init__.py", "<module>", "plan", id="first use"),
         pytest.param("lark/__init__.py", "<module>", "plan", id="an import that logs"),
-        pytest.param("tcjit", "families", "plan", id="cached property"),
+        pytest.param("tcjit", "knobs", "plan", id="cached property"),
         pytest.param("expr.py", "setdefault", "plan", id="interning"),
         pytest.param("ctypeslib", "<module>", "call", id="an import inside a library"),
         pytest.param("numba/__init__.py", "<module>", "call", id="compiling"),
