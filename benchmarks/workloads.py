@@ -7,23 +7,29 @@ and `half` meets cuBLAS and cuDNN on the tensor cores.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
+import tcjit
+
 
 @dataclass(frozen=True)
 class Input:
-    """Normal random values, or uniform integers under `below` when that is set."""
+    """Normal random values, or uniform ones: integers under `below`, or reals in the range `between`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     below: int | None = None
     scale: float = 1.0
+    between: tuple[float, float] | None = None
 
     def make(self, device: str) -> torch.Tensor:
         if self.below is not None:
             return torch.randint(self.below, self.shape, dtype=self.dtype, device=device)
+        if self.between is not None:
+            return torch.empty(self.shape, device=device).uniform_(*self.between).to(self.dtype)
         return (torch.randn(self.shape, device=device) * self.scale).to(self.dtype)
 
 
@@ -34,6 +40,11 @@ class Workload:
     source: str
     inputs: tuple[Input, ...]
     torch_fn: Callable[..., torch.Tensor | tuple[torch.Tensor, ...]]
+    gradient: bool = False  # of `source`: the inputs then end with the gradients of its results
+
+    def kernel(self, options: str | Path | None = None) -> tcjit.Kernel:
+        kernel = tcjit.define(self.source, options=options)
+        return kernel.grad() if self.gradient else kernel
 
 
 def f32(*shape: int, scale: float = 1.0) -> Input:
