@@ -76,9 +76,8 @@ class Kernel:
         """
         from tcjit.tune.training import autotune_for_training
 
-        return autotune_for_training(
-            concrete(self.__tcjit__, inputs, keywords), inputs, options, cache, progress, keywords
-        )
+        function = concrete(self.__tcjit__, inputs, keywords)
+        return autotune_for_training(function, inputs, options, cache, progress, keywords)
 
     def grad(self, *wrt: str) -> "Kernel":
         """The kernel that gives the gradients of the named inputs; by default, of all that are floating-point.

@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from tcjit.errors import ArgumentError, ProgramError
 from tcjit.jit.comprehension import Comprehension
@@ -17,31 +17,20 @@ from tcjit.support.files import StrPath, read_text
 BackwardLike = str | Callable[..., Any] | None
 
 
-@overload
-def define(
-    function_or_source: Callable[..., Any] | str,
-    *,
-    name: str | None = None,
-    options: OptionsLike = None,
-    results: Sequence[str] | str | None = None,
-    dynamic: Sequence[str] | str | None = None,
-    constants: Mapping[str, Any] | None = None,
-    training: bool = False,
-    backward: BackwardLike = None,
-) -> Kernel: ...
+class _Keywords(TypedDict, total=False):
+    name: str | None
+    options: OptionsLike
+    results: Sequence[str] | str | None
+    dynamic: Sequence[str] | str | None
+    constants: Mapping[str, Any] | None
+    training: bool
+    backward: BackwardLike
 
 
 @overload
-def define(
-    *,
-    name: str | None = None,
-    options: OptionsLike = None,
-    results: Sequence[str] | str | None = None,
-    dynamic: Sequence[str] | str | None = None,
-    constants: Mapping[str, Any] | None = None,
-    training: bool = False,
-    backward: BackwardLike = None,
-) -> Callable[[Callable[..., Any]], Kernel]: ...
+def define(function_or_source: Callable[..., Any] | str, **keywords: Unpack[_Keywords]) -> Kernel: ...
+@overload
+def define(**keywords: Unpack[_Keywords]) -> Callable[[Callable[..., Any]], Kernel]: ...
 
 
 def define(
@@ -141,7 +130,7 @@ def _docstring_place(python: Callable[..., Any]) -> tuple[str, int, tuple[str, .
     try:
         lines, first = inspect.getsourcelines(python)
         indented = lines[0][:1].isspace()
-        tree = ast.parse("if True:\n" * indented + "".join(lines))
+        tree = ast.parse("".join(["if True:\n", *lines] if indented else lines))
         definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     except (OSError, TypeError, SyntaxError, StopIteration):
         return f"<docstring of {python.__name__}>", 1, ()

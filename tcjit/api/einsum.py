@@ -131,9 +131,8 @@ def _program(
         taken, factors = [factors[at] for at in chosen], [each for at, each in enumerate(factors) if at not in chosen]
         needed = {*output, *(label for _, labels in factors for label in labels)}
         used = tuple(dict.fromkeys(label for _, labels in taken for label in labels))
-        name, left = (
-            ("result", output) if step == len(steps) else (f"step{step}", tuple(filter(needed.__contains__, used)))
-        )
+        name = "result" if step == len(steps) else f"step{step}"
+        left = output if step == len(steps) else tuple(label for label in used if label in needed)
         factors.append((f"{name}({', '.join(left)})", left))
         # A sum, even of one term, keeps a step in float where 16 bits could overflow.
         assignment = "+=!" if len(left) < len(used) or (dtype.is_half and step < len(steps)) else "="
@@ -150,10 +149,8 @@ def _parse(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[_Labels], _La
             raise mistake(f"'{term}' must be letters, with at most one '...'")
         dots = most_dots if rank is None else rank - len(match[1] + match[3])
         if dots < 0 or (dots and not match[2]):
-            wanted = (
-                "needs '...' for the dimensions that have no letter" if rank is None else f"does not fit rank {rank}"
-            )
-            raise mistake(f"'{term}' {wanted}")
+            unlettered = "needs '...' for the dimensions that have no letter"
+            raise mistake(f"'{term}' {unlettered if rank is None else f'does not fit rank {rank}'}")
         return (*match[1], *(f"dot{dim}" for dim in reversed(range(dots))), *match[3])
 
     left, arrow, right = subscripts.replace(" ", "").partition("->")
@@ -195,7 +192,7 @@ def _result_type(types: Sequence[InputType]) -> DType:
 
 
 def _common_type(dtypes: Sequence[DType]) -> DType:
-    """The language's, but NumPy's for integers, which holds both a signed and an unsigned one."""
+    """The language's promotion, but NumPy's for integers, which holds both a signed and an unsigned one."""
     if any(each.is_float for each in dtypes):
         return reduce(promote, dtypes)
     return dtype_named(np.result_type(*(each.numpy for each in dtypes)).name)
@@ -217,7 +214,7 @@ def _computed_type(types: Sequence[InputType], dtype: Any, out: Any) -> DType:
 
 
 def _named_type(dtype: Any) -> DType:
-    """From NumPy's, JAX's or PyTorch's."""
+    """The type for a dtype of NumPy, JAX or PyTorch."""
     name = str(dtype).removeprefix("torch.")
     try:
         return dtype_named(name if name == "bfloat16" or name != str(dtype) else np.dtype(dtype).name)

@@ -40,7 +40,8 @@ def devices(as_json: bool) -> None:
             f" {each['multiprocessors']} multiprocessors, {format_bytes(each['memory_bytes'])}"
         )
     print(f"CUDA driver: {report['driver'] or 'none'}, CUDA tool chain: {report['cuda'] or 'none'}")
-    print(*report["problems"], sep="\n", end="\n" * bool(report["problems"]))
+    for line in report["problems"]:
+        print(line)
 
 
 def _describe(device: Gpu) -> dict[str, Any]:
@@ -57,12 +58,8 @@ def list_cache(as_json: bool) -> None:
     sizes = [status.st_size for _, status in cache.entries()]
     winners = [winner for path in store.files() for winner in store.winners_in(path)]
     if as_json:
-        compiled = {"entries": len(sizes), "bytes": sum(sizes)}
-        print(
-            json.dumps(
-                {"path": str(cache.root()), "compiled": compiled, "tuned": [w.to_data() for w in winners]}, indent=1
-            )
-        )
+        compiled, tuned = {"entries": len(sizes), "bytes": sum(sizes)}, [winner.to_data() for winner in winners]
+        print(json.dumps({"path": str(cache.root()), "compiled": compiled, "tuned": tuned}, indent=1))
         return
     print(f"{cache.root()}: {format_bytes(sum(sizes))} of compiled code, {counted(len(winners), 'tuning result')}")
     for winner in winners:
@@ -78,7 +75,3 @@ def clear_cache(keep_tuned: bool) -> None:
         except OSError as failure:
             raise FileError(f"cannot delete {path}: {failure.strerror}") from None
     print(f"deleted {counted(len(paths), 'file')} from {cache.root()}")
-
-
-def cache_path() -> None:
-    print(cache.root())

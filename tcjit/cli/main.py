@@ -9,13 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import tcjit
-from tcjit.cli import machine
-from tcjit.cli import run as running
-from tcjit.cli import show as inspecting
-from tcjit.cli import tune as tuning
+from tcjit.cli import machine, run, show, tune
 from tcjit.cli.request import FlagError, Request
 from tcjit.codegen.device import GPU_MODELS
 from tcjit.errors import Error, ProgramWarning, TuningWarning
+from tcjit.runtime.binaries import cache
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 cache_app = typer.Typer(no_args_is_help=True, help="See or clear compiled kernels and tuning results.")
@@ -56,8 +54,8 @@ def _root(
     """Write tensor math in index notation, and get a fast GPU kernel."""
 
 
-@app.command()
-def tune(
+@app.command("tune")
+def tune_command(
     file: File,
     gpus: Annotated[str | None, _option(metavar="0,1", help="The GPUs, or 'all'. Default: GPU 0, if any.")] = None,
     cpu: Annotated[bool, _option("--cpu", help="Tune for the CPU, even if there is a GPU.")] = False,
@@ -77,12 +75,12 @@ def tune(
 ) -> None:
     """Search for the fastest schedule, and store it for later runs."""
     flags = dict(gpus=gpus, budget=budget, pop_size=pop_size, generations=generations, threads=threads, seed=seed)
-    if tuning.tune(Request(file, name, options, size, inputs), flags, cpu, ray, output, report, as_json):
+    if tune.tune(Request(file, name, options, size, inputs), flags, cpu, ray, output, report, as_json):
         raise typer.Exit(130)
 
 
-@app.command()
-def run(
+@app.command("run")
+def run_command(
     file: File,
     size: Sizes = None,
     inputs: Inputs = None,
@@ -95,7 +93,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a program, on random data for the inputs that are not given."""
-    if not running.run(Request(file, name, options, size, inputs), device, output, check, seed or 0, as_json):
+    if not run.run(Request(file, name, options, size, inputs), device, output, check, seed or 0, as_json):
         raise typer.Exit(1)
 
 
@@ -109,11 +107,11 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Report a program's mistakes, and the shapes and types that it gives its tensors."""
-    inspecting.check(Request(file, name, options, size, inputs), as_json)
+    show.check(Request(file, name, options, size, inputs), as_json)
 
 
-@app.command()
-def show(
+@app.command("show")
+def show_command(
     file: File,
     size: Sizes = None,
     inputs: Inputs = None,
@@ -125,7 +123,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print the fusion plan, the schedules and the generated code. Needs no GPU."""
-    inspecting.show(Request(file, name, options, size, inputs), target.value, gpu_model, ptx, as_json)
+    show.show(Request(file, name, options, size, inputs), target.value, gpu_model, ptx, as_json)
 
 
 @app.command()
@@ -149,7 +147,7 @@ def clear_cache(compiled: Annotated[bool, _option("--compiled", help="Keep the t
 @cache_app.command("path")
 def cache_path() -> None:
     """Print the cache folder, which TCJIT_CACHE_DIR moves."""
-    machine.cache_path()
+    print(cache.root())
 
 
 def _plainly(text: str, severity: str) -> None:

@@ -31,6 +31,8 @@ class FlagError(Error, ValueError):
 
 
 class Request:
+    """The kernel, options and inputs that a command's flags ask for."""
+
     def __init__(
         self,
         file: str,

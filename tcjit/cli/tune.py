@@ -87,7 +87,7 @@ def _row(winner: Winner, outcome: Outcome, places: list[str]) -> dict[str, Any]:
 
 def _print(row: Mapping[str, Any]) -> None:
     failures = "".join(f", {count} {cause}" for cause, count in row["failures"].items())
-    resumed = f", {row['resumed']} resumed" * bool(row["resumed"])
+    resumed = f", {row['resumed']} resumed" if row["resumed"] else ""
     print(f"{row['name']}({', '.join(row['inputs'])}) on {row['device']}")
     print(f"  default     {format_time(row['default_us'])}")
     print(f"  best        {format_time(row['best_us'])}, checked against {row['checked_against']}")

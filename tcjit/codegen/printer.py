@@ -30,12 +30,7 @@ _INFIX = {
     "or": ("|", _OR),
     "xor": ("^", _XOR),
     "shift_left": ("<<", _SHIFT),
-    "lt": ("<", _COMPARE),
-    "le": ("<=", _COMPARE),
-    "gt": (">", _COMPARE),
-    "ge": (">=", _COMPARE),
-    "eq": ("==", _COMPARE),
-    "ne": ("!=", _COMPARE),
+    **{name: (symbol, _COMPARE) for name, symbol in COMPARISONS.items()},
 }
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
@@ -90,15 +85,9 @@ class _PythonPrinter:
             self._suite(f"for {block} in range({first}, {stop}):  # of {kernel.block.extent}", kernel.body)
         imports = _imports(self.device.target, self.imports) + _imports("tensor", self.instructions)
         bounds = (kernel.thread.extent, kernel.resident_blocks) if kernel.resident_blocks else kernel.thread.extent
-        return "\n".join(
-            [
-                f"{imports}\n",
-                f"def {name}({', '.join(parameters)}):",
-                *self.lines,
-                f"\n\nKERNEL = {name}",
-                f"LAUNCH_BOUNDS = {bounds}\n" if self.device.is_gpu else "",
-            ]
-        )
+        ending = f"LAUNCH_BOUNDS = {bounds}\n" if self.device.is_gpu else ""
+        body = "\n".join([f"def {name}({', '.join(parameters)}):", *self.lines])
+        return f"{imports}\n\n{body}\n\n\nKERNEL = {name}\n{ending}"
 
     def _name(self, unique: str) -> str:
         """An identifier that is made only of safe characters, and hides nothing."""
@@ -141,7 +130,8 @@ class _PythonPrinter:
                     is_shared = buffer.space is Space.SHARED and self.device.is_gpu
                     arguments = (self._type(buffer.dtype), offset_bytes if is_shared else buffer.size)
                     declared = self._call("shared" if is_shared else _STACK_ARRAYS[buffer.space], *arguments)[0]
-                    self._line(f"{self._name(buffer.name)} = {declared}" + f"  # {buffer.size} elements" * is_shared)
+                    note = f"  # {buffer.size} elements" if is_shared else ""
+                    self._line(f"{self._name(buffer.name)} = {declared}{note}")
                 case statements.Assign(var, value):
                     self._line(f"{self._name(var.name)} = {self._texts(value)[0]}")
                 case statements.Store() | statements.Move() if self.lane:
@@ -184,10 +174,8 @@ class _PythonPrinter:
             self._line(f"{self._name(folded.name)} = {call}")
             self._line(" = ".join(self._texts(target, al.op(store.value.name, target, folded), places=1)))
         else:
-            texts, stride = (
-                self._texts(vector_loops.first_lane(target, lane), value),
-                vector_loops.stride_along(target, lane),
-            )
+            texts = self._texts(vector_loops.first_lane(target, lane), value)
+            stride = vector_loops.stride_along(target, lane)
             self._line(self._call("store_lanes", self._name(target.buffer.name), *texts, stride, lane.extent)[0])
 
     def _convert(self, dtype: DType, text: str) -> _Code:
@@ -202,10 +190,10 @@ class _PythonPrinter:
             return
         primitive = {Space.GLOBAL: "load_global", Space.SHARED: "load_shared"}.get(source.buffer.space, "store_wide")
         primitive = "prefetch" if move.is_early else primitive
-        conditions = [] if move.condition is al.TRUE else [move.condition]
+        primitive, conditions = (primitive, []) if move.condition is al.TRUE else (f"{primitive}_if", [move.condition])
         to, origin, *tests = self._texts(target.offset, source.offset, *conditions)
         names = self._name(target.buffer.name), self._name(source.buffer.name)
-        self._line(self._call(primitive + "_if" * len(tests), names[0], to, names[1], origin, move.lanes, *tests)[0])
+        self._line(self._call(primitive, names[0], to, names[1], origin, move.lanes, *tests)[0])
 
     def _atomic(self, atomic: statements.Atomic) -> None:
         target, value = atomic.target, atomic.value
@@ -241,12 +229,8 @@ class _PythonPrinter:
             text = self._text(node, [texts[operand] for operand in operands])
             repeated = uses[node] > 1 and isinstance(node, Op) and len(text[0]) > 24
             diamonds[node] = max((diamonds[operand] for operand in operands), default=0) + (uses[node] > 1)
-            if (
-                diamonds[node] > _MAX_DIAMONDS
-                and node.dtype.bits > 16
-                and node.dtype.is_float
-                and not self.device.is_gpu
-            ):
+            is_wide_float = node.dtype.is_float and not node.dtype.is_half
+            if diamonds[node] > _MAX_DIAMONDS and is_wide_float and not self.device.is_gpu:
                 text, diamonds[node] = self._call("fence", text[0]), 0
             if node not in roots[:places] and uses[node] and (repeated or len(text[0]) > _LONGEST_EXPRESSION):
                 self.values += 1
@@ -285,9 +269,8 @@ class _PythonPrinter:
         if node.name == "confine":
             return self._call(f"confine{al.unsigned_type(node.operands[0]).bits}", *arguments)
         if node.name == "not":
-            return (
-                (f"~{_wrap(operands[0], _ATOM)}", _NEGATE) if self.lane else (f"not {_wrap(operands[0], _ATOM)}", _NOT)
-            )
+            operand = _wrap(operands[0], _ATOM)
+            return (f"~{operand}", _NEGATE) if self.lane else (f"not {operand}", _NOT)
         if self.device.is_gpu and all(map(_fits_32_bits, node.operands)):  # GPUs compare 64 bits in two steps
             if node.name in ("min", "max"):
                 return self._call(f"{node.name}32", *arguments)
@@ -374,7 +357,7 @@ def _infix(left: _Code, symbol: str, tightness: int, right: _Code) -> _Code:
 
 def _sum(node: Sum, operands: Sequence[_Code]) -> _Code:
     terms = sorted(zip(operands, node.factors, strict=True), key=lambda term: (term[1] < 0, -abs(term[1])))
-    parts = [(factor < 0, _wrap(text, _PRODUCT) + f" * {abs(factor)}" * (abs(factor) != 1)) for text, factor in terms]
-    parts += [(node.constant < 0, str(abs(node.constant)))] * (node.constant != 0)
+    parts = [(by < 0, _wrap(text, _PRODUCT) + ("" if abs(by) == 1 else f" * {abs(by)}")) for text, by in terms]
+    parts += [(node.constant < 0, str(abs(node.constant)))] if node.constant else []
     text = "".join(f" {'-' if negative else '+'} {part}" for negative, part in parts)
     return text[3:] if text.startswith(" +") else "-" + text[3:], _SUM

@@ -95,7 +95,7 @@ class Knob:
 
 
 class Family(Hashable, Protocol):
-    """The ways to compute one piece of a program."""
+    """A schedule family: a space of kernels that all compute one piece of a program."""
 
     name: str
     device: DeviceModel

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tcjit
-from tcjit.compat import autotuner, mapping_options, tc, tclib
+from tcjit.compat import autotuner, mapping_options, switches, tc, tclib
 from tcjit.compat.autotuner import ATenAutotuner
 from tcjit.compat.caches import decode
 from tcjit.compat.layers import database
@@ -21,19 +21,8 @@ from tcjit.compat.master import (
     make_load_from_cache_options_factory,
     make_naive_options_factory,
 )
-from tcjit.compat.switches import (
-    GlobalDebugInit,
-    cuda_compiler,
-    debug_halide,
-    debug_lang,
-    debug_tc_mapper,
-    debug_tuner,
-    dump_cuda,
-    dump_ptx,
-    llvm_flags,
-    logtostderr,
-    nvcc_flags,
-)
+from tcjit.compat.switches import *  # noqa: F403
+from tcjit.compat.switches import GlobalDebugInit
 from tcjit.compat.tc import ATenCompilationUnit
 from tcjit.compat.tclib import CompilationCache, MappingOptionsCache, Tuner
 from tcjit.compat.tuner_config import TunerConfig, autotuner_settings, small_sizes_autotuner_settings
@@ -74,25 +63,16 @@ __all__ = [
     "autotuner",
     "autotuner_settings",
     "compile",
-    "cuda_compiler",
     "database",
-    "debug_halide",
-    "debug_lang",
-    "debug_tc_mapper",
-    "debug_tuner",
     "decode",
     "define",
-    "dump_cuda",
-    "dump_ptx",
-    "llvm_flags",
-    "logtostderr",
     "make_autograd",
     "make_autotuned_options_factory",
     "make_load_from_cache_options_factory",
     "make_naive_options_factory",
     "mapping_options",
-    "nvcc_flags",
     "small_sizes_autotuner_settings",
     "tc",
     "tclib",
 ]
+__all__ += switches.__all__

@@ -12,7 +12,7 @@ from tcjit.support.files import StrPath
 
 
 class ATenAutotuner(TunerConfig):
-    """Has a setter for each of the tuner's settings."""
+    """The tuner of v0.1.1. It has a setter for each setting."""
 
     def __init__(self, tc: str) -> None:
         super().__init__()

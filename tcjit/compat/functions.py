@@ -77,18 +77,15 @@ class TcFunction:
         if key not in self._followed:
             plan, selection = self.plan(inputs, given), self.compiler.select(given)
             choice, followed = hints.follow(wishes, plan, selection.tuned_choice(plan)), core.Options()
-            followed.tuned = [
-                Winner(selection.problem(plan), self.kernel.name, selection.function.identity[1], choice, 0, 0)
-            ]
+            names = selection.function.identity[1]
+            followed.tuned = [Winner(selection.problem(plan), self.kernel.name, names, choice, 0, 0)]
             self._followed[key] = given.updated_with(followed)
         return self._followed[key]
 
     def tune(self, inputs: Sequence[Any], start: core.OptionsLike, settings: Mapping[str, Any]) -> Options:
         on_gpu = {"gpus": "0"} if _are_shapes(self._describe(inputs)) and gpu_count() else {}
-        options = self.resolve(inputs, start)
-        return Options.of(
-            self.kernel.autotune(*inputs, options=options, progress=switches.progress(), **(on_gpu | dict(settings)))
-        )
+        options, settings = self.resolve(inputs, start), on_gpu | dict(settings)
+        return Options.of(self.kernel.autotune(*inputs, options=options, progress=switches.progress(), **settings))
 
     def best_in(self, stored: core.Options, inputs: Sequence[Any]) -> list[Options]:
         """The winners among `stored` for these inputs: this device's first, and then the fastest."""
@@ -109,17 +106,15 @@ class TcFunction:
 
     def _dump(self, inputs: Sequence[Any], options: core.Options | None) -> None:
         wanted = switches.enabled & {"debug_lang", "dump_cuda", "dump_ptx"}
-        if (
-            not wanted
-            or (key := (signature(inputs), options.key if options else None, frozenset(wanted))) in self._dumped
-        ):
+        if not wanted:
+            return
+        if (key := (signature(inputs), options.key if options else None, frozenset(wanted))) in self._dumped:
             return
         self._dumped.add(key)
         if "debug_lang" in wanted:
             bound = self.plan(inputs).bound
-            switches.show(
-                "\n".join([str(self.kernel), *(f"# {each}: {bound.describe(each)}" for each in bound.program.tensors)])
-            )
+            types = (f"# {each}: {bound.describe(each)}" for each in bound.program.tensors)
+            switches.show("\n".join([str(self.kernel), *types]))
         if "dump_cuda" in wanted:
             switches.show(self.source(inputs, options))
         if "dump_ptx" in wanted:

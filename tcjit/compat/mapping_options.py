@@ -19,7 +19,7 @@ _MAX_THREADS = 1024
 
 
 class Options(core.Options):
-    """Takes a preset's name, or what `serialize` gave. Setters change the object, and return it."""
+    """Mapping options, from a preset's name or what `serialize` gave. Setters change the object, and return it."""
 
     def __init__(self, preset: str | bytes | None = "naive") -> None:
         super().__init__(None if isinstance(preset, bytes) else preset)

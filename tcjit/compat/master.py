@@ -27,7 +27,7 @@ class NotAlmostEqual(Error, AssertionError):
 
 
 class TC:
-    """Has a method for each function in the text."""
+    """What master's `define` gives: an object with a method for each function in the text."""
 
     def __init__(self, tc: str, mapping_options_factory: Factory) -> None:
         if not callable(mapping_options_factory):

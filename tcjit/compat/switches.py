@@ -50,6 +50,8 @@ dump_cuda, dump_ptx, debug_tuner, debug_lang, logtostderr = map(
 debug_halide, debug_tc_mapper, cuda_compiler, llvm_flags, nvcc_flags = map(
     _ignored, ["debug_halide", "debug_tc_mapper", "cuda_compiler", "llvm_flags", "nvcc_flags"]
 )
+__all__ = ["debug_lang", "debug_tuner", "dump_cuda", "dump_ptx", "logtostderr"]
+__all__ += ["cuda_compiler", "debug_halide", "debug_tc_mapper", "llvm_flags", "nvcc_flags"]
 
 
 def GlobalDebugInit(flags: Sequence[str]) -> None:

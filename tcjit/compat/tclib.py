@@ -3,21 +3,10 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from tcjit.compat import caches
+from tcjit.compat import caches, switches
 from tcjit.compat.functions import function_named, parse_defs, signature
 from tcjit.compat.mapping_options import MappingOptions, Options
-from tcjit.compat.switches import (
-    cuda_compiler,
-    debug_halide,
-    debug_lang,
-    debug_tc_mapper,
-    debug_tuner,
-    dump_cuda,
-    dump_ptx,
-    llvm_flags,
-    logtostderr,
-    nvcc_flags,
-)
+from tcjit.compat.switches import *  # noqa: F403
 from tcjit.compat.tuner_config import MASTER_DEFAULTS, TunerConfig, tuner_keywords
 from tcjit.errors import ArgumentError, ShapeError
 from tcjit.options.options import OptionsLike
@@ -31,18 +20,9 @@ __all__ = [
     "Tuner",
     "TunerConfig",
     "compile",
-    "cuda_compiler",
-    "debug_halide",
-    "debug_lang",
-    "debug_tc_mapper",
-    "debug_tuner",
-    "dump_cuda",
-    "dump_ptx",
-    "llvm_flags",
-    "logtostderr",
-    "nvcc_flags",
     "parse_defs",
 ]
+__all__ += switches.__all__
 
 
 class TcExecutor:
@@ -68,8 +48,7 @@ def _shapes(inputs: Sequence[Any]) -> list[tuple[int, ...]]:
     return [tuple(getattr(each, "shape", ())) for each in inputs]
 
 
-def compile(tc: str, entry_point: str, inputs: Sequence[Any], options: OptionsLike) -> TcExecutor:
-    return TcExecutor(tc, entry_point, inputs, options)
+compile = TcExecutor
 
 
 class CompilationCache:

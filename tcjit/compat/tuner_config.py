@@ -39,7 +39,7 @@ def tuner_keywords(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dic
 
 
 class TunerConfig:
-    """Has a chaining setter for each setting."""
+    """The tuner's settings, with a chaining setter for each."""
 
     def __init__(self) -> None:
         self.settings: dict[str, Any] = {}

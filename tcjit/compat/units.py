@@ -20,7 +20,7 @@ from tcjit.tune.training import result_placeholders
 
 
 class TcUnit:
-    """The keywords of `define` win over those of each call. Unknown ones are ignored."""
+    """A layer of v0.1.1. The keywords of `define` win over those of each call, and unknown ones are ignored."""
 
     def __init__(self, lang: str, **keywords: Any) -> None:
         self.lang, self.keywords = lang, keywords

@@ -17,15 +17,8 @@ from tcjit.lang.program import Program
 from tcjit.runtime.arrays.tensors import require_dense, tensors_in
 from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View, dtype_named
-from tcjit.runtime.call.arguments import (
-    Argument,
-    Scalar,
-    about_argument,
-    check_dtypes,
-    input_type,
-    read_argument,
-    scalar_value,
-)
+from tcjit.runtime.call import arguments
+from tcjit.runtime.call.arguments import Argument, Scalar, read_argument, scalar_value
 from tcjit.support.graph import walk
 from tcjit.support.messages import counted, suggest
 
@@ -48,12 +41,14 @@ def outline(name: str, value: Any) -> Described:
     """Enough of an argument to choose a program by. A tensor is not read, so it may be one that has no memory."""
     if not tensors_in([value]):
         return read_argument(name, value)
-    with about_argument(name):
+    with arguments.about_argument(name):
         require_dense(value)
         return Placeholder(tuple(value.shape), dtype_named(str(value.dtype).removeprefix("torch.")))
 
 
 class Comprehension:
+    """A parsed function, with the programs and the bindings that its arguments have selected so far."""
+
     def __init__(self, function: syntax.Function, defaults: Mapping[str, Any] | None = None, warn: bool = True) -> None:
         self.function, self.defaults = function, dict(defaults or {})
         self.inputs = tuple(parameter.name.text for parameter in function.inputs)
@@ -87,10 +82,8 @@ class Comprehension:
             self.dynamic(self.declared)
         for name in () if self.declared else listed:
             if (tensor := name.partition(".")[0]) not in self.inputs:
-                hint = (
-                    suggest(tensor, self.inputs)
-                    or f"name a dimension of an input, such as '{''.join(self.inputs[:1])}.0'"
-                )
+                example = f"name a dimension of an input, such as '{''.join(self.inputs[:1])}.0'"
+                hint = suggest(tensor, self.inputs) or example
                 raise ArgumentError(f"dynamic=: {self.function.name} has no size '{name}'; {hint}")
         return self
 
@@ -106,9 +99,8 @@ class Comprehension:
         rest = self.unfilled(positional)
         for name in named:
             if name not in rest:
-                problem = (
-                    "is given twice" if name in self.inputs else f"is not one of its inputs; {suggest(name, rest)}"
-                )
+                unknown = f"is not one of its inputs; {suggest(name, rest)}"
+                problem = "is given twice" if name in self.inputs else unknown
                 raise ArgumentError(f"{self.function.name}: '{name}' {problem}".rstrip("; "))
         known = self.defaults | dict(named)
         if len(positional) > len(self.inputs) or any(name not in known for name in rest):
@@ -132,7 +124,7 @@ class Comprehension:
 
     def bind(self, inputs: Sequence[Described]) -> Bound:
         program = self.program(self.types(inputs))
-        check_dtypes(program, inputs)
+        arguments.check_dtypes(program, inputs)
         scalars = (_size_value(program, name, inputs[self.inputs.index(name)]) for name in program.scalar_sizes)
         key = program, tuple(each.shape for each in inputs), tuple(scalars)
         if len(self._bound) > _MAX_BINDINGS:
@@ -143,7 +135,7 @@ class Comprehension:
         return None if self.declared else tuple(map(self._input_type, self.inputs, inputs))
 
     def guessed_types(self) -> Types:
-        """Those of a call on shape tuples that fit the subscripts."""
+        """The types of a call on shape tuples that fit the subscripts."""
         return self.types([Placeholder((1,) * guessed_rank(self.function, name)) for name in self.inputs])
 
     def program(self, types: Types) -> Program:
@@ -151,7 +143,7 @@ class Comprehension:
 
     def _input_type(self, name: str, given: Described) -> InputType:
         if not isinstance(given, Placeholder):
-            return input_type(given)
+            return arguments.input_type(given)
         return InputType(given.dtype or (DType.INT32 if self._is_subscript(name) else DType.FLOAT32), len(given.shape))
 
     def _is_subscript(self, name: str) -> bool:
@@ -181,7 +173,7 @@ def program_text(function: syntax.Function) -> str:
 
 
 def host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]) -> dict[str, Array]:
-    """Those of the named inputs that have values, as NumPy arrays."""
+    """The values of the named inputs, as NumPy arrays. Placeholders have none."""
 
     def value(name: str, argument: Argument) -> Array:
         if isinstance(argument, View):

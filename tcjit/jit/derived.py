@@ -54,10 +54,8 @@ def gradient_of(function: AnyFunction, wrt: tuple[str, ...]) -> AnyFunction:
 def derive(forward: JitFunction, types: Types, wrt: Sequence[str] = (), of: Sequence[str] = ()) -> JitFunction:
     """The function that passes the gradients `of` some results back to the inputs `wrt`. Both default to all."""
     program = forward.parsed.program(types)
-    wrt, of = (
-        tuple(wrt or differentiable(program, program.inputs)),
-        tuple(of or differentiable(program, program.results)),
-    )
+    wrt = tuple(wrt or differentiable(program, program.inputs))
+    of = tuple(of or differentiable(program, program.results))
     if known := forward.gradients.get((types, wrt, of)):
         return known
     options = without_pins(forward.compiler.select().options)
@@ -83,9 +81,8 @@ def concrete(
     forward = concrete(function.forward, values, named, types_of)
     parsed = forward.parsed
     own = {name: value for name, value in named.items() if name in parsed.unfilled(values)}
-    function.latest = derive(
-        forward, types_of(parsed, parsed.in_order(values[: len(parsed.inputs)], own)), function.wrt
-    )
+    types = types_of(parsed, parsed.in_order(values[: len(parsed.inputs)], own))
+    function.latest = derive(forward, types, function.wrt)
     return function.latest
 
 
@@ -106,7 +103,7 @@ def from_handle(handle: str) -> AnyFunction:
         types, wrt, of = json.loads(derivation)
         types = types and tuple(InputType(BY_NAME[dtype], rank, is_number) for dtype, rank, is_number in types)
         return derive(likeliest(from_handle(origin)), types, wrt, of)
-    function: AnyFunction | None = handles.find(handle)
+    function: AnyFunction | None = handles.by_handle.get(handle)
     if function is None:
         raise ArgumentError(f"this graph calls the kernel {handle}, which this process has not defined; trace it again")
     return function

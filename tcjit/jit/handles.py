@@ -6,16 +6,12 @@ from weakref import WeakValueDictionary
 
 from tcjit.runtime.binaries import cache
 
-_kernels: WeakValueDictionary[str, Any] = WeakValueDictionary()
+by_handle: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _serials = itertools.count()
 
 
 def register(kernel: object, name: str, *meaning: object) -> str:
     """PyTorch keeps graphs on disk, so a handle changes with anything that could change the graph."""
     handle = f"{name}.{cache.key_of(*meaning)[:16]}.{next(_serials)}"
-    _kernels[handle] = kernel
+    by_handle[handle] = kernel
     return handle
-
-
-def find(handle: str) -> Any:
-    return _kernels.get(handle)

@@ -24,6 +24,8 @@ _MAX_NEARBY = 6
 
 @dataclass(frozen=True)
 class Selection:
+    """A call's merged options, and the lookup of the pins and the winners that apply to a plan."""
+
     function: Function
     options: Options  # the kernel's, updated with its own tuning and then with the call's
 
@@ -88,7 +90,7 @@ class Selection:
         return [each for _, each in sorted(near, key=lambda pair: pair[0])]
 
     def winners(self, plan: Plan) -> Sequence[Winner]:
-        """Those that these sizes could use, on any device."""
+        """The winners that these sizes could use, on any device."""
         return self._relatives(plan, _BORROWING_STRETCH)
 
     def winner(self, plan: Plan) -> Winner | None:
@@ -133,9 +135,8 @@ class Selection:
         if pins.stale:
             stale = f"has pins for {', '.join(sorted(pins.stale))} that fit none of its kernels here"
             return f"{stale} ({', '.join(pins.plan.families)}), so they are passed over: pin or tune it again"
-        return (
-            problem := self._winner_misfit(pins.plan)
-        ) and f"{problem}, so default schedules stand in: tune it again"
+        problem = self._winner_misfit(pins.plan)
+        return problem and f"{problem}, so default schedules stand in: tune it again"
 
     def other_device(self, plan: Plan) -> str | None:
         """What to tell the user if the tuning was done elsewhere."""

@@ -8,22 +8,10 @@ import numpy as np
 
 from tcjit.errors import ArgumentError, IndexOutOfRange, ShapeError
 from tcjit.lang import numerics
+from tcjit.lang import program as lang
 from tcjit.lang.buckets import Bucket, Dynamic
 from tcjit.lang.dtypes import Array, DType
-from tcjit.lang.program import (
-    Apply,
-    Expr,
-    Index,
-    Literal,
-    Pad,
-    Program,
-    Read,
-    SizeValue,
-    Statement,
-    indices_in,
-    reads_in,
-    unguarded_reads,
-)
+from tcjit.lang.program import Expr, Program, Statement, indices_in, reads_in, unguarded_reads
 from tcjit.lang.sizes import LONGEST, FixedSizes, Size
 from tcjit.support.forking import cached_property
 from tcjit.support.graph import fold, walk
@@ -85,8 +73,8 @@ class Bound:
     def ranges(self, statement: Statement) -> dict[str, range]:
         return {index: found.evaluate(self.sizes) for index, found in statement.ranges.items()}
 
-    def constant(self, node: Literal | SizeValue) -> Array:
-        if isinstance(node, Literal):
+    def constant(self, node: lang.Literal | lang.SizeValue) -> Array:
+        if isinstance(node, lang.Literal):
             return np.array(node.value, node.dtype.numpy)
         value = node.size.evaluate(self.sizes)
         return np.array(value, np.int64 if DType.INT64.wrap(value) == value else np.float64)
@@ -97,15 +85,15 @@ class Bound:
         grid = dict(zip(names, np.ix_(*(points[name] for name in names)), strict=True))
 
         def visit(node: Expr, operands: list[Array]) -> Array:
-            if isinstance(node, Literal | SizeValue):
+            if isinstance(node, lang.Literal | lang.SizeValue):
                 return self.constant(node)
-            if isinstance(node, Index):
+            if isinstance(node, lang.Index):
                 return grid[node.name]
-            if isinstance(node, Read):
+            if isinstance(node, lang.Read):
                 return numerics.cast(np.array(data), node.dtype)
-            if isinstance(node, Pad):
+            if isinstance(node, lang.Pad):
                 return operands[0]
-            assert isinstance(node, Apply)
+            assert isinstance(node, lang.Apply)
             return numerics.apply(node.op, operands, node.dtype)
 
         return fold(subscript, visit)
@@ -156,11 +144,10 @@ def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
 def _check_sizes_fit(bound: Bound, statement: Statement) -> None:
     """Only a conversion to a float can take a value beyond 64 bits."""
     for node in walk(statement.roots):
-        sizes = [each for each in node.operands if isinstance(each, SizeValue)]
+        sizes = [each for each in node.operands if isinstance(each, lang.SizeValue)]
         if not node.dtype.is_float and any(bound.constant(each).dtype.kind == "f" for each in sizes):
-            raise statement.span.error(
-                "arithmetic on sizes goes beyond 64 bits here", "compute it in double", ShapeError
-            )
+            message = "arithmetic on sizes goes beyond 64 bits here"
+            raise statement.span.error(message, "compute it in double", ShapeError)
 
 
 def _check_reads(bound: Bound, statement: Statement, ranges: Mapping[str, range]) -> None:

@@ -1,5 +1,6 @@
 """What each operation means, in NumPy. Floats are computed as float64 and then rounded."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tcjit.lang.dtypes import Array, DType
-from tcjit.lang.program import Reducer
+from tcjit.lang.program import COMPARISONS, Reducer
 
 UFUNCS: dict[Reducer, np.ufunc] = {
     Reducer.SUM: np.add,
@@ -90,19 +91,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     },
     **{name: _special(name) for name in "erf erfc erfcinv erfcx erfinv exp10".split()},
     **{name: _dying_out(name) for name in "j0 j1 y0 y1".split()},
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", *COMPARISONS)},
     "div": np.divide,
-    "neg": np.negative,
     "min": np.minimum,
     "max": np.maximum,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
     "and": np.logical_and,
     "or": np.logical_or,
     "not": np.logical_not,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from tcjit.errors import ProgramWarning, ShapeError
+from tcjit.errors import ProgramError, ProgramWarning, ShapeError
 from tcjit.lang.dtypes import DType
 from tcjit.lang.sizes import Range, Size
 from tcjit.lang.source import Span
@@ -13,7 +13,7 @@ from tcjit.support.forking import cached_property
 from tcjit.support.graph import walk
 from tcjit.support.messages import warn
 
-COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,10 +144,8 @@ class Rule:
         message = self.message.format(*(value if sizes is None else value.evaluate(sizes) for value in self.values))
         if not self.is_error:
             warn(self.span.describe("warning", message, self.fix), ProgramWarning)
-        elif sizes is None:
-            raise self.span.error(message, self.fix)
         else:
-            raise self.span.error(message, self.fix, ShapeError)
+            raise self.span.error(message, self.fix, ProgramError if sizes is None else ShapeError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +195,7 @@ def is_guard(node: Expr) -> bool:
 
 
 def unguarded_reads(roots: Iterable[Expr]) -> list[Read]:
-    """Those that must be in range at every point."""
+    """The reads that must be in range at every point."""
     nodes = walk(roots, lambda node: node.operands[:1] if is_guard(node) or isinstance(node, Pad) else node.operands)
     return [node for node in nodes if isinstance(node, Read) and not node.is_padded]
 

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, TypeVar
@@ -70,9 +70,6 @@ class FixedSizes(dict[str, int]):
     def worked_out(self) -> dict[Any, int]:
         return dict(self)
 
-    def __reduce__(self) -> Any:
-        return FixedSizes, (dict(self),)
-
 
 @dataclass(frozen=True)
 class Size:
@@ -112,12 +109,6 @@ class Size:
         """Each once, however often it is used, and the innermost first."""
         return list(walk(self._outermost))
 
-    def _beyond(self, known: Container[_Opaque]) -> Iterator[_Opaque]:
-        def unknown(parts: list[_Opaque]) -> list[_Opaque]:
-            return [each for each in parts if each not in known]
-
-        return walk(unknown(self._outermost), lambda each: unknown(each.operands))
-
     @cached_property
     def names(self) -> frozenset[str]:
         own = frozenset(factor for monomial, _ in self.terms for factor in monomial if isinstance(factor, str))
@@ -128,7 +119,7 @@ class Size:
             return self._total(sizes)
         values: dict[Any, int]
         if isinstance(sizes, FixedSizes):
-            values, needed = sizes.worked_out, list(self._beyond(sizes.worked_out))
+            values, needed = sizes.worked_out, list(walk(self._outermost, known=sizes.worked_out))
         else:  # a dynamic call comes here at each new length, so it takes the cached order
             values, needed = dict(sizes), self._opaques
         for each in needed:
@@ -154,7 +145,7 @@ class Size:
             products = (reduce(partial(apply, "mul"), map(value, each), leaf(scale)) for each, scale in size.terms)
             return reduce(partial(apply, "add"), products, leaf(0))
 
-        for each in self._beyond(values):
+        for each in walk(self._outermost, known=values):
             values[each] = apply(each.operation, total(each.left), total(each.right))
         return total(self)
 
@@ -224,7 +215,7 @@ class Size:
     def __str__(self) -> str:
         text = ""
         for monomial, coefficient in self.terms:
-            factors = [abs(coefficient)] * (abs(coefficient) != 1 or not monomial) + list(monomial)
+            factors = monomial if monomial and abs(coefficient) == 1 else (abs(coefficient), *monomial)
             text += (" - " if coefficient < 0 else " + ") + " * ".join(map(str, factors))
         return text[3:] if text.startswith(" +") else "-" + text[3:] if text else "0"
 

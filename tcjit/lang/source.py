@@ -46,18 +46,14 @@ class Span:
             line = in_file.rstrip()
         return self.source.first_line + row, column, line, width
 
-    @property
-    def location(self) -> str:
-        number, column, _, _ = self._locate()
-        return f"{self.source.filename}:{number}:{column + 1}"
-
     def describe(self, severity: str, message: str, fix: str) -> str:
-        _, column, line, width = self._locate()
+        number, column, line, width = self._locate()
+        location = f"{self.source.filename}:{number}:{column + 1}"
         first = max(column - _CONTEXT, 0)
         line, column, width = line[first : column + _CONTEXT], column - first, min(width, _CONTEXT)
         line = re.sub(r"[\0-\x08\n-\x1f\x7f-\x9f]", "?", line)  # a terminal would obey these
         indent = "".join(c if c == "\t" else " " for c in line[:column].ljust(column))
-        lines = [f"{self.location}: {severity}: {message}", f"  {line}", f"  {indent}{'^' * width}"]
+        lines = [f"{location}: {severity}: {message}", f"  {line}", f"  {indent}{'^' * width}"]
         return "\n".join([*lines, f"help: {fix}"] if fix else lines)
 
     def error(self, message: str, fix: str = "", kind: type[Error] = ProgramError) -> Error:

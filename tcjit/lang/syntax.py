@@ -16,12 +16,9 @@ class Expr:
     text: str
     operands: tuple["Expr", ...] = ()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """Flat, since pickle would recurse once for each term of a long sum."""
-        return _from_postfix, ([(type(node), node.span, node.text, len(node.operands)) for node in walk([self])],)
-
 
 def _from_postfix(nodes: list[tuple[type[Expr], Span, str, int]]) -> Expr:
+    """The pickles of release 0.1.0 name this function."""
     stack: list[Expr] = []
     for kind, span, text, count in nodes:
         first = len(stack) - count

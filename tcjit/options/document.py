@@ -21,6 +21,8 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 @dataclass(frozen=True)
 class Document:
+    """Plain data from YAML, with the line of each key for errors."""
+
     data: Any
     name: str = "options"
     lines: Mapping[KeyPath, int] = field(default_factory=dict)

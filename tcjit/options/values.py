@@ -61,14 +61,10 @@ def setting(value: Any) -> int | str:
 def gpus(value: Any) -> Gpus:
     if isinstance(value, str) and value.strip().lower() == "all":
         return "all"
-    parts = (
-        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple | range) else [value]
-    )
-    try:
-        if parts:
-            return tuple(whole_number(part) for part in parts)
-    except ValueError:
-        pass
+    listed = value if isinstance(value, list | tuple | range) else [value]
+    with contextlib.suppress(ValueError):
+        if ordinals := tuple(map(whole_number, value.split(",") if isinstance(value, str) else listed)):
+            return ordinals
     raise ValueError("GPU numbers such as 0 or 0,1, or 'all'")
 
 

@@ -13,7 +13,7 @@ _EXTENT = re.compile(r"\b[0-9]{1,20}\b")
 
 @dataclass(frozen=True)
 class Problem:
-    """What a winner is the winner of."""
+    """What a winner was tuned for: a program, its inputs, the precision and the device."""
 
     program: str  # a fingerprint
     inputs: tuple[str, ...]  # such as float32[128,64]
@@ -39,6 +39,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Winner:
+    """The fastest schedules that tuning found for one problem."""
+
     problem: Problem
     name: str
     names: tuple[str, ...]  # the program's own, in order of appearance
@@ -58,10 +60,8 @@ class Winner:
             for knob in knobs:
                 path = tuple(renamed(key, old) if at in knob.named else key for at, key in enumerate(knob.path))
                 if (value := schedule.get(path)) is not None:
-                    yield (
-                        knob.path,
-                        renamed(value, new) if isinstance(value, str) and len(path) in knob.named else value,
-                    )
+                    is_name = len(path) in knob.named
+                    yield knob.path, renamed(value, new) if is_name and isinstance(value, str) else value
 
         stored = {renamed(name, new): schedule for name, schedule in self.schedules.items()}
         return {

@@ -9,13 +9,13 @@ _PROCESS = Path("/proc/self")
 
 
 def cpu_quota() -> float:
-    """In cores."""
+    """The CPU time that this process may use, in cores."""
     quotas = [*_numbers("cpu", "cpu.max"), *_numbers("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min((quota / period for quota, period in quotas if quota > 0), default=math.inf)
 
 
 def memory_limit() -> float:
-    """In bytes."""
+    """The memory that this process may use, in bytes."""
     limits = [*_numbers("memory", "memory.max"), *_numbers("memory", "memory.limit_in_bytes")]
     return min((limit for [limit] in limits), default=math.inf)
 

@@ -37,11 +37,12 @@ def read_text(path: StrPath) -> str:
 
 
 def unreadable(path: StrPath, failure: Exception, hint: str = "") -> FileError:
-    return FileError(f"cannot read {path}: {getattr(failure, 'strerror', None) or failure}" + f"; {hint}" * bool(hint))
+    message = f"cannot read {path}: {getattr(failure, 'strerror', None) or failure}"
+    return FileError(f"{message}; {hint}" if hint else message)
 
 
 def check_writable(path: StrPath) -> None:
-    """For finding out before long work, not after it."""
+    """Raises unless the file can be written, so that this is known before long work and not after it."""
     target = Path(os.path.realpath(path))
     try:
         folder = next((parent for parent in target.parents if parent.exists()), Path("/"))

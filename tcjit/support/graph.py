@@ -1,6 +1,6 @@
 """Walking expression graphs without recursion, visiting a shared node once."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Protocol, Self, TypeVar
 
 
@@ -13,15 +13,15 @@ N = TypeVar("N", bound=Node)
 T = TypeVar("T")
 
 
-def walk(roots: Iterable[N], follow: Callable[[N], Sequence[N]] | None = None) -> Iterator[N]:
-    """Every node under `roots`, operands before their users. `follow` narrows the operands."""
+def walk(roots: Iterable[N], follow: Callable[[N], Sequence[N]] | None = None, known: Container[N] = ()) -> Iterator[N]:
+    """Every node under `roots`, operands before their users. `follow` narrows the operands, and `known` are skipped."""
     seen: set[N] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, expanded = stack.pop()
         if expanded:
             yield node
-        elif node not in seen:
+        elif node not in seen and node not in known:
             seen.add(node)
             stack.append((node, True))
             operands = follow(node) if follow else node.operands

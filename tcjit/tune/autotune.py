@@ -19,7 +19,7 @@ from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array, DType
 from tcjit.options import store
 from tcjit.options.options import Options, OptionsLike, cache_file
-from tcjit.options.values import IGNORED_TUNER_KEYWORDS, TUNER_SETTINGS, Gpus
+from tcjit.options.values import IGNORED_TUNER_KEYWORDS, TUNER_SETTINGS
 from tcjit.options.winners import Winner
 from tcjit.runtime.arrays.memory import numpy_view
 from tcjit.runtime.arrays.transfer import to_host
@@ -71,7 +71,9 @@ def autotune(
         check_writable(path)
 
     with closing(_site(cluster)) as site:
-        devices = site.devices(None if on_cpu else wanted or _usual_gpus(bound, inputs, site))
+        views = [each if isinstance(each, View) else None for each in inputs]
+        gpus = None if on_cpu else wanted or site.usual_gpus(choose_device(bound.program, views, [], None))
+        devices = site.devices(gpus)
         models = list(dict.fromkeys(device.model.name for device in devices))
         pools = [[device for device in devices if device.model.name == model] for model in models]
         tasks = [_task(function, selection, inputs, pool) for pool in pools]
@@ -103,11 +105,6 @@ def _site(cluster: Any) -> Site:
     from tcjit.tune.workers.ray_site import RaySite
 
     return RaySite(cluster)  # the caller's own connection, with its runtime environment
-
-
-def _usual_gpus(bound: Bound, inputs: Sequence[Described], site: Site) -> Gpus | None:
-    ordinal = choose_device(bound.program, [each if isinstance(each, View) else None for each in inputs], [], None)
-    return site.usual_gpus(ordinal)
 
 
 def _task(function: JitFunction, selection: Selection, inputs: Sequence[Described], devices: Sequence[Device]) -> Task:

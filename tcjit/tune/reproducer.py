@@ -64,7 +64,7 @@ def report_wrong_answer(
     script = _SCRIPT.format(
         device=plan.device.name,
         detail=detail,
-        parameters=", ".join(bound.program.inputs) * function.short_form,
+        parameters=", ".join(bound.program.inputs) if function.short_form else "",
         text="\n".join(f"    {line!r}" for line in program_text(function).splitlines(keepends=True)),
         results=bound.program.results if function.short_form else None,
         inputs=[

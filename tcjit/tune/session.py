@@ -47,12 +47,12 @@ class _Entry:
 
 
 class Session:
-    """`run` has a thread of its own. Others may read `history` and `records`, which only grow."""
+    """The tuning of one task. `run` has its own thread; others may read `history` and `records`, which only grow."""
 
     def __init__(
-        self, task: Task, settings: Settings, started: float, compilers: CompilePool, measure_pool: MeasurePool
+        self, task: Task, settings: Settings, started: float, compilers: CompilePool, measurers: MeasurePool
     ) -> None:
-        self.task, self.settings, self.compilers, self.measure_pool = task, settings, compilers, measure_pool
+        self.task, self.settings, self.compilers, self.measurers = task, settings, compilers, measurers
         self.history: list[Best] = []
         self.records: list[Record] = []
         self.resumed = 0
@@ -97,7 +97,7 @@ class Session:
             self._note_loss(failure)
 
     def _is_loss(self, failure: Failure) -> bool:
-        return failure.kind == "lost" or len(self.measure_pool.workers.dropouts) == len(self.task.devices)
+        return failure.kind == "lost" or len(self.measurers.workers.dropouts) == len(self.task.devices)
 
     def _note_loss(self, failure: Failure) -> bool:
         if self._is_loss(failure):
@@ -115,7 +115,7 @@ class Session:
             has_time = self._has_time()
             if not has_time and not any(entry.is_required for entry in self._entries):
                 break
-            if not is_prepared and (is_prepared := self.measure_pool.fixture.done()):
+            if not is_prepared and (is_prepared := self.measurers.fixture.done()):
                 self._prepare()
             if is_prepared:
                 self._dispatch(has_time)
@@ -126,7 +126,7 @@ class Session:
                 break
             else:
                 awaited = [future for entry in self._entries for future in entry.awaited]
-                wait(awaited if is_prepared else [*awaited, self.measure_pool.fixture], 0.05, FIRST_COMPLETED)
+                wait(awaited if is_prepared else [*awaited, self.measurers.fixture], 0.05, FIRST_COMPLETED)
             self._collect()
         if self.is_stopped:
             raise CancelledError
@@ -137,11 +137,11 @@ class Session:
     def _has_time(self) -> bool:
         """Some is kept back for the final round, and for stopping the workers."""
         kernels_s = sum(member.best_us for member in self.portfolio.by_name.values() if member.checked_us) / 1e6
-        return self.left_s > min(0.3 + 2 * self.measure_pool.usual_s + 100 * kernels_s, (self.settings.budget or 0) / 4)
+        return self.left_s > min(0.3 + 2 * self.measurers.usual_s + 100 * kernels_s, (self.settings.budget or 0) / 4)
 
     def _prepare(self) -> None:
-        if self.measure_pool.fixture.result().needs_stand_in:
-            self.measure_pool.expect_results_of(self._trial(self.portfolio.candidate(self.portfolio.default)).recipe)
+        if self.measurers.fixture.result().needs_stand_in:
+            self.measurers.expect_results_of(self._trial(self.portfolio.candidate(self.portfolio.default)).recipe)
 
     def _has_room(self, sessions: int) -> bool:
         """A short queue keeps the workers busy, and lets each child be bred from the latest results."""
@@ -180,7 +180,7 @@ class Session:
                 except Failure as failure:
                     self._fail(entry, failure)
                 else:
-                    entry.measuring = self.measure_pool.measure(trial, entry.member.to_beat_us, entry.is_default)
+                    entry.measuring = self.measurers.measure(trial, entry.member.to_beat_us, entry.is_default)
 
     def _collect(self) -> None:
         for entry in list(self._entries):
@@ -232,9 +232,8 @@ class Session:
         """Times the best few again, side by side, and keeps the default unless the winner beats it."""
         portfolio = self.portfolio
         default, has_default = portfolio.candidate(portfolio.default), math.isfinite(portfolio.default_us)
-        near = [
-            each for rivals in portfolio.regions for each in rivals if total_us(each) < 1.3 * min(map(total_us, rivals))
-        ]
+        limits = [(rivals, 1.3 * min(map(total_us, rivals))) for rivals in portfolio.regions]
+        near = [each for rivals, limit_us in limits for each in rivals if total_us(each) < limit_us]
         for member in dict.fromkeys(member for each in near for member in each):
             self._retime(member)
         best = portfolio.candidate(portfolio.best)
@@ -242,7 +241,7 @@ class Session:
             if not has_default:
                 raise TuningError(f"no schedule passed its check: {self.records[-1].detail}")
             best = default
-        default_us, best_us = self._await(self.measure_pool.compare([self._trial(default), self._trial(best)]))
+        default_us, best_us = self._await(self.measurers.compare([self._trial(default), self._trial(best)]))
         if has_default and (best.choice == default.choice or best_us > default_us * (1 - _NOISE)):
             best, best_us = default, default_us
         self._publish(best.choice, default_us, best_us)
@@ -252,7 +251,7 @@ class Session:
         close = (each for each in member.search.best(_FINALISTS) if times_us[each] < 1.2 * member.best_us)
         finalists = list(dict.fromkeys([member.best, *(each for each in close if each in member.candidates)]))
         trials = [self._trial(member.candidates[each]) for each in finalists]
-        retimed = dict(zip(finalists, self._await(self.measure_pool.compare(trials)), strict=True))
+        retimed = dict(zip(finalists, self._await(self.measurers.compare(trials)), strict=True))
         for schedule in sorted(retimed, key=retimed.__getitem__):
             if schedule in member.checked_us or self._passes(member.candidates[schedule], member.name, schedule):
                 member.checked_us, member.best_us = {schedule: retimed[schedule]}, retimed[schedule]
@@ -260,7 +259,7 @@ class Session:
 
     def _passes(self, candidate: Candidate, family: str, schedule: Schedule) -> bool:
         try:
-            self._await(self.measure_pool.check(self._trial(candidate).recipe))
+            self._await(self.measurers.check(self._trial(candidate).recipe))
         except Failure as failure:
             self.records.append(Record(family, schedule, None, failure.cause, failure.detail, at_s=self.elapsed_s))
             if failure.kind != "WrongAnswer":

@@ -43,6 +43,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Best:
+    """The best schedules at one moment of a search."""
+
     choice: Choice
     jobs: Sequence[Job]
     default_us: float

@@ -29,7 +29,7 @@ _REFERENCE_SHARE = 0.6  # of the budget; then the default schedule's results sta
 
 
 class _Preparation:
-    """Setting the fixture, in the background."""
+    """Makes the fixture and shares it with the workers, in the background."""
 
     def __init__(self, task: Task, users_inputs: UsersInputs, seed: int, site: Site, deadline: float) -> None:
         self._step, self.is_stopped = "making the inputs", False
@@ -63,7 +63,7 @@ def tune(
     """After Ctrl-C, the outcomes of the tasks that had measured anything. If none had, it is raised."""
 
     sessions: list[Session] = []
-    crews: list[WorkerPool[Any]] = []
+    pools: list[WorkerPool[Any]] = []
     runs: list[Future[None]] = []
     interrupted = False
     deadline = started + _REFERENCE_SHARE * (settings.budget or math.inf)
@@ -71,12 +71,11 @@ def tune(
     try:
         local_gpus = sum(bool(device.gpu) for task in tasks for device in task.devices)
         compilers = CompilePool(tasks[0].plan.device, compiler_count(settings.threads, local_gpus))
-        crews.append(compilers.workers)
+        pools.append(compilers.workers)
         for task in tasks:
-            sessions.append(
-                Session(task, settings, started, compilers, MeasurePool(site, task.devices, preparation.fixture))
-            )
-            crews.append(sessions[-1].measure_pool.workers)
+            measurers = MeasurePool(site, task.devices, preparation.fixture)
+            pools.append(measurers.workers)
+            sessions.append(Session(task, settings, started, compilers, measurers))
         runs += [in_background(partial(session.run, sessions)) for session in sessions]
         _watch(parsed, sessions, runs, lambda: show([_status(each, preparation.step) for each in sessions]))
     except KeyboardInterrupt:
@@ -86,7 +85,7 @@ def tune(
     finally:
         finished = [run.done() and not run.exception() for run in runs]
         preparation.is_stopped = True
-        _stop(sessions, crews)
+        _stop(sessions, pools)
     for session in itertools.compress(sessions, finished):
         if not session.stopped_by:
             journal.discard(session.task.journal)
@@ -103,7 +102,7 @@ def _watch(
         done, running = wait(runs, 0.1, FIRST_EXCEPTION)
         for session in sessions:
             while not session.wrong_answers.empty():
-                kept = session.measure_pool.fixture.result().kept
+                kept = session.measurers.fixture.result().kept
                 report_wrong_answer(parsed, session.task, session.settings.seed, kept, *session.wrong_answers.get())
         for run in done:
             run.result()
@@ -111,7 +110,7 @@ def _watch(
         if not running:
             break
     for session in sessions:
-        for worker, failure in () if session.stopped_by else dict(session.measure_pool.workers.dropouts).items():
+        for worker, failure in () if session.stopped_by else dict(session.measurers.workers.dropouts).items():
             warn(f"tuning went on without {worker.device.label}: {failure}", TuningWarning)
 
 
@@ -140,23 +139,23 @@ def _left_s(session: Session, tried: int) -> float:
     return max(left_s, 0)
 
 
-def _stop(sessions: Sequence[Session], crews: Sequence[WorkerPool[Any]]) -> None:
+def _stop(sessions: Sequence[Session], pools: Sequence[WorkerPool[Any]]) -> None:
     for session in sessions:
         session.is_stopped = True
-        session.measure_pool.fixture.cancel()
-    for workers in crews:
+        session.measurers.fixture.cancel()
+    for workers in pools:
         workers.stop()
     until = time.monotonic() + _STOPPING_S
     with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl-C must not lose the result
-        for workers in crews:
+        for workers in pools:
             workers.join(until)
 
 
 def _outcome(session: Session, interrupted: bool) -> Outcome:
     task, history, has_reference = session.task, list(session.history), True
     session.compilers.keep(history[-1].jobs, task.devices[0])
-    with contextlib.suppress(CancelledError):  # a program with no kernels is done before its fixture is set
-        has_reference = session.measure_pool.fixture.result().has_reference
+    with contextlib.suppress(CancelledError):  # a program with no kernels is done before its fixture is made
+        has_reference = session.measurers.fixture.result().has_reference
     records = list(session.records)
     return Outcome(
         task, history, records, session.resumed, has_reference, interrupted, session.elapsed_s, session.stopped_by

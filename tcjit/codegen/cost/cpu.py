@@ -1,12 +1,13 @@
 """A rough model of how long a kernel takes on a CPU. It only ranks schedules; the tuner measures them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import split_offset
+from tcjit.codegen.ir.instruction_count import adds_product
 from tcjit.codegen.ir.statements import Assign, Atomic, DeviceKernel, For, If, Move, Statement, Store
 from tcjit.codegen.ir.vector_loops import as_store, folded_term, is_vector_loop, stride_along
 from tcjit.support.graph import walk
@@ -44,7 +45,7 @@ def _fastest(kernel: DeviceKernel, device: DeviceModel) -> tuple[float, int]:
 def _serial_cycles(kernel: DeviceKernel, device: DeviceModel) -> float:
     data_bytes = sum(each.nbytes for each in kernel.parameters if isinstance(each, Buffer))
     data_bytes = min(data_bytes, kernel.traffic.nbytes * kernel.block.extent)
-    memory = data_bytes / _MEMORY_BYTES_PER_CYCLE * (data_bytes > device.cache_bytes)
+    memory = data_bytes / _MEMORY_BYTES_PER_CYCLE if data_bytes > device.cache_bytes else 0
     return _Trip(device, kernel.block).cycles(kernel.body) * kernel.block.extent + memory
 
 
@@ -66,7 +67,7 @@ class _Trip:
 
     def cycles(self, body: Sequence[Statement]) -> float:
         self._add(body, _LoopNest(frozenset(), None))
-        spilled = max(self.accumulators + 3 - self.device.vector_registers, 0) * (not self.nested)
+        spilled = max(self.accumulators + 3 - self.device.vector_registers, 0) if not self.nested else 0
         bounds = [self.arithmetic / _PORTS, (self.accesses + 3 * spilled) / _PORTS, self.lines, _LATENCY]
         return float(sum(bound**3 for bound in bounds) ** (1 / 3)) + _LOOP_CYCLES + self.nested
 
@@ -92,7 +93,7 @@ class _Trip:
 
     def _variables(self, root: Expr) -> frozenset[Var]:
         known = self.variables
-        for node in walk([root], lambda node: [each for each in node.operands if each not in known]):
+        for node in walk([root], known=known):
             own = [node] if isinstance(node, Var) else []
             known[node] = frozenset(own).union(*(known[each] for each in node.operands))
         return known[root]
@@ -115,12 +116,12 @@ class _Trip:
         elif store.target.buffer.space is Space.REGISTERS and store.target in walk([store.value]):
             self.accumulators += copies * self._vectors(lanes, store.target.dtype.itemsize)
         self._access(store.target, scope, weight=2)
-        for node in _computed(store.value):
+        for node in al.outside_loads([store.value]):
             if node not in self.seen:
                 self.seen.add(node)
                 if isinstance(node, Load):
                     self._access(node, scope, weight=1)
-                elif isinstance(node, Op):
+                elif isinstance(node, Op) and node.dtype is not INDEX:  # index arithmetic mostly folds into addresses
                     self._operation(node, scope)
 
     def _operation(self, node: Op, scope: _LoopNest) -> None:
@@ -128,9 +129,7 @@ class _Trip:
         if any(isinstance(each, Load) and each.buffer.space is Space.REGISTERS for each in node.operands):
             copies = max(copies, al.points(scope.unrolled) // (scope.lane.extent if scope.lane else 1))
         vectors = self._vectors(lanes, max(each.dtype.itemsize for each in (node, *node.operands)))
-        fuses = node.name in ("add", "sub") and any(
-            isinstance(each, Op) and each.name == "mul" for each in node.operands
-        )
+        fuses = adds_product(node)
         if node.name in _BASIC or node.name in _INSTRUCTIONS:
             self.arithmetic += copies * vectors * (_INSTRUCTIONS.get(node.name, 1) - fuses)
         else:
@@ -150,9 +149,3 @@ class _Trip:
             jumps = step_bytes > max(run_bytes, _PAGE_BYTES // 2)
             lines = min(step_bytes, max(run_bytes, _LINE_BYTES)) / _LINE_BYTES + jumps * 0.5
             self.lines += runs * lines * (_SCATTERED_LINE_CYCLES if jumps else _STREAMED_LINE_CYCLES)
-
-
-def _computed(value: Expr) -> Iterator[Expr]:
-    """Index arithmetic mostly folds into addresses."""
-    nodes = walk([value], lambda node: () if isinstance(node, Load) else node.operands)
-    return (node for node in nodes if not isinstance(node, Op) or node.dtype is not INDEX)

@@ -24,8 +24,8 @@ def default_schedule(family: Family, pins: Schedule = _NO_PINS) -> Schedule:
 
 def _legal_seeds(family: Family, pins: Schedule) -> Iterator[tuple[Schedule, float]]:
     check_knobs(family, pins)
-    failures = []
-    schedules = dict.fromkeys(family.repair(seed | pins) for seed in (*family.seeds(), *[_NO_PINS] * bool(pins)))
+    seeds, failures = [*family.seeds(), _NO_PINS] if pins else family.seeds(), []
+    schedules = dict.fromkeys(family.repair(seed | pins) for seed in seeds)
     for schedule in schedules:
         try:
             kernels = family.lower(schedule)

@@ -55,11 +55,11 @@ class ScatterFamily:
         dtype = DType.INT32 if is_small and not value.dtype.is_float else value.dtype
         self._copy = Buffer(f"{label(self._target.buffer.name)}_copy@private", dtype, Space.SHARED, prod(shape))
 
+        comments = tuple(texts[at] for at in group.statements)
+
         def stage(place: TensorLayout) -> Stage:
             write = Write(place.at(subscripts), al.cast(value, place.buffer.dtype), ok, self._reducer)
-            return Stage(
-                self.name, tuple(texts[at] for at in group.statements), Sweep(axes, inner, (), (write,), fault)
-            )
+            return Stage(self.name, comments, Sweep(axes, inner, (), (write,), fault))
 
         stages = [stage(self._target), stage(TensorLayout(self._copy, contiguous_strides(shape)))]
         pairs = stages[0].mergeable & stages[1].mergeable
@@ -70,7 +70,7 @@ class ScatterFamily:
         knobs = [knob for knob in knobs_of(self.stage, self.device) if knob.path not in [("split",), ("blocks",)]]
         counts = {0, 1, *(ceil_div(self.device.processors * 2**power, 4) for power in range(7))}
         fits = self._copy.nbytes <= self.device.shared_bytes
-        return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *[_PRIVATE] * fits]
+        return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *([_PRIVATE] if fits else [])]
 
     def seeds(self) -> Sequence[Schedule]:
         """On the CPU one block goes first, because it needs no atomics, and they cost more than a few cores gain."""
@@ -133,9 +133,8 @@ class _ScatterLowering(TiledLowering):
     def _store(self, write: Write, indices: Mapping[Var, Expr]) -> None:
         assert write.reducer
         kind = write.reducer, write.target.dtype, write.target.buffer.space
-        may_widen = (
-            kind == (Reducer.SUM, DType.FLOAT32, Space.GLOBAL) and self._device.compute_capability >= _WIDE_ATOMICS
-        )
+        has_wide_atomics = self._device.compute_capability >= _WIDE_ATOMICS
+        may_widen = has_wide_atomics and kind == (Reducer.SUM, DType.FLOAT32, Space.GLOBAL)
         if self._is_alone:
             write = replace(write, value=al.op(write.reducer.value, write.target, write.value), reducer=None)
         root = self.tiling.stage.root

@@ -6,23 +6,8 @@ from math import gcd, prod
 
 import numpy as np
 
-from tcjit.codegen.ir.expr import (
-    INDEX,
-    Buffer,
-    Checked,
-    Confined,
-    Const,
-    DynamicCounter,
-    Element,
-    Expr,
-    Load,
-    Op,
-    Padded,
-    Reduce,
-    Scatter,
-    Sum,
-    Var,
-)
+from tcjit.codegen.ir import expr
+from tcjit.codegen.ir.expr import INDEX, Buffer, Const, Expr, Load, Op, Sum, Var
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS, Reducer
 from tcjit.support.graph import walk
@@ -60,24 +45,24 @@ def counter(name: str, extent: ExprLike) -> Var:
     stop = _expr(extent)
     if stop.lo == stop.hi:
         return Var(INDEX, (), 0, stop.hi - 1, 1, name)
-    return DynamicCounter(INDEX, (), 0, stop.hi - 1, 1, name, stop)
+    return expr.DynamicCounter(INDEX, (), 0, stop.hi - 1, 1, name, stop)
 
 
 def length(axis: Var) -> Expr:
     """How many values an axis or a loop counter takes in this launch."""
-    return axis.length if isinstance(axis, DynamicCounter) else const(axis.extent)
+    return axis.length if isinstance(axis, expr.DynamicCounter) else const(axis.extent)
 
 
 def load(buffer: Buffer, offset: ExprLike) -> Load:
     return Load(buffer.dtype, (_expr(offset),), *_unknown(buffer.dtype), buffer)
 
 
-def element(tensor: str, dtype: DType, subscripts: Sequence[Expr]) -> Element:
-    return Element(dtype, tuple(subscripts), *_unknown(dtype), tensor)
+def element(tensor: str, dtype: DType, subscripts: Sequence[Expr]) -> expr.Element:
+    return expr.Element(dtype, tuple(subscripts), *_unknown(dtype), tensor)
 
 
 def reduction(reducer: Reducer, axes: Sequence[Var], term: Expr, is_ordered: bool = False) -> Expr:
-    return Reduce(term.dtype, (term,), *_unknown(term.dtype), reducer, tuple(axes), is_ordered) if axes else term
+    return expr.Reduce(term.dtype, (term,), *_unknown(term.dtype), reducer, tuple(axes), is_ordered) if axes else term
 
 
 def rounded(value: Expr) -> Expr:
@@ -96,18 +81,18 @@ def fused_product(node: Expr) -> int | None:
 
 
 def checked(value: Expr, ok: Expr, site: int) -> Expr:
-    return value if ok is TRUE else Checked(value.dtype, (value, ok), *_unknown(value.dtype), site)
+    return value if ok is TRUE else expr.Checked(value.dtype, (value, ok), *_unknown(value.dtype), site)
 
 
-def scatter(target: str, reducer: Reducer, operands: Sequence[Expr]) -> Scatter:
-    return Scatter(operands[0].dtype, tuple(operands), 0, 0, 0, target, reducer)
+def scatter(target: str, reducer: Reducer, operands: Sequence[Expr]) -> expr.Scatter:
+    return expr.Scatter(operands[0].dtype, tuple(operands), 0, 0, 0, target, reducer)
 
 
-def terms_of(expr: Expr) -> tuple[dict[Expr, int], int]:
+def terms_of(index: Expr) -> tuple[dict[Expr, int], int]:
     """An index expression as factors of its parts, and a constant."""
-    if isinstance(expr, Sum):
-        return dict(zip(expr.operands, expr.factors, strict=True)), expr.constant
-    return ({}, expr.lo) if expr.lo == expr.hi else ({expr: 1}, 0)
+    if isinstance(index, Sum):
+        return dict(zip(index.operands, index.factors, strict=True)), index.constant
+    return ({}, index.lo) if index.lo == index.hi else ({index: 1}, 0)
 
 
 def linear(terms: Iterable[tuple[ExprLike, int]], constant: int = 0) -> Expr:
@@ -214,10 +199,10 @@ def confine(position: Expr, stop: ExprLike, fill: Expr | None = None) -> Expr:
     if position.lo >= 0 and position.hi < end.lo:
         return position
     if fill:  # its bounds are a little loose, so that it is never taken for a constant
-        return Padded(INDEX, (position, end, fill), 0, end.hi, 1, "confine")
+        return expr.Padded(INDEX, (position, end, fill), 0, end.hi, 1, "confine")
     if end.hi == 1 or position.hi < 0 or position.lo >= end.hi:
         return ZERO
-    return Confined(INDEX, (position, end), 0, end.hi - 1, 1, "confine")
+    return expr.Confined(INDEX, (position, end), 0, end.hi - 1, 1, "confine")
 
 
 def compare(name: str, left: ExprLike, right: ExprLike) -> Expr:
@@ -352,13 +337,13 @@ def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
             return op(node.name, *operands)
         case Load():
             return load(node.buffer, operands[0])
-        case Element():
+        case expr.Element():
             return element(node.tensor, node.dtype, operands)
-        case Reduce():
+        case expr.Reduce():
             return reduction(node.reducer, node.axes, operands[0], node.is_ordered)
-        case Scatter():
+        case expr.Scatter():
             return scatter(node.target, node.reducer, operands)
-        case Checked():
+        case expr.Checked():
             return checked(operands[0], operands[1], node.site)
     return node
 
@@ -379,6 +364,11 @@ def substitute(root: Expr, replacements: Mapping[Var, Expr] | Mapping[Expr, Expr
 
 def variables(roots: Iterable[Expr]) -> set[Var]:
     return {node for node in walk(roots) if isinstance(node, Var)}
+
+
+def outside_loads(roots: Iterable[Expr]) -> Iterable[Expr]:
+    """Every node but those that only go into a load's offset."""
+    return walk(roots, lambda node: () if isinstance(node, Load) else node.operands)
 
 
 def points(axes: Iterable[Var]) -> int:

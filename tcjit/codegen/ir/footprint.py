@@ -64,10 +64,8 @@ class Footprint:
         """The widest access that is aligned at the start of every row, and is inside or outside a window whole."""
         strides = [dim.stride or 0 for dim in self.dims[self.run > 1 :]]
         for at, window in enumerate(self.windows):
-            is_along = at == self._run_window
-            strides += (
-                [window.start.multiple, window.length.multiple] if is_along and window.length else [window.factor]
-            )
+            length = window.length if at == self._run_window else None
+            strides += [window.start.multiple, length.multiple] if length else [window.factor]
         return gcd(widest_lanes(self.buffer), self.base.multiple, *strides)
 
     @property
@@ -183,9 +181,8 @@ def _as_window(part: Expr, factor: int, moving: Sequence[Var]) -> IndirectDim | 
     if isinstance(part, Op) and part.name == "mul" and al.variables(part.operands[1:]).isdisjoint(moving):
         position, scale = part.operands
     if isinstance(position, Confined):
-        return IndirectDim(
-            position.position, position.length, scale, factor, position.fill if isinstance(position, Padded) else None
-        )
+        fill = position.fill if isinstance(position, Padded) else None
+        return IndirectDim(position.position, position.length, scale, factor, fill)
     return IndirectDim(position, None, scale, factor) if scale else None
 
 

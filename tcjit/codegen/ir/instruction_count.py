@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from tcjit.codegen.ir.expr import INDEX, Expr, Load, Op
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import INDEX, Expr, Op
 from tcjit.lang.dtypes import DType
-from tcjit.support.graph import walk
 
 _ONE_INSTRUCTION = frozenset("add sub mul min max fmin fmax fma cast select lt le gt ge eq ne and or not".split())
 _INSTRUCTIONS = {"div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4, "order_key": 4}
@@ -15,9 +15,12 @@ _LIBRARY_INSTRUCTIONS = 24
 def instruction_count(values: Iterable[Expr]) -> float:
     """Arithmetic on data. Index arithmetic mostly folds into addresses once loops are unrolled."""
     count = 0.0
-    for node in walk(values, lambda node: () if isinstance(node, Load) else node.operands):
+    for node in al.outside_loads(values):
         if isinstance(node, Op) and node.operands[0].dtype is not INDEX:
             each = 1 if node.name in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
-            fuses = node.name in ("add", "sub") and any(isinstance(x, Op) and x.name == "mul" for x in node.operands)
-            count += (each - fuses) * (2 if node.dtype is DType.FLOAT64 else 1)
+            count += (each - adds_product(node)) * (2 if node.dtype is DType.FLOAT64 else 1)
     return count
+
+
+def adds_product(node: Op) -> bool:
+    return node.name in ("add", "sub") and any(isinstance(each, Op) and each.name == "mul" for each in node.operands)

@@ -85,22 +85,19 @@ class Sweep:
             yield from sweep.nest()
 
     def map(self, change: Callable[[Expr], Expr]) -> "Sweep":
-        def target(write: Write) -> Load:
-            return al.load(write.target.buffer, change(write.target.offset))
+        def written(write: Write) -> Write:
+            target = al.load(write.target.buffer, change(write.target.offset))
+            return Write(target, change(write.value), change(write.condition), write.reducer)
 
-        return Sweep(
-            self.axes,
-            tuple(sweep.map(change) for sweep in self.inner),
-            tuple(replace(each, term=change(each.term)) for each in self.reductions),
-            tuple(
-                Write(target(each), change(each.value), change(each.condition), each.reducer) for each in self.writes
-            ),
-            change(self.fault),
-        )
+        inner = tuple(sweep.map(change) for sweep in self.inner)
+        reductions = tuple(replace(each, term=change(each.term)) for each in self.reductions)
+        return Sweep(self.axes, inner, reductions, tuple(map(written, self.writes)), change(self.fault))
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One kernel's loop nest, before any schedule is chosen."""
+
     name: str
     comments: tuple[str, ...]
     root: Sweep

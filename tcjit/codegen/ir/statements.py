@@ -88,7 +88,7 @@ TENSOR_MAP_BYTES = 128
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A view of a buffer from which the bulk copy engine takes boxes. The contiguous dimension is first.
+    """A view of a buffer from which TMA, the bulk copy engine, takes boxes. The contiguous dimension is first.
 
     What lies outside `extents` arrives as zeros, and each row of a box is swizzled across its whole length.
     """

@@ -1,6 +1,5 @@
 """Which loops of a CPU kernel become vector instructions."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tcjit.codegen.ir import algebra as al
@@ -39,18 +38,14 @@ def is_vector_loop(loop: For) -> bool:
         return False
     # Then no trip sees what another writes.
     targets = {each.target.buffer: each.target for each in stores}
-    accesses = _accesses(expr for each in statements for expr in expressions_of(each))
+    nodes = walk(expr for each in statements for expr in expressions_of(each))
     is_alone = len(stores) == 1 or all(stride_along(each.target, lane) for each in stores)
-    return is_alone and all(targets.get(each.buffer, each) is each for each in accesses)
+    return is_alone and all(targets.get(each.buffer, each) is each for each in nodes if isinstance(each, Load))
 
 
 def as_store(statement: Store | Move) -> Store:
     """A CPU moves one element at a time."""
     return Store(statement.target, statement.source) if isinstance(statement, Move) else statement
-
-
-def _accesses(values: Iterable[Expr]) -> list[Load]:
-    return [node for node in walk(values) if isinstance(node, Load)]
 
 
 @dataclass(frozen=True, eq=False)

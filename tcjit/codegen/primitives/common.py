@@ -1,5 +1,6 @@
 """The primitives that are the same on both targets."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 Emit = Callable[..., Any]
+# The typings of conversions to and from 16-bit floats, which travel as their bits.
+to_half, from_half = lambda _: uint16(float32), lambda _: float32(uint16)
 
 
 def primitive(name: str, arity: int, typing: Callable[..., Any], emit: Emit, is_lanewise: bool = True) -> Any:
@@ -29,21 +32,17 @@ def primitive(name: str, arity: int, typing: Callable[..., Any], emit: Emit, is_
     Both are written for numbers. Given vectors, a lanewise primitive does the same in each lane.
     """
 
-    def resolve(*kinds: Any) -> Any:
+    def resolve(_: Any, *kinds: Any) -> Any:
         signature, code = lifted(kinds, typing, emit) if is_lanewise and lane_count(kinds) else (typing(*kinds), emit)
         return signature, lambda _context, builder, _signature, values: code(builder, signature, *values)
 
-    # Numba reads a fixed list of parameters from the function.
-    definition: Any = [
-        lambda context: resolve(),
-        lambda context, a: resolve(a),
-        lambda context, a, b: resolve(a, b),
-        lambda context, a, b, c: resolve(a, b, c),
-        lambda context, a, b, c, d: resolve(a, b, c, d),
-        lambda context, a, b, c, d, e: resolve(a, b, c, d, e),
-        lambda context, a, b, c, d, e, f: resolve(a, b, c, d, e, f),
-    ][arity]
-    definition.__name__ = name
+    return as_intrinsic(name, arity, resolve)
+
+
+def as_intrinsic(name: str, arity: int, definition: Any) -> Any:
+    """Numba reads a fixed list of parameters from the function: its typing context, and then the arguments."""
+    parameters = (inspect.Parameter(f"p{at}", inspect.Parameter.POSITIONAL_OR_KEYWORD) for at in range(arity + 1))
+    definition.__name__, definition.__signature__ = name, inspect.Signature(list(parameters))
     return intrinsic(prefer_literal=True)(definition)
 
 
@@ -68,6 +67,11 @@ def llvm_type(dtype: Any) -> ir.Type:
 def call_external(builder: ir.IRBuilder, name: str, result: ir.Type, values: Sequence[ir.Value]) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(builder.module.globals.get(name) or ir.Function(builder.module, signature, name), values)
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
+    """One of LLVM's own functions, for the type of its operands."""
+    return call_external(builder, f"llvm.{name}.{values[0].type.intrinsic_name}", values[0].type, values)
 
 
 def stack_array(builder: ir.IRBuilder, signature: Any, *_: ir.Value, alignment: int | None = None) -> ir.Value:
@@ -188,10 +192,8 @@ def _swap_in(builder: ir.IRBuilder, address: ir.Value, dtype: Any, change: Calla
 def _saturate(builder: ir.IRBuilder, signature: Any, _: ir.Value, x: ir.Value) -> ir.Value:
     dtype = signature.return_type
     result = llvm_type(dtype)
-    low, high = (
-        builder.fcmp_ordered("<", x, x.type(dtype.minval)),
-        builder.fcmp_ordered(">=", x, x.type(dtype.maxval + 1)),
-    )
+    low = builder.fcmp_ordered("<", x, x.type(dtype.minval))
+    high = builder.fcmp_ordered(">=", x, x.type(dtype.maxval + 1))
     unfit = builder.or_(builder.or_(low, high), builder.fcmp_unordered("uno", x, x))
     whole = (builder.fptosi if dtype.signed else builder.fptoui)(builder.select(unfit, x.type(0), x), result)
     return builder.select(low, result(dtype.minval), builder.select(high, result(dtype.maxval), whole))
@@ -202,6 +204,10 @@ def _to_bfloat16(builder: ir.IRBuilder, _: Any, x: ir.Value) -> ir.Value:
     to_even = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
     rounded = builder.trunc(builder.lshr(builder.add(bits, to_even), I32(16)), I16)
     return builder.select(builder.fcmp_unordered("uno", x, x), I16(0x7FC0), rounded)
+
+
+def _from_bfloat16(builder: ir.IRBuilder, _: Any, bits: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), F32)
 
 
 def array_typing(dtype: Any, size: Any) -> Any:
@@ -226,10 +232,5 @@ confine32 = primitive("confine32", 2, same_type, _confine(I32))
 confine64 = primitive("confine64", 2, same_type, _confine(I64))
 order_key = primitive("order_key", 1, lambda x: (uint32 if x == float32 else uint64)(x), _order_key)
 saturate = primitive("saturate", 2, lambda dtype, x: dtype.dtype(dtype, x), _saturate)
-to_bfloat16 = primitive("to_bfloat16", 1, lambda _: uint16(float32), _to_bfloat16)
-from_bfloat16 = primitive(
-    "from_bfloat16",
-    1,
-    lambda _: float32(uint16),
-    lambda builder, _, bits: builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), F32),
-)
+to_bfloat16 = primitive("to_bfloat16", 1, to_half, _to_bfloat16)
+from_bfloat16 = primitive("from_bfloat16", 1, from_half, _from_bfloat16)

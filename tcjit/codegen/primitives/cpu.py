@@ -5,36 +5,17 @@ from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 
-from tcjit.codegen.primitives.common import (
-    F32,
-    F64,
-    I16,
-    I32,
-    Emit,
-    array_typing,
-    atomic,
-    call_external,
-    lookup,
-    primitive,
-    same_type,
-    stack_array,
-)
+from tcjit.codegen.primitives import common
+from tcjit.codegen.primitives.common import F32, F64, I16, I32, Emit, call_external, call_llvm, primitive, same_type
 from tcjit.codegen.primitives.elementary import ELEMENTARY, multiply_and_add
 from tcjit.codegen.primitives.simd import SIMD
 
-_LLVM = {name: name for name in "ceil copysign fabs floor fma round sqrt trunc".split()} | {
-    "fmax": "maxnum",
-    "fmin": "minnum",
-}
+_LLVM = {name: name for name in "ceil copysign fabs floor fma round sqrt trunc".split()}
+_LLVM |= {"fmax": "maxnum", "fmin": "minnum"}
 # The loader finds a symbol `scipy.NAME` in scipy.special. Not every C library has these.
-_SCIPY = {name: name for name in "erfcinv erfcx erfinv exp10 j0 j1 y0 y1".split()} | {
-    "normcdf": "ndtr",
-    "normcdfinv": "ndtri",
-    "cyl_bessel_i0": "i0",
-    "cyl_bessel_i1": "i1",
-}
+_SCIPY = {name: name for name in "erfcinv erfcx erfinv exp10 j0 j1 y0 y1".split()}
+_SCIPY |= {"normcdf": "ndtr", "normcdfinv": "ndtri", "cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1"}
 
 
 def _library(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
@@ -42,9 +23,9 @@ def _library(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
     if name in ELEMENTARY:
         return ELEMENTARY[name](builder, *values)
     if name in _LLVM:
-        return call_external(builder, f"llvm.{_LLVM[name]}.{dtype.intrinsic_name}", dtype, values)
+        return call_llvm(builder, _LLVM[name], *values)
     if name not in _SCIPY and name not in _COMPOSED:
-        return call_external(builder, name + "f" * (dtype == F32), dtype, values)
+        return call_external(builder, f"{name}f" if dtype == F32 else name, dtype, values)
     wide = [builder.fpext(value, F64) for value in values]
     return builder.fptrunc((_COMPOSED.get(name) or _scipy(name))(builder, *wide), dtype)
 
@@ -127,18 +108,13 @@ def _to_float16(builder: ir.IRBuilder, _: Any, x: ir.Value) -> ir.Value:
     return builder.trunc(builder.or_(result, builder.and_(builder.lshr(bits, I32(16)), I32(0x8000))), I16)
 
 
-scratch = primitive("scratch", 2, array_typing, partial(stack_array, alignment=64))
-fence = primitive(
-    "fence",
-    1,
-    same_type,
-    lambda builder, _, x: call_external(builder, f"llvm.arithmetic.fence.{x.type.intrinsic_name}", x.type, [x]),
-)
+scratch = primitive("scratch", 2, common.array_typing, partial(common.stack_array, alignment=64))
+fence = primitive("fence", 1, same_type, lambda builder, _, x: call_llvm(builder, "arithmetic.fence", x))
 multiply_add = primitive("multiply_add", 3, same_type, lambda builder, _, *values: multiply_and_add(builder, *values))
-from_float16 = primitive("from_float16", 1, lambda _: types.float32(types.uint16), _from_float16)
-to_float16 = primitive("to_float16", 1, lambda _: types.uint16(types.float32), _to_float16)
+from_float16 = primitive("from_float16", 1, common.from_half, _from_float16)
+to_float16 = primitive("to_float16", 1, common.to_half, _to_float16)
 atomic_add, atomic_mul, atomic_min, atomic_max = (
-    atomic(name, lambda builder, address, value: builder.atomic_rmw("fadd", address, value, "monotonic"))
+    common.atomic(name, lambda builder, address, value: builder.atomic_rmw("fadd", address, value, "monotonic"))
     for name in ("add", "mul", "min", "max")
 )
 
@@ -148,4 +124,4 @@ def _built_in(name: str) -> Emit:
 
 
 def __getattr__(name: str) -> Any:
-    return SIMD.get(name) or lookup(name, globals(), _built_in)
+    return SIMD.get(name) or common.lookup(name, globals(), _built_in)

@@ -1,44 +1,41 @@
 """The primitives of GPU kernels."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from llvmlite import ir
 from numba import types
 
-from tcjit.codegen.primitives.common import (
-    F32,
-    I16,
-    I32,
-    I64,
-    Emit,
-    atomic,
-    atomic_typing,
-    call_external,
-    llvm_type,
-    lookup,
-    primitive,
-    same_type,
-)
+from tcjit.codegen.primitives import common
+from tcjit.codegen.primitives.common import F32, I16, I32, I64, Emit, atomic_typing, call_external, primitive, same_type
 
 GLOBAL_SPACE, SHARED_SPACE = 1, 3
-_CONSTRAINTS = {"u16": "h", "u32": "r", "u64": "l", "f32": "f", "f64": "d"}
+_CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f", common.F64: "d"}
 _FROM_LANE, BUTTERFLY = 0, 3  # kinds of shuffle
 
 
-def _ptx(
+def asm(
     builder: ir.IRBuilder,
-    result: ir.Type,
     text: str,
-    constraints: str,
-    values: Sequence[ir.Value],
-    is_pure: bool = True,
-) -> ir.Value:
-    signature = ir.FunctionType(result, [value.type for value in values])
-    call = builder.call(ir.InlineAsm(signature, text, constraints, side_effect=not is_pure), values)
-    if is_pure:
-        call.attributes.add("readnone")
-    return call
+    inputs: Sequence[ir.Value] = (),
+    outputs: Sequence[ir.Type] = (),
+    updated: Sequence[ir.Value] = (),
+    kind: Literal["pure", "volatile", "ordered"] = "ordered",
+) -> list[ir.Value]:
+    """Inline PTX, whose operands are numbered from `outputs` or `updated` on, and then through `inputs`.
+
+    A pure one may be merged or dropped. An ordered one also keeps its place among memory accesses and branches.
+    """
+    results = [*outputs, *(value.type for value in updated)]
+    constraints = [*(f"={_CONSTRAINTS[each]}" for each in results), *(_CONSTRAINTS[value.type] for value in inputs)]
+    constraints += [*map(str, range(len(updated))), *(["~{memory}"] if kind == "ordered" else [])]
+    result = ir.LiteralStructType(results) if len(results) > 1 else results[0] if results else ir.VoidType()
+    signature = ir.FunctionType(result, [value.type for value in (*inputs, *updated)])
+    code = ir.InlineAsm(signature, text, ",".join(constraints), side_effect=kind != "pure")
+    call = builder.call(
+        code, [*inputs, *updated], attrs={"pure": ["readnone"], "ordered": ["convergent"]}.get(kind, [])
+    )
+    return [builder.extract_value(call, at) for at in range(len(results))] if len(results) > 1 else [call]
 
 
 def _special_register(name: str) -> Emit:
@@ -67,7 +64,7 @@ def _shared(builder: ir.IRBuilder, signature: Any, _: ir.Value, offset_bytes: ir
         memory = ir.GlobalVariable(builder.module, ir.ArrayType(ir.IntType(8), 0), "shared_memory", SHARED_SPACE)
         memory.linkage, memory.align = "external", 1024  # the period of swizzled tiles
     start = builder.gep(builder.addrspacecast(memory, ir.IntType(8).as_pointer()), [offset_bytes])
-    return builder.bitcast(start, llvm_type(signature.return_type.dtype).as_pointer())
+    return builder.bitcast(start, common.llvm_type(signature.return_type.dtype).as_pointer())
 
 
 def _move_typing(target: Any, _to: Any, source: Any, _from: Any, lanes: Any, *condition: Any) -> Any:
@@ -79,7 +76,7 @@ class _VectorAccess:
 
     def __init__(self, builder: ir.IRBuilder, signature: Any, memory: ir.Value, offset: ir.Value) -> None:
         dtype, self.lanes = signature.args[0].dtype, signature.args[4].literal_value
-        self.element, self.bits = llvm_type(dtype), dtype.bitwidth
+        self.element, self.bits = common.llvm_type(dtype), dtype.bitwidth
         self.nbytes = self.bits // 8 * self.lanes
         self.per_word = min(max(32 // self.bits, 1), self.lanes)
         self.word = ir.IntType(self.bits * self.per_word) if self.per_word > 1 else self.element
@@ -139,19 +136,16 @@ def _load_if(unchanging: bool) -> Emit:
         count, bits = access.words, access.bits * access.per_word
         whole, register = ir.IntType(bits), ir.IntType(max(bits, 16))
         earlier = [builder.zext(builder.bitcast(word, whole), register) for word in access.packed(builder, target, to)]
-        values = [_global_address(builder, source, origin), builder.zext(rest[-1], I32), *earlier]
-        load = "ld.global" + ".nc" * unchanging + f".v{count}" * (count > 1) + f".b{bits}"
-        text = f"{{ .reg .pred p; setp.ne.u32 p, ${count + 1}, 0; @p {load} {_operands(0, count)}, [${count}]; }}"
-        constraints = [*[f"={_CONSTRAINTS[f'u{register.width}']}"] * count, "l", "r", *map(str, range(count))]
-        result = ir.LiteralStructType([register] * count) if count > 1 else register
-        loaded = _ptx(builder, result, text, ",".join(constraints), values, is_pure=unchanging)
-        words = [builder.extract_value(loaded, at) for at in range(count)] if count > 1 else [loaded]
+        inputs = [_global_address(builder, source, origin), builder.zext(rest[-1], I32)]
+        load = f"ld.global{'.nc' if unchanging else ''}{f'.v{count}' if count > 1 else ''}.b{bits}"
+        text = f"{{ .reg .pred p; setp.ne.u32 p, ${count + 1}, 0; @p {load} {operand_list(0, count)}, [${count}]; }}"
+        words = asm(builder, text, inputs, updated=earlier, kind="pure" if unchanging else "volatile")
         access.unpack(builder, [builder.bitcast(builder.trunc(each, whole), access.word) for each in words], target, to)
 
     return emit
 
 
-def _operands(first: int, count: int) -> str:
+def operand_list(first: int, count: int) -> str:
     listed = ", ".join(f"${number}" for number in range(first, first + count))
     return f"{{{listed}}}" if count > 1 else listed
 
@@ -184,9 +178,8 @@ def _add_float(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> Non
 def _reduce_global(builder: ir.IRBuilder, memory: ir.Value, offset: ir.Value, values: Sequence[ir.Value]) -> None:
     """`red` sends no old value back, and so is faster than `atom`. Several floats need compute capability 9.0."""
     kind, count = values[0].type.intrinsic_name.replace("i", "u"), len(values)
-    text = f"red.global.add{f'.v{count}' * (count > 1)}.{kind} [$0], {_operands(1, count)};"
-    constraints = "l" + f",{_CONSTRAINTS[kind]}" * count
-    _ptx(builder, ir.VoidType(), text, constraints, [_global_address(builder, memory, offset), *values], is_pure=False)
+    text = f"red.global.add{f'.v{count}' if count > 1 else ''}.{kind} [$0], {operand_list(1, count)};"
+    asm(builder, text, [_global_address(builder, memory, offset), *values], kind="volatile")
 
 
 def _add_wide(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
@@ -207,12 +200,12 @@ def _shuffle_xor(builder: ir.IRBuilder, signature: Any, value: ir.Value, distanc
 
 def _libdevice(name: str) -> Emit:
     return lambda builder, _, *values: call_external(
-        builder, f"__nv_{name}{'f' * (values[0].type == F32)}", values[0].type, values
+        builder, f"__nv_{name}{'f' if values[0].type == F32 else ''}", values[0].type, values
     )
 
 
-def _instruction(result: ir.Type, text: str, constraints: str) -> Emit:
-    return lambda builder, _, *values: _ptx(builder, result, text, constraints, values)
+def _instruction(result: ir.Type, text: str) -> Emit:
+    return lambda builder, _, *values: asm(builder, text, values, [result], kind="pure")[0]
 
 
 def _barrier(builder: ir.IRBuilder, _: Any) -> None:
@@ -229,7 +222,9 @@ load_global_if = primitive("load_global_if", 6, _move_typing, _load_if(unchangin
 prefetch_if = primitive("prefetch_if", 6, _move_typing, _load_if(unchanging=False))
 load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
 store_wide = primitive("store_wide", 5, _move_typing, _store)
-atomic_add, atomic_mul, atomic_min, atomic_max = (atomic(name, _add_float) for name in ("add", "mul", "min", "max"))
+atomic_add, atomic_mul, atomic_min, atomic_max = (
+    common.atomic(name, _add_float) for name in ("add", "mul", "min", "max")
+)
 add_global = primitive(
     "add_global", 3, atomic_typing, lambda builder, _, memory, offset, x: _reduce_global(builder, memory, offset, [x])
 )
@@ -237,22 +232,17 @@ add_global_wide = primitive("add_global_wide", 5, _move_typing, _add_wide)
 shuffle_xor = primitive("shuffle_xor", 2, lambda value, _: value(value, types.int64), _shuffle_xor)
 min32 = primitive("min32", 2, same_type, _extreme32("<"))
 max32 = primitive("max32", 2, same_type, _extreme32(">"))
-min_nan = primitive("min_nan", 2, same_type, _instruction(F32, "min.NaN.f32 $0, $1, $2;", "=f,f,f"))
-max_nan = primitive("max_nan", 2, same_type, _instruction(F32, "max.NaN.f32 $0, $1, $2;", "=f,f,f"))
-to_float16 = primitive(
-    "to_float16", 1, lambda _: types.uint16(types.float32), _instruction(I16, "cvt.rn.f16.f32 $0, $1;", "=h,f")
-)
-from_float16 = primitive(
-    "from_float16", 1, lambda _: types.float32(types.uint16), _instruction(F32, "cvt.f32.f16 $0, $1;", "=f,h")
-)
-round_to_bfloat16 = primitive(  # from compute capability 8.0
-    "round_to_bfloat16", 1, lambda _: types.uint16(types.float32), _instruction(I16, "cvt.rn.bf16.f32 $0, $1;", "=h,f")
-)
-fast_exp2 = primitive("fast_exp2", 1, same_type, _instruction(F32, "ex2.approx.ftz.f32 $0, $1;", "=f,f"))
+min_nan = primitive("min_nan", 2, same_type, _instruction(F32, "min.NaN.f32 $0, $1, $2;"))
+max_nan = primitive("max_nan", 2, same_type, _instruction(F32, "max.NaN.f32 $0, $1, $2;"))
+to_float16 = primitive("to_float16", 1, common.to_half, _instruction(I16, "cvt.rn.f16.f32 $0, $1;"))
+from_float16 = primitive("from_float16", 1, common.from_half, _instruction(F32, "cvt.f32.f16 $0, $1;"))
+# From compute capability 8.0.
+round_to_bfloat16 = primitive("round_to_bfloat16", 1, common.to_half, _instruction(I16, "cvt.rn.bf16.f32 $0, $1;"))
+fast_exp2 = primitive("fast_exp2", 1, same_type, _instruction(F32, "ex2.approx.ftz.f32 $0, $1;"))
 warp_uniform = primitive("warp_uniform", 1, same_type, _warp_uniform)
 multiply_add = primitive("multiply_add", 3, same_type, _libdevice("fma"))
 fast_exp = primitive("fast_exp", 1, same_type, _libdevice("fast_exp"))
 
 
 def __getattr__(name: str) -> Any:
-    return lookup(name, globals(), _libdevice)
+    return common.lookup(name, globals(), _libdevice)

@@ -10,7 +10,7 @@ from functools import cache
 
 from llvmlite import binding, ir
 
-from tcjit.codegen.primitives.common import F32, F64, I32, I64, Emit, call_external
+from tcjit.codegen.primitives.common import F32, F64, I32, I64, Emit, call_llvm
 
 # ln 2 in two parts. The first is so short that its product with any exponent is exact.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
@@ -19,6 +19,8 @@ _LN2_LOW = 3.1946184945309415e-05
 
 @dataclass(frozen=True)
 class _Format:
+    """An IEEE float's layout, and the terms that each series needs at its precision."""
+
     whole: ir.IntType
     fraction_bits: int
     bias: int
@@ -29,10 +31,6 @@ class _Format:
 _FORMATS = {F32: _Format(I32, 23, 127, 7, 5), F64: _Format(I64, 52, 1023, 13, 11)}
 
 
-def _llvm(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
-    return call_external(builder, f"llvm.{name}.{values[0].type.intrinsic_name}", values[0].type, values)
-
-
 @cache
 def _has_fma() -> bool:
     """Only x86 names it as a feature. The others all have it."""
@@ -41,7 +39,7 @@ def _has_fma() -> bool:
 
 def multiply_and_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """Fused everywhere or nowhere on one machine. `llvm.fmuladd` would leave that to each place."""
-    return _llvm(builder, "fma", a, b, c) if _has_fma() else builder.fadd(builder.fmul(a, b), c)
+    return call_llvm(builder, "fma", a, b, c) if _has_fma() else builder.fadd(builder.fmul(a, b), c)
 
 
 def _series(builder: ir.IRBuilder, x: ir.Value, coefficients: Sequence[float]) -> ir.Value:
@@ -60,7 +58,7 @@ def _power_of_two(builder: ir.IRBuilder, exponent: ir.Value, real: ir.Type) -> i
 def _reduced(builder: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     """`n` and `q`, such that `exp(x)` is `2^n * (1 + q)`. `x` must be a number whose `n` fits."""
     real = x.type
-    n = _llvm(builder, "rint", builder.fmul(x, real(1 / math.log(2))))
+    n = call_llvm(builder, "rint", builder.fmul(x, real(1 / math.log(2))))
     rest = x
     for part in (_LN2_HIGH, _LN2_LOW):
         rest = multiply_and_add(builder, n, real(-part), rest)
@@ -70,7 +68,8 @@ def _reduced(builder: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     real, form = x.type, _FORMATS[x.type]
-    is_moderate = builder.fcmp_ordered("<", _llvm(builder, "fabs", x), real((form.bias + form.fraction_bits + 2) * 0.7))
+    limit = real((form.bias + form.fraction_bits + 2) * 0.7)
+    is_moderate = builder.fcmp_ordered("<", call_llvm(builder, "fabs", x), limit)
     n, q = _reduced(builder, builder.select(is_moderate, x, real(0)))
     # Two factors reach the results that are subnormal or overflow.
     half = builder.ashr(n, I32(1))
@@ -83,12 +82,12 @@ def _exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 def _tanh(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    real, size = x.type, _llvm(builder, "fabs", x)
+    real, size = x.type, call_llvm(builder, "fabs", x)
     flat = real(_FORMATS[real].fraction_bits * 0.45)  # from here on, the result rounds to 1
     n, q = _reduced(builder, builder.fmul(builder.select(builder.fcmp_ordered("<", size, flat), size, flat), real(2)))
     power = _power_of_two(builder, n, real)
     grown = multiply_and_add(builder, power, q, builder.fsub(power, real(1)))
-    result = _llvm(builder, "copysign", builder.fdiv(grown, builder.fadd(grown, real(2))), x)
+    result = call_llvm(builder, "copysign", builder.fdiv(grown, builder.fadd(grown, real(2))), x)
     return builder.select(builder.fcmp_unordered("uno", x, x), x, result)
 
 

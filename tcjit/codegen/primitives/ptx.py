@@ -33,6 +33,7 @@ def _without_calls(ptx: str) -> str:
 
     def inline(found: re.Match[str]) -> str:
         name, (result, *operands) = found[1], found[2].split(", ")
-        return (_ROOT if name == "sqrt" else _DIVIDE).format(result, *["0f3F800000"] * (name == "rcp"), *operands)
+        operands = ["0f3F800000", *operands] if name == "rcp" else operands
+        return (_ROOT if name == "sqrt" else _DIVIDE).format(result, *operands)
 
     return re.sub(r"(?m)(?<=^\t)(div|rcp|sqrt)\.rn\.f32\s+([^;]+);", inline, ptx)

@@ -10,11 +10,11 @@ from numba.extending import lower_builtin, type_callable
 
 from tcjit.codegen.primitives.common import I64, Emit, extreme, llvm_type, primitive
 from tcjit.codegen.primitives.lanes import Vector, element_type, gathered, lane_count, lanes_of, lifted, shuffled, splat
+from tcjit.lang.program import COMPARISONS
 
 _WIDEST_GAP = 4  # up to this stride, loading the elements in between is cheaper than avoiding them
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}
 _INTEGER_INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and_": "and_", "or_": "or_", "rshift": "ashr"}
-_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 def _is_signed(dtype: Any) -> bool:
@@ -47,14 +47,12 @@ def _operation(name: str) -> Emit:
         dtype = _common_type(*signature.args)
         a, *b = (_converted(builder, *pair, dtype) for pair in zip(values, signature.args, strict=True))
         is_float = isinstance(dtype, types.Float)
-        if name in _COMPARISONS:
+        if name in COMPARISONS:
             floats = builder.fcmp_unordered if name == "ne" else builder.fcmp_ordered
             compare = floats if is_float else builder.icmp_signed if _is_signed(dtype) else builder.icmp_unsigned
-            return compare(_COMPARISONS[name], a, *b)
+            return compare(COMPARISONS[name], a, *b)
         if not b:
-            return (
-                builder.fneg(a) if name == "neg" and is_float else (builder.neg if name == "neg" else builder.not_)(a)
-            )
+            return (builder.not_ if name == "invert" else builder.fneg if is_float else builder.neg)(a)
         return getattr(builder, (_FLOAT_INSTRUCTIONS if is_float else _INTEGER_INSTRUCTIONS)[name])(a, *b)
 
     return emit
@@ -62,7 +60,7 @@ def _operation(name: str) -> Emit:
 
 def _define_operator(name: str, arity: int) -> None:
     def typing(*kinds: Any) -> Any:
-        return (types.boolean if name in _COMPARISONS else _common_type(*kinds))(*map(types.unliteral, kinds))
+        return (types.boolean if name in COMPARISONS else _common_type(*kinds))(*map(types.unliteral, kinds))
 
     def result(*kinds: Any) -> Any:
         return lifted(kinds, typing, _operation(name))[0].return_type if lane_count(kinds) else None
@@ -77,7 +75,7 @@ def _define_operator(name: str, arity: int) -> None:
         lower_builtin(function, *kinds)(lower)
 
 
-for _name in {*_FLOAT_INSTRUCTIONS, *_INTEGER_INSTRUCTIONS, *_COMPARISONS}:
+for _name in {*_FLOAT_INSTRUCTIONS, *_INTEGER_INSTRUCTIONS, *COMPARISONS}:
     _define_operator(_name, 2)
 for _name in ("neg", "invert"):
     _define_operator(_name, 1)
@@ -123,7 +121,7 @@ def _fold(builder: ir.IRBuilder, signature: Any, vector: ir.Value, _: ir.Value) 
     def combine(a: ir.Value, b: ir.Value) -> ir.Value:
         if name in ("min", "max"):
             return extreme("<" if name == "min" else ">")(builder, dtype(dtype, dtype), a, b)
-        return getattr(builder, "f" * is_float + name)(a, b)
+        return getattr(builder, f"f{name}" if is_float else name)(a, b)
 
     # A mask of fewer than 8 lanes would cost the whole kernel its AVX-512.
     multiple = 16 if name in ("min", "max") else 2

@@ -4,22 +4,23 @@ A place is an array and an offset into it. Fragments have the layouts that the P
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from tcjit.codegen.primitives.common import F32, I16, I32, I64
-from tcjit.codegen.primitives.cuda import BUTTERFLY, SHARED_SPACE, shuffle
+from tcjit.codegen.primitives.common import I16, I32, I64, as_intrinsic
+from tcjit.codegen.primitives.cuda import BUTTERFLY, SHARED_SPACE, asm, operand_list, shuffle
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 @dataclass(frozen=True)
 class Address:
+    """A place in registers or memory that an instruction reads or writes."""
+
     builder: ir.IRBuilder
     pointer: ir.Value
 
@@ -40,54 +41,19 @@ class Address:
 
 
 def instruction(emit: Callable[..., None]) -> Any:
-    """A Numba intrinsic. `emit` gets a builder, then a Place, a Python constant or a value, as it is annotated."""
+    """A Numba intrinsic. `emit` gets a builder, then an Address, a Python constant or a value, as it is annotated."""
     kinds = [each.annotation for each in inspect.signature(emit).parameters.values()][1:]
     slots = [slot for kind in kinds for slot in ((Address, None) if kind is Address else (kind,))]
 
     def generate(_: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> None:
-        def arguments() -> Iterator[Any]:
-            for at, slot in enumerate(slots):
-                if slot is Address:
-                    yield Address(builder, builder.gep(values[at], [values[at + 1]], inbounds=True))
-                elif slot:
-                    yield signature.args[at].literal_value if slot in (int, str) else values[at]
+        def argument(at: int) -> Any:
+            if slots[at] is Address:
+                return Address(builder, builder.gep(values[at], [values[at + 1]], inbounds=True))
+            return signature.args[at].literal_value if slots[at] in (int, str) else values[at]
 
-        emit(builder, *arguments())
+        emit(builder, *(argument(at) for at, slot in enumerate(slots) if slot))
 
-    def definition(_: Any, *given: Any) -> Any:
-        return types.void(*given), generate
-
-    names = ["context", *(f"argument{at}" for at in range(len(slots)))]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    vars(definition)["__signature__"] = inspect.Signature(parameters)
-    definition.__name__ = emit.__name__
-    return intrinsic(prefer_literal=True)(definition)
-
-
-def _letter(kind: ir.Type) -> str:
-    return {F32: "f", I16: "h", I32: "r", I64: "l"}[kind]
-
-
-def _asm(
-    builder: ir.IRBuilder,
-    text: str,
-    inputs: Sequence[ir.Value] = (),
-    outputs: Sequence[ir.Type] = (),
-    updated: Sequence[ir.Value] = (),
-) -> list[ir.Value]:
-    """Operands are numbered from `outputs` or `updated` on, and then through `inputs`. It keeps its place in order."""
-    results = [*outputs, *(value.type for value in updated)]
-    constraints = [*(f"={_letter(kind)}" for kind in results), *(_letter(value.type) for value in inputs)]
-    constraints += [*map(str, range(len(updated))), "~{memory}"]
-    result = ir.LiteralStructType(results) if len(results) > 1 else results[0] if results else ir.VoidType()
-    signature = ir.FunctionType(result, [value.type for value in (*inputs, *updated)])
-    call = builder.call(ir.InlineAsm(signature, text, ",".join(constraints), side_effect=True), [*inputs, *updated])
-    call.attributes.add("convergent")
-    return [builder.extract_value(call, at) for at in range(len(results))] if len(results) > 1 else [call]
-
-
-def _vector(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + at}" for at in range(count)) + "}"
+    return as_intrinsic(emit.__name__, len(slots), lambda _, *given: (types.void(*given), generate))
 
 
 @instruction
@@ -95,30 +61,30 @@ def copy_async(builder: ir.IRBuilder, target: Address, source: Address, is_insid
     """Starts a copy from global to shared memory, or of zeros if not `is_inside`."""
     text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [$0], [$1], {nbytes}"
     operands = [target.shared_address, builder.ptrtoint(source.pointer, I64)]
-    _asm(builder, text + ", $2;", [*operands, builder.select(is_inside, I32(nbytes), I32(0))])
+    asm(builder, text + ", $2;", [*operands, builder.select(is_inside, I32(nbytes), I32(0))])
 
 
 @instruction
 def commit_copies(builder: ir.IRBuilder) -> None:
-    _asm(builder, "cp.async.commit_group;")
+    asm(builder, "cp.async.commit_group;")
 
 
 @instruction
 def wait_for_copies(builder: ir.IRBuilder, pending: int) -> None:
     """Waits for all of this thread's committed groups but the last `pending`."""
-    _asm(builder, f"cp.async.wait_group {pending};")
+    asm(builder, f"cp.async.wait_group {pending};")
 
 
 @instruction
 def publish_shared(builder: ir.IRBuilder) -> None:
-    """Lets `wgmma` and the bulk copy engine see what this thread wrote to shared memory, after the next barrier."""
-    _asm(builder, "fence.proxy.async.shared::cta;")
+    """Lets `wgmma` and TMA see what this thread wrote to shared memory, after the next barrier."""
+    asm(builder, "fence.proxy.async.shared::cta;")
 
 
 @instruction
 def open_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
     """An arrival is an `mbarrier`. Its phase ends when it has been sealed and all its boxes have landed."""
-    _asm(builder, "mbarrier.init.shared::cta.b64 [$0], 1;", [arrival.shared_address])
+    asm(builder, "mbarrier.init.shared::cta.b64 [$0], 1;", [arrival.shared_address])
 
 
 @instruction
@@ -135,42 +101,42 @@ def copy_box(
     nbytes: int,
     tensor_map: int,
 ) -> None:
-    """Starts a bulk copy of the box whose corner is at the first `rank` coordinates."""
+    """Starts a TMA copy of the box whose corner is at the first `rank` coordinates."""
     corner = [builder.trunc(each, I32) for each in (x, y, z, u, v)[:rank]]
     text = (
         f"{{ .reg .b64 map; mov.b64 map, tensor_map_{tensor_map}; cvta.param.u64 map, map;"
         f" mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$1], {nbytes};"
         f" cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f" [$0], [map, {_vector(2, rank)}], [$1]; }}"
+        f" [$0], [map, {operand_list(2, rank)}], [$1]; }}"
     )
-    _asm(builder, text, [target.shared_address, arrival.shared_address, *corner])
+    asm(builder, text, [target.shared_address, arrival.shared_address, *corner])
 
 
 @instruction
 def seal_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
-    _asm(builder, "mbarrier.arrive.shared::cta.b64 _, [$0];", [arrival.shared_address])
+    asm(builder, "mbarrier.arrive.shared::cta.b64 _, [$0];", [arrival.shared_address])
 
 
 @instruction
 def wait_for_arrival(builder: ir.IRBuilder, arrival: Address, parity: ir.Value) -> None:
     text = "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra AGAIN; }"
-    _asm(builder, text, [arrival.shared_address, builder.trunc(parity, I32)])
+    asm(builder, text, [arrival.shared_address, builder.trunc(parity, I32)])
 
 
 @instruction
 def load_matrices(builder: ir.IRBuilder, target: Address, row: Address, transposed: int) -> None:
     """`ldmatrix`: four words for each lane, from four matrices of 8 rows of 16 bytes. Each lane names one row."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_vector(0, 4)}, [$4];"
-    target.write(_asm(builder, text, [row.shared_address], outputs=[I32] * 4))
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16 {operand_list(0, 4)}, [$4];"
+    target.write(asm(builder, text, [row.shared_address], outputs=[I32] * 4))
 
 
 @instruction
 def mma(builder: ir.IRBuilder, sums: Address, left: Address, right: Address, kind: str) -> None:
     """Adds the product of a warp's fragments to its 16 x 8 sums."""
     shape = "m16n8k8" if kind == "tf32" else "m16n8k16"
-    operands = f"{_vector(0, 4)}, {_vector(4, 4)}, {_vector(8, 2)}, {_vector(0, 4)}"
+    operands = f"{operand_list(0, 4)}, {operand_list(4, 4)}, {operand_list(8, 2)}, {operand_list(0, 4)}"
     text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
-    sums.write(_asm(builder, text, left.read(4) + right.read(2), updated=sums.read(4)))
+    sums.write(asm(builder, text, left.read(4) + right.read(2), updated=sums.read(4)))
 
 
 def _descriptor(builder: ir.IRBuilder, tile: Address, span: int, panel: int) -> ir.Value:
@@ -192,14 +158,14 @@ def _wgmma(
 ) -> None:
     count = columns // 2
     last = count + len(left)
-    operands = [_vector(0, count), _vector(count, 4) if len(left) > 1 else f"${count}", f"${last}", "adds", "1", "1"]
+    operands = [operand_list(0, count), operand_list(count, len(left)), f"${last}", "adds", "1", "1"]
     operands += [] if kind == "tf32" else [str(int(bool(each))) for each in transposes]
     shape = f"m64n{columns}k{8 if kind == 'tf32' else 16}"
     text = (
         f"{{ .reg .pred adds; setp.ne.b32 adds, ${last + 1}, 0;"
         f" wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {', '.join(operands)}; }}"
     )
-    sums.write(_asm(builder, text, [*left, right, builder.zext(adds, I32)], updated=sums.read(count)))
+    sums.write(asm(builder, text, [*left, right, builder.zext(adds, I32)], updated=sums.read(count)))
 
 
 @instruction
@@ -238,31 +204,30 @@ def wgmma_from_registers(
 
 @instruction
 def begin_products(builder: ir.IRBuilder) -> None:
-    _asm(builder, "wgmma.fence.sync.aligned;")
+    asm(builder, "wgmma.fence.sync.aligned;")
 
 
 @instruction
 def commit_products(builder: ir.IRBuilder) -> None:
-    _asm(builder, "wgmma.commit_group.sync.aligned;")
+    asm(builder, "wgmma.commit_group.sync.aligned;")
 
 
 @instruction
 def wait_for_products(builder: ir.IRBuilder, pending: int) -> None:
-    _asm(builder, f"wgmma.wait_group.sync.aligned {pending};")
+    asm(builder, f"wgmma.wait_group.sync.aligned {pending};")
 
 
 @instruction
 def pin(builder: ir.IRBuilder, registers: Address, count: int) -> None:
     """Keeps the compiler from moving arithmetic on these registers across the neighbouring instructions."""
-    registers.write([_asm(builder, "", updated=[value])[0] for value in registers.read(count)])
+    registers.write([asm(builder, "", updated=[value])[0] for value in registers.read(count)])
 
 
 @instruction
 def pack_pairs(builder: ir.IRBuilder, words: Address, floats: Address, count: int, kind: str) -> None:
     """Rounds `2 * count` floats to 16 bits, two to a word."""
-    convert = ir.InlineAsm(ir.FunctionType(I32, [F32, F32]), f"cvt.rn.{kind}x2.f32 $0, $2, $1;", "=r,f,f")
-    values = floats.read(2 * count)
-    words.write([builder.call(convert, values[at : at + 2], attrs=["readnone"]) for at in range(0, 2 * count, 2)])
+    text, values = f"cvt.rn.{kind}x2.f32 $0, $2, $1;", floats.read(2 * count)
+    words.write([asm(builder, text, values[at : at + 2], [I32], kind="pure")[0] for at in range(0, 2 * count, 2)])
 
 
 @instruction

@@ -45,9 +45,8 @@ class Terms:
                     return value if node.is_padded else self.checked(statement, node, value, ok)
                 case lang.Pad():
                     ok, place = located[node.read]
-                    copied = self.copies_halos and self._halo(
-                        statement, node, ok, place, operands[1], al.points(axes.values())
-                    )
+                    uses = al.points(axes.values())
+                    copied = self.copies_halos and self._halo(statement, node, ok, place, operands[1], uses)
                     return copied or al.select(ok, *operands)
                 case lang.Apply(op="cast"):
                     return al.cast(operands[0], node.dtype)
@@ -67,9 +66,8 @@ class Terms:
             axes.append(al.counter(f"dim{dim}@{name}", length if at is position else position.hi + 1 - first))
             inner.append(al.add(axes[-1]) if at is position else al.confine(al.add(axes[-1], first), length))
             outer.append(al.sub(position, first))
-        is_whole = ok is _all_inside(place) and not any(
-            axis.extent > 4 * at.hi + 8 for axis, at in zip(axes, place, strict=True)
-        )
+        is_compact = all(axis.extent <= 4 * at.hi + 8 for axis, at in zip(axes, place, strict=True))
+        is_whole = is_compact and ok is _all_inside(place)
         if not isinstance(fill, Const) or not is_whole or uses < _USES_WORTH_A_HALO * al.points(axes):
             return None
         value = al.cast(al.element(self.current[tensor], pad.read.dtype, inner), pad.dtype)
@@ -97,9 +95,7 @@ class Terms:
     def _proves(self, statement: lang.Statement, subscript: lang.Expr, valid: Range) -> bool:
         """A bucket's bounds cannot show that `i + k` stays below a dynamic N, but the symbolic ranges can."""
         ends = extremes_of(subscript, statement.ranges) if self.lengths.bound.bucket.varying else None
-        return (
-            ends is not None and self.lengths.holds(ends[0] - valid.lo) and self.lengths.holds(valid.hi - 1 - ends[1])
-        )
+        return ends is not None and all(map(self.lengths.holds, (ends[0] - valid.lo, valid.hi - 1 - ends[1])))
 
     def checked(self, statement: lang.Statement, access: lang.Read, value: Expr, ok: Expr) -> Expr:
         if ok is not al.TRUE:

@@ -74,7 +74,7 @@ class Lengths:
 
     def is_exact(self, index: Expr) -> bool:
         """Whether no step of computing it can overflow."""
-        for node in walk([index], lambda node: () if node in self._exact else node.operands):
+        for node in walk([index], known=self._exact):
             if max(-node.lo, node.hi) >= 2**62:
                 return False
             self._exact.add(node)

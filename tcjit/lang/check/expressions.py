@@ -10,14 +10,14 @@ from tcjit.lang.builtins import ARITY, KEEP_INTEGERS, REDEFINABLE
 from tcjit.lang.check import promotion
 from tcjit.lang.check.promotion import Typed
 from tcjit.lang.dtypes import BY_NAME, DType
-from tcjit.lang.program import Apply, Expr, Index, Read, SizeValue, Tensor
+from tcjit.lang.program import COMPARISONS, Apply, Expr, Index, Read, SizeValue, Tensor
 from tcjit.lang.sizes import Signed, Size
 from tcjit.lang.source import Span
 from tcjit.support.graph import fold, walk
 from tcjit.support.messages import counted, suggest
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod"}
-_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_COMPARISONS = {symbol: name for name, symbol in COMPARISONS.items()}
 _LOGIC = {"&&": "and", "||": "or", "!": "not"}
 _LARGEST_SIZE_TERMS, _LARGEST_SIZE_BITS = 100, 512
 

@@ -72,9 +72,8 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
         apply(rule if name in results else _where_read(rule, name, statements))
     names = function.name, tuple(inputs), tuple(results)
     scalar_sizes = tuple(name for name in inputs if name in scope.scalar_sizes)
-    return with_wide_temporaries(
-        Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
-    )
+    program = Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
+    return with_wide_temporaries(program)
 
 
 def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rule:
@@ -92,7 +91,7 @@ def check_untyped(function: syntax.Function) -> None:
 
 
 def guessed_rank(function: syntax.Function, name: str) -> int:
-    """That of the first read of an input, or else enough for the lengths that are asked of it."""
+    """An input's rank in its first read, or else enough for the lengths that are asked of it."""
     nodes = list(walk(expr for statement in function.statements for expr in statement.expressions))
     ranks = [len(node.operands) for node in nodes if node.text == name]
     selected = [int(node.text.partition(".")[2][:2]) + 1 for node in nodes if node.text.startswith(name + ".")]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS, Apply, Expr, Literal, SizeValue
 
-OPERATIONS = COMPARISONS | {"div", "mod", "min", "max"}
+OPERATIONS = {*COMPARISONS, "div", "mod", "min", "max"}
 
 Limits = tuple[int, int]  # the least and the greatest value
 
@@ -65,9 +65,8 @@ def on_true_values(op: str, operands: Sequence[Expr], limits: Sequence[Limits]) 
     rounds_down = _apply("and", _apply("ne", rest, _number(0, _UNSIGNED)), is_negative)
     if op == "mod":
         return _apply("select", rounds_down, _apply("sub", *[rest, divisor][:: 1 if is_unsigned_first else -1]), rest)
-    return _apply(
-        "select", is_negative, _apply("neg", _apply("add", quotient, _cast(rounds_down, _UNSIGNED))), quotient
-    )
+    magnitude = _apply("add", quotient, _cast(rounds_down, _UNSIGNED))
+    return _apply("select", is_negative, _apply("neg", magnitude), quotient)
 
 
 def _apply(op: str, *operands: Expr) -> Expr:

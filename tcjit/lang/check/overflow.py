@@ -62,12 +62,10 @@ def with_wide_reads(written: syntax.Statement, reads: Sequence[Read], dtype: DTy
     narrow = [read for read in reads if not read.dtype.is_float and 1 < read.dtype.bits < dtype.bits]
     nodes = list(walk(written.expressions))
     casts = [node.span for node in nodes if isinstance(node, syntax.Call) and _is_narrow_type(node.text, dtype)]
-    spans = sorted(
-        {*casts, *(read.span for read in narrow if not read.is_padded and read not in positional)},
-        key=lambda each: each.start,
-    )
+    plain = [read.span for read in narrow if not read.is_padded and read not in positional]
+    spans = sorted({*casts, *plain}, key=lambda each: each.start)
     text, done = "", span.start
-    for each in (each for each in spans if each.start >= span.start):
+    for each in spans:
         if each.start >= done:
             text, done = f"{text}{span.source.text[done : each.start]}{dtype}({each.text})", each.end
     if not text:

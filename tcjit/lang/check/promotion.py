@@ -78,7 +78,7 @@ def arithmetic(op: str, values: Sequence[Typed], at_least: DType = DType.BOOL) -
 
 
 def _mixed_limits(values: Sequence[Typed]) -> list[mixed_signs.Limits]:
-    """Of each operand, if one is unsigned and too large for the signed type that both promote to."""
+    """Each operand's limits, if one is unsigned and too large for the signed type that both promote to."""
     dtype = common_type(values)
     if dtype.is_float or dtype.is_unsigned or not any(v.type.is_unsigned and v.type.bits == dtype.bits for v in values):
         return []

@@ -7,14 +7,8 @@ from tcjit.errors import TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.affine import form_of
 from tcjit.lang.builtins import ARITY, KEEP_INTEGERS
-from tcjit.lang.check import overflow, promotion
-from tcjit.lang.check.expressions import (
-    ExpressionChecker,
-    Scope,
-    read_before_write,
-    refuse_builtin_name,
-    require_integer,
-)
+from tcjit.lang.check import expressions, overflow, promotion
+from tcjit.lang.check.expressions import ExpressionChecker, Scope
 from tcjit.lang.check.promotion import Typed
 from tcjit.lang.check.ranges import infer_ranges
 from tcjit.lang.dtypes import BY_NAME, DType
@@ -147,7 +141,7 @@ class StatementChecker:
             case syntax.Exists(value):
                 self.witnesses.append(self.expressions.check(value).expr)
             case syntax.Macro(name, value):
-                refuse_builtin_name(name)
+                expressions.refuse_builtin_name(name)
                 typed = self.expressions.macro(value)
                 if kind := self.expressions.kind_of(name.text):
                     raise name.span.error(f"'{name.text}' is already defined, as a {kind}", "choose another name")
@@ -172,7 +166,7 @@ class StatementChecker:
         for node in walk([written]):
             if isinstance(node, syntax.Call) and node.text in ARITY.keys() - KEEP_INTEGERS:
                 raise node.span.error(f"a bound cannot call '{node.text}'", fix)
-        require_integer(value, written.span)
+        expressions.require_integer(value, written.span)
         if (form := form_of(value.expr)) is None:
             raise written.span.error("expected integral type throughout this bound", fix)
         self.scope.bounding |= {*form.offset.names, *(node.text for node in walk([written]))}
@@ -216,7 +210,7 @@ class StatementChecker:
         """Where a troublesome index first appears, unless it is really a tensor that is not written yet."""
         span = self.expressions.indices[index]
         if index in self.scope.targets and all(index != left.text for left in self.written.subscripts):
-            raise read_before_write(index, span)
+            raise expressions.read_before_write(index, span)
         return span
 
     def _target_type(self, value: Typed) -> DType:

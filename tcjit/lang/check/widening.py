@@ -5,6 +5,7 @@ Only their storage changes. What reads them was typed before, so results keep th
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Apply, Expr, Pad, Program, Read, Reducer, Statement, indices_in
@@ -73,15 +74,9 @@ def _widened(statement: Statement, wide: set[str]) -> Statement:
         if isinstance(new, Read) and new.tensor in wide:
             new = replace(new, dtype=DType.FLOAT32)
         elif isinstance(new, Pad):
-            new = replace(new, read=_as_read(done[new.read]))
+            new = replace(new, read=cast(Read, done[new.read]))
         elif _op(new) == "cast" and new.operands[0].dtype is new.dtype:
             new = new.operands[0]
         done[node] = new
-    return replace(
-        statement, value=done[statement.value], scatter=statement.scatter and _as_read(done[statement.scatter])
-    )
-
-
-def _as_read(node: Expr) -> Read:
-    assert isinstance(node, Read)
-    return node
+    scatter = statement.scatter and cast(Read, done[statement.scatter])
+    return replace(statement, value=done[statement.value], scatter=scatter)

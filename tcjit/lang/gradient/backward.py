@@ -38,7 +38,7 @@ class Backward:
                 self._pass_back(step)
 
     def gradient(self, tensor: str) -> Flow:
-        """Over the tensor's own axes."""
+        """A tensor's whole gradient, over its own axes."""
         axes = self.builder.axes_of(tensor)
         flow = joined(self.flows[tensor] or [Flow(terms.number(0, self.dtypes[tensor]))])
         plain = dict(zip(primed(axes), axes, strict=True))

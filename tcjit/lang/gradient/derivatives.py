@@ -30,10 +30,8 @@ _DIGAMMA = (
 
 def _extreme(wins: str, passes_nan: bool) -> tuple[str, ...]:
     """The gradient goes to the operand that is returned, and a tie shares it."""
-    return tuple(
-        f"{own} {wins} {other}{f' || {other} != {other}' * passes_nan} ? g : x == y ? 0.5 * g : 0"
-        for own, other in ("xy", "yx")
-    )
+    rule = "{0} {wins} {1}" + (" || {1} != {1}" if passes_nan else "") + " ? g : x == y ? 0.5 * g : 0"
+    return rule.format("x", "y", wins=wins), rule.format("y", "x", wins=wins)
 
 
 # What each of the operands x, y, z and w gets, if the result is r and has the gradient g. "" stands for nothing.

@@ -87,10 +87,7 @@ def _respond(
             return replace(moving[0], rate=frozenset(((*s, (node.op, factor)), n) for s, n in moving[0].rate))
         case "select", _:  # a mask may put in a value that the change leaves as it is
             fixed = (0,) if scales else (math.inf, -math.inf)
-            arms = {each for each, arm in zip(found[1:], node.operands[1:], strict=True) if not _is_any(arm, fixed)}
+            pairs = zip(found[1:], map(terms.uncast, node.operands[1:]), strict=True)
+            arms = {each for each, arm in pairs if arm.op != "number" or arm.label not in fixed}
             return arms.pop() if len(arms) == 1 else None
     return None
-
-
-def _is_any(value: Term, numbers: Sequence[float]) -> bool:
-    return terms.uncast(value).op == "number" and terms.uncast(value).label in numbers

@@ -58,8 +58,9 @@ class Printer:
         """`results` has the name of the gradient of some inputs."""
 
         def parameter(name: str, like: str) -> str:
+            dtype = _type_name(self.builder.dtype_of(like))
             lengths = ", ".join(str(found.hi) for found in self.declared[like])
-            return _unbroken(_type_name(self.builder.dtype_of(like)) + f"({lengths})" * bool(lengths) + f" {name}")
+            return _unbroken(f"{dtype}({lengths}) {name}" if lengths else f"{dtype} {name}")
 
         inputs = ", ".join(parameter(each, each) for each in self.declared)
         outputs = ", ".join(parameter(each, like) for like, each in results.items())
@@ -77,7 +78,7 @@ class Printer:
                 self._statement(step.element, "=", step.start, step.axes),
                 self._statement(target, _ASSIGNMENTS[step.reducer], step.value, step.reduced, is_written=True),
             ]
-        assignment = "arg" * step.gives_position + _ASSIGNMENTS[step.reducer] + "!" if step.reducer else "="
+        assignment = f"{'arg' if step.gives_position else ''}{_ASSIGNMENTS[step.reducer]}!" if step.reducer else "="
         return [self._statement(step.element, assignment, step.value, step.points)]
 
     def _statement(self, target: Term, assignment: str, value: Term, points: Axes, is_written: bool = False) -> str:

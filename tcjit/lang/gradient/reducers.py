@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import mul
 
 from tcjit.lang.dtypes import DType
@@ -53,9 +53,8 @@ def _of_product(step: Step, flow: Flow, builder: StepList) -> _Share:
     def share(term: Term, move: Callable[[Term], Term]) -> Flow:
         alone, paired = (apply("eq", move(count), terms.size(zeros)) for zeros in (1, 2))
         other_zeros = terms.select(alone, one, terms.masked(paired, apply("sub", move(nothing), term)))
-        others = terms.select(
-            is_zero(term), apply("mul", move(rest), other_zeros), apply("div", move(step.element), term)
-        )
+        at_zero, elsewhere = apply("mul", move(rest), other_zeros), apply("div", move(step.element), term)
+        others = terms.select(is_zero(term), at_zero, elsewhere)
         return Flow(apply("mul", move(flow.value), others), flow.guard and move(flow.guard))
 
     return share
@@ -64,7 +63,7 @@ def _of_product(step: Step, flow: Flow, builder: StepList) -> _Share:
 def _of_extreme(step: Step, flow: Flow, builder: StepList) -> _Share:
     """The terms that reach the extreme share its gradient equally."""
     is_repeatable = _is_repeatable(step, builder)
-    hit = _equal if is_repeatable else _near
+    hit = partial(apply, "eq") if is_repeatable else _near
     wins = hit(step.value, step.at_target(step.element))
     if not (is_repeatable or step.start):
         wins = builder.add(Step(f"{step.name}_hit", step.points, _by_position(step, wins, builder)))
@@ -77,13 +76,9 @@ def _of_extreme(step: Step, flow: Flow, builder: StepList) -> _Share:
     return lambda term, move: Flow(move(each), wins if move == step.at_target else hit(term, step.element))
 
 
-def _equal(term: Term, extreme: Term) -> Term:
-    return apply("eq", term, extreme)
-
-
 def _near(term: Term, extreme: Term) -> Term:
     allowed = apply("mul", terms.number(_NEAR[term.dtype], term.dtype), apply("fabs", extreme))
-    return apply("or", _equal(term, extreme), apply("lt", apply("fabs", apply("sub", term, extreme)), allowed))
+    return apply("or", apply("eq", term, extreme), apply("lt", apply("fabs", apply("sub", term, extreme)), allowed))
 
 
 def _is_repeatable(step: Step, builder: StepList) -> bool:

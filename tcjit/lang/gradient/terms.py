@@ -121,13 +121,9 @@ def masked(condition: Term | None, value: Term) -> Term:
 
 def both(*conditions: Term | None) -> Term | None:
     """Each is evaluated only where those before it hold."""
-    parts = [part for each in conditions if each for part in _conjuncts(each)]
-    return reduce(lambda a, b: apply("and", a, b), dict.fromkeys(parts)) if parts else None
-
-
-def _conjuncts(condition: Term) -> list[Term]:
-    nodes = walk([condition], lambda node: node.operands if node.op == "and" else ())
-    return [node for node in nodes if node.op != "and"]
+    nodes = walk(filter(None, conditions), lambda node: node.operands if node.op == "and" else ())
+    parts = [node for node in nodes if node.op != "and"]
+    return reduce(lambda a, b: apply("and", a, b), parts) if parts else None
 
 
 def either(*conditions: Term | None) -> Term | None:
@@ -206,17 +202,13 @@ class Factored:
     def split(self, indices: Iterable[str]) -> tuple["Factored", "Factored"]:
         """The parts that depend on any of the indices, and the others, which keep the sign."""
         names = frozenset(indices)
-        inside, outside = (
-            [tuple(each for each in side if bool(each.indices & names) is depends) for side in self._sides]
-            for depends in (True, False)
-        )
-        return Factored(self.dtype, inside[0], inside[1]), Factored(
-            self.dtype, outside[0], outside[1], self.is_negative
-        )
 
-    @property
-    def _sides(self) -> tuple[tuple[Term, ...], ...]:
-        return self.factors, self.divisors
+        def part(depends: bool, is_negative: bool) -> Factored:
+            kept = {each for each in self.parts if bool(each.indices & names) is depends}
+            factors, divisors = (tuple(filter(kept.__contains__, side)) for side in (self.factors, self.divisors))
+            return Factored(self.dtype, factors, divisors, is_negative)
+
+        return part(True, False), part(False, self.is_negative)
 
     @property
     def parts(self) -> tuple[Term, ...]:
@@ -229,7 +221,8 @@ class Factored:
     def term(self) -> Term:
         """The same term for any order of the parts."""
         factors, divisors = (
-            sorted(side, key=lambda each: (each.op != "number", -len(each.indices), each.order)) for side in self._sides
+            sorted(side, key=lambda each: (each.op != "number", -len(each.indices), each.order))
+            for side in (self.factors, self.divisors)
         )
         first, *others = factors or [number(1, self.dtype)]
         value = reduce(lambda a, b: apply("mul", a, b), others, apply("neg", first) if self.is_negative else first)

@@ -9,24 +9,10 @@ import numpy as np
 
 from tcjit.errors import IndexOutOfRange
 from tcjit.lang import numerics
+from tcjit.lang import program as lang
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array, DType
-from tcjit.lang.program import (
-    Apply,
-    Expr,
-    Index,
-    Literal,
-    Pad,
-    Read,
-    Reducer,
-    SizeValue,
-    Start,
-    Statement,
-    indices_in,
-    is_guard,
-    out_of_range_message,
-    reads_in,
-)
+from tcjit.lang.program import Expr, Read, Reducer, Start, Statement, indices_in, reads_in
 from tcjit.lang.reference import rounding
 from tcjit.lang.reference.rounding import Estimate
 from tcjit.lang.reference.scatter import Totals
@@ -47,7 +33,7 @@ _MAX_DIMENSIONS = 63  # NumPy takes no more arrays in one subscript
 def evaluate(bound: Bound, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """Every result, whole. A result among the `inputs` is the caller's data for it."""
     require_host_memory(sum(map(bound.nbytes, bound.program.results)), "the results")
-    wanted = {name: everything(bound, name) for name in bound.program.results}
+    wanted = {name: tuple(map(np.arange, bound.shape(name))) for name in bound.program.results}
     return {name: found.value for name, found in _Evaluator(bound, wanted).run(inputs, with_errors=False).items()}
 
 
@@ -81,10 +67,6 @@ def affordable_sample(bound: Bound, most_terms: int, rng: np.random.Generator) -
             return wanted, terms
         count = min(count // 4, count * most_terms // (terms - shared))
     return corners, least
-
-
-def everything(bound: Bound, tensor: str) -> Sample:
-    return tuple(np.arange(length) for length in bound.shape(tensor))
 
 
 def _sample(shape: Sequence[int], count: int, rng: np.random.Generator) -> Sample:
@@ -169,7 +151,7 @@ class _Evaluator:
 
     def _touched(self, read: Read, points: _Points) -> tuple[_Positions, ...]:
         def along(subscript: Expr, dim: range) -> _Positions:
-            if isinstance(subscript, Index):
+            if isinstance(subscript, lang.Index):
                 return _within(points[subscript.name], dim)
             own = {index: points[index] for index in indices_in([subscript])}
             if reads_in([subscript]) or prod(map(len, own.values())) > _MAX_TRACED:
@@ -227,7 +209,7 @@ class _Evaluator:
             terms, *subscripts = self._evaluate(statement, statement.roots, piece)
             outside, place = self._outside(name, subscripts)
             if outside.any():
-                raise IndexOutOfRange(out_of_range_message(statement, element))
+                raise IndexOutOfRange(lang.out_of_range_message(statement, element))
             if not start.value.size:
                 continue
             slots = self._slots(name, place)
@@ -260,9 +242,9 @@ class _Evaluator:
 
         def visit(node: Expr, operands: list[_Value]) -> _Value:
             estimates, faults = [each[0] for each in operands], [each[1] for each in operands]
-            if isinstance(node, Literal | SizeValue):
+            if isinstance(node, lang.Literal | lang.SizeValue):
                 return Estimate(self.bound.constant(node)), None
-            if isinstance(node, Index):
+            if isinstance(node, lang.Index):
                 return Estimate(grid[node.name]), None
             if isinstance(node, Read):
                 found, outside = self._read(node, estimates)
@@ -272,14 +254,14 @@ class _Evaluator:
                 elif outside.any():
                     faults.append(outside * (reads.index(node) + 1))
                 return found, _any_fault(faults)
-            if isinstance(node, Pad):
+            if isinstance(node, lang.Pad):
                 op, estimates, faults = "select", [padding[node.read], *estimates], [faults[0], None, faults[1]]
             else:
-                assert isinstance(node, Apply)
+                assert isinstance(node, lang.Apply)
                 op = node.op
             value = numerics.apply(op, [each.value for each in estimates], node.dtype)
             error = rounding.operation_error(op, estimates, value, node.dtype) if self.with_errors else None
-            if is_guard(node) or isinstance(node, Pad):
+            if lang.is_guard(node) or isinstance(node, lang.Pad):
                 condition = estimates[0].value
                 reached = (True, ~condition) if op == "or" else (True, condition, ~condition)
                 faults = [None if f is None else f * mask for f, mask in zip(faults, reached, strict=False)]
@@ -288,7 +270,7 @@ class _Evaluator:
         values = [fold(root, visit) for root in roots]
         fault = _any_fault([fault for _, fault in values])
         if fault is not None and fault.any():
-            raise IndexOutOfRange(out_of_range_message(statement, reads[int(fault.max()) - 1]))
+            raise IndexOutOfRange(lang.out_of_range_message(statement, reads[int(fault.max()) - 1]))
         shape = tuple(map(len, points.values()))
         self.terms_done += prod(shape)
         self.progress(self.terms_done / max(self.terms, 1))
@@ -325,11 +307,11 @@ def _bare_indices(statement: Statement) -> Sequence[str | None]:
     """The index that stands alone in each left-hand subscript."""
     if not statement.scatter:
         return statement.indices
-    return [each.name if isinstance(each, Index) else None for each in statement.scatter.operands]
+    return [each.name if isinstance(each, lang.Index) else None for each in statement.scatter.operands]
 
 
 def _joined(parts: Sequence[Estimate]) -> Estimate:
-    """Along the last axis."""
+    """The parts, concatenated along the last axis."""
     values = np.concatenate([part.value for part in parts], -1)
     if all(part.error is None for part in parts):
         return Estimate(values)
@@ -337,7 +319,7 @@ def _joined(parts: Sequence[Estimate]) -> Estimate:
 
 
 def _position(reducer: Reducer, terms: Estimate, points: Array) -> Estimate:
-    """Of the extreme along the last axis. Rounding may let any term win that comes within its error of that."""
+    """The position of the extreme along the last axis. Any term may win that comes within its error of that."""
     best = (np.argmax if reducer is Reducer.MAX else np.argmin)(terms.value, -1, keepdims=True)
     if terms.error is None:
         return Estimate(points[best[..., 0]])

@@ -89,7 +89,7 @@ def tf32_error(terms: Estimate, axes: tuple[int, ...]) -> Array:
 
 
 def roundings_in(count: int | Array) -> Array:
-    """Those of a long reduction mostly cancel, so their sum grows as a random walk does."""
+    """How many roundings count in a reduction. In a long one they mostly cancel, and add up as a random walk does."""
     return np.asarray(np.minimum(count, 8 * np.sqrt(count)))
 
 

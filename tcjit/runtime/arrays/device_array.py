@@ -17,6 +17,8 @@ from tcjit.runtime.cuda.device import gpu
 from tcjit.runtime.cuda.driver import EVERY_STREAM
 from tcjit.runtime.cuda.faults import faults
 
+_Subscript = int | np.integer | slice | EllipsisType | None
+
 
 class DeviceArray:
     """It can be sliced, transposed and printed, and other libraries can read it in place. It does no arithmetic."""
@@ -51,10 +53,7 @@ class DeviceArray:
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         parts = key if isinstance(key, tuple) else (key,)
-        if any(
-            isinstance(part, bool) or not isinstance(part, int | np.integer | slice | EllipsisType | None)
-            for part in parts
-        ):
+        if any(isinstance(part, bool) or not isinstance(part, _Subscript) for part in parts):
             raise ArgumentError("a device array takes integers, slices, None and '...'; use tc.to_numpy for the rest")
         # NumPy does the arithmetic. With an ellipsis it always gives a view, and never touches the memory.
         sliced = self._view.as_numpy()[parts if ... in parts else (*parts, ...)]

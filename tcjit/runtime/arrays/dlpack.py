@@ -66,7 +66,8 @@ def view_of(array: Any, library: Library) -> View:
         capsule = array.__dlpack__(**options)
     tensor, flags = _open(capsule)
     kind = _KINDS.get(tensor.code, f"code {tensor.code}, ")
-    dtype = dtype_named("bool" if kind == "bool" else f"{kind}{tensor.bits}" + f"x{tensor.lanes}" * (tensor.lanes != 1))
+    lanes = "" if tensor.lanes == 1 else f"x{tensor.lanes}"
+    dtype = dtype_named("bool" if kind == "bool" else f"{kind}{tensor.bits}{lanes}")
     shape = tuple(tensor.shape[dim] for dim in range(tensor.rank))
     strides = byte_strides(shape, dtype)
     if tensor.strides:

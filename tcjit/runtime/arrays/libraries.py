@@ -79,9 +79,7 @@ def _interface_view(array: Any, library: Library) -> View:
     return View(pointer or 0, shape, strides, dtype, ordinal, stream, library, array, not read_only)
 
 
-class _Torch:
-    frees_in_stream_order = True
-
+class _Torch(Library):
     def view(self, tensor: Any) -> View:
         torch = sys.modules["torch"]
         dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
@@ -101,13 +99,8 @@ class _Torch:
         except RuntimeError:
             raise host_out_of_memory(nbytes) from None
 
-    def finish(self, view: View) -> Any:
-        return view.owner
 
-
-class _CuPy:
-    frees_in_stream_order = True
-
+class _CuPy(Library):
     def view(self, array: Any) -> View:
         ordinal = driver().locate(array.data.ptr)[0] if array.size else array.device.id
         with array.device:
@@ -122,14 +115,10 @@ class _CuPy:
         with cupy.cuda.Device(ordinal), gpu(ordinal).allocating(prod(shape) * dtype.itemsize):
             return self.view(cupy.empty(shape, dtype.numpy))
 
-    def finish(self, view: View) -> Any:
-        return view.owner
-
 
 @dataclass(frozen=True)
-class _Numba:
-    stream: Any
-    frees_in_stream_order = True  # it frees with cuMemFree, which waits
+class _Numba(Library):
+    stream: Any  # it frees with cuMemFree, which waits for this
 
     def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
         if ordinal is None:
@@ -138,12 +127,9 @@ class _Numba:
             array = sys.modules["numba.cuda"].device_array(shape, dtype.numpy, stream=self.stream)
         return replace(_interface_view(array, self), gpu=ordinal)
 
-    def finish(self, view: View) -> Any:
-        return view.owner
-
 
 @dataclass(frozen=True)
-class _Foreign:
+class _Foreign(Library):
     """A library with no allocator to call. Results are made here, and it takes them over if it can."""
 
     namespace: Any

@@ -2,7 +2,6 @@
 
 import weakref
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -20,17 +19,13 @@ class Allocation:
     """GPU memory that is freed in the order of the default stream, since any other may be destroyed before it."""
 
     def __init__(self, device: Gpu, nbytes: int) -> None:
-        self.pointer = device.allocate(nbytes) if nbytes else 0
-        self._exports: list[bool] = []
+        self.pointer = pointer = device.allocate(nbytes) if nbytes else 0
+        self._exports = exports = list[bool]()
         if nbytes:
-            weakref.finalize(self, _free, device, self.pointer, self._exports).atexit = False
+            weakref.finalize(self, lambda: device.free(pointer, is_exported=bool(exports))).atexit = False
 
     def mark_exported(self) -> None:
         self._exports[:] = [True]
-
-
-def _free(device: Gpu, pointer: int, exports: list[bool]) -> None:
-    device.free(pointer, is_exported=bool(exports))
 
 
 def host_empty(shape: Shape, dtype: DType) -> Array:
@@ -51,17 +46,12 @@ def numpy_view(array: Array, library: Library | None = None) -> View:
     return View(pointer, array.shape, array.strides, dtype, None, LEGACY_STREAM, library or PLAIN, array, not read_only)
 
 
-class PlainMemory:
-    frees_in_stream_order = True
-
+class PlainMemory(Library):
     def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
         if ordinal is None:
             return numpy_view(host_empty(shape, dtype), self)
         memory = Allocation(gpu(ordinal), prod(shape) * dtype.itemsize)
         return View(memory.pointer, shape, byte_strides(shape, dtype), dtype, ordinal, LEGACY_STREAM, self, memory)
-
-    def finish(self, view: View) -> Any:
-        return view.owner
 
 
 PLAIN = PlainMemory()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -16,24 +16,25 @@ from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import BY_NAME, Array, DType
 
 
-class Library(Protocol):
+class Library:
     """An array library, as far as making results and temporaries goes."""
 
-    @property
-    def frees_in_stream_order(self) -> bool:
-        """Whether its arrays may be dropped while work on their stream still uses them.
+    # Whether its arrays may be dropped while work on their stream still uses them.
+    # If not, tcjit works on them from the default stream, with temporaries of its own.
+    frees_in_stream_order = True
 
-        If not, tcjit works on them from the default stream, with temporaries of its own.
-        """
-
-    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> "View": ...
+    def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> "View":
+        raise NotImplementedError
 
     def finish(self, view: "View") -> Any:
         """What the caller gets for a view from `empty`, once the work that fills it is queued."""
+        return view.owner
 
 
 @dataclass(frozen=True)
 class View:
+    """A strided array of any library, on any device."""
+
     pointer: int
     shape: Shape
     strides: tuple[int, ...]  # in bytes

@@ -31,7 +31,8 @@ _OLDEST_GPU = {12: (6, 0), 13: (7, 5)}  # for each CUDA release
 
 
 def job_for(kernel: DeviceKernel, plan: Plan, fast_math: bool) -> Job:
-    return Job.of(to_source(kernel, plan.device, fast_math), plan.device, fast_math)
+    capability = plan.device.compute_capability if plan.device.is_gpu else None
+    return Job(to_source(kernel, plan.device, fast_math), capability, fast_math)
 
 
 def make_recipe(plan: Plan, kernels: Sequence[DeviceKernel], binaries: Sequence[Binary]) -> Recipe:
@@ -115,13 +116,7 @@ def require_toolchain(gpu: Gpu) -> None:
 
 @cache
 def _versions(packages: tuple[str, ...]) -> list[str | None]:
-    def version(package: str) -> str | None:
-        try:
-            return metadata.version(package)
-        except metadata.PackageNotFoundError:
-            return None
-
-    return list(map(version, packages))
+    return [next((each.version for each in metadata.distributions(name=name)), None) for name in packages]
 
 
 @cache
@@ -129,14 +124,12 @@ def _cuda_installation() -> object:
     """Tells tool chains apart without loading one: from wheels, from conda, or installed on the system."""
     homes = [*map(os.environ.get, ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")), "/usr/local/cuda"]
     libraries = [path for home in homes if home for path in sorted(Path(home).glob("nvvm/lib*/libnvvm*"))]
-    return _versions(_CUDA_PACKAGES), [
-        (str(path.resolve()), path.stat().st_size) for path in libraries if path.exists()
-    ]
+    sizes = [(str(path.resolve()), path.stat().st_size) for path in libraries if path.exists()]
+    return _versions(_CUDA_PACKAGES), sizes
 
 
 @cache
-def _digest(*parts: str) -> str:
-    """Of tcjit's own source, so that an edited or upgraded compiler never reads what an earlier one stored."""
-    paths = [Path(__file__).parents[2] / part for part in parts]
-    files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
+def _digest(*folders: str) -> str:
+    """A hash of tcjit's own source, so that an edited or upgraded compiler never reads what an earlier one stored."""
+    files = [file for folder in folders for file in sorted((Path(__file__).parents[2] / folder).rglob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -10,6 +10,7 @@ import platformdirs
 
 from tcjit.errors import OptionsError
 from tcjit.support.files import write_atomically
+from tcjit.support.integers import ceil_div
 
 _DEFAULT_LIMIT_MIB = 1024
 _CHECKSUM_BYTES = 32
@@ -51,7 +52,7 @@ def put(key: str, payload: bytes) -> None:
     with contextlib.suppress(OSError):
         write_atomically(_folder() / key, data := _checksum(key, payload) + payload)
         limit_kib = _limit_mib() * 1024
-        if _counted(_kib(len(data))) >= limit_kib:
+        if _counted(ceil_div(len(data), 1024)) >= limit_kib:
             _evict(limit_kib * _KEPT_SHARE)
 
 
@@ -69,10 +70,6 @@ def _tally() -> Path:
     return root() / "compiled.tally"
 
 
-def _kib(nbytes: int) -> int:
-    return -(-nbytes // 1024)
-
-
 def _counted(kib: int) -> float:
     """The tally with these added, or infinity if there is none."""
     try:
@@ -86,7 +83,7 @@ def _counted(kib: int) -> float:
 def _evict(limit_kib: float) -> None:
     total = kept = 0
     for path, status in entries():
-        total += _kib(status.st_size)
+        total += ceil_div(status.st_size, 1024)
         if total > limit_kib:
             with contextlib.suppress(OSError):
                 path.unlink()

@@ -22,8 +22,9 @@ def numba_config() -> Any:
     try:
         from numba.core import config
     except Exception as failure:
-        settings = [name for name in sorted(os.environ) if name.startswith("NUMBA_")] + [_FILE] * os.path.isfile(_FILE)
-        hint = f"; check {', '.join(settings)}" * bool(settings)
+        settings = [name for name in sorted(os.environ) if name.startswith("NUMBA_")]
+        settings += [_FILE] if os.path.isfile(_FILE) else []
+        hint = f"; check {', '.join(settings)}" if settings else ""
         raise DeviceError(f"cannot import Numba: {' '.join(str(failure).split())}{hint}") from failure
     return config
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.primitives.ptx import amended
 from tcjit.errors import DeviceError
 from tcjit.runtime.binaries.numba_settings import numba_config, own_settings, refuse_simulator
@@ -31,10 +30,6 @@ class Job:
     source: str
     compute_capability: tuple[int, int] | None  # None for this machine's CPU
     fast_math: bool = False
-
-    @staticmethod
-    def of(source: str, device: DeviceModel, fast_math: bool) -> "Job":
-        return Job(source, device.compute_capability if device.is_gpu else None, fast_math)
 
 
 @contextlib.contextmanager
@@ -124,7 +119,7 @@ def _link(ptx: str, compute_capability: tuple[int, int]) -> bytes:
     from cuda.bindings import nvjitlink
 
     flags = ["-arch=sm_" + "".join(map(str, _architecture(compute_capability)))]
-    flags += ["-no-cache"] * (nvjitlink.version() >= (12, 8))  # its own cache would start the driver
+    flags += ["-no-cache"] if nvjitlink.version() >= (12, 8) else []  # its own cache would start the driver
     try:
         linker = nvjitlink.create(len(flags), flags)
     except nvjitlink.nvJitLinkError as failure:

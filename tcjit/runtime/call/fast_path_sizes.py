@@ -16,7 +16,7 @@ _MAX_WARM_CALLS = 4096  # that are remembered; dynamic sizes would add one at ev
 
 
 class WarmCalls:
-    """Those of one kernel. `asked` is what a call wants beside its arrays, and is None for a plain call."""
+    """One kernel's warm calls. `asked` is what a call wants beside its arrays, and is None for a plain call."""
 
     def __init__(self) -> None:
         self.by_key: dict[Hashable, WarmCall] = {}  # a plain call's key is its signature

@@ -16,7 +16,7 @@ _kept: dict[int, Any] = {}  # by the address of a word that stops being zero whe
 
 
 def current_streams(ordinal: int) -> set[int]:
-    """Those on which this thread's libraries would queue work."""
+    """The streams on which this thread's libraries would queue work."""
     streams = {LEGACY_STREAM}
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         streams.add(torch.cuda.current_stream(ordinal).cuda_stream)
@@ -26,7 +26,7 @@ def current_streams(ordinal: int) -> set[int]:
 
 
 def shared_streams() -> set[int]:
-    """Those that another thread is likely to capture. CUDA cannot list the captures that are under way."""
+    """The streams that another thread is likely to capture. CUDA cannot list the captures that are under way."""
     graphs = sys.modules.get("torch.cuda.graphs")
     stream = graphs.graph.default_capture_stream if graphs else None
     return set() if stream is None else {stream.cuda_stream}

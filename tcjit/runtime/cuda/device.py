@@ -19,7 +19,7 @@ _RELAXED_CAPTURE = 2
 
 
 class Gpu:
-    """Making one, and reading its model, opens no context."""
+    """A GPU of this machine. Making one, and reading its model, opens no context."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -35,10 +35,8 @@ class Gpu:
 
     @cached_property
     def model(self) -> DeviceModel:
-        memory_mhz, bus_bits = (
-            self._attribute(Attribute.MEMORY_CLOCK_KHZ) / 1000,
-            self._attribute(Attribute.MEMORY_BUS_BITS),
-        )
+        memory_mhz = self._attribute(Attribute.MEMORY_CLOCK_KHZ) / 1000
+        bus_bits = self._attribute(Attribute.MEMORY_BUS_BITS)
         return DeviceModel(
             target="cuda",
             name=self.driver.name(self.handle),
@@ -80,19 +78,15 @@ class Gpu:
 
     @contextmanager
     def allocating(self, nbytes: int) -> Iterator[None]:
-        """Words any library's failure to allocate in the same way."""
+        """Turns any library's failure to allocate into one OutOfMemory."""
         try:
             yield
         except Exception as failure:
             if isinstance(failure, MemoryError) or "outofmemory" in re.sub("[_ ]", "", repr(failure).lower()):
-                raise self.out_of_memory(nbytes) from None
+                needed, total = format_bytes(nbytes), format_bytes(self.driver.memory_bytes(self.handle))
+                message = f"out of memory on {self}: {needed} more was needed, and it has {total} in all"
+                raise OutOfMemory(message) from None
             raise
-
-    def out_of_memory(self, nbytes: int) -> OutOfMemory:
-        total = format_bytes(self.driver.memory_bytes(self.handle))
-        return OutOfMemory(
-            f"out of memory on {self}: {format_bytes(nbytes)} more was needed, and it has {total} in all"
-        )
 
     def free(self, pointer: int, is_exported: bool) -> None:
         """Work on any stream may still be using memory that was exported."""

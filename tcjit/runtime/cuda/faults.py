@@ -12,6 +12,8 @@ _PORTABLE_AND_MAPPED = 3
 
 
 class FaultFlag:
+    """The one word of mapped host memory through which all GPU kernels report a bad index."""
+
     def __init__(self) -> None:
         self.reset()
 

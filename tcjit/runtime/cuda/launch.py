@@ -34,9 +34,8 @@ class GpuExecutable:
             f"{dtype.numpy.char}{_SLOT_BYTES - dtype.itemsize}x" if dtype else "Q"
             for dtype in recipe.arguments.values()
         ]
-        self._pack = struct.Struct(
-            "@" + "".join(formats) + "Q" * len(self._offsets) + "q" * len(recipe.sizes)
-        ).pack_into
+        formats += ["Q"] * len(self._offsets) + ["q"] * len(recipe.sizes)
+        self._pack = struct.Struct("@" + "".join(formats)).pack_into
         if recipe.faults:
             self._slots[-2:] = list(faults.register(gpu, recipe.faults))
         addresses = {name: ctypes.addressof(self._slots) + _SLOT_BYTES * at for at, name in enumerate(names)}

@@ -1,4 +1,4 @@
-"""The descriptors through which Hopper's bulk copy engine reads a tensor. Kernels take them by value."""
+"""The descriptors through which TMA, Hopper's bulk copy engine, reads a tensor. Kernels take them by value."""
 
 import ctypes
 

@@ -15,21 +15,13 @@ from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.reference import evaluator
 from tcjit.lang.reference.rounding import Estimate
 from tcjit.support.host_memory import require_host_memory
-from tcjit.tune.measure.random_inputs import lay_out, random_inputs
+from tcjit.tune.measure.random_inputs import Stored, lay_out, random_inputs
 
 UsersInputs = Callable[[Container[str]], dict[str, Array]]  # those of the named ones that have values
 
 _USUAL_TERMS, _MAX_TERMS = 4_000_000, 200_000_000  # for the reference to evaluate
 _MIN_S = 2  # that the reference gets, however late it is; compiling the default takes about as long
 _PACE_KNOWN_S = 0.5
-
-
-@dataclass(frozen=True)
-class Stored:
-    """An input's bytes, and where among them its first element is."""
-
-    memory: Array
-    first: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +35,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Fixture:
+    """The test data that candidates are timed and checked on."""
+
     cases: Sequence[Case]  # candidates are timed on the first, and checked on all
     results: Mapping[str, tuple[Shape, DType]]
 
@@ -77,8 +71,7 @@ def make_fixture(
 
     def use(inputs: Mapping[str, Array]) -> None:
         for name, each in inputs.items():
-            laid_out = lay_out(each, plan.variant.layouts.get(name))
-            values[name], arguments[name] = laid_out.values, Stored(laid_out.memory, laid_out.first)
+            values[name], arguments[name] = lay_out(each, plan.variant.layouts.get(name))
             if name in plan.variant.scalars:
                 arguments[name] = float(each) if bound.dtype(name).is_float else int(each)
 

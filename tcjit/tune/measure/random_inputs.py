@@ -20,18 +20,17 @@ _PERIOD = 4_194_301  # copying is far faster than drawing; it is prime, so no li
 
 
 @dataclass(frozen=True)
-class LaidOut:
-    """`values` is a view of the bytes in `memory`, with its first element at `first`."""
+class Stored:
+    """An input's bytes, and where among them its first element is."""
 
-    values: Array
     memory: Array
     first: int
 
 
-def lay_out(values: Array, layout: Layout | None) -> LaidOut:
-    """With the strides and alignment that kernels were made for. Elements that then share memory become equal."""
+def lay_out(values: Array, layout: Layout | None) -> tuple[Array, Stored]:
+    """A view and its memory, laid out as kernels expect. Elements that then share memory become equal."""
     if layout is None:
-        return LaidOut(values, np.ascontiguousarray(values).reshape(-1).view(np.uint8), 0)
+        return values, Stored(np.ascontiguousarray(values).reshape(-1).view(np.uint8), 0)
     strides = [stride * values.itemsize for stride in layout.strides]
     reaches = [stride * max(length - 1, 0) for stride, length in zip(strides, values.shape, strict=True)]
     first = -sum(reach for reach in reaches if reach < 0)
@@ -39,7 +38,7 @@ def lay_out(values: Array, layout: Layout | None) -> LaidOut:
     memory = np.zeros(first + sum(reach for reach in reaches if reach > 0) + values.itemsize, np.uint8)
     view: Array = np.ndarray(values.shape, values.dtype, memory, first, strides)
     view[...] = values
-    return LaidOut(view, memory, first)
+    return view, Stored(memory, first)
 
 
 def random_inputs(bound: Bound, given: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
@@ -79,7 +78,7 @@ def _index_values(bound: Bound, name: str) -> range:
         for read in statement.accesses:
             for subscript, valid in zip(read.operands, bound.box(read.tensor), strict=True):
                 direct = {inner.tensor for inner in reads_in([subscript])}
-                lengths += [len(valid)] * bool(direct)
+                lengths += [len(valid)] if direct else []
                 if name in direct:
                     uses.append((subscript, {index: corners[index] for index in indices_in([subscript])}, valid))
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -15,7 +16,8 @@ from tcjit.lang.reference import evaluator
 from tcjit.lang.reference.rounding import Estimate
 from tcjit.runtime.recipe import Recipe
 from tcjit.tune.measure.backends import CpuBackend, GpuBackend, Timer
-from tcjit.tune.measure.fixture import Case, Fixture, Stored, loosely
+from tcjit.tune.measure.fixture import Case, Fixture, loosely
+from tcjit.tune.measure.random_inputs import Stored
 
 StandIn = Mapping[int, Mapping[str, Estimate] | None] | None  # by case: what to expect in its place; None leaves it out
 
@@ -29,6 +31,8 @@ _SCAN_ELEMENTS = 1 << 18
 
 @dataclass(frozen=True)
 class Trial:
+    """A compiled candidate, and which of its launches are timed."""
+
     recipe: Recipe
     timed: slice  # of its launches
 
@@ -44,14 +48,14 @@ class Runner:
         self._opened, self._checking_s = time.monotonic(), 0.0
 
     def load(self, fixture: Fixture) -> None:
-        self.fixture, self.results = fixture, fixture.results
+        self.fixture = fixture
         self.nbytes = {name: prod(shape) * dtype.itemsize for name, (shape, dtype) in fixture.results.items()}
         self.addresses = {name: self.backend.allocate(nbytes) for name, nbytes in self.nbytes.items()}
         stored = {id(each): each for case in fixture.cases for each in case.inputs if isinstance(each, Stored)}
         self._copies = {key: self._own_copy(each) for key, each in stored.items()}
 
     def _loaded(self, recipe: Recipe, case: Case | None = None) -> AbstractContextManager[Callable[..., None]]:
-        """On the timed case, unless another is given."""
+        """The recipe, ready to run on the timed case or on the one given."""
         given = (case or self.fixture.cases[0]).inputs
         inputs = [self._copies[id(each)] if isinstance(each, Stored) else each for each in given]
         return self.backend.loaded(recipe, [*inputs, *self.addresses.values()], self._workspace)
@@ -99,9 +103,8 @@ class Runner:
     def _timer(self, stack: ExitStack, trial: Trial) -> Timer:
         run = stack.enter_context(self._loaded(trial.recipe))
         run()
-        return stack.enter_context(
-            self.backend.timer(lambda: run(trial.timed), self.backend.once_us(lambda: run(trial.timed)))
-        )
+        timed = partial(run, trial.timed)
+        return stack.enter_context(self.backend.timer(timed, self.backend.once_us(timed)))
 
     def stand_in(self, default: Recipe) -> StandIn:
         """The default's results, for the cases with no reference.
@@ -136,7 +139,7 @@ class Runner:
 
     def _check_case(self, recipe: Recipe, case: Case) -> None:
         """An element was never written if it keeps two different poisons in two runs."""
-        suspects: dict[str, Array | None] = dict.fromkeys(self.results)
+        suspects: dict[str, Array | None] = dict.fromkeys(self.fixture.results)
         with self._loaded(recipe, case) as run:
             for poison in _POISONS:
                 self.backend.fill(self._workspace, poison, recipe.workspace_bytes)
@@ -150,7 +153,7 @@ class Runner:
         raise WrongAnswer(f"it leaves elements of '{next(iter(suspects))}' unwritten")
 
     def _result(self, name: str) -> Array:
-        shape, dtype = self.results[name]
+        shape, dtype = self.fixture.results[name]
         return self.backend.read(self.addresses[name], self.nbytes[name]).view(dtype.numpy).reshape(shape)
 
     def _inspect(self, name: str, poison: int, case: Case, among: Array | None) -> Array:

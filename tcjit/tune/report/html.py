@@ -55,7 +55,7 @@ def _section(outcome: Outcome) -> Iterator[str]:
     yield _tag("p", "The line is the best time so far. Its last step is the final round, and red marks are failures.")
     families = dict.fromkeys([*best.choice, *(record.family for record in outcome.records if record.time_us)])
     for family in families:
-        yield _tag("h3", f"Best schedules of {family}" + " (not in the winner)" * (family not in best.choice))
+        yield _tag("h3", f"Best schedules of {family}" + ("" if family in best.choice else " (not in the winner)"))
         yield _best_schedules([each for each in outcome.records if each.family == family], best.choice.get(family))
     yield _tag("h3", "Failures") + _failures(outcome)
     schedule = dump({"schedule": {name: each.to_nested() for name, each in best.choice.items()}})
@@ -75,8 +75,8 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     }
     yield "<dl>" + "".join(f"<div>{_tag('dt', k)}{_tag('dd', v)}</div>" for k, v in figures.items()) + "</dl>"
     counts = format_counts(measured_by_device(outcome.records), " on ")
-    resumed = f", after {outcome.resumed} in an earlier run" * bool(outcome.resumed)
-    ending = ", until it was interrupted" * outcome.is_unfinished
+    resumed = f", after {outcome.resumed} in an earlier run" if outcome.resumed else ""
+    ending = ", until it was interrupted" if outcome.is_unfinished else ""
     yield _tag("p", f"Candidates measured in {outcome.seconds:.1f} s{ending}: {counts}{resumed}.")
     yield _tag("p", f"The winner was checked against {outcome.checked_against}.")
     yield _tag("p", f"The rates count {nbytes:,} bytes of inputs and results, and {operations:,} operations.")
@@ -97,7 +97,7 @@ def _best_schedules(records: Sequence[Record], winner: Schedule | None) -> str:
         above = Schedule() if record is shown[0] else shown[0].schedule
         knobs = [pair for pair in record.schedule.items() if pair not in above.items()]
         cells = (escape(".".join(path)) + "=" + _tag("b", _yaml(value)) for path, value in knobs)
-        note = " (winner)" * (record.schedule == winner)
+        note = " (winner)" if record.schedule == winner else ""
         rows.append([format_time(record.time_us or 0) + note, f"{record.at_s:.1f} s", "  ".join(cells)])
     return _table(["time in the search", "found at", "knobs, and below the first row, those that differ"], rows)
 

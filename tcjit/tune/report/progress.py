@@ -29,7 +29,7 @@ def format_counts(counts: Mapping[str, int], joint: str = " ") -> str:
 
 @dataclass(frozen=True)
 class Status:
-    """Of the search on one device model."""
+    """The state of the search on one device model."""
 
     device: str
     generation: int  # how many are complete
@@ -52,9 +52,9 @@ class Status:
             gain = self.best.default_us / self.best.best_us
             best = f"{format_time(self.best.best_us)} ({gain:.2f}x, default {format_time(self.best.default_us)})"
         return {
-            "generation": str(self.generation) + f" of {self.generations}" * bool(self.generations),
+            "generation": f"{self.generation} of {self.generations}" if self.generations else str(self.generation),
             "best": best,
-            "candidates": format_counts(self.measured, " on ") + f", {self.resumed} resumed" * bool(self.resumed),
+            "candidates": format_counts(self.measured, " on ") + (f", {self.resumed} resumed" if self.resumed else ""),
             "failures": format_counts(self.failures) or "none",
         } | time_left
 

@@ -59,9 +59,7 @@ class FamilySearch:
         """Time goes where the most could be gained: to slow kernels, in alternatives that lead or nearly do."""
         if self.tried <= _FIRST_FEW:
             return 1e12 / (self.tried + 1)
-        totals = [
-            (sum(member.search.best_us for member in alternative), self in alternative) for alternative in self.rivals
-        ]
+        totals = [(sum(member.search.best_us for member in each), self in each) for each in self.rivals]
         lead = min(total for total, is_own in totals if is_own) / min(totals)[0]
         stake = self.search.best_us / lead**3 if math.isfinite(lead) else 1e-6 if self.search.times_us else 1
         return stake / self.tried
@@ -115,9 +113,8 @@ class Portfolio:
         for record in usable:
             self.by_name[record.family].search.tell(record.schedule, record.time_us)
         for member in self.by_name.values():
-            best = [
-                each for each in member.search.best(_RETIMED_ON_RESUMING) if self._cost(member.name, each) < math.inf
-            ]
+            fastest = member.search.best(_RETIMED_ON_RESUMING)
+            best = [each for each in fastest if self._cost(member.name, each) < math.inf]
             member.required = list(dict.fromkeys([*member.required, *best]))
             member.tried = sum(each.family == member.name and each.schedule not in member.required for each in usable)
         return len(usable)
@@ -168,12 +165,9 @@ class Portfolio:
         """The model is too rough to pick winners, but it can spare the compilers the hopeless."""
         [leader] = member.search.best() or [member.context[member.name]]
         limit = math.inf if member.tried < _FIRST_FEW else self._cost(member.name, leader) * _IMPLAUSIBLE
-        is_plausible = self._cost(member.name, schedule) < limit
-        return (
-            is_plausible
-            and self._has_threads(member.name, schedule)
-            and self._jobs(member.name, schedule) not in member.sources
-        )
+        if not self._cost(member.name, schedule) < limit:
+            return False
+        return self._has_threads(member.name, schedule) and self._jobs(member.name, schedule) not in member.sources
 
     def _has_threads(self, name: str, schedule: Schedule) -> bool:
         launched = (kernel.block.extent * kernel.thread.extent for kernel in self._lowered(name, schedule))

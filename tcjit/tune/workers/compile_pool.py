@@ -18,9 +18,9 @@ _MAX_BY_DEFAULT = 64
 _MIN_PATIENCE_S, _PATIENCE = 20, 4  # times the slowest of the jobs that had to be done
 
 
-def compiler_count(threads: int | None, benches: int) -> int:
+def compiler_count(threads: int | None, measurers: int) -> int:
     cores = usable_cores()
-    return max(min(threads or min(cores - benches * (cores > 4), _MAX_BY_DEFAULT), cores), 1)
+    return max(min(threads or min(cores - measurers * (cores > 4), _MAX_BY_DEFAULT), cores), 1)
 
 
 class _CompileWorker(Worker):

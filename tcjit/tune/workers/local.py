@@ -68,7 +68,7 @@ def connect_compiler(model: DeviceModel) -> Link:
 
 
 def _unique_name(device: Gpu) -> str:
-    """For CUDA_VISIBLE_DEVICES. A number could mean another GPU by now, if that variable has changed."""
+    """The UUID, for CUDA_VISIBLE_DEVICES. A number could mean another GPU by now, if that variable has changed."""
     card, instance = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
     device.driver.call("cuDeviceGetUuid", card, device.handle)
     device.driver.call("cuDeviceGetUuid_v2", instance, device.handle)
@@ -76,7 +76,7 @@ def _unique_name(device: Gpu) -> str:
 
 
 class _Server:
-    """It stays for a while after its last worker, so that the next tuning run starts at once."""
+    """A fork server. It stays for a while after its last worker, so that the next tuning run starts at once."""
 
     def __init__(self, module: str, role: str, paths: str) -> None:
         self.control, theirs = socket.socketpair()

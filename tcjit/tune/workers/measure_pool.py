@@ -47,7 +47,7 @@ class _MeasureWorker(Worker):
 
 
 class MeasurePool:
-    """Its futures fail with a Failure. Workers on one card take turns."""
+    """The measuring workers. Its futures fail with a Failure, and workers on one card take turns."""
 
     def __init__(self, site: Site, devices: Sequence[Device], fixture: Future[SharedFixture]) -> None:
         turns = {device.label: threading.Lock() for device in devices}
@@ -71,11 +71,11 @@ class MeasurePool:
         return self.workers.submit(job, is_urgent=is_default)
 
     def expect_results_of(self, default: Recipe) -> None:
-        """Wherever the reference has nothing to say."""
+        """Lets the default schedule's results stand in wherever the reference has none."""
         self._stand_in = self._ask("stand_in", default, timeout_s=_ENDLESS_S).result()
 
     def compare(self, trials: Sequence[Trial]) -> Future[list[float]]:
-        """On one device."""
+        """Times the trials side by side, on one device."""
         return self._ask("compare", trials, timeout_s=STARTUP_TIMEOUT_S + _PATIENCE * self.usual_s)
 
     def check(self, recipe: Recipe) -> Future[None]:

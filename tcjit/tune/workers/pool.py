@@ -29,7 +29,7 @@ _CAUSES = {
 
 
 class Failure(Exception):
-    """`kind` is the name of the worker's exception, or "compile", "timeout", "crash" or "lost"."""
+    """A request that failed. `kind` names the worker's exception, or is "compile", "timeout", "crash" or "lost"."""
 
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(detail)
@@ -37,7 +37,7 @@ class Failure(Exception):
 
 
 class Worker:
-    """Any failure ends its process, since a bad kernel may have spoilt the context or the inputs."""
+    """A worker process. Any failure ends it, since a bad kernel may have spoilt the context or the inputs."""
 
     def __init__(self, connect: Callable[[], Link]) -> None:
         self._connect = connect
@@ -74,7 +74,7 @@ class Worker:
         raise CancelledError if self._is_stopped else Failure(kind, answer)
 
     def stop(self) -> None:
-        """For good, from any thread. A request in progress is cancelled."""
+        """Ends it for good, from any thread. A request in progress is cancelled."""
         with self._lock:
             self._is_stopped = True
             if self._link:

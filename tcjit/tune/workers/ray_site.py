@@ -96,7 +96,7 @@ class RaySite:
 
 
 class _Actor:
-    """It belongs to the tuner's process, so Ray ends it if that dies."""
+    """A link to a Ray actor. It belongs to the tuner's process, so Ray ends it if that dies."""
 
     def __init__(self, node: str, has_gpu: bool) -> None:
         place = NodeAffinitySchedulingStrategy(node, soft=False)

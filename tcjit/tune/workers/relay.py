@@ -77,7 +77,7 @@ class RelayedSite:
 
 
 class _Channel:
-    """To an actor on the device, or with None, to the site."""
+    """A link through the relay to an actor on the device, or with None, to the site."""
 
     def __init__(self, control: socket.socket, device: Device | None, lost: str) -> None:
         self._socket, theirs = socket.socketpair()
@@ -115,6 +115,8 @@ class _Channel:
 
 
 class _Relay:
+    """Serves the tuner's channels, inside the process that is connected to Ray."""
+
     def __init__(self) -> None:
         self._site: Any = None
         self._shared: dict[uuid.UUID, Any] = {}
@@ -129,7 +131,8 @@ class _Relay:
                 while True:
                     method, arguments = connection.recv()
                     own = [link] if link else [recv_handle(connection)] if method == "share" else []
-                    in_background(partial(_answer, connection, partial(getattr(self, method), *own, *arguments)))
+                    work = getattr(self, method, None) or getattr(self._site, method)
+                    in_background(partial(_answer, connection, partial(work, *own, *arguments)))
             finally:
                 (link or self).close()
 
@@ -144,12 +147,6 @@ class _Relay:
             self.asked_at = time.monotonic()
             self._site.nodes()
             time.sleep(_POLL_S)
-
-    def usual_gpus(self, of_inputs: int | None) -> Any:
-        return self._site.usual_gpus(of_inputs)
-
-    def devices(self, gpus: Gpus | None) -> Any:
-        return self._site.devices(gpus)
 
     def share(self, descriptor: int, pieces: Sequence[slice]) -> uuid.UUID:
         self._shared[handle := uuid.uuid4()] = self._site.share(shared_file.load(descriptor, pieces))

@@ -14,7 +14,7 @@ Reply = tuple[str | None, Any]  # None and the answer, or an exception's name an
 
 
 class Service:
-    """A worker sees only the GPU that it measures on, so that is always number 0."""
+    """A worker's request handler. It sees only the GPU that it measures on, so that is always number 0."""
 
     def answer(self, request: str, *arguments: Any) -> Reply:
         try:

@@ -24,7 +24,7 @@ class Device:
 
 
 class Link(Protocol):
-    """To one worker, for as long as that lives. Only `kill` may be called from another thread."""
+    """A connection to one worker, for as long as that lives. Only `kill` may be called from another thread."""
 
     def ask(self, request: str, arguments: Sequence[Any], timeout_s: float) -> Reply:
         """Raises TimeoutError, ConnectionError if the worker has died, or SiteLost."""
@@ -36,6 +36,8 @@ class Link(Protocol):
 
 
 class Site(Protocol):
+    """Where measuring workers run: this machine, or a cluster."""
+
     def usual_gpus(self, of_inputs: int | None) -> Gpus | None:
         """What to tune on if nothing was asked for, given the GPU that holds the inputs."""
 

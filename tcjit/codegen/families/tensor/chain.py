@@ -1,4 +1,4 @@
-"""The tensor-core family for a chain: its knobs, seeds and kernels."""
+"""The tensor-core family for a chain, as in FlashAttention: its knobs, seeds and kernels."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,7 +40,7 @@ class ChainFamily(TensorCoreFamily):
         rows, columns = chain.rows.extent, chain.columns.extent
         super().__init__(SplitReduction(name, chain.epilogue, partials), rows, columns, columns, device)
         self.comments, self.chain = comments, chain
-        self._itemsize = chain.products[0].left.dtype.itemsize
+        self._itemsize = chain.dtype.itemsize
         self._mask = mask_of(name, chain)
 
     @property
@@ -56,7 +56,7 @@ class ChainFamily(TensorCoreFamily):
         """The last covers the whole depth, if a block can."""
         whole = round_up(self.chain.depth.extent, knob.STEP_BYTES // self._itemsize)
         shorter = (nbytes // self._itemsize for nbytes in (32, 64, 128, 256) if nbytes // self._itemsize < whole)
-        return (*shorter, *[whole] * (whole <= knob.LONGEST_SIDE))
+        return (*shorter, whole) if whole <= knob.LONGEST_SIDE else tuple(shorter)
 
     @cached_property
     def knobs(self) -> list[Knob]:

@@ -41,14 +41,13 @@ class MatmulFamily(TensorCoreFamily):
     def knobs(self) -> list[Knob]:
         own, itemsize = self.contraction, self.contraction.dtype.itemsize
         operands = own.operands + (self._packing[1].operands if self._packing else [])
-        depths = tuple(
-            nbytes // itemsize for nbytes in (32, 64, 128, 256) if nbytes < max(2 * own.depth.extent * itemsize, 33)
-        )
+        too_deep = max(2 * own.depth.extent * itemsize, 33)
+        depths = tuple(nbytes // itemsize for nbytes in (32, 64, 128, 256) if nbytes < too_deep)
         return [
             *self._common_knobs(depths, operands, Knob(knob.COLUMN_WARPS, (1, 2, 4))),
             Knob(_BAND, (1, 2, 4, 8, 16)),
             Knob(_PERSISTENT, (True, False)),
-            *[Knob(_PACK, (False, True))] * bool(self._packing),
+            *([Knob(_PACK, (False, True))] if self._packing else []),
         ]
 
     def seeds(self) -> Sequence[Schedule]:

@@ -9,7 +9,7 @@ from math import gcd
 
 from tcjit.codegen.families.tensor.emit.swizzle import CHUNK_BYTES
 from tcjit.codegen.families.tensor.match.contraction import Contraction
-from tcjit.codegen.families.tensor.match.operands import Operand, Side, axes_in, with_operands
+from tcjit.codegen.families.tensor.match.operands import Operand, Side, axes_in, main_load, with_operands
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Sum, Var
 from tcjit.codegen.ir.footprint import split_offset
@@ -75,7 +75,7 @@ def _windows(operand: Operand) -> list[_SlidingAxes]:
             is_free = all({line, along}.isdisjoint((each.fine, each.coarse)) for each in found)
             if is_free and len(ratios) == 1 and min(ratio := ratios.pop()) == 1:
                 window = _SlidingAxes(along, line, ratio[0]) if ratio[1] == 1 else _SlidingAxes(line, along, ratio[1])
-                found += [window] * (window.step < al.length(window.fine).lo)
+                found += [window] if window.step < al.length(window.fine).lo else []
     return found
 
 
@@ -84,7 +84,7 @@ def _pack(name: str, operand: Operand, windows: Sequence[_SlidingAxes], last: Va
     for each in windows:
         inward |= {each.fine: each.joined, each.coarse: al.ZERO}
     value, fault = (al.substitute(each, inward) for each in (operand.value, operand.fault))
-    strides = split_offset(al.substitute(operand.main_load.offset, inward)) if operand.main_load else {}
+    strides = split_offset(al.substitute(access.offset, inward)) if (access := main_load(operand.value)) else {}
     outer = sorted(axes_in([value, fault]) - {padded}, key=lambda axis: (-abs(strides.get(axis, 0)), axis.name))
     copy = Temporary.over(name, operand.dtype, [*outer, padded])
     zero = al.cast(al.const(0, operand.dtype.computed_as), operand.dtype)

@@ -28,6 +28,8 @@ def has_wgmma(device: DeviceModel) -> bool:
 
 @dataclass(frozen=True)
 class BlockShape:
+    """A schedule's common knobs: a block's tile, its warps, its pipeline stages and its split-K parts."""
+
     rows: int
     columns: int
     depth: int

@@ -14,7 +14,7 @@ from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.chain import Chain
 from tcjit.codegen.families.tensor.match.masks import Mask
-from tcjit.codegen.families.tensor.match.operands import PTX_TYPES, distinct, global_loads
+from tcjit.codegen.families.tensor.match.operands import PTX_TYPES, global_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
@@ -85,19 +85,18 @@ class ChainLowering:
         """If one step covers the depth, the left operands are the same in all steps, and stay."""
         builder, chain, shape = self.builder, self.chain, self.shape
         slots = shape.stages if self.depths > 1 else 1
+        share = 64 if shape.uses_wgmma else shape.rows
         self.lefts = {
-            each: SwizzledTile.declare(
-                builder, each, shape.rows, shape.depth, slots, 64 if shape.uses_wgmma else shape.rows
-            )
-            for each in distinct(each.left for each in chain.products)
+            each: SwizzledTile.declare(builder, each, shape.rows, shape.depth, slots, share)
+            for each in dict.fromkeys(each.left for each in chain.products)
         }
         self.rights = {
             each: SwizzledTile.declare(builder, each, shape.columns, shape.depth, shape.stages, shape.columns)
-            for each in distinct(each.right for each in chain.products)
+            for each in dict.fromkeys(each.right for each in chain.products)
         }
         self.seconds = {
             each: SwizzledTile.declare(builder, each, self.width, shape.columns, shape.stages, self.width)
-            for each in distinct(each.right for each in chain.seconds)
+            for each in dict.fromkeys(each.right for each in chain.seconds)
         }
 
     def _first_column(self, turn: Expr) -> Expr:
@@ -111,11 +110,9 @@ class ChainLowering:
         depth, column = al.scale(chunk, self.shape.depth), self._first_column(turn)
         needs_left = al.TRUE if self.depths > 1 else al.compare("eq", step, 0)
         is_last_chunk = al.compare("eq", chunk, self.depths - 1)
+        left_slot = self._left_slot(slot)
         wanted = [
-            *(
-                Copy(tile, self._left_slot(slot), self.batch, self.first_row, depth, needs_left)
-                for tile in self.lefts.values()
-            ),
+            *(Copy(tile, left_slot, self.batch, self.first_row, depth, needs_left) for tile in self.lefts.values()),
             *(Copy(tile, slot, self.batch, column, depth) for tile in self.rights.values()),
             *(Copy(tile, slot, self.batch, al.ZERO, column, is_last_chunk) for tile in self.seconds.values()),
         ]
@@ -128,14 +125,10 @@ class ChainLowering:
         with builder.loop(chunk, unrolled=False):
             step = al.linear([(turn, self.depths), (chunk, 1)])
             slot = self.pipeline.acquire(self.trip, step)
-            work = [
-                Multiplication(
-                    self.state.scores[each.result],
-                    (self.lefts[each.left], self._left_slot(slot)),
-                    (self.rights[each.right], slot),
-                )
-                for each in chain.products
-            ]
+            work = []
+            for first in chain.products:
+                left, right = (self.lefts[first.left], self._left_slot(slot)), (self.rights[first.right], slot)
+                work.append(Multiplication(self.state.scores[first.result], left, right))
             warps.multiply(work, adds=al.compare("gt", chunk, 0))
             warps.wait_for_earlier()
             self.pipeline.release(self.trip, step)
@@ -186,7 +179,7 @@ class ChainLowering:
     def _timed(self, kernel: DeviceKernel) -> DeviceKernel:
         chain, shape, share = self.chain, self.shape, 1 / self.depths
         step = StepCost(shape, self.device)
-        step.multiply(shape.columns, shape.depth, chain.products[0].left.dtype.itemsize, times=len(chain.products))
+        step.multiply(shape.columns, shape.depth, chain.dtype.itemsize, times=len(chain.products))
         step.multiply(self.width, shape.columns, 2, left_is_shared=False, times=share * len(chain.seconds))
         for tiles, times in ((self.lefts, self.depths > 1), (self.rights, 1), (self.seconds, share)):
             for tile in tiles.values():

@@ -1,4 +1,4 @@
-"""Bringing an operand's tile into shared memory: by the bulk copy engine, by `cp.async`, or through registers.
+"""Bringing an operand's tile into shared memory: by TMA (bulk copies), by `cp.async`, or through registers.
 
 Lines past the edge repeat the last one, or are zeros, and their results are never used. Depth past the edge is zeros.
 """
@@ -27,7 +27,7 @@ _LOADS_IN_FLIGHT = 8
 
 @dataclass(frozen=True)
 class Copy:
-    """Of the tile that starts at `line` and `depth`, for the matrix at `batch`, if `condition` holds."""
+    """A copy of the tile that starts at `line` and `depth`, in the matrix at `batch`, if `condition` holds."""
 
     tile: SwizzledTile
     slot: Expr
@@ -39,7 +39,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class BulkView:
-    """An operand as a strided array: its contiguous side, its other side, and then one dimension for each of `rest`."""
+    """An operand as TMA sees it: its contiguous side, its other side, and then one dimension for each of `rest`."""
 
     source: Load
     offset: int
@@ -68,12 +68,8 @@ def bulk_view(operand: Operand) -> BulkView | None:
     chunk = CHUNK_BYTES // itemsize
     fits = len(steps) <= _MAX_RANK and max(extents) <= _MAX_EXTENT and all(part.lo >= 0 for part in rest)
     is_aligned = widest_lanes(source.buffer) == chunk and all(each % chunk == 0 for each in (offset, *steps[1:]))
-    if (
-        not fits
-        or not is_aligned
-        or steps[0] != 1
-        or not all(0 < step * itemsize < _MAX_STRIDE_BYTES for step in steps)
-    ):
+    has_short_steps = all(0 < step * itemsize < _MAX_STRIDE_BYTES for step in steps)
+    if not (fits and is_aligned and steps[0] == 1 and has_short_steps):
         return None
     return BulkView(source, offset, extents, steps, rest)
 
@@ -127,9 +123,8 @@ def copy_asynchronously(builder: KernelBuilder, copy: Copy, thread: Var) -> None
         source, condition, fault = (al.substitute(each, point) for each in (*operand.as_copy, operand.fault))
         assert isinstance(source, Load)
         places = copy.tile.at(copy.slot, row, position), source
-        builder.emit(
-            Instruction("copy_async", places, (al.both(is_inside, condition),), (lanes * source.dtype.itemsize,))
-        )
+        nbytes = lanes * source.dtype.itemsize
+        builder.emit(Instruction("copy_async", places, (al.both(is_inside, condition),), (nbytes,)))
         builder.note_fault(fault)
 
 
@@ -146,8 +141,7 @@ def copy_through_registers(builder: KernelBuilder, copy: Copy, thread: Var) -> N
             point, is_inside = _locate(copy, row, al.linear([(position, 1), (run, lanes)]), lanes)
             value, fault = VectorRun(builder, side, point, lane).values([operand.value, operand.fault])
             with builder.loop(lane, unrolled=True):
-                builder.emit(
-                    Store(al.load(values, al.linear([(run, lanes), (lane, 1)])), al.select(is_inside, value, zero))
-                )
+                place = al.load(values, al.linear([(run, lanes), (lane, 1)]))
+                builder.emit(Store(place, al.select(is_inside, value, zero)))
                 builder.note_fault(fault)
         builder.emit(Move(tile.at(copy.slot, row, position), al.load(values, 0), tile.chunk))

@@ -28,6 +28,8 @@ _BLOCK_DEPTH = 1024
 
 @dataclass(frozen=True)
 class Order:
+    """The order in which blocks take their tiles (rasterisation)."""
+
     band: int  # the rows of tiles that go across together, so that they share what they read
     is_persistent: bool  # a block takes many tiles, and copies for the next while it writes the last
 
@@ -80,7 +82,7 @@ class MatmulLowering:
         return self._timed(kernel)
 
     def _lines(self, is_left: bool) -> tuple[int, int]:
-        """Of a block, and of one instruction."""
+        """An operand's lines in a block, and in one instruction."""
         shape = self.shape
         lines, share = (shape.rows, 64) if is_left else (shape.columns, shape.columns // shape.column_warps)
         return lines, share if shape.uses_wgmma else lines

@@ -58,7 +58,7 @@ class Warps:
 
     @property
     def rows(self) -> int:
-        """Of one thread."""
+        """How many rows one thread holds."""
         return 2 * self.bands
 
     def row(self, own: Expr) -> Expr:
@@ -84,7 +84,7 @@ class Warps:
                 self.builder.emit(Store(al.load(each.buffer, al.add(at)), al.const(0, DType.FLOAT32)))
 
     def reset(self, sums: Sequence[Fragments]) -> None:
-        """Before a `multiply` that starts new sums."""
+        """Prepares for a `multiply` that starts new sums."""
         self.clear(sums)
 
     def multiply(self, work: Sequence[Multiplication], adds: Expr = al.TRUE) -> None:
@@ -111,10 +111,8 @@ class Warps:
                         builder.emit(Instruction("mma", (sums, left, al.load(right, al.scale(half, 2))), (), (kind,)))
 
     def _load_left(self, tile: SwizzledTile, slot: Expr, step: Expr) -> Buffer:
-        words, band = (
-            self.builder.registers("left", DType.UINT32, 4 * self.bands),
-            self.builder.counter("band", self.bands),
-        )
+        words = self.builder.registers("left", DType.UINT32, 4 * self.bands)
+        band = self.builder.counter("band", self.bands)
         with self.builder.loop(band, unrolled=True):
             self._load(al.load(words, al.scale(band, 4)), tile, slot, self._band_start(al.add(band)), step, True)
         return words
@@ -132,10 +130,10 @@ class Warps:
         self.builder.emit(Instruction("load_matrices", places, (), (int(tile.operand.is_transposed),)))
 
     def wait_for_earlier(self) -> None:
-        """For every `multiply` but the latest."""
+        """Waits for every `multiply` but the latest."""
 
     def wait(self, sums: Sequence[Fragments]) -> None:
-        """For every `multiply`."""
+        """Waits for every `multiply`."""
 
 
 class WarpGroups(Warps):
@@ -165,15 +163,9 @@ class WarpGroups(Warps):
         builder, tile = self.builder, work[0].right[0]
         step, band = builder.counter("k", tile.depth // (2 * tile.chunk)), builder.counter("band", self.bands)
         depth, kind = al.scale(step, 2 * tile.chunk), PTX_TYPES[tile.operand.dtype]
-        from_registers = [each for each in work if isinstance(each.left, Buffer)]
-        self._pin(
-            [
-                buffer
-                for each in from_registers
-                for buffer in (each.sums.buffer, each.left)
-                if isinstance(buffer, Buffer)
-            ]
-        )
+        for each in work:
+            if isinstance(each.left, Buffer):
+                self._pin([each.sums.buffer, each.left])
         builder.emit(Instruction("begin_products"))
         with builder.loops([step, band]):
             continues = al.op("or", adds, al.compare("gt", step, 0))
@@ -184,10 +176,9 @@ class WarpGroups(Warps):
                     name, layout = "wgmma_from_registers", right.layout
                     left = al.load(each.left, al.linear([(band, 4 * step.extent), (step, 4)]))
                 else:
-                    name, layout = "wgmma", (*each.left[0].layout, *right.layout)
-                    left = each.left[0].corner(
-                        each.left[1], *each.left[0].oriented(self._group_start(al.add(band)), depth)
-                    )
+                    shared, left_slot = each.left
+                    name, layout = "wgmma", (*shared.layout, *right.layout)
+                    left = shared.corner(left_slot, *shared.oriented(self._group_start(al.add(band)), depth))
                 sums = each.sums.at(al.scale(band, 2), al.ZERO)
                 places = sums, left, right.corner(slot, *right.oriented(self.first_column, depth))
                 builder.emit(Instruction(name, places, (continues,), (8 * each.sums.pieces, kind, *layout)))

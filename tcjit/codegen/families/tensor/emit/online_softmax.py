@@ -1,4 +1,4 @@
-"""A chain's running results for each row, and taking one more tile of scores into them."""
+"""Online softmax: a chain's running results for each row, and taking one more tile of scores into them."""
 
 import math
 from collections.abc import Mapping
@@ -145,6 +145,5 @@ def _identity(reduction: Reduction) -> Expr:
 def _combine_quad(builder: KernelBuilder, reduction: Reduction, place: Load) -> None:
     """Leaves the result of the four lanes that share a row in each of them."""
     for distance in (1, 2):
-        builder.emit(
-            Store(place, al.op(reduction.reducer.value, place, al.op("shuffle_xor", place, al.const(distance))))
-        )
+        other = al.op("shuffle_xor", place, al.const(distance))
+        builder.emit(Store(place, al.op(reduction.reducer.value, place, other)))

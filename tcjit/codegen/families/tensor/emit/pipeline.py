@@ -1,4 +1,7 @@
-"""A ring of shared-memory slots, which the copies for later steps fill while the tensor cores work on this one."""
+"""A ring of shared-memory slots, which the copies for later steps fill while the tensor cores work on this one.
+
+TMA copies signal an mbarrier for each slot (its arrival), and `cp.async` copies are waited for in groups.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

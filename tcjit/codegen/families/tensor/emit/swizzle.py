@@ -65,6 +65,5 @@ class SwizzledTile:
         line = al.quotient(al.modulo(row, 8), 8 // chunks)
         moved = Op(INDEX, (al.modulo(number, chunks), line), 0, chunks - 1, 1, "xor")
         start = self.corner(slot, row, al.scale(al.quotient(number, chunks), self.span))
-        return al.load(
-            self.buffer, al.linear([(start.offset, 1), (moved, self.chunk), (al.modulo(position, self.chunk), 1)])
-        )
+        within = al.modulo(position, self.chunk)
+        return al.load(self.buffer, al.linear([(start.offset, 1), (moved, self.chunk), (within, 1)]))

@@ -44,7 +44,6 @@ class VectorRun:
         registers = builder.registers(label(access.buffer.name) + "_here", access.dtype, count)
         each = builder.counter("i", count // lanes)
         with builder.loop(each, unrolled=True):
-            builder.emit(
-                Move(al.load(registers, al.scale(each, lanes)), self.place(access, al.scale(each, lanes)), lanes)
-            )
+            first = al.scale(each, lanes)
+            builder.emit(Move(al.load(registers, first), self.place(access, first), lanes))
         return al.load(registers, al.add(self.lane) if count > 1 else 0)

@@ -6,31 +6,14 @@ the largest `x` so far, rescales its sums whenever that grows, and leaves the fi
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tcjit.codegen.families.tensor.match.contraction import Products
-from tcjit.codegen.families.tensor.match.factors import (
-    ONE,
-    constant_value,
-    factors,
-    is_exact_product,
-    product,
-    summands,
-    total,
-)
-from tcjit.codegen.families.tensor.match.operands import (
-    Operand,
-    Product,
-    Side,
-    axes_in,
-    distinct,
-    main_load,
-    operands_of,
-    place_faults,
-    with_operands,
-)
+from tcjit.codegen.families.tensor.match import operands
+from tcjit.codegen.families.tensor.match.contraction import Contraction, Products
+from tcjit.codegen.families.tensor.match.factors import ONE, constant_value, factors, product, summands, total
+from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, axes_in
 from tcjit.codegen.fusion.inlining import reductions
 from tcjit.codegen.fusion.stages import separate
 from tcjit.codegen.ir import algebra as al
@@ -68,22 +51,13 @@ class SecondProduct:
 
 
 @dataclass(frozen=True)
-class Chain:
-    products: tuple[Product, ...]
+class Chain(Contraction):
+    """A fused pass with online softmax, as in attention: the first products, and what is reduced along their rows."""
+
     reductions: tuple[Reduction, ...]
     weights: tuple[Weight, ...]
     seconds: tuple[SecondProduct, ...]
-    epilogue: Sweep
-    rows: Side
     outputs: Side  # the columns of the second products
-
-    @property
-    def columns(self) -> Side:
-        return self.products[0].right.lines
-
-    @property
-    def depth(self) -> Side:
-        return self.products[0].left.depth
 
     @property
     def batch(self) -> Side:
@@ -91,7 +65,7 @@ class Chain:
 
     @property
     def operands(self) -> list[Operand]:
-        return distinct([*operands_of(self.products), *(each.right for each in self.seconds)])
+        return list(dict.fromkeys([*super().operands, *(each.right for each in self.seconds)]))
 
     @property
     def terms(self) -> dict[Var, Expr]:
@@ -134,6 +108,8 @@ def _like(axes: Sequence[Var], mark: str) -> tuple[Var, ...]:
 
 
 class _Finder:
+    """Matches reductions along rows to a Chain, one after another, or raises _NoChain."""
+
     def __init__(self, epilogue: Sweep, along_rows: Sequence[Reduce], tf32: bool) -> None:
         self.epilogue, self.along_rows = epilogue, along_rows
         self.columns = _like(along_rows[0].axes, "column")
@@ -169,14 +145,14 @@ class _Finder:
     def _with_faults(self, chain: Chain) -> Chain:
         """A check that belongs to no operand becomes one more reduction along the row."""
         _require(not any(self._is_late(each) or self._has_products(each) for each in self.faults))
-        epilogue, operands, unplaced = place_faults(self.faults, chain.epilogue, chain.operands)
+        epilogue, checking, unplaced = operands.place_faults(self.faults, chain.epilogue, chain.operands)
         _require(axes_in(unplaced).isdisjoint([*self.depth, *chain.outputs.axes]))
         fault = reduce(al.maximum, (self._add(Reducer.MAX, each).result for each in unplaced), epilogue.fault)
         return replace(
             chain,
-            products=with_operands(chain.products, operands),
+            products=operands.with_operands(chain.products, checking),
             reductions=tuple(self.reductions.values()),
-            seconds=tuple(replace(each, right=operands[each.right]) for each in chain.seconds),
+            seconds=tuple(replace(each, right=checking[each.right]) for each in chain.seconds),
             epilogue=replace(epilogue, fault=fault),
         )
 
@@ -278,15 +254,14 @@ class _Finder:
 
     def _assemble(self, products: Sequence[Product], epilogue: Sweep) -> Chain:
         first = products[0]
-        sides = {term: list(self._second_sides(term)) for term in self.wide}
+        sides = {term: self._second_sides(term) for term in self.wide}
         early = [*(each.term for each in self.reductions.values()), *(left for left, _ in sides.values())]
         rights = [right for _, right in sides.values()]
-        own = (
-            set(epilogue.axes) - self.products.axes - axes_in([*early, *(each.rate for each in self.weights.values())])
-        )
+        early += [each.rate for each in self.weights.values()]
+        own = set(epilogue.axes) - self.products.axes - axes_in(early)
         shared = axes_in([*rights, *(each.right.value for each in products)])
         rows = Side(tuple(axis for axis in first.left.lines.axes if axis not in shared))
-        outputs = Side(tuple(axis for axis in epilogue.axes if axis in own and rights)).by_stride(main_load(*rights))
+        outputs = Side(tuple(axis for axis in epilogue.axes if axis in own and rights)).by_stride(*rights)
         columns = Side(tuple(axis for axis in first.right.lines.axes if axis in self.columns))
         _require(rows.axes and len(rights) <= _MAX_SECOND_PRODUCTS and bool(rights) == bool(outputs.axes))
         _require(all(own <= axes_in([right]) for right in rights) and len({right.dtype for right in rights}) <= 1)
@@ -298,10 +273,10 @@ class _Finder:
             SecondProduct(self.wide[term], left, Operand(right, outputs, columns))
             for term, (left, right) in sides.items()
         )
-        found = tuple(products), tuple(self.reductions.values()), tuple(self.weights.values()), tuple(seconds)
-        return Chain(*found, epilogue, rows, outputs)
+        found = tuple(self.reductions.values()), tuple(self.weights.values()), tuple(seconds)
+        return Chain(tuple(products), epilogue, *found, outputs)
 
-    def _second_sides(self, term: Expr) -> Iterator[Expr]:
+    def _second_sides(self, term: Expr) -> tuple[Expr, Expr]:
         """The left factor before it is rounded, and the right one in its 16-bit type."""
         _require(not self._is_late(term))
         own = set(self.epilogue.axes) - self.products.axes
@@ -309,17 +284,10 @@ class _Finder:
         left = [factor for factor in factors(term) if factor not in right]
         weights = {each.value for each in self.weights.values()}
         _require(not any(self._has_products(each) or al.variables([each]) & weights for each in right))
-        for dtype in (DType.FLOAT16, DType.BFLOAT16):
-            if is_exact_product(left, dtype) and is_exact_product(right, dtype):
-                rounded = al.cast(product(left), dtype)
-                yield (
-                    rounded.operands[0]
-                    if isinstance(rounded, Op) and rounded.name == "cast"
-                    else al.cast(rounded, _F32)
-                )
-                yield al.cast(product(right), dtype)
-                return
-        raise _NoChain
+        _require(dtypes := operands.exact_types(left, right))
+        rounded = al.cast(product(left), dtypes[0])
+        is_cast = isinstance(rounded, Op) and rounded.name == "cast"
+        return rounded.operands[0] if is_cast else al.cast(rounded, _F32), al.cast(product(right), dtypes[0])
 
 
 def _without_scale(value: Expr) -> tuple[Expr, Expr]:

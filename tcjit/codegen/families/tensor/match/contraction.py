@@ -4,19 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tcjit.codegen.families.tensor.match import operands
 from tcjit.codegen.families.tensor.match.factors import factors, product, summands, total
-from tcjit.codegen.families.tensor.match.operands import (
-    Operand,
-    Product,
-    Side,
-    axes_in,
-    common_type,
-    main_load,
-    operands_of,
-    place_faults,
-    two_sides,
-    with_operands,
-)
+from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, axes_in
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.footprint import split_offset
@@ -53,7 +43,7 @@ class Contraction:
 
     @property
     def operands(self) -> list[Operand]:
-        return operands_of(self.products)
+        return operands.operands_of(self.products)
 
     @property
     def dtype(self) -> DType:
@@ -83,8 +73,8 @@ class Products:
         sums = []
         for summand, negated in summands(term):
             outside = [factor for factor in factors(summand) if not axes_in([factor]) & set(self._depth)]
-            sides = two_sides([factor for factor in factors(summand) if factor not in outside], self._free)
-            if not sides or not (dtype := common_type(*sides, self._tf32)):
+            sides = operands.two_sides([factor for factor in factors(summand) if factor not in outside], self._free)
+            if not sides or not (dtype := operands.common_type(*sides, self._tf32)):
                 return None
             left, right = (al.cast(product(side), dtype) for side in sides)
             if self._is_right(left, right):
@@ -101,10 +91,10 @@ class Products:
     def finish(self) -> tuple[Product, ...] | None:
         lefts, rights = ([pair[at] for pair in self._found] for at in (0, 1))
         rows, columns = (
-            Side(tuple(axis for axis in self._free if axis in axes_in(own) - axes_in(other))).by_stride(main_load(*own))
+            Side(tuple(axis for axis in self._free if axis in axes_in(own) - axes_in(other))).by_stride(*own)
             for own, other in ((lefts, rights), (rights, lefts))
         )
-        depth = Side(self._depth).by_stride(main_load(*rights)).by_stride(main_load(*lefts, *rights))
+        depth = Side(self._depth).by_stride(*rights).by_stride(*lefts, *rights)
         if not 0 < len(self._found) <= _MAX_PRODUCTS or len({value.dtype for value in lefts}) > 1:
             return None
         if not rows.axes or not columns.axes or depth.extent < _MIN_DEPTH or rows.extent * columns.extent < _MIN_POINTS:
@@ -130,5 +120,5 @@ def as_contraction(stage: Stage, tf32: bool) -> Contraction | None:
     if not (products := finder.finish()):
         return None
     epilogue = replace(root, inner=()).map(lambda value: al.substitute(value, sums))
-    epilogue, operands, unplaced = place_faults([sweep.fault], epilogue, operands_of(products))
-    return None if unplaced else Contraction(with_operands(products, operands), epilogue)
+    epilogue, checking, unplaced = operands.place_faults([sweep.fault], epilogue, operands.operands_of(products))
+    return None if unplaced else Contraction(operands.with_operands(products, checking), epilogue)

@@ -96,7 +96,3 @@ def is_exact_product(values: Iterable[Expr], dtype: DType) -> bool:
 
     others = [value for value in values if not is_sign(value)]
     return len(others) <= 1 and all(is_exact_in(value, dtype) for value in others)
-
-
-def has_type(value: Expr, dtype: DType) -> bool:
-    return any(node.dtype is dtype for node in walk([value]))

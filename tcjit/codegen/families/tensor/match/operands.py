@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
-from tcjit.codegen.families.tensor.match.factors import has_type, is_exact_product, product
+from tcjit.codegen.families.tensor.match.factors import is_exact_product
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Const, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset, widest_lanes
@@ -46,18 +46,15 @@ class Side:
 
     def lanes(self, access: Load, *conditions: Expr) -> int:
         """How many neighbours along this side one aligned access can move."""
-        if not self.axes:
+        if not self.axes or (last := self.axes[-1]) in irregular_variables(access.offset):
             return 1
-        last = self.axes[-1]
-        if split_offset(access.offset).get(last) != 1 or last in irregular_variables(access.offset):
-            return 1
-        if last in al.variables(conditions):
+        if split_offset(access.offset).get(last) != 1 or last in al.variables(conditions):
             return 1
         return gcd(self.run(widest_lanes(access.buffer)), al.sub(access.offset, last).multiple)
 
-    def by_stride(self, access: Load | None) -> "Side":
-        """In the order of memory, if `access` is contiguous along one of the axes."""
-        strides = split_offset(access.offset) if access else {}
+    def by_stride(self, *values: Expr) -> "Side":
+        """The axes in the order of memory, if the main load of `values` is contiguous along one of them."""
+        strides = split_offset(access.offset) if (access := main_load(*values)) else {}
         return Side(tuple(sorted(self.axes, key=lambda axis: strides.get(axis) == 1)))
 
 
@@ -79,12 +76,8 @@ class Operand:
         return global_loads([self.value])
 
     @property
-    def main_load(self) -> Load | None:
-        return main_load(self.value)
-
-    @property
     def name(self) -> str:
-        return label(self.main_load.buffer.name) if self.main_load else "computed"
+        return label(access.buffer.name) if (access := main_load(self.value)) else "computed"
 
     @cached_property
     def as_copy(self) -> tuple[Load, Expr] | None:
@@ -104,7 +97,7 @@ class Operand:
     @cached_property
     def is_transposed(self) -> bool:
         """Whether its tiles are contiguous along the lines. The tensor cores can only transpose 16-bit elements."""
-        if not (access := self.main_load) or not self.dtype.is_half:
+        if not (access := main_load(self.value)) or not self.dtype.is_half:
             return False
         along_lines, along_depth = (
             (side.lanes(access), split_offset(access.offset).get(side.axes[-1]) == 1)
@@ -130,12 +123,8 @@ class Product:
     right: Operand
 
 
-def distinct(operands: Iterable[Operand]) -> list[Operand]:
-    return list(dict.fromkeys(operands))
-
-
 def operands_of(products: Iterable[Product]) -> list[Operand]:
-    return distinct(operand for each in products for operand in (each.left, each.right))
+    return list(dict.fromkeys(operand for each in products for operand in (each.left, each.right)))
 
 
 def with_operands(products: Iterable[Product], changed: dict[Operand, Operand]) -> tuple[Product, ...]:
@@ -143,9 +132,8 @@ def with_operands(products: Iterable[Product], changed: dict[Operand, Operand]) 
 
 
 def global_loads(values: Iterable[Expr]) -> list[Load]:
-    """Those whose values are used, and not only as subscripts."""
-    nodes = walk(values, lambda node: () if isinstance(node, Load) else node.operands)
-    return [node for node in nodes if isinstance(node, Load) and node.buffer.space is Space.GLOBAL]
+    """The loads from global memory whose values are used, and not only as subscripts."""
+    return [node for node in al.outside_loads(values) if isinstance(node, Load) and node.buffer.space is Space.GLOBAL]
 
 
 def main_load(*values: Expr) -> Load | None:
@@ -161,16 +149,16 @@ def is_axis(var: Var) -> bool:
     return var.dtype is DType.INT64 and var.lo == 0
 
 
+def exact_types(left: Sequence[Expr], right: Sequence[Expr]) -> list[DType]:
+    """The 16-bit types that hold the products of both lots of factors exactly."""
+    halves = DType.FLOAT16, DType.BFLOAT16
+    return [dtype for dtype in halves if is_exact_product(left, dtype) and is_exact_product(right, dtype)]
+
+
 def common_type(left: Sequence[Expr], right: Sequence[Expr], tf32: bool) -> DType | None:
     """The type in which tensor cores can multiply the products of these factors."""
-    for dtype in (DType.FLOAT16, DType.BFLOAT16):
-        if (
-            is_exact_product(left, dtype)
-            and is_exact_product(right, dtype)
-            and has_type(product([*left, *right]), dtype)
-        ):
-            return dtype
-    return DType.FLOAT32 if tf32 else None
+    used = {node.dtype for node in walk([*left, *right])}
+    return next((dtype for dtype in exact_types(left, right) if dtype in used), DType.FLOAT32 if tf32 else None)
 
 
 def two_sides(varying: Sequence[Expr], free: Collection[Var]) -> tuple[list[Expr], list[Expr]] | None:
