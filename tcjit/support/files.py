@@ -1,6 +1,5 @@
 """Reading text as editors save it, and writing files that are never seen half-written, one writer at a time."""
 
-import json
 import os
 import shutil
 import uuid
@@ -15,11 +14,14 @@ StrPath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 16 << 20
 
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
 _LOCK_WAIT_S = 60
 _LOCK_NAME_LENGTH = 60  # characters of the file's name, so that the lock's name fits in 255 bytes
 
 
 def read_text(path: StrPath) -> str:
+    import chardet
+
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"expected the path of a file, not {type(path).__name__}")
     try:
@@ -29,11 +31,9 @@ def read_text(path: StrPath) -> str:
         raise unreadable(path, failure) from None
     if len(data) > MAX_TEXT_BYTES:
         raise FileError(f"cannot read {path}: it is too long, and the limit is {format_bytes(MAX_TEXT_BYTES)}")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace").removeprefix("ï»¿")  # only comments and spaces are not ASCII
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    encoding = chardet.detect(data, max_bytes=MAX_TEXT_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    text = data.decode(encoding or "utf-8", "replace")  # the parsers point out what is wrong with binary data
+    return text.removeprefix("ï»¿").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def unreadable(path: StrPath, failure: Exception, hint: str = "") -> FileError:

@@ -20,6 +20,8 @@ FORMS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16, big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "utf-32 with no mark": lambda text: text.encode("utf-32-be"),
+    "a utf-8 mark before windows-1252": lambda text: codecs.BOM_UTF8 + text.encode("cp1252"),
     "windows-1252": lambda text: text.replace(" ", "\xa0").encode("cp1252"),
     "tabs": lambda text: text.replace("  ", "\t").replace(": ", ":\t").encode(),
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
@@ -48,6 +50,22 @@ def test_options_load_and_keep_their_comments(sample, form, tmp_path):
     (change := tc.Options.from_dict({"tuner": {"seed": 9}})).save(path)
     assert tc.Options.load(path) == clean.updated_with(change)
     assert path.read_text(encoding="utf-8").replace("\t", " ").split()[:5] == REMARK.split()
+
+
+@pytest.mark.parametrize(
+    ("remark", "encoding"),
+    [
+        ("", "utf-8"),
+        ("→≤ Σ αβ ²", "utf-8"),
+        ("für Ärger", "cp1252"),
+        ("žluťoučký", "cp1250"),
+        ("行列の積", "shift_jis"),
+    ],
+)
+def test_a_terse_program_with_a_comment_in_any_code_page(remark, encoding, tmp_path):
+    text = "def f(float(N)x)->(y){y(i)=-x(i)*(1+x(i))>=0&&!(1<2)?1:0}"
+    (tmp_path / "f.tc").write_bytes(f"# {remark}\n{text}".encode(encoding))
+    assert str(tc.load(tmp_path / "f.tc")) == text
 
 
 def test_saving_over_merged_keys(tmp_path):
