@@ -3,6 +3,7 @@
 import pickle
 import random
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,8 +85,7 @@ def test_gpu_code_at_both_ends_of_a_bucket(name):
     for choice in [choose(planned), *(random_choice(random.Random(seed), planned) for seed in range(2))]:
         for length in (33, 64):
             inputs = floats(*shapes(length))
-            plan = plan_for(kernel, inputs, SMALL_GPU)
-            plan.lower = planned.lower
+            plan = replace(plan_for(kernel, inputs, SMALL_GPU), regions=planned.regions)
             assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
 
 

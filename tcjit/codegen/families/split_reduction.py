@@ -18,6 +18,7 @@ class Partial:
     reducer: Reducer = Reducer.SUM
     constant_along: Sequence[Var] = ()
     scale: Callable[[Mapping[Var, Load], Var], Expr] | None = None  # from every result's partial, and the part
+    label: str = ""  # of the total in generated code, if not its reducer's name
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class SplitReduction:
         for result, each in self.partials.items():
             term = al.op("mul", stored[result], each.scale(stored, part)) if each.scale else stored[result]
             totals[result] = al.reduction(each.reducer, [part], term)
-        values, inner, _ = separate([al.substitute(value, totals) for value in self.epilogue.values], "")
+        labels = {totals[result]: each.label for result, each in self.partials.items()}
+        values, inner, _ = separate([al.substitute(value, totals) for value in self.epilogue.values], "", labels)
         writes = tuple(replace(each, value=value) for each, value in zip(self.epilogue.writes, values, strict=False))
         root = Sweep(self.epilogue.axes, inner, writes=writes, fault=values[-1])
         return Stage(f"{self.name}.combine", (f"Combine the {parts} parts of the reduction.",), root)

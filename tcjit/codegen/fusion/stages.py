@@ -43,7 +43,9 @@ def with_loads(values: Sequence[Expr], layouts: Mapping[str, TensorLayout]) -> l
     return al.rewrite(values, to_load)
 
 
-def separate(values: Sequence[Expr], path: str) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
+def separate(
+    values: Sequence[Expr], path: str, labels: Mapping[Expr, str] | None = None
+) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
     """Takes the outermost reductions out into sweeps, and the range checks out into one fault expression."""
     siblings: dict[tuple[Expr, ...], list[Reduce]] = {}
     for node in walk(values, lambda node: () if isinstance(node, Reduce) else node.operands):
@@ -58,7 +60,8 @@ def separate(values: Sequence[Expr], path: str) -> tuple[list[Expr], tuple[Sweep
         terms, inner, fault = separate(moved, here)
         reductions = []
         for node, term in zip(nodes, terms, strict=True):
-            results[node] = result = al.variable(f"{node.reducer.name.lower()}@{here}r{len(results)}", node.dtype)
+            name = (labels or {}).get(node) or node.reducer.name.lower()
+            results[node] = result = al.variable(f"{name}@{here}r{len(results)}", node.dtype)
             reductions.append(Reduction(result, node.reducer, term, node.is_ordered))
         sweeps.append(Sweep(axes, inner, tuple(reductions), (), fault))
     values = al.rewrite(values, results.get)

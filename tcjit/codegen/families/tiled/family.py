@@ -55,8 +55,9 @@ class TiledFamily:
     @cached_property
     def _split(self) -> SplitReduction:
         partials = {
-            each.result: Partial(f"{label(each.result.name)}s{number or ''}", each.reducer)
+            each.result: Partial(f"{name}s{number or ''}", each.reducer, label=name)
             for number, each in enumerate(self.stage.root.inner[0].reductions)
+            for name in [label(each.result.name)]
         }
         return SplitReduction(self.name, self.stage.root, partials)
 
