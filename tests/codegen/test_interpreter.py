@@ -1,6 +1,7 @@
 """The interpreter must catch broken kernels, or the properties prove nothing."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -27,8 +28,8 @@ def run_changed(change):
     inputs = [np.random.default_rng(0).random(shape, np.float32) for shape in [(8, 16), (16, 32)]]
     plan = plan_for(MATMUL, inputs, SMALL_GPU)
     [kernel] = plan.lower({"C": Schedule.from_nested(STAGED)})
-    plan.lower = lambda choice: [replace(kernel, body=changed(kernel.body))]
-    assert_matches_reference(MATMUL, inputs, interpret(plan, None, inputs))
+    with mock.patch.object(type(plan), "lower", return_value=[replace(kernel, body=changed(kernel.body))]):
+        assert_matches_reference(MATMUL, inputs, interpret(plan, None, inputs))
 
 
 def shift_global_loads(by):
