@@ -67,8 +67,11 @@ class Reducer(Enum):
     PRODUCT = "mul"
     MIN = "min"
     MAX = "max"
+    SOFTMAX = "softmax"  # no statement has it: the compiler makes it of a maximum and a sum of exponentials
 
     def identity(self, dtype: DType) -> int | float:
+        if self is Reducer.SOFTMAX:
+            return 0xFF80_0000  # the bits of minus infinity, and above them a sum of 0
         lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
         return {"add": 0, "mul": 1, "min": highest, "max": lowest}[self.value]
 

@@ -219,6 +219,12 @@ class _Grid:
                 return np.where(
                     np.isnan(operands[0]), node.hi, np.where(bits > middle, np.negative(bits), bits | middle)
                 )
+            if node.name == "pair":
+                low, high = (np.asarray(each, np.float32).view(np.uint32).astype(np.uint64) for each in operands)
+                return np.asarray(low | high << np.uint64(32))
+            if node.name in ("pair_first", "pair_second"):
+                shift = np.uint64(32 * (node.name == "pair_second"))
+                return np.asarray(operands[0] >> shift).astype(np.uint32).view(np.float32)
             if node.name == "rounded":
                 return operands[0]
             if node.name == "shift_left":

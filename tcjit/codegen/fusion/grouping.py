@@ -1,6 +1,6 @@
 """Gathering stored definitions into groups that share a loop nest, and groups into launch groups."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcjit.codegen.fusion.inlining import elements, expand, reductions
@@ -11,7 +11,7 @@ from tcjit.support.graph import walk
 
 _MAX_OUTPUTS = 8
 _MAX_SIBLING_REDUCTIONS = 4
-_MAX_PHASES = 8
+MAX_PHASES = 8
 _MAX_ROW_BYTES = 96 * 1024
 _MAX_POINTS_IN_ONE_BLOCK = 1 << 16
 
@@ -63,15 +63,63 @@ class LaunchGroup:
 
 
 def form_groups(definitions: Sequence[Definition], recomputes: bool) -> list[Group]:
-    groups: list[Group] = []
-    for definition in definitions:
-        if groups and (sibling := _as_sibling(definition, groups[-1], recomputes)):
-            groups[-1] = Group((*groups[-1].outputs, sibling))
+    """Takes the definitions in an order of its own, so that the order of independent statements changes nothing.
+
+    Next comes a sibling that shares data with the last group, or else what can continue that group's launch, or else
+    the first in depth-first order.
+    """
+    writers = {each.written: each for each in definitions}
+    sources = {each: _sources(each, definitions, writers) for each in definitions}
+    is_read = {source for found in sources.values() for source in found}
+    waiting, groups, chain = _depth_first(definitions, sources), list[Group](), None
+    done: set[Definition] = set()
+
+    def siblings(group: Group, ready: Sequence[Definition]) -> Iterator[tuple[Definition, Definition]]:
+        shared = {each.tensor for each in group.reads} | {each.tensor for each in group.outputs}
+        is_last = not any(each.written in writers and writers[each.written] in is_read for each in group.outputs)
+        for each in sorted(ready, key=lambda each: max(each.statements)):
+            is_related = any(read.tensor in shared for read in elements(each.value))
+            if (is_related or (is_last and each not in is_read)) and (moved := _as_sibling(each, group, recomputes)):
+                yield each, moved
+
+    while waiting:
+        ready = [each for each in waiting if done.issuperset(sources[each])]
+        if groups and (found := next(siblings(groups[-1], ready), None)):
+            taken, groups[-1] = found[0], Group((*groups[-1].outputs, found[1]))
         else:
-            groups.append(Group((definition,)))
+            if groups:
+                chain = (chain and _extend_chain(chain, groups[-1])) or LaunchGroup((groups[-1],))
+            taken = next((each for each in ready if chain and _extend_chain(chain, Group((each,)))), ready[0])
+            groups.append(Group((taken,)))
+        waiting.remove(taken)
+        done.add(taken)
     needed = {element.tensor for group in groups for element in group.reads}
     kept = [[each for each in group.outputs if each.is_result or each.written in needed] for group in groups]
-    return [Group(tuple(outputs)) for outputs in kept if outputs]
+    places = {each.tensor: at for at, each in enumerate(definitions)}  # a group is named after the last as written
+    return [Group(tuple(sorted(outputs, key=lambda each: places[each.tensor]))) for outputs in kept if outputs]
+
+
+def _sources(
+    definition: Definition, every: Sequence[Definition], writers: Mapping[str, Definition]
+) -> list[Definition]:
+    """What it has to wait for. A scatter also waits for the filling of its target."""
+    fills = [each for each in every if each.tensor == definition.written != definition.tensor]
+    return [*fills, *(writers[each.tensor] for each in elements(definition.value) if each.tensor in writers)]
+
+
+def _depth_first(definitions: Sequence[Definition], sources: Mapping[Definition, list[Definition]]) -> list[Definition]:
+    """The longest chain of dependences goes first, and of equal ones the least work."""
+    ranks: dict[Definition, tuple[int, int]] = {}
+    for each in definitions:
+        ranks[each] = min((ranks[source][0] for source in sources[each]), default=0) - 1, Group((each,)).work
+    ordered: dict[Definition, None] = {}
+    pending = sorted(definitions, key=ranks.__getitem__)[::-1]
+    while pending:
+        if missing := [each for each in sources[pending[-1]] if each not in ordered]:
+            pending.append(min(missing, key=ranks.__getitem__))
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
 
 
 def _as_sibling(definition: Definition, group: Group, recomputes: bool) -> Definition | None:
@@ -127,7 +175,7 @@ def form_launch_groups(groups: Sequence[Group]) -> list[LaunchGroup]:
     for launch in chains:
         last = launches[-1] if launches and launch.rows is None and launches[-1].rows is None else None
         scatters = last and (last.groups[0].scatter or launch.groups[0].scatter)
-        if last and not scatters and len(last.groups) < _MAX_PHASES and not _reads_from(launch.groups[0], last):
+        if last and not scatters and len(last.groups) < MAX_PHASES and not _reads_from(launch.groups[0], last):
             launches[-1] = LaunchGroup(last.groups + launch.groups)
         else:
             launches.append(launch)
@@ -142,7 +190,7 @@ def _reads_from(group: Group, launch: LaunchGroup) -> list[tuple[int, Element]]:
 
 def _extend_chain(chain: LaunchGroup, group: Group) -> LaunchGroup | None:
     reads = _reads_from(group, chain)
-    if not reads or len(chain.groups) == _MAX_PHASES or group.scatter or chain.groups[0].scatter:
+    if not reads or len(chain.groups) == MAX_PHASES or group.scatter or chain.groups[0].scatter:
         return None
     rows = chain.rows or (tuple(axis for axis in chain.groups[0].axes if axis.extent > 1),)
     shared: dict[Var, tuple[Var, ...]] = {}  # this group's axis, and the same row axis in each earlier group

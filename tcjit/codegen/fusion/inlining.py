@@ -17,6 +17,7 @@ _DEEPEST_NESTING = 3
 _DEEPEST_GATHER = 16  # lowering x(p(p(...))) takes time that grows with the square of its depth
 _USES_IN_A_BLOCK = 128  # of a recomputed element; further uses compute it again
 _NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
+_FEW_ELEMENTS, _MANY_TERMS = 1 << 18, 1 << 10
 _FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
 _CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
 
@@ -37,6 +38,7 @@ class _Inlinable:
     nodes: Sequence[Expr]
     uses: Sequence[_Use]
     is_only_reduced: bool
+    sweeps: int  # that read it, each of which has to wait for the one before
 
     @cached_property
     def elements(self) -> list[Element]:
@@ -54,11 +56,17 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int, largest_stor
     """
     uses: dict[str, list[_Use]] = defaultdict(list)
     sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
-    live, only_reduced = [], set()
+    live, only_reduced, sweeps = [], set(), dict[str, set[int]]()
+    waits: dict[str, int] = {}  # for how many reductions, one after another
+    for definition in definitions:
+        earlier = max((waits.get(each.tensor, 0) for each in elements(definition.value)), default=0)
+        waits[definition.tensor] = earlier + bool(reductions(definition.value))
     for definition in reversed(definitions):
         own = uses[definition.written]
         if sizes[definition.written] and (definition.is_result or own):
             live.append(definition)
+            readers = ({waits[use.reader.tensor]} if use.is_reduced else sweeps[use.reader.tensor] for use in own)
+            sweeps[definition.tensor] = set[int]().union(*readers)
             for use in _uses_by(definition, sizes):
                 uses[use.element.tensor].append(use)
             if not definition.is_result and all(use.is_reduced or use.reader.tensor in only_reduced for use in own):
@@ -69,7 +77,9 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int, largest_stor
         name = definition.tensor
         if not (definition.is_result or definition.is_stored or isinstance(definition.value, Scatter)):
             expanded = expand(_over_producers_axes(definition, inlined), inlined)
-            found = _Inlinable(expanded, list(walk([expanded.value])), uses[name], name in only_reduced)
+            found = _Inlinable(
+                expanded, list(walk([expanded.value])), uses[name], name in only_reduced, len(sweeps[name])
+            )
             is_better_stored = _is_better_stored(found, sizes, footprint_bytes)
             if not is_better_stored and _should_inline(found, footprint_bytes, largest_stored):
                 inlined[name] = expanded
@@ -113,6 +123,11 @@ def reductions(value: Expr) -> list[Reduce]:
     return [node for node in walk([value]) if isinstance(node, Reduce)]
 
 
+def terms(node: Reduce) -> int:
+    """In one result, with those of the reductions inside it."""
+    return al.points(node.axes) * max(map(terms, reductions(node.operands[0])), default=1)
+
+
 def _uses_by(reader: Definition, sizes: Mapping[str, int]) -> Iterator[_Use]:
     scopes = [(set(node.axes), elements(node)) for node in reductions(reader.value)]
     for element in elements(reader.value):
@@ -129,6 +144,8 @@ def _is_better_stored(found: _Inlinable, sizes: Mapping[str, int], footprint_byt
     share = sizes[definition.tensor] * value.dtype.itemsize / max(footprint_bytes, 1)
     if not found.reductions or share >= 1:
         return False
+    if found.sweeps > 1:  # computing it again would read more than it holds
+        return True
     # Nesting a small reduction of a huge stored temporary would keep it out of a chain.
     largest = max((sizes.get(each.tensor, 0) * each.dtype.itemsize for each in found.elements), default=0)
     if largest > footprint_bytes and any(use.is_reduced for use in uses):
@@ -166,8 +183,8 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
         return free or cheap
     if once and not any(use.is_reduced for use in uses):
         return True
-    # A reduction inside another cannot be split across blocks, which a few long ones need.
-    few_and_long = size < 1 << 14 and max(al.points(node.axes) for node in inner) > max(size, 1 << 10)
+    # A reduction inside another cannot be split across blocks, and a long one costs far more than storing it.
+    few_and_long = (size < _FEW_ELEMENTS or excess < _NEGLIGIBLE_EXCESS) and max(map(terms, inner)) > _MANY_TERMS
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING
 
 

@@ -43,17 +43,22 @@ def with_loads(values: Sequence[Expr], layouts: Mapping[str, TensorLayout]) -> l
     return al.rewrite(values, to_load)
 
 
-def separate(
-    values: Sequence[Expr], path: str, labels: Mapping[Expr, str] | None = None
-) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
-    """Takes the outermost reductions out into sweeps, and the range checks out into one fault expression."""
+def outermost_reductions(values: Sequence[Expr]) -> list[list[Reduce]]:
+    """Those with the same extents, which share a sweep, are together."""
     siblings: dict[tuple[Expr, ...], list[Reduce]] = {}
     for node in walk(values, lambda node: () if isinstance(node, Reduce) else node.operands):
         if isinstance(node, Reduce):
             siblings.setdefault(tuple(map(al.length, node.axes)), []).append(node)
+    return list(siblings.values())
+
+
+def separate(
+    values: Sequence[Expr], path: str, labels: Mapping[Expr, str] | None = None
+) -> tuple[list[Expr], tuple[Sweep, ...], Expr]:
+    """Takes the outermost reductions out into sweeps, and the range checks out into one fault expression."""
     results: dict[Expr, Expr] = {}
     sweeps = []
-    for number, nodes in enumerate(siblings.values()):
+    for number, nodes in enumerate(outermost_reductions(values)):
         here = f"{path}s{number}"
         axes = tuple(al.counter(f"{label(axis.name)}@{here}", al.length(axis)) for axis in nodes[0].axes)
         moved = [al.substitute(node.operands[0], dict(zip(node.axes, axes, strict=True))) for node in nodes]

@@ -266,6 +266,11 @@ def op(name: str, *operands: Expr) -> Expr:
     if name == "confine":
         return confine(*operands)
     dtype = operands[0].dtype
+    if name == "pair":
+        return Op(DType.UINT64, operands, *_unknown(DType.UINT64), name)
+    if name in ("pair_first", "pair_second"):
+        is_known = isinstance(operands[0], Op) and operands[0].name == "pair"
+        return operands[0].operands[name == "pair_second"] if is_known else Op(DType.FLOAT32, operands, 0, 0, 0, name)
     if name == "order_key":
         key = DType.UINT32 if dtype is DType.FLOAT32 else DType.UINT64
         return Op(key, operands, *_unknown(key), name)

@@ -8,18 +8,20 @@ from tcjit.lang.dtypes import DType
 
 _ONE_INSTRUCTION = frozenset("add sub mul min max fmin fmax fma cast select lt le gt ge eq ne and or not".split())
 _INSTRUCTIONS = {"div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4, "order_key": 4}
-_INSTRUCTIONS |= dict.fromkeys(("neg", "fabs", "rounded"), 0)
+_INSTRUCTIONS |= dict.fromkeys(("neg", "fabs", "rounded", "pair", "pair_first", "pair_second"), 0)
 _LIBRARY_INSTRUCTIONS = 24
 
 
 def instruction_count(values: Iterable[Expr]) -> float:
+    return sum(instructions_of(node) for node in al.outside_loads(values) if isinstance(node, Op))
+
+
+def instructions_of(node: Op) -> float:
     """Arithmetic on data. Index arithmetic mostly folds into addresses once loops are unrolled."""
-    count = 0.0
-    for node in al.outside_loads(values):
-        if isinstance(node, Op) and node.operands[0].dtype is not INDEX:
-            each = 1 if node.name in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
-            count += (each - adds_product(node)) * (2 if node.dtype is DType.FLOAT64 else 1)
-    return count
+    if node.operands[0].dtype is INDEX:
+        return 0
+    each = 1 if node.name in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
+    return (each - adds_product(node)) * (2 if node.dtype is DType.FLOAT64 else 1)
 
 
 def adds_product(node: Op) -> bool:

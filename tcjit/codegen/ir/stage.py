@@ -42,7 +42,7 @@ class Reduction:
     @property
     def drifts(self) -> bool:
         """Whether many terms have to be summed in blocks."""
-        return self.reducer is Reducer.SUM and self.result.dtype is DType.FLOAT32
+        return self.reducer is Reducer.SOFTMAX or (self.reducer is Reducer.SUM and self.result.dtype is DType.FLOAT32)
 
 
 @dataclass(frozen=True)

@@ -158,6 +158,7 @@ class DeviceKernel:
     resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
     spillable_registers: int = 0  # those of the live ones that are seldom used, and so count against no limit
     cycles: float | None = None  # the family's own estimate, where the cost model cannot follow the code
+    limit: str | None = None  # and what bounds that
 
     @property
     def has_register_tile(self) -> bool:

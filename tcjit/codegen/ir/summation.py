@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
+from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.statements import KernelBuilder, Store
+from tcjit.lang.program import Reducer
 from tcjit.support.integers import ceil_div
 
 LONGEST_PLAIN_SUM = 8192  # a longer one is always summed in blocks, whose ends depend on the schedule
@@ -34,9 +36,9 @@ def loop_in_blocks(
         after_block()
 
 
-def carry(builder: KernelBuilder, partial: Load, total: Load, spare: Load | None = None) -> None:
+def carry(builder: KernelBuilder, reducer: Reducer, partial: Load, total: Load, spare: Load | None = None) -> None:
     """Moves a block's sum into the total. With a `spare` register, `partial` keeps what the total lost (Kahan)."""
-    zero, grown = al.const(0, total.dtype), al.op("add", total, partial)
+    zero, grown = al.const(reducer.identity(total.dtype), total.dtype), combine(reducer, total, partial)
     if spare is None:
         builder.emit(Store(total, grown), Store(partial, zero))
         return

@@ -13,8 +13,11 @@ from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_launch_groups
 from tcjit.codegen.fusion.inlining import inline
+from tcjit.codegen.fusion.one_pass import in_one_pass
+from tcjit.codegen.fusion.picks import with_picks
 from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
 from tcjit.codegen.fusion.stages import whole_stage
+from tcjit.codegen.fusion.sweeps import one_long_sweep_each
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
@@ -71,7 +74,10 @@ def make_plan(
     lengths = Lengths(bound)
     definitions, faults = to_definitions(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
     definitions = with_reciprocals(definitions)
+    definitions = with_picks(definitions, _data_bytes(lengths))
+    definitions = in_one_pass(definitions, _data_bytes(lengths), tf32) if device.is_gpu else definitions
     definitions = inline(definitions, _data_bytes(lengths), largest_stored)
+    definitions = one_long_sweep_each(definitions) if device.is_gpu else definitions
     groups = form_groups(definitions, recomputes=largest_stored is not None)
     groups = with_repeatable_rounding(groups)
     launch_groups = form_launch_groups(groups)
@@ -93,7 +99,9 @@ def storage_limit(bound: Bound, device: DeviceModel | None, tf32: bool, recomput
         return 0 if recompute else None
     lengths = Lengths(bound.forward)
     definitions = with_reciprocals(to_definitions(lengths, frozenset(), frozenset(), copies_halos=False)[0])
-    stored = inline(definitions, _data_bytes(lengths), storage_limit(bound.forward, None, False))
+    stored = inline(
+        with_picks(definitions, _data_bytes(lengths)), _data_bytes(lengths), storage_limit(bound.forward, None, False)
+    )
     return max((al.points(each.axes) for each in stored if each.tensor == each.written), default=0)
 
 

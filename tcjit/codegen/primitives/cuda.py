@@ -198,6 +198,15 @@ def _shuffle_xor(builder: ir.IRBuilder, signature: Any, value: ir.Value, distanc
     return builder.bitcast(builder.or_(builder.shl(high, I64(32)), low), value.type)
 
 
+def _pair(builder: ir.IRBuilder, _: Any, *values: ir.Value) -> ir.Value:
+    low, high = (builder.zext(builder.bitcast(value, I32), I64) for value in values)
+    return builder.or_(low, builder.shl(high, I64(32)))
+
+
+def _half_of_pair(at: int) -> Emit:
+    return lambda builder, _, both: builder.bitcast(builder.trunc(builder.lshr(both, I64(32 * at)), I32), F32)
+
+
 def _libdevice(name: str) -> Emit:
     return lambda builder, _, *values: call_external(
         builder, f"__nv_{name}{'f' if values[0].type == F32 else ''}", values[0].type, values
@@ -241,6 +250,10 @@ round_to_bfloat16 = primitive("round_to_bfloat16", 1, common.to_half, _instructi
 fast_exp2 = primitive("fast_exp2", 1, same_type, _instruction(F32, "ex2.approx.ftz.f32 $0, $1;"))
 warp_uniform = primitive("warp_uniform", 1, same_type, _warp_uniform)
 multiply_add = primitive("multiply_add", 3, same_type, _libdevice("fma"))
+pair = primitive("pair", 2, lambda a, b: types.uint64(a, b), _pair)
+pair_first, pair_second = (
+    primitive(f"pair_{name}", 1, types.float32, _half_of_pair(at)) for at, name in enumerate(("first", "second"))
+)
 fast_exp = primitive("fast_exp", 1, same_type, _libdevice("fast_exp"))
 
 

@@ -27,6 +27,10 @@ class Definition:
         return tuple(map(al.length, self.axes))
 
     @property
+    def nbytes(self) -> int:
+        return al.points(self.axes) * self.value.dtype.itemsize
+
+    @property
     def written(self) -> str:
         return self.value.target if isinstance(self.value, Scatter) else self.tensor
 

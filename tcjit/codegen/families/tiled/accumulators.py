@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
+from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.stage import Reduction, label
 from tcjit.codegen.ir.statements import Comment, KernelBuilder, Store
 from tcjit.codegen.ir.summation import BLOCK_TERMS, MAX_PLAIN_BLOCKS, carry
@@ -57,7 +58,7 @@ class Accumulator:
         else:
             buffer = self.builder.registers(name, self._dtype, self._size, may_spill=True)
         self._total = al.load(buffer, al.linear([(self.current.offset, threads), (thread, 1)]))
-        self._is_compensated = terms > BLOCK_TERMS * MAX_PLAIN_BLOCKS
+        self._is_compensated = self._dtype.is_float and terms > BLOCK_TERMS * MAX_PLAIN_BLOCKS
         self._fill(self._total)
 
     def carry(self) -> None:
@@ -69,7 +70,7 @@ class Accumulator:
                 spare = builder.registers("grown", self._dtype, self._size if builder.simd else 1, may_spill=True)
                 places.append(al.load(spare, self.current.offset if builder.simd else 0))
             with self._each_element(*places) as elements:
-                carry(builder, *elements)
+                carry(builder, self.reduction.reducer, *elements)
         builder.emit(*body)
 
     def carry_within_step(self, runs: Sequence[Var], terms: int) -> None:
@@ -83,4 +84,4 @@ class Accumulator:
         """Leaves the whole sum in the accumulator."""
         assert self._total
         with self._each_element(self.current, self._total) as (partial, total):
-            self.builder.emit(Store(partial, al.op("add", total, partial)))
+            self.builder.emit(Store(partial, combine(self.reduction.reducer, total, partial)))

@@ -7,6 +7,7 @@ from math import gcd
 from tcjit.codegen.device import WARP
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr
+from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.statements import Barrier, Comment, KernelBuilder, Store
 from tcjit.lang.program import Reducer
 
@@ -49,7 +50,7 @@ def block_reduce(builder: KernelBuilder, group: ThreadGroup, partials: Sequence[
             own = al.load(registers, each)
             with builder.loops([level, each]):
                 distance = al.op("shift_left", al.const(group.stride), al.add(level))
-                builder.emit(Store(own, al.op(reducer.value, own, al.op("shuffle_xor", own, distance))))
+                builder.emit(Store(own, combine(reducer, own, al.op("shuffle_xor", own, distance))))
     if group.size > group.in_one_warp:
         _combine_through_shared_memory(builder, group, partials)
 
@@ -78,6 +79,6 @@ def _combine_through_shared_memory(
             own = al.load(registers, each)
             with builder.loops([each]):
                 theirs = al.load(shared, al.flatten([number, other, each], [groups, senders]))
-                builder.emit(Store(own, al.op(reducer.value, own, theirs)))
+                builder.emit(Store(own, combine(reducer, own, theirs)))
     if builder.repeats > 1:
         builder.emit(Barrier())

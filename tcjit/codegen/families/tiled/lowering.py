@@ -23,6 +23,7 @@ from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling, staging_axes
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import Footprint, footprint, unconfined
+from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.ir.statements import Barrier, Comment, If, KernelBuilder, Store, only_if
 from tcjit.codegen.ir.summation import BLOCK_TERMS, loop_in_blocks
@@ -414,7 +415,7 @@ class TiledLowering:
                 own = accumulator.current
                 kept = accumulator.counters[::-1]
                 with builder.loops((var for var in lanes if var not in kept), may_unroll), builder.loops(kept):
-                    combined = al.op(accumulator.reduction.reducer.value, own, term)
+                    combined = combine(accumulator.reduction.reducer, own, term)
                     builder.emit(Store(own, al.select(counts, combined, own)))
                 accumulator.carry_within_step(runs, al.points(var for var in lanes if var not in kept))
             self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), moving)
