@@ -89,7 +89,13 @@ def timed(
     latency = ceil_div(own_tiles, resident) * (steps * alone + per_tile + start)
     data_bytes = sum(each.nbytes for each in kernel.parameters if isinstance(each, Buffer))
     memory = data_bytes * device.clock_mhz / (device.bandwidth_gb_s * 1000) * (data_bytes > device.cache_bytes * 0.6)
-    return replace(kernel, cycles=_overlapped([max(own_tiles * (steps * busy + per_tile / 2), latency), memory]))
+    work = own_tiles * (steps * busy + per_tile / 2)
+    units = {"the tensor cores": step.tensor, "shared memory": step.shared, "the L2 cache": step.cache}
+    units["instructions"] = step.issue + step.serial
+    # The latency includes a block's own work, so it is the limit only where it is well above that.
+    limits = {max(units, key=units.__getitem__): work, "latency": latency / 1.25, "memory bandwidth": memory}
+    limit = max(limits, key=limits.__getitem__)
+    return replace(kernel, cycles=_overlapped([max(work, latency), memory]), limit=limit)
 
 
 def _overlapped(bounds: Sequence[float]) -> float:

@@ -19,15 +19,18 @@ class Draft:
     def factor(self, level: str, axis: Var) -> int:
         return int(self.settings.get((level, self.names[axis]), 1))
 
+    def span(self, axis: Var) -> int:
+        return min(prod(self.factor(level, axis) for level in LEVELS), axis.extent)
+
     def left(self, axis: Var) -> int:
         """How many tiles the axis still has."""
-        return ceil_div(axis.extent, prod(self.factor(level, axis) for level in LEVELS))
+        return ceil_div(axis.extent, self.span(axis))
 
     def fill(self, level: str, axes: Sequence[Var], amount: int, whole_warps: bool = False) -> int:
         """Spreads a factor of at most `amount` over the axes, earlier ones first. Returns what is left of it."""
         for axis in axes:
             left, amount = self.left(axis), max(amount, 1)
-            factor = min(next_power_of_two(left), amount) if whole_warps else _fit(left, amount)
+            factor = min(next_power_of_two(left), amount) if whole_warps else fit(left, amount)
             self.settings[level, self.names[axis]] = self.factor(level, axis) * factor
             amount //= factor
         return amount
@@ -48,7 +51,7 @@ class Draft:
         return Schedule(self.settings)
 
 
-def _fit(extent: int, most: int) -> int:
+def fit(extent: int, most: int) -> int:
     """A factor of at most `most` that wastes little of the last tile."""
     if extent <= most:
         return extent

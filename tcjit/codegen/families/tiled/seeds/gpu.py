@@ -7,6 +7,7 @@ from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.families.tiled.seeds.cpu import vector_drafts
 from tcjit.codegen.families.tiled.seeds.draft import Draft
+from tcjit.codegen.families.tiled.seeds.reuse import reuse_drafts
 from tcjit.codegen.families.tiled.tiling import LARGE_TILE, SHARED_TOTALS, Tiling
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Load, Var
@@ -23,7 +24,7 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
     structure = AccessPattern(stage)
     if device.is_gpu:
         kinds = (_along_outputs, _along_reduction, _transposed, _register_tiles, _window_of_sums, _shared_tiles)
-        drafts = [draft for kind in kinds for draft in kind(stage, structure, block_threads)]
+        drafts = [draft for kind in (*kinds, reuse_drafts) for draft in kind(stage, structure, block_threads)]
     else:
         drafts = list(vector_drafts(stage, structure, device, bool(block_threads)))
     for draft in drafts:
@@ -37,15 +38,17 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
 
 
 def with_splits(draft: Draft, device: DeviceModel) -> Iterator[Schedule]:
-    """The draft, and before it the same with its reduction cut up if there are too few blocks to fill the device."""
-    tiling, inner = Tiling(draft.stage, draft.schedule), draft.stage.root.inner
+    """The draft with its reduction cut up, if it has too few blocks to fill the device; then whole, if that can do."""
+    tiling, inner, splits = Tiling(draft.stage, draft.schedule), draft.stage.root.inner, []
     if len(inner) == 1:
         light = max(1024 // max(tiling.threads, 128) if draft.settings.get(("double_buffer",)) is None else 2, 1)
         for per_processor in {light, ceil_div(light, 2)} if device.is_gpu else {8}:
             worthwhile = tiling.steps(inner[0]).hi if device.is_gpu else al.points(inner[0].axes) >> 14
             if (split := min(device.processors * per_processor // tiling.blocks.hi, worthwhile)) > 1:
-                yield draft.schedule | {("split",): split}
-    yield draft.schedule
+                splits.append(split)
+    is_hopeless = device.is_gpu and min(splits, default=1) >= 8
+    yield from (draft.schedule | {("split",): split} for split in splits)
+    yield from [] if is_hopeless else [draft.schedule]
 
 
 def _along_outputs(stage: Stage, s: AccessPattern, block_threads: int | None) -> Iterator[Draft]:
@@ -154,11 +157,7 @@ def _register_tiles(stage: Stage, s: AccessPattern, block_threads: int | None) -
     main = s.reads[0]
     channels = [axis for axis in rest if axis not in main.axes]
     rows = [axis for axis in rest if axis in main.axes and (axis in s.reused or s.sides)]
-    shapes = (
-        [(2, 6, 4), (4, 3, 4), (2, 3, 8), (1, 4, 4), (1, 2, 2)]
-        if channels
-        else [(1, 8, 1), (2, 8, 1), (2, 14, 1), (4, 4, 1), (1, 4, 1)]
-    )
+    shapes = [(2, 6, 4), (2, 3, 8), (1, 4, 4), (1, 2, 2)] if channels else [(1, 8, 1), (2, 14, 1), (4, 4, 1), (1, 4, 1)]
     for width, row_count, channel_count in shapes:
         draft = Draft(stage, inner)
         draft.fill("width", [inner], width)
@@ -201,9 +200,7 @@ _CONTRACTION_TILES = [
     (8, 16, 8, 8, 1, 16),
     (16, 16, 8, 16, 1, 8),
     (8, 16, 16, 8, 1, 8),
-    (16, 16, 8, 8, 1, 8),
     (16, 16, 4, 4, 1, 16),
-    (8, 8, 8, 8, 2, 32),
     (8, 8, 4, 4, 4, 64),
     (4, 8, 4, 4, 8, 64),
     (8, 16, 2, 2, 1, 32),
