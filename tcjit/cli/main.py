@@ -119,11 +119,12 @@ def show_command(
     options: OptionsFile = None,
     target: Annotated[TargetFlag, typer.Option(help="What to generate code for.")] = TargetFlag.CUDA,
     gpu_model: Annotated[str | None, _option(metavar="NAME", help=f"The GPU: {', '.join(GPU_MODELS)}.")] = None,
+    grad: Annotated[bool, _option("--grad", help="Show the gradient instead.")] = False,
     ptx: Annotated[bool, _option("--ptx", help="Print PTX instead of Python.")] = False,
     as_json: Json = False,
 ) -> None:
     """Print the fusion plan, the schedules and the generated code. Needs no GPU."""
-    show.show(Request(file, name, options, size, inputs), target.value, gpu_model, ptx, as_json)
+    show.show(Request(file, name, options, size, inputs), target.value, gpu_model, grad, ptx, as_json)
 
 
 @app.command()

@@ -2,13 +2,19 @@
 
 import json
 import textwrap
+from dataclasses import asdict
 from typing import Any
 
 from tcjit.cli.request import FlagError, Request
+from tcjit.codegen.planner.explain import explain
 from tcjit.codegen.planner.workspace import temporaries, workspace
 from tcjit.errors import OptionsError
 from tcjit.jit.compiler import target_model
+from tcjit.jit.comprehension import Placeholder
+from tcjit.jit.derived import derive
+from tcjit.lang.gradient import differentiable
 from tcjit.options.document import dump
+from tcjit.options.options import without_pins
 from tcjit.runtime.binaries import toolchain
 from tcjit.support.messages import counted, format_bytes
 
@@ -43,7 +49,7 @@ def check(request: Request, as_json: bool) -> None:
         print(f"give {', '.join(missing)} with {'--size' if program else '--input'} to check the lengths too")
 
 
-def show(request: Request, target: str, gpu_model: str | None, ptx: bool, as_json: bool) -> None:
+def show(request: Request, target: str, gpu_model: str | None, grad: bool, ptx: bool, as_json: bool) -> None:
     if ptx and target != "cuda":
         raise FlagError("--ptx needs --target cuda")
     try:
@@ -53,13 +59,19 @@ def show(request: Request, target: str, gpu_model: str | None, ptx: bool, as_jso
     if ptx:
         toolchain.cuda_version()
     inputs = request.parsed.describe(request.inputs(request.size_sets()[0]))
-    compiler, selection = request.compiler, request.compiler.select(request.options)
+    compiler, options = request.compiler, request.options
+    if grad:
+        bound = request.parsed.bind(inputs)
+        results = differentiable(bound.program, bound.program.results)
+        compiler, options = derive(request.function, request.parsed.types(inputs)).compiler, without_pins(options)
+        inputs = [*inputs, *(Placeholder(bound.shape(name), bound.dtype(name)) for name in results)]
+    selection = compiler.select(options)
     lowered = compiler.lower(*compiler.specialise(inputs, device or target_model(target)), selection)
     plan, kernels = lowered.pins.plan, lowered.kernels
     winners = selection.tuned_choice(plan)
     tuned = [lowered.pins.reused(region, winners) for region in plan.regions] if winners else []
     report: dict[str, Any] = {
-        "name": request.kernel.name,
+        "name": compiler.parsed.function.name if grad else request.kernel.name,
         "device": plan.device.name,
         "tuned": bool(tuned) and all(tuned),
         "tuned_schedules": [name for reused in tuned for name in reused],
@@ -73,9 +85,10 @@ def show(request: Request, target: str, gpu_model: str | None, ptx: bool, as_jso
                 "threads": kernel.thread.extent,
                 "shared_bytes": kernel.shared_bytes,
                 "temporaries": [buffer.name for buffer in temporaries(plan, kernel)],
+                **asdict(reasons),
                 "source": toolchain.to_ptx(job) if ptx else job.source,
             }
-            for kernel, job in zip(kernels, lowered.jobs, strict=True)
+            for kernel, job, reasons in zip(kernels, lowered.jobs, explain(plan, lowered.choice), strict=True)
         ],
     }
     print(json.dumps(report, indent=1) if as_json else _as_text(report, "//" if ptx else "#"))
@@ -89,7 +102,14 @@ def _as_text(report: dict[str, Any], comment: str) -> str:
         shape = f"{counted(kernel['blocks'], 'block')} of {counted(kernel['threads'], 'thread')}"
         lines += ["", f"{kernel['name']}: {shape}, {format_bytes(kernel['shared_bytes'])} of shared memory"]
         lines += [f"  {text}" for text in kernel["statements"]]
-        lines += [f"  workspace: {', '.join(kernel['temporaries'])}"] * bool(kernel["temporaries"])
+        notes = {
+            "workspace": ", ".join(kernel["temporaries"]),
+            "estimated time": f"{kernel['estimated_us']} us",
+            "limited by": kernel["limited_by"],
+            "not fused with the kernel before": kernel["not_fused"],
+            "not on the tensor cores": kernel["no_tensor_cores"],
+        }
+        lines += [f"  {title}: {text}" for title, text in notes.items() if text]
     state = "tuned" if report["tuned"] else "partly tuned" if report["tuned_schedules"] else "untuned"
     lines += ["", f"The {state} schedule, as an options file would pin it:"]
     header = "\n".join(lines) + "\n" + dump({"schedule": report["schedule"]})

@@ -75,6 +75,25 @@ def test_show_prints_the_plan_and_code_whose_schedule_can_be_pinned(tcjit, tmp_p
     )
 
 
+def test_show_says_why(tcjit, tmp_path):
+    def kernels(text, *flags):
+        (tmp_path / "f.tc").write_text(f"# sizes: M=4096, N=4096, K=4096\ndef f{text}")
+        return json.loads(tcjit("show", "f.tc", "--gpu-model", "H100", "--json", *flags).out)["kernels"]
+
+    product = "({0}(M, K) a, {0}(K, N) b) -> (c) {{ c(m, n) +=! a(m, k) * b(k, n) }}"
+    [plain], [half] = kernels(product.format("float")), kernels(product.format("half"))
+    assert "tf32" in plain["no_tensor_cores"]
+    assert (plain["limited_by"], plain["not_fused"]) == ("instructions", None)
+    assert (half["limited_by"], half["no_tensor_cores"]) == ("the tensor cores", None)
+    assert half["estimated_us"] < plain["estimated_us"] / 5
+    both_ways = "(float(M, N) x) -> (y) { s(m) +=! x(m, n)  y(n) +=! x(m, n) / s(m) }"
+    first, second, *_ = kernels(both_ways)
+    assert (first["limited_by"], first["no_tensor_cores"]) == ("memory bandwidth", None)
+    assert "more of s " in second["not_fused"]
+    assert "not fused with the kernel before: it reads more of s" in tcjit("show", "f.tc").out
+    assert any("dx(" in text for each in kernels(both_ways, "--grad") for text in each["statements"])
+
+
 def test_show_plans_for_a_named_gpu(tcjit):
     assert json.loads(tcjit("show", MATMUL, "--gpu-model", "RTX 4090", "--json").out)["device"].endswith("RTX 4090")
 
