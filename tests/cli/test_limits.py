@@ -170,7 +170,8 @@ def test_the_work_of_planning_is_linear_in_the_statements(step):
             plan_for(define_quietly(chain(step, count), dynamic="N"), [(1000,)], H100)
         return counted.call_count
 
-    assert simplifications(160) < 5 * simplifications(40)
+    # Both chains are longer than the deepest expression that is inlined, below which the work is less.
+    assert simplifications(240) < 4 * simplifications(80)
 
 
 def test_a_long_sum_can_be_pickled():

@@ -34,7 +34,7 @@ def tuned_with(tmp_path, own_cache):
 
 def shown(options, tmp_path, capsys):
     (tmp_path / "f.tc").write_text(TEXT)
-    show(Request(str(tmp_path / "f.tc"), None, options, None, None), "cpu", None, False, True)
+    show(Request(str(tmp_path / "f.tc"), None, options, None, None), "cpu", None, False, False, True)
     return json.loads(capsys.readouterr().out)
 
 
