@@ -23,9 +23,11 @@ def walk(roots: Iterable[N], follow: Callable[[N], Sequence[N]] | None = None, k
             yield node
         elif node not in seen and node not in known:
             seen.add(node)
-            stack.append((node, True))
-            operands = follow(node) if follow else node.operands
-            stack.extend((operand, False) for operand in reversed(operands))
+            if operands := follow(node) if follow else node.operands:
+                stack.append((node, True))
+                stack += [(operand, False) for operand in reversed(operands)]
+            else:
+                yield node
 
 
 def fold(root: N, visit: Callable[[N, list[T]], T]) -> T:

@@ -1,7 +1,7 @@
 """Constructors that simplify expressions and work out their bounds."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from math import gcd, prod
 
 import numpy as np
@@ -14,15 +14,22 @@ from tcjit.support.graph import walk
 
 ExprLike = Expr | int
 
+# Ranking seeds lowers one stage many times, and so builds the same expressions again and again.
+_remembered = lru_cache(maxsize=1 << 14)
+
 
 def _unknown(dtype: DType) -> tuple[int, int, int]:
     return (0, 0, 0) if dtype.is_float else (*dtype.limits, 1)
 
 
+@_remembered
+def _integer(value: int, dtype: DType) -> Const:
+    return Const(dtype, (), value, value, abs(value), value)
+
+
 def const(value: float, dtype: DType = INDEX) -> Const:
     if not dtype.is_float:
-        whole = int(value)
-        return Const(dtype, (), whole, whole, abs(whole), whole)
+        return _integer(int(value), dtype)
     with np.errstate(over="ignore"):
         return Const(dtype, (), 0, 0, 0, float(np.float32(value) if dtype is DType.FLOAT32 else value))
 
@@ -97,6 +104,11 @@ def terms_of(index: Expr) -> tuple[dict[Expr, int], int]:
 
 def linear(terms: Iterable[tuple[ExprLike, int]], constant: int = 0) -> Expr:
     """Each index expression times its factor, added up."""
+    return _linear(tuple(terms), constant)
+
+
+@_remembered
+def _linear(terms: tuple[tuple[ExprLike, int], ...], constant: int) -> Expr:
     factors: dict[Expr, int] = {}
     for term, scale in terms:
         parts, offset = terms_of(term) if isinstance(term, Expr) else ({}, term)
@@ -115,7 +127,7 @@ def linear(terms: Iterable[tuple[ExprLike, int]], constant: int = 0) -> Expr:
 
 
 def add(*operands: ExprLike) -> Expr:
-    return linear((operand, 1) for operand in operands)
+    return linear([(operand, 1) for operand in operands])
 
 
 def sub(left: ExprLike, right: ExprLike) -> Expr:
@@ -133,12 +145,14 @@ def _split(value: Expr, divisor: int) -> tuple[Expr, Expr]:
     return whole, linear(((p, f) for p, f in parts.items() if f % divisor), constant % divisor)
 
 
+@_remembered
 def quotient(value: Expr, divisor: int) -> Expr:
     whole, rest = _split(value, divisor)
     lo, hi = rest.lo // divisor, rest.hi // divisor
     return add(whole, lo if lo == hi else Op(INDEX, (rest, const(divisor)), lo, hi, 1, "div"))
 
 
+@_remembered
 def modulo(value: Expr, divisor: int) -> Expr:
     _, rest = _split(value, divisor)
     if rest.lo // divisor == rest.hi // divisor:
@@ -151,6 +165,7 @@ def product(factors: Iterable[ExprLike]) -> Expr:
     return reduce(lambda a, b: op("mul", a, b), map(_expr, factors), _expr(1))
 
 
+@_remembered
 def ceil_quotient(value: Expr, divisor: int) -> Expr:
     return quotient(add(value, divisor - 1), divisor)
 
@@ -205,6 +220,7 @@ def confine(position: Expr, stop: ExprLike, fill: Expr | None = None) -> Expr:
     return expr.Confined(INDEX, (position, end), 0, end.hi - 1, 1, "confine")
 
 
+@_remembered
 def compare(name: str, left: ExprLike, right: ExprLike) -> Expr:
     a, b = _expr(left), _expr(right)
     if not a.dtype.is_float:
@@ -257,6 +273,7 @@ def _holds(dtype: DType, value: Expr) -> bool:
     return dtype.limits[0] <= value.lo and value.hi <= dtype.limits[1]
 
 
+@_remembered
 def op(name: str, *operands: Expr) -> Expr:
     """Any operation but a cast. The operands have one type, which is also the result's, except in a test."""
     if name in COMPARISONS:
