@@ -30,6 +30,10 @@ class DeviceModel:
         return self.target == "cuda"
 
     @property
+    def has_clusters(self) -> bool:
+        return self.compute_capability >= (9, 0)
+
+    @property
     def most_threads(self) -> int:
         return 1024 if self.is_gpu else 1
 

@@ -36,7 +36,7 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
     prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
-    add_global load_global_if prefetch_if
+    add_global load_global_if prefetch_if load_peer cluster_barrier
     scratch lane_numbers load_lanes gather store_lanes fold_lanes convert
     multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
@@ -160,8 +160,8 @@ class _PythonPrinter:
                     self._suite(f"if {self._texts(condition)[0]}:", first)
                     if second:
                         self._suite("else:", second)
-                case statements.Barrier() if self.device.is_gpu:
-                    self._line(self._call("barrier")[0])
+                case statements.Barrier(blocks) if self.device.is_gpu:
+                    self._line((self._call("cluster_barrier", blocks) if blocks > 1 else self._call("barrier"))[0])
 
     def _store_lanes(self, store: statements.Store, lane: Var) -> None:
         target, term = store.target, vector_loops.folded_term(store, lane)
@@ -184,6 +184,10 @@ class _PythonPrinter:
 
     def _move(self, move: statements.Move) -> None:
         target, source = move.target, move.source
+        if move.peer:
+            place, origin, peer = self._texts(target, source.offset, move.peer, places=1)
+            self._line(f"{place} = {self._call('load_peer', self._name(source.buffer.name), origin, peer)[0]}")
+            return
         # Global loads always go through the primitive, which tells the compiler that the memory does not change.
         if move.lanes == 1 and not (source.buffer.space is Space.GLOBAL and self.device.is_gpu):
             self._line(" = ".join(self._texts(target, source, places=1)))

@@ -54,6 +54,7 @@ def run_kernel(kernel, arguments, blocks=None):
         run_blocks(grid)
     else:
         grid.run(kernel.body, np.ones(grid.ids.size, bool))
+        require(not any(each.any() for each in grid.lent.values()), "a block may end while a peer reads its memory")
 
 
 class _Grid:
@@ -64,6 +65,10 @@ class _Grid:
         self.block, self.thread = np.divmod(self.ids, kernel.thread.extent)
         self.variables = {kernel.block.name: self.block, kernel.thread.name: self.thread}
         self.memories, self.writers, self.readers, self.shared_extents = {}, {}, {}, {}
+        barriers = (each for each in statements.statements_in(kernel.body) if isinstance(each, statements.Barrier))
+        [self.cluster] = {each.blocks for each in barriers} - {1} or {1}
+        require(blocks % self.cluster == 0, "the grid is not made of whole clusters")
+        self.published, self.lent = {}, {}  # elements written before the cluster's last barrier, and read by peers since
         for parameter in kernel.parameters:
             given = arguments[parameter.name]
             if isinstance(parameter, Buffer):
@@ -87,6 +92,9 @@ class _Grid:
                     self._assign(var, self.value(value, active), active)
                 case statements.Store(target, value):
                     self._store(target, self.value(target.offset, active), self.value(value, active), active)
+                case statements.Move(target, source, peer=peer) if peer:
+                    values = self._load_peer(source, self.value(peer, active), active)
+                    self._store(target, self.value(target.offset, active), values, active)
                 case statements.Move(condition=condition) if condition is not al.TRUE:
                     self.run([replace(statement, condition=al.TRUE)], active & self.value(condition, active))
                 case statements.Move(target, source, lanes):
@@ -108,8 +116,10 @@ class _Grid:
                     holds = self.value(condition, active)
                     self.run(first, active & holds)
                     self.run(second, active & ~holds)
-                case statements.Barrier():
+                case statements.Barrier(blocks):
                     self._barrier(active)
+                    if blocks > 1:
+                        self._cluster_barrier(active)
                 case statements.Instruction():
                     self.execute(statement, active)
 
@@ -135,6 +145,20 @@ class _Grid:
         for buffer in self.shared_extents:
             for accessors in (self.writers, self.readers):
                 accessors[buffer].reshape(len(by_block), -1)[by_block.all(1)] = NOBODY
+
+    def _cluster_barrier(self, active):
+        require(active.all(), "only some threads reach a cluster's barrier")
+        self.published = {buffer: self.memories[buffer].written.copy() for buffer in self.shared_extents}
+        self.lent = {buffer: np.zeros_like(written) for buffer, written in self.published.items()}
+
+    def _load_peer(self, access, peer, active):
+        buffer, values = access.buffer, np.zeros(active.shape, access.dtype.numpy)
+        require((peer >= 0) & (peer < self.cluster), "a peer outside the cluster")
+        positions = self._positions(buffer, self.value(access.offset, active), active)
+        positions += buffer.size * (peer - self.block % self.cluster)[active]
+        require(buffer in self.published and self.published[buffer][positions], f"a peer races on {buffer.name}")
+        self.lent[buffer][positions], values[active] = True, self.memories[buffer].values[positions]
+        return values
 
     def _check_alignment(self, buffer, offsets, lanes, active):
         if buffer.space is not Space.REGISTERS:
@@ -176,6 +200,9 @@ class _Grid:
                 require((others == NOBODY) | (others == who), f"write races on {buffer.name}")
             self.writers[buffer][positions] = who
             require(self.writers[buffer][positions] == who, f"two threads write one element of {buffer.name}")
+        if buffer in self.lent:
+            require(~self.lent[buffer][positions], f"a write of {buffer.name} races with a peer's read")
+            self.published[buffer][positions] = False
         memory.values[positions] = np.broadcast_to(values, active.shape)[active]
         if memory.written is not None:
             memory.written[positions] = True

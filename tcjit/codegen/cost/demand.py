@@ -150,8 +150,9 @@ class _Warp:
                     done.add(self.run(first), share, share)
                     self.loaded = before
                     done.add(self.run(second), 0.2, 0.2)
-                case Barrier():
+                case Barrier(blocks):
                     done.wait().work.barriers += 1
+                    done.work.waits += blocks > 1  # it goes to other multiprocessors and back
                     self.loaded = {}
         return done
 

@@ -49,6 +49,7 @@ class Move:
     lanes: int
     is_early: bool = False  # a load that must be issued here, ahead of a barrier and of its use
     condition: Expr = al.TRUE  # without which a load from global memory leaves the registers as they are
+    peer: Expr | None = None  # the block of the cluster whose shared memory is the source
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class If:
 
 @dataclass(frozen=True)
 class Barrier:
-    pass
+    blocks: int = 1  # more make a cluster of so many neighbouring blocks
 
 
 TENSOR_MAP_BYTES = 128

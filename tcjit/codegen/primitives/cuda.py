@@ -221,9 +221,26 @@ def _barrier(builder: ir.IRBuilder, _: Any) -> None:
     call_external(builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
 
 
+def _cluster_barrier(builder: ir.IRBuilder, signature: Any, _: ir.Value) -> None:
+    """`ptx.py` declares the cluster's size from the comment."""
+    asm(builder, f"barrier.cluster.arrive; barrier.cluster.wait; // cluster of {signature.args[0].literal_value}")
+
+
+def _load_peer(builder: ir.IRBuilder, signature: Any, memory: ir.Value, offset: ir.Value, peer: ir.Value) -> ir.Value:
+    bits, element = signature.return_type.bitwidth, common.llvm_type(signature.return_type)
+    place = builder.addrspacecast(builder.gep(memory, [offset]), element.as_pointer(SHARED_SPACE))
+    text = f"{{ .reg .u32 at; mapa.shared::cluster.u32 at, $1, $2; ld.shared::cluster.b{bits} $0, [at]; }}"
+    inputs = [builder.ptrtoint(place, I32), builder.trunc(peer, I32)]
+    [word] = asm(builder, text, inputs, [ir.IntType(max(bits, 16))])
+    return builder.bitcast(builder.trunc(word, ir.IntType(bits)), element)
+
+
 block_index = primitive("block_index", 1, types.int64, _special_register("ctaid"))
 thread_index = primitive("thread_index", 1, types.int64, _special_register("tid"))
 barrier = primitive("barrier", 0, types.void, _barrier)
+# From compute capability 9.0.
+cluster_barrier = primitive("cluster_barrier", 1, types.void, _cluster_barrier)
+load_peer = primitive("load_peer", 3, lambda memory, *_: memory.dtype(memory, types.int64, types.int64), _load_peer)
 shared = primitive("shared", 2, lambda dtype, _: types.CPointer(dtype.dtype)(dtype, types.int64), _shared)
 load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
 prefetch = primitive("prefetch", 5, _move_typing, _load(unchanging=False))  # may not cross a barrier

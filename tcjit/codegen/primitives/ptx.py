@@ -1,4 +1,4 @@
-"""The two things that Numba cannot be asked for, and that are changed in its PTX instead."""
+"""The things that Numba cannot be asked for, and that are changed in its PTX instead."""
 
 import re
 
@@ -18,7 +18,15 @@ _ROOT = (
 
 
 def amended(ptx: str) -> str:
-    return _without_calls(_with_tensor_maps(ptx)) if "wgmma" in ptx else _with_tensor_maps(ptx)
+    ptx = _with_cluster(_with_tensor_maps(ptx))
+    return _without_calls(ptx) if "wgmma" in ptx else ptx
+
+
+def _with_cluster(ptx: str) -> str:
+    """The size is the kernel's own, so an ordinary launch makes the clusters."""
+    if not (size := re.search(r"// cluster of (\d+)", ptx)):
+        return ptx
+    return re.sub(r"\.entry \w+\([^)]*\)", rf"\g<0>\n.explicitcluster\n.reqnctapercluster {size[1]}, 1, 1", ptx, count=1)
 
 
 def _with_tensor_maps(ptx: str) -> str:

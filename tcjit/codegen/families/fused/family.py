@@ -1,26 +1,30 @@
 """The fused-block family: several stages in one launch.
 
 If the stages feed each other, a block takes a few rows and runs every stage on them, with what they pass on in
-shared memory. If they are independent, each gets its own range of blocks.
+shared memory. A cluster of blocks can take the place of one. If they are independent, each gets its own range of blocks.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tcjit.codegen.cost.gpu import estimate_us
-from tcjit.codegen.cost.limits import check_kernel
+from tcjit.codegen.cost.limits import REGISTER_FILE, check_kernel
 from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.fused.cluster import CLUSTER, LARGEST_CLUSTER, Cluster, lower_all_in_cluster, spread_over
 from tcjit.codegen.families.fused.row_view import MAX_ROWS, RowView, names_in_row_order
 from tcjit.codegen.families.tiled.lowering import lower_all_in_block, lower_in_block
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.families.tiled.seeds.gpu import seeds_for
 from tcjit.codegen.families.tiled.tiling import LEVELS, RESIDENT_BLOCKS, Tiling, knobs_of
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr
-from tcjit.codegen.ir.statements import Barrier, Comment, DeviceKernel, KernelBuilder
+from tcjit.codegen.ir.expr import Expr, Var
+from tcjit.codegen.ir.statements import Assign, Barrier, Comment, DeviceKernel, KernelBuilder
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
 from tcjit.errors import ScheduleError
 from tcjit.support.forking import cached_property
 from tcjit.support.integers import next_power_of_two
+
+_LONG_ROW = 16 * 1024  # points, from which a cluster can pay
 
 
 class FusedFamily:
@@ -29,6 +33,8 @@ class FusedFamily:
         self.name = "+".join(group.name for group in view.groups)
         self._widest = view.phases(min(view.row_extent, MAX_ROWS)).stages
         self._leaders = list(dict.fromkeys(view.leaders))
+        self._row_points = max(al.points(stage.axes.values()) for stage in view.phases(1).stages)
+        self._is_streaming = all(AccessPattern(stage).is_streaming for stage in self._widest)
 
     @cached_property
     def knobs(self) -> list[Knob]:
@@ -37,15 +43,19 @@ class FusedFamily:
         knobs = [Knob(("rows",), tuple(sorted(rows)))] if self.view.row_extent > 1 else []
         for stage in (self._widest[at] for at in self._leaders):
             knobs += [knob.within(stage.name, True) for knob in knobs_of(stage, self.device, in_one_block=True)]
-        return knobs + [RESIDENT_BLOCKS] * self.device.is_gpu
+        if self.view.chained and self.device.has_clusters:
+            knobs.append(CLUSTER if self._row_points >= _LONG_ROW else replace(CLUSTER, choices=(1,)))
+        return [*knobs, RESIDENT_BLOCKS] if self.device.is_gpu else knobs
 
     def seeds(self) -> Sequence[Schedule]:
         found = []
-        for rows, threads in dict.fromkeys(self._block_shapes()):
-            schedule = Schedule({("rows",): rows})
+        shapes = [*((rows, threads, 1) for rows, threads in self._block_shapes()), *self._cluster_shapes()]
+        for rows, threads, cluster in dict.fromkeys(shapes):
+            schedule = Schedule({("rows",): rows, CLUSTER.path: cluster})
             for leader in self._leaders:
                 stage = self.view.phases(rows).stages[leader]
-                options = [schedule | seed.within(stage.name) for seed in seeds_for(stage, self.device, threads)]
+                own = (spread_over(cluster, stage, seed) for seed in seeds_for(stage, self.device, threads * cluster))
+                options = [schedule | seed.within(stage.name) for seed in own]
                 schedule = min(dict.fromkeys(options), key=lambda option: self._estimate_us(option, leader))
             found.append(self.repair(schedule))
         return list(dict.fromkeys(found))
@@ -56,8 +66,7 @@ class FusedFamily:
         filling = next_power_of_two(max(one_row.block.extent // self.device.processors, 1))
         row_bytes = sum(buffer.nbytes for buffer in one_row.kept)
         most = min(filling, self.view.row_extent, 64, next_power_of_two(48 * 1024 // (row_bytes + 1) + 1) // 2 or 1)
-        row_points = max(al.points(stage.axes.values()) for stage in one_row.stages)
-        is_streaming = all(AccessPattern(stage).is_streaming for stage in self._widest)
+        row_points, is_streaming = self._row_points, self._is_streaming
         if not self.device.is_gpu:
             yield (1 if row_points > 4096 else min(most, 4)), 1
             yield from [] if is_streaming else [(most, 1)]
@@ -70,6 +79,15 @@ class FusedFamily:
         else:
             yield from [(most, 256), (max(most // 2, 1), 256)]
 
+    def _cluster_shapes(self) -> Iterator[tuple[int, int, int]]:
+        """Rows, threads in a block, and blocks, whose registers together hold a long row."""
+        is_held = _LONG_ROW <= self._row_points <= LARGEST_CLUSTER * REGISTER_FILE
+        if self.view.chained and self.device.has_clusters and self._is_streaming and is_held:
+            for per_thread in (16, 32, 64):
+                threads = next_power_of_two(self._row_points // per_thread)
+                if (cluster := min(threads // 256, LARGEST_CLUSTER)) > 1:
+                    yield 1, min(threads // cluster, 1024), cluster
+
     def _estimate_us(self, schedule: Schedule, leader: int) -> float:
         try:
             kernel = self._kernel(schedule, self.view.followers(leader))
@@ -79,7 +97,7 @@ class FusedFamily:
 
     def repair(self, schedule: Schedule) -> Schedule:
         rows = self._rows(schedule)
-        settings: dict[Path, Setting] = {("rows",): rows}
+        settings: dict[Path, Setting] = {("rows",): rows, CLUSTER.path: self._cluster_size(schedule)}
         for leader in self._leaders:
             stage = self.view.phases(rows).stages[leader]
             knobs = knobs_of(self._widest[leader], self.device, in_one_block=True)
@@ -92,6 +110,10 @@ class FusedFamily:
 
     def _rows(self, schedule: Schedule) -> int:
         return min(schedule.number("rows"), self.view.row_extent)
+
+    def _cluster_size(self, schedule: Schedule) -> int:
+        is_possible = self.view.chained and self.device.has_clusters
+        return min(schedule.number(*CLUSTER.path), LARGEST_CLUSTER) if is_possible else 1
 
     def _tiling(self, schedule: Schedule, rows: int, at: int) -> Tiling:
         stages = self.view.phases(rows).stages
@@ -115,6 +137,9 @@ class FusedFamily:
         block = phases.block if chained else al.counter("block@launch", al.add(*(each.blocks for each in tilings)))
         thread = al.counter("thread@launch", max(tiling.threads for tiling in tilings))
         builder = KernelBuilder(simd=not self.device.is_gpu)
+        cluster = None
+        if (size := self._cluster_size(schedule)) > 1:
+            block, cluster = _in_clusters(builder, block, size)
         builder.emit(*phases.prologue)
         for buffer in phases.kept:
             builder.declare_shared(buffer)
@@ -122,7 +147,10 @@ class FusedFamily:
         for tiling in tilings:
             builder.emit(*map(Comment, tiling.stage.comments))
             if chained:
-                lower_all_in_block(builder, tiling, thread)
+                if cluster:
+                    lower_all_in_cluster(builder, tiling, thread, cluster)
+                else:
+                    lower_all_in_block(builder, tiling, thread)
                 builder.emit(*[Barrier()] * (tiling is not tilings[-1]))
             else:
                 with builder.when(al.within(block, first_block, al.add(first_block, tiling.blocks))):
@@ -133,3 +161,11 @@ class FusedFamily:
         kernel = builder.finish(self.name, statements, block, thread, schedule.number(*RESIDENT_BLOCKS.path, default=0))
         check_kernel(kernel, self.device)
         return kernel
+
+
+def _in_clusters(builder: KernelBuilder, group: Var, size: int) -> tuple[Var, Cluster]:
+    """The launch's block, where `group` counts clusters."""
+    block = al.counter("cluster_block@launch", al.scale(al.length(group), size))
+    if not group.is_fixed:
+        builder.emit(Assign(group, al.quotient(block, size)))
+    return block, Cluster(size, builder.let("block_rank", al.modulo(block, size)))

@@ -59,7 +59,7 @@ def _combine_through_shared_memory(
     builder: KernelBuilder, group: ThreadGroup, partials: Sequence[tuple[Reducer, Buffer]]
 ) -> None:
     senders, groups = group.size // group.in_one_warp - 1, group.threads // group.size
-    rank, number = builder.let("rank", group.rank), builder.let("team", group.number)
+    rank, number = builder.let("rank", group.rank), builder.let("group", group.number)
     scratch = [builder.shared("partials", each.dtype, each.size * senders * groups) for _, each in partials]
     counters = [al.counter("i0@loop", registers.size) for _, registers in partials]
 

@@ -90,25 +90,30 @@ def each_own_tile(builder: KernelBuilder, tiling: Tiling) -> Iterator[Expr]:
         yield al.add(tile)
 
 
-def lower_in_block(builder: KernelBuilder, tiling: Tiling, tile: Expr, thread: Expr) -> None:
+Lowering = Callable[[KernelBuilder, Tiling, Expr], "TiledLowering"]
+
+
+def lower_in_block(
+    builder: KernelBuilder, tiling: Tiling, tile: Expr, thread: Expr, lowering: Lowering | None = None
+) -> None:
     """One tile, by as many of a block's threads as the tiling has."""
     with builder.capture() as body:
         member = builder.let("member", al.add(al.minimum(thread, tiling.threads - 1)))
-        TiledLowering(builder, tiling, member).lower(tile)
+        (lowering or TiledLowering)(builder, tiling, member).lower(tile)
     builder.emit(*only_if(al.compare("lt", thread, tiling.threads), body))
 
 
-def lower_all_in_block(builder: KernelBuilder, tiling: Tiling, thread: Expr) -> None:
+def lower_all_in_block(builder: KernelBuilder, tiling: Tiling, thread: Expr, lowering: Lowering | None = None) -> None:
     """Every tile, one after another."""
     tile = builder.counter("tile", tiling.blocks)
     with builder.loop(tile, unrolled=False):
-        lower_in_block(builder, tiling, al.add(tile), thread)
+        lower_in_block(builder, tiling, al.add(tile), thread, lowering)
 
 
 class TiledLowering:
     def __init__(self, builder: KernelBuilder, tiling: Tiling, thread: Expr) -> None:
         self.builder, self.tiling, self.thread = builder, tiling, thread
-        self.order = tiling.thread_order
+        self.order, self.parts = tiling.thread_order, tiling.split
         coordinates = al.unflatten(thread, [tiling.tiles[axis].threads for axis in self.order])
         self.axes = {axis: self._axis(axis, at) for axis, at in zip(self.order, coordinates, strict=True)}
         self.origins: dict[Var, Expr] = {}
@@ -161,7 +166,7 @@ class TiledLowering:
     def _steps(self, sweep: Sweep, part: Expr | None) -> tuple[Var, Expr, Expr]:
         """A counter of a reduction's steps, the first that this block takes, and how many it takes at most."""
         step = self.builder.counter("step", self.tiling.steps(sweep))
-        trips = al.length(step) if part is None else al.ceil_quotient(al.length(step), self.tiling.split)
+        trips = al.length(step) if part is None else al.ceil_quotient(al.length(step), self.parts)
         return step, al.ZERO if part is None else al.op("mul", part, trips), trips
 
     def _pack(self, load: Load, sweep: Sweep, part: Expr | None) -> None:
@@ -279,7 +284,8 @@ class TiledLowering:
             *parts, fault = register_tiles.load_fragments(builder, parts, counters)
             for at, write in enumerate(root.writes):
                 value, offset, condition = parts[3 * at : 3 * at + 3]
-                self._store(Write(al.load(write.target.buffer, offset), value, condition, write.reducer), indices)
+                target = al.load(write.target.buffer, offset)
+                self._store(replace(write, target=target, value=value, condition=condition), indices)
             self._note_fault(fault, al.TRUE, scope, counters)
         if tiles and builder.repeats > 1:
             builder.emit(Barrier())
@@ -342,8 +348,11 @@ class TiledLowering:
         group = ThreadGroup(
             self.thread, tiling.threads, stride, prod(self.axes[axis].tile.threads for axis in sweep.axes)
         )
-        block_reduce(builder, group, [(each.reduction.reducer, each.registers) for each in accumulators])
+        self._combine(sweep, group, accumulators)
         self.results |= {each.reduction.result: each.current for each in accumulators}
+
+    def _combine(self, sweep: Sweep, group: ThreadGroup, accumulators: Sequence[Accumulator]) -> None:
+        block_reduce(self.builder, group, [(each.reduction.reducer, each.registers) for each in accumulators])
 
     def _nested(self, sweep: Sweep, scope: Sequence[Var], follows_barrier: bool) -> None:
         """Adds to `results` what one step of the sweep needs."""
