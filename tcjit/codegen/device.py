@@ -31,7 +31,8 @@ class DeviceModel:
 
     @property
     def has_clusters(self) -> bool:
-        return self.compute_capability >= (9, 0)
+        """Of the portable size, which a small part of a GPU may not fit."""
+        return self.compute_capability >= (9, 0) and self.processors >= 32
 
     @property
     def most_threads(self) -> int:

@@ -68,7 +68,10 @@ class _Grid:
         barriers = (each for each in statements.statements_in(kernel.body) if isinstance(each, statements.Barrier))
         [self.cluster] = {each.blocks for each in barriers} - {1} or {1}
         require(blocks % self.cluster == 0, "the grid is not made of whole clusters")
-        self.published, self.lent = {}, {}  # elements written before the cluster's last barrier, and read by peers since
+        self.published, self.lent = (
+            {},
+            {},
+        )  # elements written before the cluster's last barrier, and read by peers since
         for parameter in kernel.parameters:
             given = arguments[parameter.name]
             if isinstance(parameter, Buffer):

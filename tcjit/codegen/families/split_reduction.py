@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tcjit.codegen.fusion.stages import separate
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
-from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write
+from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write, label
 from tcjit.lang.program import Reducer
 
 
@@ -28,6 +28,16 @@ class SplitReduction:
     name: str
     epilogue: Sweep
     partials: Mapping[Var, Partial]
+
+    @staticmethod
+    def of(name: str, stage: Stage) -> "SplitReduction":
+        """For a stage with one sweep."""
+        partials = {
+            each.result: Partial(f"{total}s{number or ''}", each.reducer, label=total)
+            for number, each in enumerate(stage.root.inner[0].reductions)
+            for total in [label(each.result.name)]
+        }
+        return SplitReduction(name, stage.root, partials)
 
     def stored(self, part: Var) -> dict[Var, Load]:
         """Where a part leaves each result, for the epilogue's current point."""

@@ -12,10 +12,14 @@ from tcjit.support.graph import fold, walk
 
 
 def whole_stage(group: Group, texts: Sequence[str], layouts: Mapping[str, TensorLayout]) -> Stage:
+    stage = unmerged_stage(group, texts, layouts)
+    return stage.merged(stage.mergeable)
+
+
+def unmerged_stage(group: Group, texts: Sequence[str], layouts: Mapping[str, TensorLayout]) -> Stage:
     point = [al.add(axis) for axis in group.axes]
     axes = [axis for axis in group.axes if axis.extent > 1]
-    stage = build_stage(group, texts, layouts, axes, point, lambda name, value: [Write(layouts[name].at(point), value)])
-    return stage.merged(stage.mergeable)
+    return build_stage(group, texts, layouts, axes, point, lambda name, value: [Write(layouts[name].at(point), value)])
 
 
 def build_stage(

@@ -126,12 +126,13 @@ class Traffic:
         self.nbytes = 0
         self.reread_bytes = 0  # of tensors that an earlier stage of the kernel went through
         self.ragged_stores = 0  # stretches that share a sector with another block's
+        self.period = 1  # the trips of a loop around all the stages
         self._in_registers: set[tuple[Buffer, int]] = set()
         self._readers: dict[Buffer, str] = {}
 
     def read(self, stage: str, box: Footprint, times: int) -> None:
-        """What a block loads outside any loop stays in registers, so loading it again is free."""
-        if times == 1:
+        """What a block loads outside any other loop stays in registers, so loading it again is free."""
+        if times == self.period:
             if (box.buffer, box.size) in self._in_registers:
                 return
             self._in_registers.add((box.buffer, box.size))

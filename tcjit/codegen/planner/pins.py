@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.families.defaults import check_knobs, default_schedule
 from tcjit.codegen.planner.plan import Plan
-from tcjit.codegen.planner.regions import Alternative, Region, disjoint_alternatives
+from tcjit.codegen.planner.regions import Alternative, Region, comparable
 from tcjit.codegen.schedule import NAME, Choice, Family, Knob, Path, Schedule, Setting
 from tcjit.errors import ScheduleError
 from tcjit.support.messages import suggest
@@ -78,7 +78,7 @@ class Pins:
 
     def alternatives(self, region: Region) -> list[Sequence[Family]]:
         """Those that the pins allow, and that are worth comparing."""
-        return [each.families for each in disjoint_alternatives(self._allowed(region))]
+        return [each.families for each in comparable(self._allowed(region))]
 
     def choose(self, winners: Mapping[str, Schedule] | None = None) -> Choice:
         """The winners, wherever they fit this variant and the pins, and otherwise the model's favourite."""

@@ -22,6 +22,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.ir.statements import DeviceKernel
+from tcjit.codegen.planner.columns import with_shared_passes
 from tcjit.codegen.planner.regions import Alternative, Region
 from tcjit.codegen.planner.tensor_cores import Context, with_tensor_cores
 from tcjit.codegen.planner.variant import Layout, Variant, stride_argument
@@ -85,8 +86,9 @@ def make_plan(
     context = Context(
         device, tf32, layouts, bound.program.results, [each.span.text for each in bound.program.statements]
     )
-    regions = [_plain_region(each, groups, shapes, context) for each in launch_groups]
-    regions = with_tensor_cores(regions, launch_groups, context)
+    plain = [_plain_region(each, groups, shapes, context) for each in launch_groups]
+    regions = with_tensor_cores(plain, launch_groups, context)
+    regions = with_shared_passes(regions, plain, launch_groups, context)
     launch_sizes = variant.in_bucket(bound)[1]
     return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
 

@@ -11,9 +11,10 @@ class Alternative:
     """Families whose kernels are launched one after another."""
 
     families: tuple[Family, ...]
-    is_fused: bool = False
+    is_fused: bool | None = False  # None if only in part
     uses_tensor_cores: bool = False
     is_fallback: bool = False  # another is far better, so only a pin or a stored winner selects this one
+    may_overlap: bool = False  # it is worth comparing even with one that has some of its families
 
     @property
     def names(self) -> set[str]:
@@ -42,16 +43,16 @@ class Region:
 
         def fit(each: Alternative) -> tuple[bool, int]:
             named = each.names.intersection(pinned)
-            return each.is_fused and named == each.names, len(named)
+            return bool(each.is_fused) and named == each.names, len(named)
 
         best = max(map(fit, offered))
         return [each for each in offered if fit(each) == best]
 
 
-def disjoint_alternatives(offered: Collection[Alternative]) -> list[Alternative]:
-    """Those worth comparing. No two share a family, so that each family has one search and one context."""
+def comparable(offered: Collection[Alternative]) -> list[Alternative]:
+    """Those worth comparing. Of two that share a family, the first is as a rule the better."""
     found: list[Alternative] = []
     for each in [each for each in offered if not each.is_fallback] or offered:
-        if all(each.names.isdisjoint(other.names) for other in found):
+        if each.may_overlap or all(each.names.isdisjoint(other.names) for other in found):
             found.append(each)
     return found

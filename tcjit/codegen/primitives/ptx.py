@@ -26,7 +26,9 @@ def _with_cluster(ptx: str) -> str:
     """The size is the kernel's own, so an ordinary launch makes the clusters."""
     if not (size := re.search(r"// cluster of (\d+)", ptx)):
         return ptx
-    return re.sub(r"\.entry \w+\([^)]*\)", rf"\g<0>\n.explicitcluster\n.reqnctapercluster {size[1]}, 1, 1", ptx, count=1)
+    return re.sub(
+        r"\.entry \w+\([^)]*\)", rf"\g<0>\n.explicitcluster\n.reqnctapercluster {size[1]}, 1, 1", ptx, count=1
+    )
 
 
 def _with_tensor_maps(ptx: str) -> str:

@@ -5,13 +5,14 @@ They share a row that is too long for the registers of one block, so that it is 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
 from tcjit.codegen.families.tiled.accumulators import Accumulator
 from tcjit.codegen.families.tiled.block_reduce import ThreadGroup
 from tcjit.codegen.families.tiled.lowering import TiledLowering, lower_all_in_block, lower_in_block
-from tcjit.codegen.families.tiled.tiling import Tiling
+from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Space, Var
 from tcjit.codegen.ir.pairs import combine
@@ -56,10 +57,19 @@ def spread_over(size: int, stage: Stage, seed: Schedule) -> Schedule:
     return seed
 
 
+class _BranchlessTile(AxisTile):
+    """Given a test for the last tile, NVVM makes two copies of each stage, and loads the row again where they meet."""
+
+    def repeated(self, index: Expr) -> Expr:
+        return al.sub(al.scale(index, self.span), self.origin(index))
+
+
 class _InCluster(TiledLowering):
     """Every block ends up with the totals. It writes to global memory only if `stores` holds."""
 
     def __init__(self, builder: KernelBuilder, tiling: Tiling, thread: Expr, cluster: Cluster, stores: Expr) -> None:
+        tiling = copy(tiling)
+        tiling.tiles = {axis: _BranchlessTile(**vars(tile)) for axis, tile in tiling.tiles.items()}
         super().__init__(builder, tiling, thread)
         self.cluster, self.stores, self.parts = cluster, stores, cluster.size
 

@@ -1,7 +1,7 @@
 """The fused-block family: several stages in one launch.
 
 If the stages feed each other, a block takes a few rows and runs every stage on them, with what they pass on in
-shared memory. A cluster of blocks can take the place of one. If they are independent, each gets its own range of blocks.
+shared memory. A cluster of blocks can take the place of one. Independent stages each get their own range of blocks.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,15 +35,20 @@ class FusedFamily:
         self._leaders = list(dict.fromkeys(view.leaders))
         self._row_points = max(al.points(stage.axes.values()) for stage in view.phases(1).stages)
         self._is_streaming = all(AccessPattern(stage).is_streaming for stage in self._widest)
+        self._may_cluster = view.chained and device.has_clusters
 
     @cached_property
     def knobs(self) -> list[Knob]:
+        return self._row_knobs
+
+    @property
+    def _row_knobs(self) -> list[Knob]:
         rows = {min(2**power, self.view.row_extent) for power in range(9)}
         rows |= {count for count in range(1, MAX_ROWS) if self.view.row_extent % count == 0}
         knobs = [Knob(("rows",), tuple(sorted(rows)))] if self.view.row_extent > 1 else []
         for stage in (self._widest[at] for at in self._leaders):
             knobs += [knob.within(stage.name, True) for knob in knobs_of(stage, self.device, in_one_block=True)]
-        if self.view.chained and self.device.has_clusters:
+        if self._may_cluster:
             knobs.append(CLUSTER if self._row_points >= _LONG_ROW else replace(CLUSTER, choices=(1,)))
         return [*knobs, RESIDENT_BLOCKS] if self.device.is_gpu else knobs
 
@@ -82,7 +87,7 @@ class FusedFamily:
     def _cluster_shapes(self) -> Iterator[tuple[int, int, int]]:
         """Rows, threads in a block, and blocks, whose registers together hold a long row."""
         is_held = _LONG_ROW <= self._row_points <= LARGEST_CLUSTER * REGISTER_FILE
-        if self.view.chained and self.device.has_clusters and self._is_streaming and is_held:
+        if self._may_cluster and self._is_streaming and is_held:
             for per_thread in (16, 32, 64):
                 threads = next_power_of_two(self._row_points // per_thread)
                 if (cluster := min(threads // 256, LARGEST_CLUSTER)) > 1:
@@ -96,6 +101,10 @@ class FusedFamily:
         return estimate_us([kernel], self.device)
 
     def repair(self, schedule: Schedule) -> Schedule:
+        settings = self._settings(schedule)
+        return Schedule({knob.path: settings[knob.path] for knob in self.knobs})
+
+    def _settings(self, schedule: Schedule) -> dict[Path, Setting]:
         rows = self._rows(schedule)
         settings: dict[Path, Setting] = {("rows",): rows, CLUSTER.path: self._cluster_size(schedule)}
         for leader in self._leaders:
@@ -103,7 +112,7 @@ class FusedFamily:
             knobs = knobs_of(self._widest[leader], self.device, in_one_block=True)
             settings |= self._tiling(schedule, rows, leader).to_schedule(knobs).within(stage.name)
         settings[RESIDENT_BLOCKS.path] = schedule.number(*RESIDENT_BLOCKS.path, default=0)
-        return Schedule({knob.path: settings[knob.path] for knob in self.knobs})
+        return settings
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         return [self._kernel(schedule, range(len(self.view.groups)))]
@@ -112,8 +121,7 @@ class FusedFamily:
         return min(schedule.number("rows"), self.view.row_extent)
 
     def _cluster_size(self, schedule: Schedule) -> int:
-        is_possible = self.view.chained and self.device.has_clusters
-        return min(schedule.number(*CLUSTER.path), LARGEST_CLUSTER) if is_possible else 1
+        return min(schedule.number(*CLUSTER.path), LARGEST_CLUSTER) if self._may_cluster else 1
 
     def _tiling(self, schedule: Schedule, rows: int, at: int) -> Tiling:
         stages = self.view.phases(rows).stages

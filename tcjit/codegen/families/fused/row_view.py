@@ -22,18 +22,28 @@ class Phases:
     stages: tuple[Stage, ...]
     block: Var
     prologue: tuple[Assign, ...]  # finds the block's rows
-    kept: tuple[Buffer, ...]
+    origins: tuple[Expr, ...]  # along each row axis, after the prologue
+    layouts: Mapping[str, TensorLayout]  # of what is kept in shared memory
+
+    @property
+    def kept(self) -> list[Buffer]:
+        return [place.buffer for place in self.layouts.values()]
 
 
 class RowView:
     """A block takes one point of each row axis, except the last, of which it takes `rows`."""
 
     def __init__(
-        self, launch: LaunchGroup, layouts: Mapping[str, TensorLayout], exported: frozenset[str], texts: Sequence[str]
+        self,
+        launch: LaunchGroup,
+        layouts: Mapping[str, TensorLayout],
+        exported: frozenset[str],
+        texts: Sequence[str],
+        *readers: Group,
     ) -> None:
-        """`exported` names the outputs that are results, or that a later launch reads."""
+        """`exported` names the outputs that are results, or that a later launch reads. `readers` follow in this one."""
         self.groups, self.layouts, self.exported, self.texts = launch.groups, layouts, exported, texts
-        self.chained = launch.rows is not None
+        self.chained, self._readers = launch.rows is not None, readers
         self.row_axes = launch.rows or [()] * len(launch.groups)
         self.row_extent = _most_rows(self.row_axes[0][-1]) if self.row_axes[0] else 1
         self._by_rows: dict[int, Phases] = {}
@@ -88,9 +98,9 @@ class RowView:
         for at, (group, own_axes) in enumerate(zip(self.groups, self.row_axes, strict=True)):
             start = dict(zip(own_axes, origins, strict=True))
             local = {axis: al.counter(f"{label(axis.name)}@row", rows) for axis in own_axes[-1:]}
-            kept |= _shared_layouts(group, self.groups[at + 1 :], start, local)
+            kept |= _shared_layouts(group, (*self.groups[at + 1 :], *self._readers), start, local)
             stages.append(self._stage(group, kept, start, local, repeated))
-        return Phases(tuple(stages), block, tuple(prologue), tuple(place.buffer for place in kept.values()))
+        return Phases(tuple(stages), block, tuple(prologue), tuple(origins), kept)
 
     def _stage(
         self,

@@ -6,14 +6,14 @@ from functools import lru_cache
 from tcjit.codegen.cost.limits import check_kernel
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.defaults import default_schedule
-from tcjit.codegen.families.split_reduction import Partial, SplitReduction
+from tcjit.codegen.families.split_reduction import SplitReduction
 from tcjit.codegen.families.tiled.lowering import TiledLowering, each_own_tile, launched_block
 from tcjit.codegen.families.tiled.padding import with_padded_loads
 from tcjit.codegen.families.tiled.seeds.gpu import seeds_for
 from tcjit.codegen.families.tiled.tiling import Tiling, knobs_of
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr
-from tcjit.codegen.ir.stage import Stage, label
+from tcjit.codegen.ir.stage import Stage
 from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.support.forking import cached_property
@@ -54,12 +54,7 @@ class TiledFamily:
 
     @cached_property
     def _split(self) -> SplitReduction:
-        partials = {
-            each.result: Partial(f"{name}s{number or ''}", each.reducer, label=name)
-            for number, each in enumerate(self.stage.root.inner[0].reductions)
-            for name in [label(each.result.name)]
-        }
-        return SplitReduction(self.name, self.stage.root, partials)
+        return SplitReduction.of(self.name, self.stage)
 
     def _lowering(self, builder: KernelBuilder, tiling: Tiling, thread: Expr, schedule: Schedule) -> TiledLowering:
         return TiledLowering(builder, tiling, thread)
