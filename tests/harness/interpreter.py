@@ -71,7 +71,7 @@ class _Grid:
         self.published, self.lent = (
             {},
             {},
-        )  # elements written before the cluster's last barrier, and read by peers since
+        )  # what the cluster's last barrier made visible, and what peers read since
         for parameter in kernel.parameters:
             given = arguments[parameter.name]
             if isinstance(parameter, Buffer):

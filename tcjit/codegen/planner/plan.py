@@ -11,7 +11,9 @@ from tcjit.codegen.families.recompute import RecomputingFamily, cut
 from tcjit.codegen.families.scatter import ScatterFamily
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
 from tcjit.codegen.families.tiled.family import TiledFamily
+from tcjit.codegen.fusion.factoring import factored
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_launch_groups
+from tcjit.codegen.fusion.hoisting import with_hoisted_operands
 from tcjit.codegen.fusion.inlining import inline
 from tcjit.codegen.fusion.one_pass import in_one_pass
 from tcjit.codegen.fusion.picks import with_picks
@@ -24,6 +26,7 @@ from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.columns import with_shared_passes
 from tcjit.codegen.planner.regions import Alternative, Region
+from tcjit.codegen.planner.stored import storing_its_product
 from tcjit.codegen.planner.tensor_cores import Context, with_tensor_cores
 from tcjit.codegen.planner.variant import Layout, Variant, stride_argument
 from tcjit.codegen.schedule import Family, Schedule
@@ -73,11 +76,14 @@ def make_plan(
 ) -> Plan:
     """The passes, in order. Choosing schedules, lowering and printing follow, in `Compiler.lower`."""
     lengths = Lengths(bound)
+    data_bytes = _data_bytes(lengths)
     definitions, faults = to_definitions(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
     definitions = with_reciprocals(definitions)
-    definitions = with_picks(definitions, _data_bytes(lengths))
-    definitions = in_one_pass(definitions, _data_bytes(lengths), tf32) if device.is_gpu else definitions
-    definitions = inline(definitions, _data_bytes(lengths), largest_stored)
+    definitions = factored(definitions, data_bytes, tf32)
+    definitions = with_picks(definitions, data_bytes)
+    definitions = in_one_pass(definitions, data_bytes, tf32) if device.is_gpu else definitions
+    definitions = inline(definitions, data_bytes, largest_stored)
+    definitions = with_hoisted_operands(definitions, data_bytes, largest_stored, tf32)
     definitions = one_long_sweep_each(definitions) if device.is_gpu else definitions
     groups = form_groups(definitions, recomputes=largest_stored is not None)
     groups = with_repeatable_rounding(groups)
@@ -86,7 +92,8 @@ def make_plan(
     context = Context(
         device, tf32, layouts, bound.program.results, [each.span.text for each in bound.program.statements]
     )
-    plain = [_plain_region(each, groups, shapes, context) for each in launch_groups]
+    spare_bytes = data_bytes if largest_stored is None else min(data_bytes, 4 * largest_stored)
+    plain = [_plain_region(each, groups, shapes, spare_bytes, context) for each in launch_groups]
     regions = with_tensor_cores(plain, launch_groups, context)
     regions = with_shared_passes(regions, plain, launch_groups, context)
     launch_sizes = variant.in_bucket(bound)[1]
@@ -138,9 +145,9 @@ def _lay_out(
 
 
 def _plain_region(
-    launch: LaunchGroup, groups: Sequence[Group], shapes: Mapping[str, Shape], context: Context
+    launch: LaunchGroup, groups: Sequence[Group], shapes: Mapping[str, Shape], spare_bytes: int, context: Context
 ) -> Region:
-    """The alternatives that need no tensor cores: a kernel for each group, one for all, and ones that recompute."""
+    """The alternatives without tensor cores: a kernel for each group, one for all, and ones that store more or less."""
     device, texts, layouts = context.device, context.texts, context.layouts
     if scatter := launch.groups[0].scatter:
         return Region(
@@ -152,6 +159,9 @@ def _plain_region(
         outside = {read.tensor for group in groups if group not in launch.groups for read in group.reads}
         view = RowView(launch, layouts, frozenset(outside | set(context.results)), texts)
         found.append(Alternative((FusedFamily(view, device),), is_fused=True))
+    if any(stored := [storing_its_product(group, spare_bytes, context) for group in launch.groups]):
+        families = (each for own, plain in zip(stored, found[0].families, strict=True) for each in own or [plain])
+        found.append(Alternative(tuple(families), may_overlap=True))
     if any(cuts := list(map(cut, stages))):
         pairs = zip(cuts, found[0].families, strict=True)
         found.insert(0, Alternative(tuple(RecomputingFamily(each, device) if each else plain for each, plain in pairs)))

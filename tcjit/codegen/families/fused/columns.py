@@ -94,7 +94,7 @@ class ColumnsFamily(FusedFamily):
         if not 1 < al.points(columns.own) <= _MAX_COLUMNS or not AccessPattern(columns.stage).is_streaming:
             return None
         for at in self._leaders:
-            stage = self.view.phases(1).stages[at]
+            stage = self._widest[at]
             own = [stage.axes[name] for name in names_in_row_order(stage)[1:]]
             if AccessPattern(stage).is_streaming and list(map(al.length, own)) == list(map(al.length, columns.own)):
                 return at
@@ -119,7 +119,7 @@ class ColumnsFamily(FusedFamily):
         return [*self._row_knobs, Knob(("split",), tuple(dict.fromkeys(map(self._split_for, _WAVES))))]
 
     def seeds(self) -> Sequence[Schedule]:
-        splits = [{("split",): self._split_for(waves)} for waves in (1, 2, 3, 4, 8)]
+        splits = [Schedule({("split",): self._split_for(waves)}) for waves in (1, 2, 3, 4, 8)]
         return list(dict.fromkeys(self.repair(seed | split) for seed in super().seeds() for split in splits))
 
     def _settings(self, schedule: Schedule) -> dict[Path, Setting]:

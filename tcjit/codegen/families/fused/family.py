@@ -25,6 +25,7 @@ from tcjit.support.forking import cached_property
 from tcjit.support.integers import next_power_of_two
 
 _LONG_ROW = 16 * 1024  # points, from which a cluster can pay
+_HELD_IN_64_REGISTERS = 40  # points
 
 
 class FusedFamily:
@@ -62,7 +63,7 @@ class FusedFamily:
                 own = (spread_over(cluster, stage, seed) for seed in seeds_for(stage, self.device, threads * cluster))
                 options = [schedule | seed.within(stage.name) for seed in own]
                 schedule = min(dict.fromkeys(options), key=lambda option: self._estimate_us(option, leader))
-            found.append(self.repair(schedule))
+            found.append(self.repair(schedule | self._room_for_neighbours(threads, cluster)))
         return list(dict.fromkeys(found))
 
     def _block_shapes(self) -> Iterator[tuple[int, int]]:
@@ -92,6 +93,11 @@ class FusedFamily:
                 threads = next_power_of_two(self._row_points // per_thread)
                 if (cluster := min(threads // 256, LARGEST_CLUSTER)) > 1:
                     yield 1, min(threads // cluster, 1024), cluster
+
+    def _room_for_neighbours(self, threads: int, cluster: int) -> dict[Path, Setting]:
+        """While a cluster waits for its totals, only another one can keep the memory busy."""
+        fits = cluster > 1 and self._row_points <= _HELD_IN_64_REGISTERS * threads * cluster
+        return {RESIDENT_BLOCKS.path: 1024 // threads} if fits else {}
 
     def _estimate_us(self, schedule: Schedule, leader: int) -> float:
         try:

@@ -1,0 +1,118 @@
+"""Taking factors out of a sum of products, so that its innermost loop is one multiply-add over two operands."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import permutations
+
+from tcjit.codegen.fusion.inlining import elements, reductions
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import INDEX, Checked, Expr, Op, Reduce, Scatter, Var
+from tcjit.codegen.translate.definitions import Definition
+from tcjit.lang.program import Reducer
+from tcjit.support.graph import walk
+
+_LEAST_WORK = 1 << 22  # terms, below which another launch costs more than it saves
+_LEAST_SAVING = 4
+_LEAST_DEPTH = 32  # of an inner matrix product that saves no terms, but reuses its operands
+_MAX_FACTORS = 12
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Sums the `inner` factors over `summed`, which the `outer` ones do not use, at each point of `kept`."""
+
+    inner: Sequence[Expr]
+    outer: Sequence[Expr]
+    summed: tuple[Var, ...]
+    kept: tuple[Var, ...]
+
+    @property
+    def terms(self) -> int:
+        return al.points([*self.summed, *self.kept])
+
+
+def factored(definitions: Sequence[Definition], footprint_bytes: int, tf32: bool) -> list[Definition]:
+    """The tensor cores' matchers sort out factors in their own way, so their products stay as they were written."""
+    if tf32:
+        return list(definitions)
+    return [part for each in definitions for part in _parts(each, each.tensor, footprint_bytes, 0)]
+
+
+def _parts(definition: Definition, name: str, footprint_bytes: int, depth: int) -> Iterator[Definition]:
+    nodes = [] if isinstance(definition.value, Scatter) else reductions(definition.value)
+    sums = [node for node in nodes if _may_factor(node, definition)]
+    for node in sums:
+        if step := _best_step(node, definition.axes, footprint_bytes):
+            value = al.reduction(Reducer.SUM, step.summed, _product(step.inner))
+            inner = Definition(f"{name}.factor{depth}", step.kept, value, definition.statements)
+            read = al.element(inner.tensor, value.dtype, [al.add(axis) for axis in step.kept])
+            rest = [axis for axis in node.axes if axis not in step.summed]
+            whole = dict[Expr, Expr]({node: al.reduction(Reducer.SUM, rest, _product([read, *step.outer]))})
+            outer = replace(definition, value=al.substitute(definition.value, whole))
+            yield from _parts(inner, inner.tensor, footprint_bytes, 0)
+            yield from _parts(outer, name, footprint_bytes, depth + 1)
+            return
+    scaled: dict[Expr, Expr] = {node: _scaled_last(node) for node in sums}
+    yield replace(definition, value=al.substitute(definition.value, scaled)) if scaled else definition
+
+
+def _may_factor(node: Reduce, within: Definition) -> bool:
+    is_large = al.points([*within.axes, *node.axes]) >= _LEAST_WORK
+    if node.reducer is not Reducer.SUM or not is_large or any(each.dtype.is_half for each in elements(node)):
+        return False
+    return not any(isinstance(each, Checked) for each in walk([node]))  # a range check has to stay under its guard
+
+
+def _best_step(node: Reduce, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:
+    factors, scope = _factors(node.operands[0]), (*axes, *node.axes)
+    work, found = al.points(scope), list[tuple[int, _Step]]()
+    for axis in node.axes:
+        inner = [each for each in factors if axis in al.variables([each])]
+        outer = [each for each in factors if each not in inner]
+        used, left = al.variables(inner), al.variables(outer)
+        summed = tuple(each for each in node.axes if each in used - left)
+        step = _Step(inner, outer, summed, tuple(each for each in scope if each in used and each not in summed))
+        if not inner or left.isdisjoint(node.axes) or al.points(step.kept) * node.dtype.itemsize > footprint_bytes:
+            continue
+        terms = step.terms + work // al.points(summed)
+        if terms * _LEAST_SAVING <= work or (al.points(summed) >= _LEAST_DEPTH and _is_matrix_product(inner, summed)):
+            found.append((terms, step))
+    return min(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _scaled_last(node: Reduce) -> Expr:
+    """A matrix product, with the factors that follow it in each term applied once to the sum."""
+    term, scales = node.operands[0], list[Expr]()
+    while _is_product(term):
+        scale, rest = sorted(term.operands, key=lambda each: not al.variables([each]).isdisjoint(node.axes))
+        if not al.variables([scale]).isdisjoint(node.axes):
+            break
+        term, scales = rest, [scale, *scales]
+    if not scales or not _is_matrix_product(_factors(term), node.axes):
+        return node
+    return _product([al.reduction(Reducer.SUM, node.axes, term), *scales])
+
+
+def _is_matrix_product(factors: Sequence[Expr], summed: Sequence[Var]) -> bool:
+    """Whether two factors vary along the sum, and each has an axis that the other lacks."""
+    used = [own for each in factors if not (own := al.variables([each])).isdisjoint(summed)]
+    return any(a - b - {*summed} and b - a - {*summed} for a, b in permutations(used, 2))
+
+
+def _is_product(node: Expr) -> bool:
+    return isinstance(node, Op) and node.name == "mul" and node.dtype is not INDEX
+
+
+def _factors(term: Expr) -> list[Expr]:
+    found, pending = list[Expr](), [term]
+    while pending:
+        if _is_product(factor := pending.pop()) and len(found) + len(pending) < _MAX_FACTORS:
+            pending += reversed(factor.operands)
+        else:
+            found.append(factor)
+    return found
+
+
+def _product(factors: Sequence[Expr]) -> Expr:
+    return reduce(lambda a, b: al.op("mul", a, b), factors)

@@ -1,0 +1,76 @@
+"""Storing a costly operand of a reduction, such as the `sin(a(n,h))` of a product, that many results use again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tcjit.codegen.fusion.inlining import elements, reductions
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import INDEX, Checked, Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.ir.instruction_count import instruction_count
+from tcjit.codegen.translate.definitions import Definition
+from tcjit.support.graph import walk
+
+_USES_IN_A_THREAD = 8  # that share one evaluation, in a register tile
+_STORING = 160  # instructions that take as long as storing an element and loading it, with room to spare
+_LAUNCHING = 10**8  # and as long as a launch
+
+
+def with_hoisted_operands(
+    definitions: Sequence[Definition], footprint_bytes: int, largest_stored: int | None, tf32: bool
+) -> list[Definition]:
+    """It never stores more than the program's data, or than a temporary that the operand is computed from."""
+    sizes, done = {each.tensor: each.nbytes for each in definitions}, list[Definition]()
+    for definition in definitions:
+        reads: dict[Expr, Expr] = {}
+        is_plain = not (tf32 or isinstance(definition.value, Scatter))
+        if is_plain and not any(each.dtype.is_half for each in elements(definition.value)):  # tensor cores pack theirs
+            for value, axes in dict(_costly(definition.value, definition.axes)).items():
+                name = f"{definition.tensor}.operand{len(reads)}"
+                operand = Definition(name, axes, value, definition.statements, is_stored=True)
+                if _fits(operand, sizes, footprint_bytes, largest_stored):
+                    reads[value] = al.element(name, value.dtype, axes)
+                    done.append(operand)
+        done.append(replace(definition, value=al.substitute(definition.value, reads)) if reads else definition)
+    return done
+
+
+def _fits(operand: Definition, sizes: Mapping[str, int], footprint_bytes: int, largest_stored: int | None) -> bool:
+    if largest_stored is not None and al.points(operand.axes) > largest_stored:
+        return False
+    return operand.nbytes <= max([footprint_bytes, *(sizes.get(each.tensor, 0) for each in elements(operand.value))])
+
+
+def _costly(value: Expr, scope: Sequence[Var]) -> Iterator[tuple[Expr, tuple[Var, ...]]]:
+    """The largest parts of terms that are worth storing, each with its axes."""
+    for node in walk([value], lambda node: () if isinstance(node, Reduce) else node.operands):
+        if not isinstance(node, Reduce):
+            continue
+        term, inside = node.operands[0], (*scope, *node.axes)
+        yield from _costly(term, inside)
+        varying = {each: {each} if each in inside else set[Expr]() for each in walk([term])}
+        for each in varying:
+            varying[each] = varying[each].union(*(varying[operand] for operand in each.operands))
+        whole = {each for each, used in varying.items() if al.points(a for a in inside if a not in used) == 1}
+
+        for part in walk([term], lambda each: each.operands if _is_open(each, whole) else ()):  # noqa: B023
+            axes = [axis for axis in inside if axis in varying[part]]
+            if part in whole or not part.dtype.is_float or varying[part].isdisjoint(node.axes) or not _is_free(part):
+                continue
+            saved = instruction_count([part]) * al.points(inside) // _USES_IN_A_THREAD
+            if saved > _STORING * al.points(axes) + _LAUNCHING:
+                yield part, _in_memory_order(axes, part)
+
+
+def _is_open(node: Expr, whole: set[Expr]) -> bool:
+    return node in whole and node.dtype is not INDEX and not isinstance(node, Reduce | Element)
+
+
+def _is_free(part: Expr) -> bool:
+    """Whether it can be computed anywhere. A range check has to stay under its guard."""
+    return not reductions(part) and not any(isinstance(node, Checked) for node in walk([part]))
+
+
+def _in_memory_order(axes: Sequence[Var], part: Expr) -> tuple[Var, ...]:
+    widest = max(elements(part), key=lambda each: al.points(al.variables([each])), default=None)
+    places = {axis: at for at, each in enumerate(widest.operands if widest else ()) for axis in al.variables([each])}
+    return tuple(sorted(axes, key=lambda axis: places.get(axis, -1)))

@@ -1,0 +1,43 @@
+"""Offering to store a product that a reduction would otherwise compute inside itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tcjit.codegen.families.tiled.family import TiledFamily
+from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
+from tcjit.codegen.fusion.grouping import Group
+from tcjit.codegen.fusion.inlining import reductions
+from tcjit.codegen.fusion.stages import outermost_reductions, whole_stage
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Checked, Expr
+from tcjit.codegen.ir.stage import Temporary, TensorLayout, contiguous_strides, stored_type
+from tcjit.codegen.planner.tensor_cores import Context
+from tcjit.codegen.translate.definitions import Definition
+from tcjit.support.graph import walk
+
+_LEAST_DEPTH = 32  # with fewer terms, an element is quicker to compute than to store
+
+
+def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequence[TiledFamily]:
+    """Kernels for the inner product and for the rest. None unless the group has one sweep, around one product."""
+    outer = [node for nodes in outermost_reductions([each.value for each in group.outputs]) for node in nodes]
+    inner = {node for each in outer for node in reductions(each.operands[0])}
+    if len(inner) != 1 or len({node.axes for node in outer}) != 1:
+        return ()
+    [product] = inner
+    used = al.variables([product])
+    axes = tuple(axis for axis in (*group.axes, *outer[0].axes) if axis in used)
+    stored = Definition(f"{group.name}.product", axes, product, frozenset(group.statements))
+    is_checked = any(isinstance(node, Checked) for node in walk([product]))  # that has to stay under its guard
+    if stored.nbytes > most_bytes or al.points(product.axes) < _LEAST_DEPTH or is_checked:
+        return ()
+    buffer = Temporary.over(stored.tensor, stored_type(product.dtype), axes).buffer
+    own = TensorLayout(buffer, contiguous_strides([axis.extent for axis in axes]))
+    layouts: Mapping[str, TensorLayout] = {**context.layouts, stored.tensor: own}
+    first = whole_stage(Group((stored,)), context.texts, layouts)
+    if not AccessPattern(first).sides:
+        return ()
+    read = dict[Expr, Expr]({product: al.element(stored.tensor, product.dtype, axes)})
+    rest = Group(tuple(replace(each, value=al.substitute(each.value, read)) for each in group.outputs))
+    second = replace(whole_stage(rest, context.texts, layouts), name=f"{group.name}.stored")
+    return TiledFamily(first, context.device), TiledFamily(second, context.device)
