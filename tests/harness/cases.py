@@ -221,6 +221,19 @@ def random_case(random):
     return Case(f"def f({', '.join(inputs)}) -> ({', '.join(results)}) {{\n{body}}}", arrays, dynamic)
 
 
+def random_call(source, text, device, sizes):
+    """With each length drawn from its `sizes`, some of them dynamic, and some inputs in odd layouts."""
+    declared = text[text.index("(") + 1 : text.index(") ->")]
+    lengths = {name: source.choice(each) for name, each in sizes.items()}
+    kernel = define_quietly(text, dynamic=[name for name in sizes if name in declared and source.random() < 0.25])
+    rng, inputs = np.random.default_rng(source.getrandbits(32)), []
+    for each in declared.split(", "):
+        dtype, shape = each[: each.index(")")].split("(")
+        values = random_values(rng, [lengths[name] for name in shape.split(",")], dtype)
+        inputs.append(in_random_layout(source, values) if source.random() < 0.2 else values)
+    return kernel, inputs, plan_for(kernel, inputs, device)
+
+
 def random_schedule(random, family):
     """A legal one: a seed or nothing, with some knobs drawn at random."""
     for attempt in range(40):

@@ -61,7 +61,7 @@ def _may_factor(node: Reduce, within: Definition) -> bool:
     is_large = al.points([*within.axes, *node.axes]) >= _LEAST_WORK
     if node.reducer is not Reducer.SUM or not is_large or any(each.dtype.is_half for each in elements(node)):
         return False
-    return not any(isinstance(each, Checked) for each in walk([node]))  # a range check has to stay under its guard
+    return not any(isinstance(each, Checked) for each in walk(node.operands))  # that has to stay under its guard
 
 
 def _best_step(node: Reduce, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tcjit.codegen.fusion.inlining import elements, reductions
 from tcjit.codegen.ir import algebra as al
@@ -51,8 +52,7 @@ def _costly(value: Expr, scope: Sequence[Var]) -> Iterator[tuple[Expr, tuple[Var
         for each in varying:
             varying[each] = varying[each].union(*(varying[operand] for operand in each.operands))
         whole = {each for each, used in varying.items() if al.points(a for a in inside if a not in used) == 1}
-
-        for part in walk([term], lambda each: each.operands if _is_open(each, whole) else ()):  # noqa: B023
+        for part in walk([term], partial(_operands_of_whole, whole)):
             axes = [axis for axis in inside if axis in varying[part]]
             if part in whole or not part.dtype.is_float or varying[part].isdisjoint(node.axes) or not _is_free(part):
                 continue
@@ -61,8 +61,9 @@ def _costly(value: Expr, scope: Sequence[Var]) -> Iterator[tuple[Expr, tuple[Var
                 yield part, _in_memory_order(axes, part)
 
 
-def _is_open(node: Expr, whole: set[Expr]) -> bool:
-    return node in whole and node.dtype is not INDEX and not isinstance(node, Reduce | Element)
+def _operands_of_whole(whole: set[Expr], node: Expr) -> Sequence[Expr]:
+    """Only a value that varies along every axis is taken apart."""
+    return node.operands if node in whole and node.dtype is not INDEX and not isinstance(node, Reduce | Element) else ()
 
 
 def _is_free(part: Expr) -> bool:

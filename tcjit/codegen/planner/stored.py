@@ -12,13 +12,14 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Checked, Expr
 from tcjit.codegen.ir.stage import Temporary, TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.planner.tensor_cores import Context
+from tcjit.codegen.schedule import Family
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.support.graph import walk
 
 _LEAST_DEPTH = 32  # with fewer terms, an element is quicker to compute than to store
 
 
-def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequence[TiledFamily]:
+def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequence[Family]:
     """Kernels for the inner product and for the rest. None unless the group has one sweep, around one product."""
     outer = [node for nodes in outermost_reductions([each.value for each in group.outputs]) for node in nodes]
     inner = {node for each in outer for node in reductions(each.operands[0])}
@@ -28,7 +29,7 @@ def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequ
     used = al.variables([product])
     axes = tuple(axis for axis in (*group.axes, *outer[0].axes) if axis in used)
     stored = Definition(f"{group.name}.product", axes, product, frozenset(group.statements))
-    is_checked = any(isinstance(node, Checked) for node in walk([product]))  # that has to stay under its guard
+    is_checked = any(isinstance(node, Checked) for node in walk(product.operands))  # it stays under its guard
     if stored.nbytes > most_bytes or al.points(product.axes) < _LEAST_DEPTH or is_checked:
         return ()
     buffer = Temporary.over(stored.tensor, stored_type(product.dtype), axes).buffer

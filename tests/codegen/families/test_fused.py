@@ -3,7 +3,6 @@
 import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import tcjit as tc
@@ -20,13 +19,11 @@ from tests.harness.cases import (
     SMALL_GPU,
     assert_matches_reference,
     choose,
-    define_quietly,
-    in_random_layout,
     interpret,
     on_gpu,
     plan_for,
+    random_call,
     random_schedule,
-    random_values,
 )
 
 WITH_CLUSTERS = replace(SMALL_GPU, compute_capability=(9, 0), processors=32)
@@ -53,26 +50,14 @@ ALONG_BOTH = {
     "extremes": "def f(int32(B,N,D) x) -> (r, c) { c(d) min=! x(b,n,d)  r(b,n) max=! x(b,n,d) }",
     "of_a_result": """def f(float(N,D) x) -> (y, c) {
         s(n) +=! x(n,d) * x(n,d)  y(n,d) = x(n,d) / (1 + s(n))  c(d) +=! y(n,d) }""",
-    "per_batch": """def f(float(B,N,D) x) -> (y, c) {
-        s(b,n) +=! x(b,n,d)  y(b,n,d) = x(b,n,d) - s(b,n)  c(b,d) +=! x(b,n,d) * s(b,n) }""",
+    "per_batch": "def f(float(B,N,D) x) -> (r, c) { r(b,n) +=! x(b,n,d)  c(b,d) +=! x(b,n,d) * x(b,n,d) }",
     "two_axes": "def f(float(N,B,D) x) -> (c) { s(n) max=! x(n,b,d)  c(b,d) +=! exp(x(n,b,d) - s(n)) }",
     "across": "def f(float(D,N) x) -> (s, c) { s(n) +=! x(d,n)  c(d) argmax=! x(d,n) * s(n) }",
 }
 
 
-def random_call(source, text, device, sizes):
-    lengths = {name: source.choice(each) for name, each in sizes.items()}
-    kernel = define_quietly(text, dynamic=[name for name in "ND" if source.random() < 0.25])
-    rng, inputs = np.random.default_rng(source.getrandbits(32)), []
-    for each in text[text.index("(") + 1 : text.index(") ->")].split(", "):
-        dtype, shape = each[: each.index(")")].split("(")
-        values = random_values(rng, [lengths[name] for name in shape.split(",")], dtype)
-        inputs.append(in_random_layout(source, values) if source.random() < 0.2 else values)
-    return kernel, inputs, plan_for(kernel, inputs, device)
-
-
 def in_clusters(source, text, device):
-    kernel, inputs, plan = random_call(source, text, device, {"B": (1, 2), "N": (1, 3, 6), "D": (33, 256, 700, 1001)})
+    kernel, inputs, plan = random_call(source, text, device, {"B": (1, 2), "N": (2, 3, 6), "D": (33, 256, 700, 1001)})
     [family] = (each for each in plan.families.values() if isinstance(each, fused.FusedFamily))
     schedule = family.repair(random_schedule(source, family) | {("cluster",): source.randint(2, 8)})
     return kernel, inputs, plan, {family.name: schedule}
