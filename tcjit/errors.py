@@ -53,6 +53,10 @@ class TuningError(Error, RuntimeError):
     """The tuner could not measure anything."""
 
 
+class PerformanceWarning(UserWarning):
+    """A small change of spelling would make a program several times faster."""
+
+
 class ProgramWarning(UserWarning):
     """A program is valid, but probably does not say what its author meant."""
 

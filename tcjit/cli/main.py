@@ -12,7 +12,7 @@ import tcjit
 from tcjit.cli import machine, run, show, tune
 from tcjit.cli.request import FlagError, Request
 from tcjit.codegen.device import GPU_MODELS
-from tcjit.errors import Error, ProgramWarning, TuningWarning
+from tcjit.errors import Error, PerformanceWarning, ProgramWarning, TuningWarning
 from tcjit.runtime.binaries import cache
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -158,7 +158,7 @@ def _plainly(text: str, severity: str) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
-        for category in (ProgramWarning, TuningWarning):
+        for category in (PerformanceWarning, ProgramWarning, TuningWarning):
             warnings.simplefilter("default", category)
         warnings.showwarning = lambda message, *_, **__: _plainly(str(message), "warning")
         try:

@@ -8,7 +8,8 @@ from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.planner.variant import Variant
 from tcjit.codegen.schedule import Choice
-from tcjit.errors import OptionsError, RecompilationWarning, TuningWarning
+from tcjit.errors import OptionsError, PerformanceWarning, RecompilationWarning, TuningWarning
+from tcjit.jit.advice import faster_spelling
 from tcjit.jit.comprehension import Comprehension, Described
 from tcjit.jit.selection import Selection
 from tcjit.lang.binding import Bound
@@ -48,7 +49,7 @@ class Compiler:
         self.executables: dict[Hashable, list[Executable]] = {}  # those of one bucket differ in their guards
         self.warm = WarmCalls()
         self._recompilations = _Recompilations()
-        self._has_warned = False
+        self._has_warned = self._has_advised = False
 
     def select(self, options: OptionsLike = None, cache: StrPath | None = None) -> Selection:
         """The function's own options, then its winners, then what a call adds."""
@@ -79,6 +80,9 @@ class Compiler:
         self._warn_once(selection.misfit(pins))
         choice = selection.choice(pins)
         kernels = plan.lower(choice)
+        if not (self._has_advised or selection.pins) and (advice := faster_spelling(self.parsed, plan, kernels)):
+            self._has_advised = True
+            warn(advice, PerformanceWarning)
         return Lowered(pins, choice, kernels, [job_for(kernel, plan, selection.fast_math) for kernel in kernels])
 
     def executable(self, bound: Bound, variant: Variant, ordinal: int | None, selection: Selection) -> Executable:

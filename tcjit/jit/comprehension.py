@@ -141,6 +141,10 @@ class Comprehension:
     def program(self, types: Types) -> Program:
         return self._programs.get(types) or self._programs.setdefault(types, check(self.function, types))
 
+    def respelled(self, program: Program, function: syntax.Function) -> Program:
+        """`function`, checked with the types that selected `program`."""
+        return check(function, next(types for types, each in self._programs.items() if each is program), warn=False)
+
     def _input_type(self, name: str, given: Described) -> InputType:
         if not isinstance(given, Placeholder):
             return arguments.input_type(given)

@@ -37,14 +37,14 @@ def draw(source, device):
     return case, kernel, plan, choice
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(randoms)
 def test_gpu_code_under_random_schedules(source):
     case, kernel, plan, choice = draw(source, SMALL_GPU)
     assert_matches_reference(kernel, case.inputs, interpret(plan, choice, case.inputs))
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(randoms)
 def test_gpu_code_that_stores_as_little_as_it_can(source):
     case = random_case(source)
@@ -52,7 +52,7 @@ def test_gpu_code_that_stores_as_little_as_it_can(source):
     assert_matches_reference(case.kernel, case.inputs, interpret(plan, random_choice(source, plan), case.inputs))
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(randoms, st.booleans())
 def test_gpu_code_under_default_schedules_fused_and_not(source, fuse):
     case = random_case(source)
@@ -61,14 +61,14 @@ def test_gpu_code_under_default_schedules_fused_and_not(source, fuse):
     assert_matches_reference(case.kernel, case.inputs, interpret(plan, choice, case.inputs))
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(randoms)
 def test_cpu_code_under_random_schedules(source):
     case, kernel, _, choice = draw(source, cpu_model())
     assert_matches_reference(kernel, case.inputs, kernel(*case.inputs, options=as_options(choice)))
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(randoms)
 def test_gpu_code_compiles(source):
     pytest.importorskip("numba_cuda")

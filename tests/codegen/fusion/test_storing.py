@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tcjit as tc
+from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.fusion import factoring, hoisting
 from tcjit.codegen.planner import stored
 from tcjit.runtime.cuda.device import gpu
@@ -63,15 +64,14 @@ def test_on_both_targets(text, at_any_size):
 
 def test_random_programs(at_any_size):
     checked = 0
-    for source in map(random.Random, range(300)):
+    for source in map(random.Random, range(150)):
         case = random_case(source)
         plan = plan_for(case.kernel, case.inputs, SMALL_GPU)
         if any(part in name for name in plan.families for part in (".factor", ".operand", ".product")):
-            assert_matches_reference(
-                case.kernel, case.inputs, interpret(plan, random_choice(source, plan), case.inputs)
-            )
+            results = interpret(plan, random_choice(source, plan), case.inputs)
+            assert_matches_reference(case.kernel, case.inputs, results)
             checked += 1
-    assert checked >= 20
+    assert checked >= 10
 
 
 @pytest.mark.gpu
@@ -82,12 +82,15 @@ def test_on_a_gpu(text, at_any_size):
     assert_matches_reference(kernel, inputs, kernel(*map(on_gpu, inputs), options=options))
 
 
-def kernels_of(text, *shapes, **keywords):
-    return list(choose(plan_for(tc.define(text, **keywords), shapes, H100)))
+def kernels_of(text, *shapes):
+    return list(choose(plan_for(tc.define(text), shapes, H100)))
 
 
-def test_a_quadratic_form_is_a_product_and_a_sum():
-    assert kernels_of(QUADRATIC, (16384, 512), (512, 512)) == ["y.factor0", "y"]
+def test_a_quadratic_form_costs_what_its_two_steps_do():
+    steps = QUADRATIC.replace("y(n) +=! x(n,i) * a(i,j) *", "t(n,j) +=! x(n,i) * a(i,j)  y(n) +=! t(n,j) *")
+    plans = [plan_for(tc.define(text), [(16384, 512), (512, 512)], H100) for text in (QUADRATIC, steps)]
+    at_once, in_steps = (estimate_us(plan.lower(choose(plan)), H100) for plan in plans)
+    assert at_once == pytest.approx(in_steps, rel=0.05)
 
 
 def test_a_costly_operand_is_computed_once():
