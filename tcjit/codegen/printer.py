@@ -18,6 +18,7 @@ from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS, Reducer
 from tcjit.support.graph import walk
+from tcjit.support.messages import counted
 
 # Python's operator precedence, loosest first.
 _NOT, _COMPARE, _OR, _XOR, _AND, _SHIFT, _SUM, _PRODUCT, _NEGATE, _ATOM = range(10)
@@ -130,7 +131,7 @@ class _PythonPrinter:
                     is_shared = buffer.space is Space.SHARED and self.device.is_gpu
                     arguments = (self._type(buffer.dtype), offset_bytes if is_shared else buffer.size)
                     declared = self._call("shared" if is_shared else _STACK_ARRAYS[buffer.space], *arguments)[0]
-                    note = f"  # {buffer.size} elements" if is_shared else ""
+                    note = f"  # {counted(buffer.size, 'element')}" if is_shared else ""
                     self._line(f"{self._name(buffer.name)} = {declared}{note}")
                 case statements.Assign(var, value):
                     self._line(f"{self._name(var.name)} = {self._texts(value)[0]}")

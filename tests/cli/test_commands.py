@@ -86,7 +86,7 @@ def test_show_says_why(tcjit, tmp_path):
     assert (plain["limited_by"], plain["not_fused"]) == ("instructions", None)
     assert (half["limited_by"], half["no_tensor_cores"]) == ("the tensor cores", None)
     assert half["estimated_us"] < plain["estimated_us"] / 5
-    both_ways = "(float(M, N) x) -> (y) { s(m) +=! x(m, n)  y(n) +=! x(m, n) / s(m) }"
+    both_ways = "(float(M, N) x) -> (y) { s(m) +=! x(m, n)  y(n) +=! x(m, n) / s(M - 1 - m) }"
     first, second, *_ = kernels(both_ways)
     assert (first["limited_by"], first["no_tensor_cores"]) == ("memory bandwidth", None)
     assert "more of s " in second["not_fused"]

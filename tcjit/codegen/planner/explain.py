@@ -66,7 +66,8 @@ def _not_fused(last_region: Region, last: Family, region: Region, family: Family
         return "it does not depend on that kernel, and only single stages run side by side"
     if isinstance(last, MatmulFamily | ChainFamily) or isinstance(family, MatmulFamily | ChainFamily):
         return "a tensor-core kernel holds one product or chain, and its epilogue"
-    return "separate kernels were estimated, tuned or pinned in preference; 'fuse: true' joins them"
+    remedy = "; 'fuse: true' joins them" if any(each.is_fused for each in region.alternatives) else ""
+    return f"separate kernels were estimated, tuned or pinned in preference{remedy}"
 
 
 def _no_tensor_cores(plan: Plan, region: Region, family: Family, kernel: DeviceKernel) -> str | None:
