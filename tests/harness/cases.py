@@ -10,6 +10,7 @@ import numpy as np
 
 import tcjit as tc
 from tcjit.codegen.device import GPU_MODELS, DeviceModel
+from tcjit.codegen.families.defaults import check_knobs
 from tcjit.codegen.ir.expr import Buffer
 from tcjit.codegen.ir.stage import stored_type
 from tcjit.codegen.ir.statements import FIRST_FAULT, STATUS
@@ -250,6 +251,7 @@ def random_schedule(random, family):
             family.lower(schedule := family.repair(start | drawn))
         except tc.ScheduleError:
             continue
+        check_knobs(family, schedule)  # else it could not be pinned, or stored as a winner
         return schedule
     return family.repair(Schedule())
 

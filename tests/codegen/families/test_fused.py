@@ -99,6 +99,7 @@ CASES = [
 def test_random_schedules_in_the_interpreter(draw, text, at_any_size):
     for seed in range(4):
         kernel, inputs, plan, choice = draw(random.Random(seed), text, WITH_CLUSTERS)
+        assert choose(plan, Schedule.from_nested({name: each.to_nested() for name, each in choice.items()})) == choice
         assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
 
 

@@ -116,7 +116,7 @@ class ColumnsFamily(FusedFamily):
 
     @cached_property
     def knobs(self) -> list[Knob]:
-        return [*self._row_knobs, Knob(("split",), tuple(dict.fromkeys(map(self._split_for, _WAVES))))]
+        return [*self._row_knobs, Knob(("split",), tuple(sorted({1, *map(self._split_for, _WAVES)})))]
 
     def seeds(self) -> Sequence[Schedule]:
         splits = [Schedule({("split",): self._split_for(waves)}) for waves in (1, 2, 3, 4, 8)]
