@@ -31,6 +31,7 @@ LIMITS = {
     "memory_cycles": (200, 900),
     "whole_waves": (0.1, 1),
     "overlap": (1.5, 8),
+    "cluster_overlap": (1, 8),
 }
 SOFTNESS = 0.08  # estimates within about this share of the least are all likely to be picked
 INERTIA = 4e-4  # against moving a constant that the timings say little about

@@ -39,6 +39,7 @@ class Work:
     crowded_sectors: float = 0  # those that another warp's atomics would hit as well, on average
     waits: float = 0  # for global memory, one after another
     barriers: float = 0
+    cluster_barriers: float = 0
     shuffles: float = 0
 
     def add(self, other: "Work", times: float) -> None:
@@ -153,6 +154,7 @@ class _Warp:
                 case Barrier(blocks):
                     done.wait().work.barriers += 1
                     done.work.waits += blocks > 1  # it goes to other multiprocessors and back
+                    done.work.cluster_barriers += blocks > 1
                     self.loaded = {}
         return done
 

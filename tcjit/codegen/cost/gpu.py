@@ -70,6 +70,7 @@ class Constants:
     dispatch_cycles: float = 114  # between the starts of two blocks on one multiprocessor
     whole_waves: float = 0.711  # how much of a wave's idle end is lost
     overlap: float = 2.13  # the norm that combines the bounds
+    cluster_overlap: float = 1.27  # blocks that wait for each other load, compute and store in step
 
 
 FITTED = Constants()
@@ -95,8 +96,9 @@ def limit_of(kernel: DeviceKernel, device: DeviceModel) -> str | None:
 
 def cycles(demand: Demand, device: DeviceModel, c: Constants = FITTED) -> Amount:
     """The units never overlap perfectly, so the time is somewhat above the largest of their bounds."""
-    total: Amount = sum(bound**c.overlap for bound in bounds(demand, device, c).values())
-    return total ** (1 / c.overlap)
+    norm = np.where(demand.work.cluster_barriers > 0, c.cluster_overlap, c.overlap)
+    total: Amount = sum(bound**norm for bound in bounds(demand, device, c).values())
+    return total ** (1 / norm)
 
 
 def bounds(demand: Demand, device: DeviceModel, c: Constants = FITTED) -> dict[str, Amount]:
