@@ -5,7 +5,7 @@ cd "$(dirname "$0")"
 python=${PYTHON:-python3}
 measure=("$python" measure.py --jobs "${JOBS:-12}" --json results.json)
 
-rm -f results.json shapes.json tensor_cores.json cpu.json
+rm -f timings.jsonl results.json shapes.json tensor_cores.json cpu.json
 "${measure[@]}" --only paper memory custom --budget 12
 "${measure[@]}" --only sgemm --budget 45
 tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
@@ -21,3 +21,6 @@ tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
 "$python" cpu.py --threads 2 --budget 10 --json cpu.json
 "$python" latency.py --jobs 6 --json latency.json
 "$python" report.py
+"$python" record.py timings.jsonl  # prints each default's time
+xz --force timings.jsonl
+"$python" fit.py timings.jsonl.xz --leave-out
