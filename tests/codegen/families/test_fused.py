@@ -7,6 +7,7 @@ import pytest
 
 import tcjit as tc
 from tcjit.codegen.device import GPU_MODELS
+from tcjit.codegen.families.defaults import ranked_seeds
 from tcjit.codegen.families.fused import family as fused
 from tcjit.codegen.families.fused.columns import ColumnsFamily
 from tcjit.codegen.fusion import grouping
@@ -113,25 +114,23 @@ def test_random_schedules_on_a_gpu(draw, text, seed, at_any_size):
     assert_matches_reference(kernel, inputs, run_on_gpu(kernel, inputs, choice))
 
 
-def loads_of_default(text, shapes):
-    """The family's name, and the 16-byte loads in the PTX of its first kernel."""
+def wide_loads(plan, choice):
+    """In the PTX of the first kernel."""
     pytest.importorskip("numba_cuda")
-    plan = plan_for(tc.define(text), shapes, H100)
-    [(name, schedule)] = (choice := choose(plan)).items()
-    ptx = toolchain.to_ptx(build.job_for(plan.lower(choice)[0], plan, fast_math=False))
-    return name, schedule, ptx.count("ld.global.nc.v4")
+    return toolchain.to_ptx(build.job_for(plan.lower(choice)[0], plan, fast_math=False)).count("ld.global.nc.v4")
 
 
 def test_a_cluster_reads_a_long_row_once():
-    name, schedule, loads = loads_of_default(SOFTMAX, [(512, 150_000)])
-    assert schedule.number("cluster") > 1
-    assert loads == schedule.number(name.partition("+")[0], "repeat", "d")
+    plan = plan_for(tc.define(SOFTMAX), [(512, 150_000)], H100)
+    schedule = next(each for each in ranked_seeds(plan.families["top.pair+y"]) if each.number("cluster") > 1)
+    assert wide_loads(plan, {"top.pair+y": schedule}) == schedule.number("top.pair", "repeat", "d")
 
 
 def test_rows_and_columns_share_their_loads():
-    name, schedule, loads = loads_of_default(ALONG_BOTH["margins"], [(16384, 4096)])
+    plan = plan_for(tc.define(ALONG_BOTH["margins"]), [(16384, 4096)], H100)
+    [(name, schedule)] = (choice := choose(plan)).items()
     assert name == "r+c.columns"
-    assert loads == schedule.number("r", "repeat", "d") * schedule.number("r", "repeat", "n")
+    assert wide_loads(plan, choice) == schedule.number("r", "repeat", "d") * schedule.number("r", "repeat", "n")
 
 
 def test_a_gpu_without_clusters_has_no_such_knob():
