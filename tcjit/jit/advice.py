@@ -22,7 +22,6 @@ _LEAST_GAIN = 3
 _LEAST_US = 50  # a quicker program is not worth planning again
 _MAX_TRIALS = 3
 _MAX_FACTORS = 16
-_CASTS: dict[DType | None, str] = {DType.FLOAT16: "half", DType.BFLOAT16: "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class _Rounding:
 
 def faster_spelling(parsed: Comprehension, plan: Plan, kernels: Sequence[DeviceKernel]) -> str | None:
     """The text of a warning. Each change is planned, so that none is advised that would not help."""
-    if plan.bound.forward or not plan.device.is_gpu or not has_tensor_cores(plan.device):
+    if plan.bound.forward or not has_tensor_cores(plan.device):
         return None
     trials = list(islice(_roundings(parsed.function, plan, kernels), _MAX_TRIALS))
     if not trials or (now_us := estimate_us(kernels, plan.device)) < _LEAST_US:
@@ -79,17 +78,14 @@ def _roundings(function: syntax.Function, plan: Plan, kernels: Sequence[DeviceKe
         each.span: each for each in program.statements if each.reducer is Reducer.SUM and each.value.dtype.bits <= 32
     }
     for written in (each for each in function.statements if each.span in sums):
-        if written.span.text not in on_plain_units or len(_product_tree(written.value)) > _MAX_FACTORS:
+        tree = _product_tree(written.value)
+        if written.span.text not in on_plain_units or len(tree) > _MAX_FACTORS:
             continue
-        narrow = {
-            node: _CASTS[dtype]
-            for node in _product_tree(written.value)
-            if (dtype := _type_read(node, program.tensors)) in _CASTS
-        }
-        for node in _product_tree(written.value) if narrow else ():
+        narrow = {node: dtype for node in tree if (dtype := _type_read(node, program.tensors)) and dtype.is_half}
+        for node in tree if narrow else ():
             is_wide = narrow.keys().isdisjoint(_product_tree(node)) and _is_float(node, program.tensors)
             if is_wide and any(each.text in sums[written.span].reduced for each in walk([node])):
-                yield _Rounding(written, node, next(iter(narrow.values())))
+                yield _Rounding(written, node, next(iter(narrow.values())).keyword)
 
 
 def _factors_of(node: syntax.Expr) -> Sequence[syntax.Expr]:

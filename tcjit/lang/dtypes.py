@@ -39,6 +39,11 @@ class DType(Enum):
         return self.label
 
     @property
+    def keyword(self) -> str:
+        """Its usual name in a program."""
+        return {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(self, self.label)
+
+    @property
     def computed_as(self) -> "DType":
         """The type in which arithmetic on these values is carried out."""
         return DType.FLOAT32 if self.is_half else self

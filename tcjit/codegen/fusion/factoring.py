@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import permutations
 
-from tcjit.codegen.fusion.inlining import elements, reductions
+from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Checked, Expr, Op, Reduce, Scatter, Var
+from tcjit.codegen.ir.expr import INDEX, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.program import Reducer
-from tcjit.support.graph import walk
 
 _LEAST_WORK = 1 << 22  # terms, below which another launch costs more than it saves
 _LEAST_SAVING = 4
@@ -61,7 +60,7 @@ def _may_factor(node: Reduce, within: Definition) -> bool:
     is_large = al.points([*within.axes, *node.axes]) >= _LEAST_WORK
     if node.reducer is not Reducer.SUM or not is_large or any(each.dtype.is_half for each in elements(node)):
         return False
-    return not any(isinstance(each, Checked) for each in walk(node.operands))  # that has to stay under its guard
+    return not has_range_check(node)
 
 
 def _best_step(node: Reduce, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:

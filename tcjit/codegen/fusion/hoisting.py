@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tcjit.codegen.fusion.inlining import elements, reductions
+from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Checked, Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.ir.expr import INDEX, Element, Expr, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.support.graph import walk
@@ -67,8 +67,8 @@ def _operands_of_whole(whole: set[Expr], node: Expr) -> Sequence[Expr]:
 
 
 def _is_free(part: Expr) -> bool:
-    """Whether it can be computed anywhere. A range check has to stay under its guard."""
-    return not reductions(part) and not any(isinstance(node, Checked) for node in walk([part]))
+    """Whether it can be computed anywhere."""
+    return not reductions(part) and not has_range_check(part)
 
 
 def _in_memory_order(axes: Sequence[Var], part: Expr) -> tuple[Var, ...]:

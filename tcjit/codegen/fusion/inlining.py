@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Confined, Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.ir.expr import Checked, Confined, Element, Expr, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.support.forking import cached_property
@@ -121,6 +121,11 @@ def elements(value: Expr) -> list[Element]:
 
 def reductions(value: Expr) -> list[Reduce]:
     return [node for node in walk([value]) if isinstance(node, Reduce)]
+
+
+def has_range_check(value: Expr) -> bool:
+    """Such a value has to stay under its guard, so it cannot be computed elsewhere."""
+    return any(isinstance(node, Checked) for node in walk([value]))
 
 
 def terms(node: Reduce) -> int:

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from tcjit.codegen.fusion.inlining import elements, expand, reductions
+from tcjit.codegen.fusion.inlining import elements, expand, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir import pairs
-from tcjit.codegen.ir.expr import Checked, Const, Element, Expr, Op, Reduce, Scatter, Var
+from tcjit.codegen.ir.expr import Const, Element, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.dtypes import DType
@@ -55,7 +55,7 @@ class _Rewriter:
             case [Reduce(reducer=Reducer.SUM, dtype=DType.FLOAT32) as node]:
                 term = self._written_out(definition, node.operands[0])
                 inside, outside = _factors(term, set(node.axes))
-                if any(isinstance(each, Checked) for each in walk([term])):
+                if has_range_check(term):
                     return
                 total = self._exponentials(node, inside, outside) or self._squares(definition, node, inside, outside)
                 if total:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tcjit.codegen.fusion.inlining import elements, reductions
+from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Checked, Element, Expr, Scatter
+from tcjit.codegen.ir.expr import Element, Expr, Scatter
 from tcjit.codegen.translate.definitions import Definition
-from tcjit.support.graph import walk
 
 _MAX_SHARE = 1 / 16  # of the temporary's elements
 
@@ -27,14 +26,10 @@ def with_picks(definitions: Sequence[Definition], footprint_bytes: int) -> list[
             source, used = huge.get(element.tensor), al.variables([element])
             axes = tuple(axis for axis in dict.fromkeys(scope) if axis in used)
             # A subscript's own range check may stand under a guard, and has to stay there.
-            if source and al.points(axes) <= _MAX_SHARE * al.points(source.axes) and not _is_checked(element):
+            if source and al.points(axes) <= _MAX_SHARE * al.points(source.axes) and not has_range_check(element):
                 name, value = f"{source.tensor}.pick{len(done)}_{len(picks)}", source.at(element.operands)
                 picks[element] = Definition(name, axes, value, source.statements, is_stored=bool(reductions(value)))
         reads: dict[Expr, Expr] = {old: al.element(new.tensor, old.dtype, new.axes) for old, new in picks.items()}
         done.append(replace(reader, value=al.substitute(reader.value, reads)) if picks else reader)
         pending += picks.values()
     return pending + done[::-1]
-
-
-def _is_checked(element: Element) -> bool:
-    return any(isinstance(node, Checked) for node in walk(element.operands))

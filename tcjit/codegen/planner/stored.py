@@ -6,15 +6,14 @@ from dataclasses import replace
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.fusion.grouping import Group
-from tcjit.codegen.fusion.inlining import reductions
+from tcjit.codegen.fusion.inlining import has_range_check, reductions
 from tcjit.codegen.fusion.stages import outermost_reductions, whole_stage
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Checked, Expr
+from tcjit.codegen.ir.expr import Expr
 from tcjit.codegen.ir.stage import Temporary, TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.planner.tensor_cores import Context
 from tcjit.codegen.schedule import Family
 from tcjit.codegen.translate.definitions import Definition
-from tcjit.support.graph import walk
 
 _LEAST_DEPTH = 32  # with fewer terms, an element is quicker to compute than to store
 
@@ -29,8 +28,7 @@ def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequ
     used = al.variables([product])
     axes = tuple(axis for axis in (*group.axes, *outer[0].axes) if axis in used)
     stored = Definition(f"{group.name}.product", axes, product, frozenset(group.statements))
-    is_checked = any(isinstance(node, Checked) for node in walk(product.operands))  # it stays under its guard
-    if stored.nbytes > most_bytes or al.points(product.axes) < _LEAST_DEPTH or is_checked:
+    if stored.nbytes > most_bytes or al.points(product.axes) < _LEAST_DEPTH or has_range_check(product):
         return ()
     buffer = Temporary.over(stored.tensor, stored_type(product.dtype), axes).buffer
     own = TensorLayout(buffer, contiguous_strides([axis.extent for axis in axes]))

@@ -29,10 +29,6 @@ _WIDTH, _NO_BREAK = 120, "\N{NO-BREAK SPACE}"
 _LONGEST_REPEATED = 24  # characters; a longer expression that is used twice becomes a macro
 
 
-def _type_name(dtype: DType) -> str:
-    return {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(dtype, dtype.label)
-
-
 @dataclass(frozen=True)
 class _Text:
     """A weak text has no type of its own: it is made of float literals, or of sizes and indices."""
@@ -45,7 +41,7 @@ class _Text:
         return self.text if self.level >= level else f"({self.text})"
 
     def typed(self, dtype: DType) -> "_Text":
-        return _Text(f"{_type_name(dtype)}({self.text})") if self.is_weak and dtype is not DType.FLOAT32 else self
+        return _Text(f"{dtype.keyword}({self.text})") if self.is_weak and dtype is not DType.FLOAT32 else self
 
 
 class Printer:
@@ -58,7 +54,7 @@ class Printer:
         """`results` has the name of the gradient of some inputs."""
 
         def parameter(name: str, like: str) -> str:
-            dtype = _type_name(self.builder.dtype_of(like))
+            dtype = self.builder.dtype_of(like).keyword
             lengths = ", ".join(str(found.hi) for found in self.declared[like])
             return _unbroken(f"{dtype}({lengths}) {name}" if lengths else f"{dtype} {name}")
 
@@ -136,9 +132,9 @@ class Printer:
                 stored, fallback = self.builder.dtype_of(node.label), texts[node.operands[-1]]
                 fallback = fallback if stored is node.dtype else fallback.typed(node.dtype)
                 text = f"pad({self._read(node, texts)}, {fallback.text})"
-                return _Text(f"{_type_name(node.dtype)}({text})" if stored.is_half else text)
+                return _Text(f"{node.dtype.keyword}({text})" if stored.is_half else text)
             case "cast":
-                return _Text(f"{_type_name(node.dtype)}({texts[node.operands[0]].text})")
+                return _Text(f"{node.dtype.keyword}({texts[node.operands[0]].text})")
             case "select":
                 chosen, other = _promoted(node.operands[1:], texts, must_be_typed=True)
                 condition = texts[node.operands[0]].at(_CHOICE + 1)

@@ -18,6 +18,7 @@ from tcjit.runtime.cuda.device import gpu
 from tests.harness.cases import (
     H100,
     SMALL_GPU,
+    as_options,
     assert_matches_reference,
     choose,
     interpret,
@@ -75,7 +76,7 @@ def with_columns(source, text, device):
 
 
 def run_on_gpu(kernel, inputs, choice):
-    options = {"schedule": {name: each.to_nested() for name, each in choice.items()}}
+    options = as_options(choice)
     arrays = [on_gpu(each) for each in inputs]
     first, again = (kernel.__tcjit__.run(arrays, options=options, device=0) for _ in range(2))
     assert [tc.to_numpy(each).tobytes() for each in first] == [tc.to_numpy(each).tobytes() for each in again]
@@ -100,7 +101,7 @@ CASES = [
 def test_random_schedules_in_the_interpreter(draw, text, at_any_size):
     for seed in range(4):
         kernel, inputs, plan, choice = draw(random.Random(seed), text, WITH_CLUSTERS)
-        assert choose(plan, Schedule.from_nested({name: each.to_nested() for name, each in choice.items()})) == choice
+        assert choose(plan, Schedule.from_nested(as_options(choice)["schedule"])) == choice
         assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
 
 
