@@ -43,8 +43,8 @@ class Context:
 
 
 @dataclass(frozen=True)
-class _Offer:
-    """Tensor-core families for a group."""
+class Offer:
+    """Tensor-core families for a stage."""
 
     families: tuple[Family, ...]
     is_decisive: bool
@@ -52,10 +52,26 @@ class _Offer:
 
 def with_tensor_cores(regions: Sequence[Region], launches: Sequence[LaunchGroup], context: Context) -> list[Region]:
     """Each region computes the launch group beside it, and its first alternative has a family for each group."""
-    has_halves = any(layout.buffer.dtype.is_half for layout in context.layouts.values())
-    if not has_tensor_cores(context.device) or not (has_halves or context.tf32):
-        return list(regions)
-    return _Planner(regions, launches, context).regions()
+    return _Planner(regions, launches, context).regions() if has_tensor_cores(context.device) else list(regions)
+
+
+def offer_for(whole: Stage, context: Context) -> Offer | None:
+    if not has_tensor_cores(context.device):
+        return None
+    stages = list(_one_contraction_each(whole, context.tf32))
+    contractions = [as_contraction(stage, context.tf32) for stage in stages]
+    families = tuple(
+        MatmulFamily(f"{stage.name}.mma", stage.comments, found, context.device)
+        if found
+        else TiledFamily(stage, context.device)
+        for stage, found in zip(stages, contractions, strict=True)
+    )
+    if not all(_can_run(family) for family, found in zip(families, contractions, strict=True) if found):
+        return None
+    products = [each for each in contractions if each]
+    sides = [min(each.rows.extent, each.columns.extent) for each in products]
+    work = sum(al.points(each.epilogue.axes) * each.depth.extent for each in products)
+    return Offer(families, work >= _DECISIVE_WORK and max(sides) >= _DECISIVE_SIDE) if sides else None
 
 
 class _Planner:
@@ -66,26 +82,14 @@ class _Planner:
         self.plain = [family for region in regions for family in region.alternatives[0].families]
 
     @cached_property
-    def offers(self) -> dict[int, _Offer]:
+    def offers(self) -> dict[int, Offer]:
         found = {at: self._offer(group) for at, group in enumerate(self.groups) if not group.scatter}
         return {at: offer for at, offer in found.items() if offer}
 
-    def _offer(self, group: Group) -> _Offer | None:
+    def _offer(self, group: Group) -> Offer | None:
         if not any(reductions(output.value) for output in group.outputs):
             return None
-        context = self.context
-        stages = list(_one_contraction_each(whole_stage(group, context.texts, context.layouts), context.tf32))
-        contractions = [as_contraction(stage, context.tf32) for stage in stages]
-        families = tuple(
-            MatmulFamily(f"{stage.name}.mma", stage.comments, found, context.device)
-            if found
-            else TiledFamily(stage, context.device)
-            for stage, found in zip(stages, contractions, strict=True)
-        )
-        if not all(_can_run(family) for family, found in zip(families, contractions, strict=True) if found):
-            return None
-        sides = [min(each.rows.extent, each.columns.extent) for each in contractions if each]
-        return _Offer(families, group.work >= _DECISIVE_WORK and max(sides) >= _DECISIVE_SIDE) if sides else None
+        return offer_for(whole_stage(group, self.context.texts, self.context.layouts), self.context)
 
     def _members(self, first_region: int, last_region: int) -> list[int]:
         return [at for at, number in enumerate(self.region_of) if first_region <= number <= last_region]
