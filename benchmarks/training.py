@@ -75,6 +75,7 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=20, help="tuning seconds per workload, for both passes")
     parser.add_argument("--json", type=Path, help="rows are written here as they come, and the winners beside it")
     parser.add_argument("--compile-only", action="store_true", help=argparse.SUPPRESS)
+    parser.set_defaults(tf32=False)
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False

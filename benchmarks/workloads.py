@@ -42,7 +42,7 @@ class Workload:
     torch_fn: Callable[..., torch.Tensor | tuple[torch.Tensor, ...]]
     gradient: bool = False  # of `source`: the inputs then end with the gradients of its results
 
-    def kernel(self, options: str | Path | None = None) -> tcjit.Kernel:
+    def kernel(self, options: tcjit.Options | str | Path | None = None) -> tcjit.Kernel:
         kernel = tcjit.define(self.source, options=options)
         return kernel.grad() if self.gradient else kernel
 
