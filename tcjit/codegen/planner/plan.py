@@ -16,6 +16,7 @@ from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_
 from tcjit.codegen.fusion.hoisting import with_hoisted_operands
 from tcjit.codegen.fusion.inlining import inline
 from tcjit.codegen.fusion.one_pass import in_one_pass
+from tcjit.codegen.fusion.phases import Shapes
 from tcjit.codegen.fusion.picks import with_picks
 from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
 from tcjit.codegen.fusion.stages import whole_stage
@@ -25,6 +26,7 @@ from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.columns import with_shared_passes
+from tcjit.codegen.planner.phases import with_phases
 from tcjit.codegen.planner.regions import Alternative, Region
 from tcjit.codegen.planner.stored import storing_its_product
 from tcjit.codegen.planner.tensor_cores import Context, with_tensor_cores
@@ -96,6 +98,7 @@ def make_plan(
     plain = [_plain_region(each, groups, shapes, spare_bytes, context) for each in launch_groups]
     regions = with_tensor_cores(plain, launch_groups, context)
     regions = with_shared_passes(regions, plain, launch_groups, context)
+    regions = with_phases(regions, plain, launch_groups, shapes, context)
     launch_sizes = variant.in_bucket(bound)[1]
     return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
 
@@ -126,8 +129,8 @@ def _data_bytes(lengths: Lengths) -> int:
 
 def _lay_out(
     groups: Sequence[Group], lengths: Lengths, variant: Variant, device: DeviceModel
-) -> tuple[dict[str, Shape], dict[str, TensorLayout]]:
-    """Every array and stored temporary, at the largest sizes of the bucket."""
+) -> tuple[Shapes, dict[str, TensorLayout]]:
+    """Every array and stored temporary. Its layout is for the largest sizes of the bucket."""
     bound, layouts = lengths.bound, dict[str, TensorLayout]()
     arrays = {array: (lengths.shape(name), bound.dtype(name)) for array, name in variant.arrays(bound).items()}
     for output in (output for group in groups if not group.scatter for output in group.outputs):
@@ -141,18 +144,17 @@ def _lay_out(
         )
         buffer = Buffer(name, stored_type(dtype), Space.GLOBAL, prod(shapes[name]), alignment)
         layouts[name] = TensorLayout(buffer, layout.strides, scales=scales)
-    return shapes, layouts
+    return {name: shape for name, (shape, _) in arrays.items()}, layouts
 
 
 def _plain_region(
-    launch: LaunchGroup, groups: Sequence[Group], shapes: Mapping[str, Shape], spare_bytes: int, context: Context
+    launch: LaunchGroup, groups: Sequence[Group], shapes: Shapes, spare_bytes: int, context: Context
 ) -> Region:
     """The alternatives without tensor cores: a kernel for each group, one for all, and ones that store more or less."""
     device, texts, layouts = context.device, context.texts, context.layouts
     if scatter := launch.groups[0].scatter:
-        return Region(
-            (Alternative((ScatterFamily(launch.groups[0], texts, layouts, shapes[scatter.target], device),)),)
-        )
+        family = ScatterFamily(launch.groups[0], texts, layouts, _largest(shapes[scatter.target]), device)
+        return Region((Alternative((family,)),))
     stages = [whole_stage(group, texts, layouts) for group in launch.groups]
     found = [Alternative(tuple(TiledFamily(stage, device) for stage in stages))]
     if len(stages) > 1:

@@ -205,6 +205,9 @@ class _Evaluator:
         if not self._continues(statement):
             start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.numpy))
         totals = Totals(reducer, start, _widest(dtype), self.with_errors)
+        # One at affine subscripts may become a product on tensor cores.
+        is_float_sum = reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32
+        may_be_tf32 = self.tf32 and is_float_sum and not any(reads_in(element.operands))
         for piece in _pieces(points, _POINTS_AT_ONCE) if all(map(len, points.values())) else ():
             terms, *subscripts = self._evaluate(statement, statement.roots, piece)
             outside, place = self._outside(name, subscripts)
@@ -214,6 +217,8 @@ class _Evaluator:
                 continue
             slots = self._slots(name, place)
             hits = [kept[slot] == at for kept, slot, at in zip(held, slots, place, strict=True)]
+            if may_be_tf32:
+                terms = Estimate(terms.value, terms.slack + rounding.tf32_error(terms, ()))
             totals.add(terms, slots, hits, [each.slack > 0 for each in subscripts])
         self._store(statement, np.ix_(*(np.arange(len(kept)) for kept in held)), totals.result(dtype.computed_as))
 
