@@ -53,7 +53,7 @@ class Selection:
     def plan(self, bound: Bound, variant: Variant, device: DeviceModel, follows_winner: bool = True) -> Plan:
         """Unless `recompute` is pinned, a gradient stores its temporaries where the pins or the winner name them."""
         recompute = self.pins.get(("recompute",))
-        limit = storage_limit(bound, device, self.tf32, None if recompute is None else bool(recompute))
+        limit = storage_limit(bound, None if recompute is None else bool(recompute))
         plan = make_plan(bound, variant, device, self.tf32, limit)
         if recompute is not None or limit is None or self._fits(plan, follows_winner):
             return plan

@@ -276,7 +276,7 @@ def plan_for(kernel, inputs, device):
     arrays = [(name, x) for name, x in zip(bound.program.inputs, inputs, strict=True) if isinstance(x, np.ndarray)]
     layouts = {name: layout for name, x in arrays if (layout := numpy_view(x).layout(device.is_gpu))}
     tf32 = kernel.__tcjit__.compiler.select().tf32
-    return make_plan(bound, Variant(layouts), device, tf32, storage_limit(bound, device, tf32))
+    return make_plan(bound, Variant(layouts), device, tf32, storage_limit(bound))
 
 
 def choose(plan, pins=(), winners=None):

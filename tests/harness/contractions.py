@@ -110,6 +110,27 @@ CONTRACTIONS = {
     ),
     "tf32": Problem("float(70,36) A, float(40,36) B", "Y(m,n) +=! A(m,k) * B(n,k)", tf32=True),
     "tf32_transposed": Problem("float(21,40) A, float(21,33) B", "Y(m,n) +=! A(k,m) * B(k,n)", tf32=True),
+    "float": Problem("float(70,136) A, float(136,40) B", "Y(m,n) +=! A(m,k) * B(k,n)"),
+    "float_flat": Problem("float(21,24) A, float(21,132) B", "Y(m,n) +=! A(k,m) * B(k,n)"),
+    "float_by_half": Problem("float(40,72) A, half(24,72) B", "S(m,n) +=! A(m,k) * B(n,k)  Y(m,n) = half(S(m,n))"),
+    "float_convolution": Problem(
+        "float(2,3,9,8) X, float(20,3,3,3) W",
+        "Y(n,f,h,w) +=! pad(X(n,c,h+1-p,2*w+q-1), 0) * W(f,c,p,q) where h in 0:9, w in 0:4",
+    ),
+    "guarded_product": Problem(
+        "half(40,16) X, half(16,3,16) W",
+        "Y(t,f) +=! t >= p && f > p ? float(pad(X(t-p,c), 1)) * W(f,p,c) : 0 where t in 0:40, p in 0:3",
+        {"W": lambda rng, shape: np.where(rng.random(shape) < 0.01, np.inf, rng.normal(size=shape))},
+    ),
+    "pooled": Problem(
+        "half(2,5,10,10) X, half(20,5,3,3) W",
+        """T(n,f,h,w) +=! X(n,c,h+p,w+q) * W(f,c,p,q)
+        Y(n,f,h,w) max=! relu(T(n,f,2*h+p,2*w+q)) where p in 0:2, q in 0:2""",
+    ),
+    "double": Problem("double(40,38) A, double(38,34) B", "Y(m,n) +=! A(m,k) * B(k,n)"),
+    "double_short_axes": Problem("double(5,4,7,3) A, double(3,6,4,3) B", "Y(a,b,i,j) +=! A(a,e,i,m) * B(m,b,e,j)"),
+    "bytes": Problem("int8(70,144) A, int8(40,144) B", "Y(m,n) +=! int32(A(m,k)) * int32(B(n,k))"),
+    "bytes_of_both_signs": Problem("uint8(33,50) A, int8(50,40) B", "Y(m,n) +=! int64(A(m,k)) * B(k,n)"),
 }
 
 _AXIS_COUNTS = {"b": (0, 0, 1, 2), "m": (1, 1, 2), "n": (1, 1, 2), "k": (1, 1, 2), "e": (1, 1, 2)}
@@ -117,6 +138,11 @@ _QKV = "half(2,70,32) Q, half(2,150,32) K, half(2,150,24) V"
 _SCORES = "S(b,s,t) +=! float(Q(b,s,d)) * float(K(b,t,d))"
 _SOFTMAX = """Top(b,s) max=! X(b,s,t)  P(b,s,t) = exp(X(b,s,t) - Top(b,s))  Sum(b,s) +=! P(b,s,t)
     Acc(b,s,e) +=! float(half(P(b,s,t))) * float(V(b,t,e))  Y(b,s,e) = half(Acc(b,s,e) / Sum(b,s))"""
+
+
+_TEXTBOOK = """S(b,s,t) +=! Q(b,s,d) * K(b,t,d)  X(b,s,t) = S(b,s,t) / sqrt(32.0)  Top(b,s) max=! X(b,s,t)
+    E(b,s,t) = exp(X(b,s,t) - Top(b,s))  Sum(b,s) +=! E(b,s,t)  P(b,s,t) = E(b,s,t) / Sum(b,s)
+    Acc(b,s,e) +=! P(b,s,t) * V(b,t,e)"""
 
 
 def _leading_blocks_masked(lowest):
@@ -203,15 +229,23 @@ CHAINS = {
         "half(90,16) X, half(300,16) C, float(300) N",
         "S(m,n) +=! float(X(m,k)) * float(C(n,k))  Y(m) min=! N(n) - 2 * S(m,n)",
     ),
+    "textbook": Problem(_QKV, _TEXTBOOK + " Y(b,s,e) = half(Acc(b,s,e))"),
+    "float_attention": Problem(_QKV.replace("half", "float").replace("2,", "1,"), _TEXTBOOK, results="Acc"),
+    "tf32_attention": Problem(
+        "float(1,40,20) Q, float(1,50,20) K, float(1,50,9) V", _TEXTBOOK, results="Acc", tf32=True
+    ),
+    "float_perceptron": Problem(
+        "float(20,136) X, float(136,40) A, half(16,40) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! H(m,n) * B(e,n)"
+    ),
     "perceptron": Problem(
         "half(70,272) X, half(272,72) A, half(16,72) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! relu(H(m,n)) * B(e,n)"
     ),
 }
 
 
-def tensor_choice(random, plan):
+def tensor_choice(random, plan, fuse=True):
     """Every tensor-core family at a random legal schedule, which may be far from any seed."""
-    choice = choose(plan, Schedule({("tensor_cores",): True, ("fuse",): True}))
+    choice = choose(plan, Schedule({("tensor_cores",): True, ("fuse",): fuse}))
     for name in (name for name in choice if name.endswith((".mma", ".chain"))):
         family = plan.families[name]
         for _ in range(200):

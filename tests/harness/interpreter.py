@@ -242,6 +242,9 @@ class _Grid:
                 warps = self.block * 32 + self.thread // WARP
                 require(np.isin(np.bincount(warps[active]), (0, WARP)), "a partial warp shuffles")
                 return operands[0][np.where(active, self.ids - self.thread + (self.thread ^ operands[1]), 0)]
+            if node.name == "any_in_warp":
+                require(np.isin(active.reshape(-1, WARP).sum(1), (0, WARP)), "a partial warp votes")
+                return np.repeat(operands[0].reshape(-1, WARP).any(1), WARP)
             if node.name == "confine":
                 return np.where((operands[0] >= 0) & (operands[0] < operands[1]), operands[0], operands[1] - 1)
             if node.name == "order_key":

@@ -14,6 +14,8 @@ from tcjit.lang.dtypes import DType
 from tests.harness.interpreter import NOBODY, SEVERAL, require
 
 TYPES = {"f16": DType.FLOAT16, "bf16": DType.BFLOAT16, "tf32": DType.FLOAT32}
+TYPES |= {"s8": DType.INT8, "u8": DType.UINT8, "f64": DType.FLOAT64}
+SUMS = {"s8": np.int32, "u8": np.int32, "f64": np.float64}
 GROUP, IN_GROUP = np.divmod(np.arange(WARP), 4)
 
 
@@ -33,7 +35,7 @@ def as_numbers(values, kind):
     """The tensor cores ignore the last 13 bits of a float32."""
     if kind == "tf32":
         values = (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
-    return values.view(TYPES[kind].numpy).astype(np.float32)
+    return values.view(TYPES[kind].numpy).astype(SUMS.get(kind, np.float32))
 
 
 def unpack(words, kind):
@@ -45,7 +47,7 @@ def left_matrix(words, kind):
     """Registers 0 to 3 hold the top left, bottom left, top right and bottom right quarters."""
     values = unpack(words, kind)
     per_word = values.shape[-1]
-    matrix = np.empty((16, 8 * per_word), np.float32)
+    matrix = np.empty((16, 8 * per_word), values.dtype)
     for register, element in np.ndindex(4, per_word):
         column = (register // 2 * 4 + IN_GROUP) * per_word + element
         matrix[GROUP + 8 * (register % 2), column] = values[:, register, element]
@@ -55,7 +57,7 @@ def left_matrix(words, kind):
 def right_matrix(words, kind):
     values = unpack(words, kind)
     per_word = values.shape[-1]
-    matrix = np.empty((8 * per_word, 8), np.float32)
+    matrix = np.empty((8 * per_word, 8), values.dtype)
     for register, element in np.ndindex(2, per_word):
         matrix[(register * 4 + IN_GROUP) * per_word + element, GROUP] = values[:, register, element]
     return matrix
@@ -69,7 +71,7 @@ def sum_fragments(matrix):
 
 def multiply(left, right):
     with np.errstate(all="ignore"):
-        return (left[:, :, None] * right[None]).sum(1)  # BLAS may skip zeros, and so lose a NaN
+        return (left[:, :, None] * right[None]).sum(1, left.dtype)  # BLAS may skip zeros, and so lose a NaN
 
 
 class _Place:
@@ -202,9 +204,13 @@ class _TensorCores:
         words = np.ascontiguousarray(matrices).view(np.uint32).reshape(-1, 4, WARP)
         target.write(target.run(4), words.swapaxes(1, 2).reshape(-1, 4))
 
-    def mma(self, sums, left, right, kind):
+    def mma(self, sums, left, right, shape, kinds):
+        _, first, second = kinds.split(".")
         lefts, rights = left.read(left.run(4)).reshape(-1, WARP, 4), right.read(right.run(2)).reshape(-1, WARP, 2)
-        products = [multiply(left_matrix(a, kind), right_matrix(b, kind)) for a, b in zip(lefts, rights, strict=True)]
+        products = [
+            multiply(left_matrix(a, first), right_matrix(b, second)) for a, b in zip(lefts, rights, strict=True)
+        ]
+        require(shape in ("m8n8k4", f"m16n8k{left_matrix(lefts[0], first).shape[1]}"), "a wrong shape")
         with np.errstate(all="ignore"):
             sums.write(sums.run(4), sums.read(sums.run(4)) + np.concatenate(list(map(sum_fragments, products))))
 
@@ -223,21 +229,24 @@ class _TensorCores:
             within = line * span + depth * itemsize
         return [tile.at_addresses(swizzled(start + within, span)) for start in starts[:, 0]]
 
-    def wgmma(self, sums, left, right, adds, columns, kind, left_span, left_panel, span, panel):
-        positions = self._described(left, 64, left_span, left_panel)
+    def wgmma(self, sums, left, right, adds, columns, depth, kinds, left_span, left_panel, span, panel):
+        positions, kind = self._described(left, 64, left_span, left_panel), kinds.split(".")[1]
 
         def lefts():
             return np.concatenate([as_numbers(left.read(each), kind) for each in positions]).reshape(
                 len(positions) * 4, 16, -1
             )
 
-        self._start_product(sums, lefts, right, adds, columns, kind, span, panel)
+        self._start_product(sums, lefts, right, adds, columns, depth, kinds, span, panel)
 
-    def wgmma_from_registers(self, sums, left, right, adds, columns, kind, span, panel):
+    def wgmma_from_registers(self, sums, left, right, adds, columns, depth, kinds, span, panel):
+        kind = kinds.split(".")[1]
         matrices = np.array([left_matrix(words, kind) for words in left.read(left.run(4)).reshape(-1, WARP, 4)])
-        self._start_product(sums, lambda: matrices, right, adds, columns, kind, span, panel)
+        self._start_product(sums, lambda: matrices, right, adds, columns, depth, kinds, span, panel)
 
-    def _start_product(self, sums, lefts, right, adds, columns, kind, span, panel):
+    def _start_product(self, sums, lefts, right, adds, columns, depth, kinds, span, panel):
+        kind = kinds.split(".")[2]
+        require(depth * right.buffer.dtype.itemsize == 32 and kind != "f64", "a wrong shape")
         require(self.is_fenced, "a wgmma has no fence before it")
         positions, places = self._described(right, columns, span, panel), sums.run(columns // 2)
 
@@ -275,6 +284,12 @@ class _TensorCores:
 
     def pack_pairs(self, words, floats, length, kind):
         words.write(words.run(length), numerics.cast(floats.read(floats.run(2 * length)), TYPES[kind]).view(np.uint32))
+
+    def take_piece(self, word, floats, kind):
+        with np.errstate(all="ignore"):
+            pieces = numerics.cast(values := floats.read(floats.run(2)), TYPES[kind])
+            floats.write(floats.run(2), values - pieces.astype(np.float32))
+        word.write(word.run(1), pieces.view(np.uint32))
 
     def transpose_quads(self, halves, lane):
         require(lane == np.arange(lane.size) % WARP, "a wrong lane")

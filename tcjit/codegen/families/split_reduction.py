@@ -23,11 +23,12 @@ class Partial:
 
 @dataclass(frozen=True)
 class SplitReduction:
-    """`epilogue` writes values of the results in `partials`."""
+    """`epilogue` writes values of the results in `partials`, which are stored with their axes in this `order`."""
 
     name: str
     epilogue: Sweep
     partials: Mapping[Var, Partial]
+    order: Sequence[Var]
 
     @staticmethod
     def of(name: str, stage: Stage) -> "SplitReduction":
@@ -37,14 +38,14 @@ class SplitReduction:
             for number, each in enumerate(stage.root.inner[0].reductions)
             for total in [label(each.result.name)]
         }
-        return SplitReduction(name, stage.root, partials)
+        return SplitReduction(name, stage.root, partials, stage.root.axes)
 
     def stored(self, part: Var) -> dict[Var, Load]:
         """Where a part leaves each result, for the epilogue's current point."""
         return {
             result: Temporary.over(f"{self.name}.{each.name}", result.dtype, (part, *axes)).element
             for result, each in self.partials.items()
-            for axes in [[axis for axis in self.epilogue.axes if axis not in each.constant_along]]
+            for axes in [[axis for axis in self.order if axis not in each.constant_along]]
         }
 
     def first_pass(self, parts: int) -> Sweep:
@@ -60,12 +61,13 @@ class SplitReduction:
         stored, totals = self.stored(part := part_of(parts)), {}
         for result, each in self.partials.items():
             term = al.op("mul", stored[result], each.scale(stored, part)) if each.scale else stored[result]
-            totals[result] = al.reduction(each.reducer, [part], term)
+            totals[result] = al.reduction(each.reducer, [part] if parts > 1 else [], term)
         labels = {totals[result]: each.label for result, each in self.partials.items()}
         values, inner, _ = separate([al.substitute(value, totals) for value in self.epilogue.values], "", labels)
         writes = tuple(replace(each, value=value) for each, value in zip(self.epilogue.writes, values, strict=False))
         root = Sweep(self.epilogue.axes, inner, writes=writes, fault=values[-1])
-        return Stage(f"{self.name}.combine", (f"Combine the {parts} parts of the reduction.",), root)
+        comment = f"Combine the {parts} parts of the reduction." if parts > 1 else "Put the results in their places."
+        return Stage(f"{self.name}.combine", (comment,), root)
 
 
 def part_of(parts: int) -> Var:

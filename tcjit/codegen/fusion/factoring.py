@@ -31,10 +31,8 @@ class _Step:
         return al.points([*self.summed, *self.kept])
 
 
-def factored(definitions: Sequence[Definition], footprint_bytes: int, tf32: bool) -> list[Definition]:
-    """The tensor cores' matchers sort out factors in their own way, so their products stay as they were written."""
-    if tf32:
-        return list(definitions)
+def factored(definitions: Sequence[Definition], footprint_bytes: int) -> list[Definition]:
+    """A product of 16-bit values stays as it was written, since a partial sum would have 32."""
     return [part for each in definitions for part in _parts(each, each.tensor, footprint_bytes, 0)]
 
 

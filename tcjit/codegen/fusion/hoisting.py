@@ -17,13 +17,13 @@ _LAUNCHING = 10**8  # and as long as a launch
 
 
 def with_hoisted_operands(
-    definitions: Sequence[Definition], footprint_bytes: int, largest_stored: int | None, tf32: bool
+    definitions: Sequence[Definition], footprint_bytes: int, largest_stored: int | None
 ) -> list[Definition]:
     """It never stores more than the program's data, or than a temporary that the operand is computed from."""
     sizes, done = {each.tensor: each.nbytes for each in definitions}, list[Definition]()
     for definition in definitions:
         reads: dict[Expr, Expr] = {}
-        is_plain = not (tf32 or isinstance(definition.value, Scatter))
+        is_plain = not isinstance(definition.value, Scatter)
         if is_plain and not any(each.dtype.is_half for each in elements(definition.value)):  # tensor cores pack theirs
             for value, axes in dict(_costly(definition.value, definition.axes)).items():
                 name = f"{definition.tensor}.operand{len(reads)}"

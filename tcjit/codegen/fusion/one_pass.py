@@ -29,16 +29,16 @@ _MAX_NODES = 200  # of a term, with the temporaries in it written out
 _F32 = DType.FLOAT32
 
 
-def in_one_pass(definitions: Sequence[Definition], footprint_bytes: int, tf32: bool) -> list[Definition]:
-    rewriter = _Rewriter(footprint_bytes, tf32)
+def in_one_pass(definitions: Sequence[Definition], footprint_bytes: int) -> list[Definition]:
+    rewriter = _Rewriter(footprint_bytes)
     for definition in definitions:
         rewriter.add(definition)
     return [each for name, own in rewriter.defined.items() for each in (*rewriter.before.get(name, ()), own)]
 
 
 class _Rewriter:
-    def __init__(self, footprint_bytes: int, tf32: bool) -> None:
-        self.footprint_bytes, self.tf32 = footprint_bytes, tf32
+    def __init__(self, footprint_bytes: int) -> None:
+        self.footprint_bytes = footprint_bytes
         self.defined: dict[str, Definition] = {}
         self.before: dict[str, list[Definition]] = {}  # the new definitions that each one needs
         self._pointwise: dict[str, Definition] = {}  # each with the others written out
@@ -69,7 +69,7 @@ class _Rewriter:
         """Whether a second pass would go back to memory, or compute a huge product again."""
         reads = [each for each in elements(term) if not al.variables([each]).isdisjoint(axes)]
         products = [own for each in reads if (own := self.defined.get(each.tensor)) and reductions(own.value)]
-        if any(self.tf32 or any(read.dtype.is_half for read in elements(each.value)) for each in products):
+        if any(read.dtype.is_half for each in products for read in elements(each.value)):
             return False  # a chain on the tensor cores looks for the reductions as they were written
         widest = max(reads, key=lambda each: al.points(al.variables([each])), default=None)
         is_across = widest is not None and al.variables(widest.operands[-1:]).isdisjoint(axes)

@@ -279,6 +279,13 @@ class KernelBuilder:
         self._registers = registers
 
     @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Register arrays that are declared inside are dead afterwards."""
+        with self.capture() as body:
+            yield
+        self.emit(*body)
+
+    @contextmanager
     def loop(self, var: Var, unrolled: bool, start: Expr = al.ZERO, trips: al.ExprLike | None = None) -> Iterator[None]:
         """Runs `var` through all its values, or through at most `trips` of them from `start`."""
         if var.extent == 1:

@@ -7,8 +7,8 @@ from tcjit.codegen.families.fused.columns import ColumnsFamily, row_places
 from tcjit.codegen.families.fused.row_view import RowView
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.planner.regions import Alternative, Region, comparable
-from tcjit.codegen.planner.tensor_cores import Context
+from tcjit.codegen.planner.context import Context
+from tcjit.codegen.planner.regions import Alternative, Region, joined
 
 _LEAST_ROWS = 8  # for each multiprocessor: with fewer, the blocks' totals would weigh as much as the rows
 
@@ -16,17 +16,21 @@ _LEAST_ROWS = 8  # for each multiprocessor: with fewer, the blocks' totals would
 def with_shared_passes(
     regions: Sequence[Region], plain: Sequence[Region], launches: Sequence[LaunchGroup], context: Context
 ) -> list[Region]:
-    """Each of `plain` computes the launch group beside it. Those that are still among `regions` can be joined."""
+    """Each of `plain` computes the launch group beside it. Those that `regions` still has apart can be joined."""
     found, groups = list(regions), [group for launch in launches for group in launch.groups]
     for size in (2, 1) if context.device.is_gpu else ():
         for at in range(len(plain) - size + 1):
             parts = plain[at : at + size]
-            if all(each in found for each in parts) and (
-                offer := _offer(parts, launches[at : at + size], groups, context)
-            ):
-                first = found.index(parts[0])
-                found[first : first + size] = [Region((*_combinations(parts), offer))]
+            own = [each for part in parts for each in found if _is_still_open(part, each)]
+            if len(own) == size and (offer := _offer(parts, launches[at : at + size], groups, context)):
+                first = found.index(own[0])
+                found[first : first + size] = [Region((*joined(own), offer))]
     return found
+
+
+def _is_still_open(plain: Region, region: Region) -> bool:
+    """Whether `region` is just that one, and the tensor cores have not settled it."""
+    return any(each.families == plain.alternatives[0].families and not each.is_fallback for each in region.alternatives)
 
 
 def _offer(
@@ -57,14 +61,3 @@ def _along_rows(launch: LaunchGroup) -> Iterator[LaunchGroup]:
         return
     for group in launch.groups if not launch.groups[0].scatter else ():
         yield LaunchGroup((group,), (tuple(axis for axis in group.axes if axis.extent > 1),))
-
-
-def _combinations(regions: Sequence[Region]) -> Iterator[Alternative]:
-    for chosen in product(*(region.alternatives for region in regions)):
-        pairs = list(zip(chosen, regions, strict=True))
-        fused = {each.is_fused for each, region in pairs if len(region.alternatives[0].families) > 1} or {False}
-        yield Alternative(
-            tuple(family for each in chosen for family in each.families),
-            fused.pop() if len(fused) == 1 else None,
-            may_overlap=all(each in comparable(region.alternatives) for each, region in pairs),
-        )

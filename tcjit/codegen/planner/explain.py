@@ -7,7 +7,6 @@ from tcjit.codegen.cost.gpu import estimate_us, limit_of
 from tcjit.codegen.families.scatter import ScatterFamily
 from tcjit.codegen.families.tensor.chain import ChainFamily
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
-from tcjit.codegen.families.tensor.match.contraction import as_contraction
 from tcjit.codegen.families.tensor.matmul import MatmulFamily
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
@@ -18,7 +17,6 @@ from tcjit.codegen.ir.statements import STATUS, DeviceKernel
 from tcjit.codegen.planner.plan import Plan
 from tcjit.codegen.planner.regions import Region
 from tcjit.codegen.schedule import Choice, Family
-from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 from tcjit.support.graph import walk
 
@@ -81,10 +79,10 @@ def _no_tensor_cores(plan: Plan, region: Region, family: Family, kernel: DeviceK
         return "they are used from compute capability 8.0"
     if any(each.uses_tensor_cores for each in region.alternatives):
         return "plain kernels were estimated, tuned or pinned in preference; 'tensor_cores: true' asks for them"
-    if as_contraction(stage, tf32=True) and not as_contraction(stage, plan.tf32):
-        return "an operand is float, and 'precision: {tf32: true}' is not set"
-    if not any(each.result.dtype is DType.FLOAT32 for sweep in stage.root.nest() for each in sweep.reductions):
-        return "they take 16-bit floats and tf32, and these operands are neither"
+    if any(sweep.is_ordered for sweep in stage.root.nest()):
+        return "the sum is computed twice, and both copies have to round alike"
+    if not any(each.result.dtype.is_float for sweep in stage.root.nest() for each in sweep.reductions):
+        return "they take integers only as a product of two matrices whose values fit 8 bits"
     return "it is not one sum of products of two matrices, or they are too small or too wide"
 
 

@@ -13,8 +13,9 @@ from tcjit.codegen.fusion.inlining import has_range_check, reductions
 from tcjit.codegen.fusion.phases import Phased, Shapes, in_phases
 from tcjit.codegen.fusion.stages import whole_stage
 from tcjit.codegen.ir.stage import Stage
+from tcjit.codegen.planner.context import Context
+from tcjit.codegen.planner.products import Offer, offer_for
 from tcjit.codegen.planner.regions import Alternative, Region, comparable
-from tcjit.codegen.planner.tensor_cores import Context, Offer, offer_for
 from tcjit.codegen.schedule import Family
 
 _MOST_WASTE = 8  # terms after a rewrite for each one before, counting those that only fill out a phase

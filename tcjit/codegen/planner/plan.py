@@ -9,7 +9,6 @@ from tcjit.codegen.families.fused.family import FusedFamily
 from tcjit.codegen.families.fused.row_view import RowView
 from tcjit.codegen.families.recompute import RecomputingFamily, cut
 from tcjit.codegen.families.scatter import ScatterFamily
-from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.fusion.factoring import factored
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_launch_groups
@@ -26,10 +25,11 @@ from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.columns import with_shared_passes
+from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.phases import with_phases
 from tcjit.codegen.planner.regions import Alternative, Region
 from tcjit.codegen.planner.stored import storing_its_product
-from tcjit.codegen.planner.tensor_cores import Context, with_tensor_cores
+from tcjit.codegen.planner.tensor_cores import with_tensor_cores
 from tcjit.codegen.planner.variant import Layout, Variant, stride_argument
 from tcjit.codegen.schedule import Family, Schedule
 from tcjit.codegen.translate.sizes import Guards, Lengths
@@ -81,11 +81,11 @@ def make_plan(
     data_bytes = _data_bytes(lengths)
     definitions, faults = to_definitions(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
     definitions = with_reciprocals(definitions)
-    definitions = factored(definitions, data_bytes, tf32)
+    definitions = factored(definitions, data_bytes)
     definitions = with_picks(definitions, data_bytes)
-    definitions = in_one_pass(definitions, data_bytes, tf32) if device.is_gpu else definitions
+    definitions = in_one_pass(definitions, data_bytes) if device.is_gpu else definitions
     definitions = inline(definitions, data_bytes, largest_stored)
-    definitions = with_hoisted_operands(definitions, data_bytes, largest_stored, tf32)
+    definitions = with_hoisted_operands(definitions, data_bytes, largest_stored)
     definitions = one_long_sweep_each(definitions) if device.is_gpu else definitions
     groups = form_groups(definitions, recomputes=largest_stored is not None)
     groups = with_repeatable_rounding(groups)
@@ -103,17 +103,14 @@ def make_plan(
     return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
 
 
-def storage_limit(bound: Bound, device: DeviceModel | None, tf32: bool, recompute: bool | None = None) -> int | None:
+def storage_limit(bound: Bound, recompute: bool | None = None) -> int | None:
     """The `largest_stored` of a plan. Unless told, a gradient recomputes what outgrows all that its forward stores."""
-    if recompute is None:  # a chain cannot take tf32 in its second product, so it would give up the tensor cores
-        recompute = bool(bound.forward) and not (tf32 and device and has_tensor_cores(device))
+    recompute = bool(bound.forward) if recompute is None else recompute
     if not recompute or not bound.forward:
         return 0 if recompute else None
     lengths = Lengths(bound.forward)
     definitions = with_reciprocals(to_definitions(lengths, frozenset(), frozenset(), copies_halos=False)[0])
-    stored = inline(
-        with_picks(definitions, _data_bytes(lengths)), _data_bytes(lengths), storage_limit(bound.forward, None, False)
-    )
+    stored = inline(with_picks(definitions, _data_bytes(lengths)), _data_bytes(lengths), storage_limit(bound.forward))
     return max((al.points(each.axes) for each in stored if each.tensor == each.written), default=0)
 
 

@@ -1,9 +1,12 @@
 """The alternatives for computing one region of a program."""
 
-from collections.abc import Collection, Container
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, product
 
 from tcjit.codegen.schedule import Family
+
+_MAX_ALTERNATIVES = 64  # of regions that are joined
 
 
 @dataclass(frozen=True)
@@ -55,4 +58,32 @@ def comparable(offered: Collection[Alternative]) -> list[Alternative]:
     for each in [each for each in offered if not each.is_fallback] or offered:
         if each.may_overlap or all(each.names.isdisjoint(other.names) for other in found):
             found.append(each)
+    return found
+
+
+def beside(new: Alternative, old: Sequence[Alternative], is_decisive: bool) -> Region:
+    """The old ones are compared as before, unless the new one is certain to win."""
+    rivals = comparable(old)
+    changed = (replace(x, is_fallback=x.is_fallback or is_decisive, may_overlap=x in rivals) for x in old)
+    return Region((new, *changed))
+
+
+def joined(regions: Sequence[Region]) -> list[Alternative]:
+    """Ways to take one alternative of each region. However many there are, one has no tensor cores in any."""
+    rivals = [comparable(region.alternatives) for region in regions]
+    plain = tuple(next(each for each in region.alternatives if not each.uses_tensor_cores) for region in regions)
+    every = [region.alternatives for region in regions]
+    ways = [*islice(product(*every), _MAX_ALTERNATIVES), *islice(product(*rivals), _MAX_ALTERNATIVES), plain]
+    found = []
+    for chosen in dict.fromkeys(ways):
+        fused = {each.is_fused for each, own in zip(chosen, every, strict=True) if any(x.is_fused for x in own)}
+        found.append(
+            Alternative(
+                tuple(family for each in chosen for family in each.families),
+                None if len(fused) > 1 else next(iter(fused), False),
+                any(each.uses_tensor_cores for each in chosen),
+                any(each.is_fallback for each in chosen),
+                may_overlap=all(each.is_fallback or each in own for each, own in zip(chosen, rivals, strict=True)),
+            )
+        )
     return found

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.fusion.grouping import Group
@@ -10,12 +11,20 @@ from tcjit.codegen.fusion.inlining import has_range_check, reductions
 from tcjit.codegen.fusion.stages import outermost_reductions, whole_stage
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr
-from tcjit.codegen.ir.stage import Temporary, TensorLayout, contiguous_strides, stored_type
-from tcjit.codegen.planner.tensor_cores import Context
+from tcjit.codegen.ir.stage import Stage, Temporary, TensorLayout, contiguous_strides, stored_type
+from tcjit.codegen.planner.context import Context
 from tcjit.codegen.schedule import Family
 from tcjit.codegen.translate.definitions import Definition
 
 _LEAST_DEPTH = 32  # with fewer terms, an element is quicker to compute than to store
+
+
+class StoredProductFamily(TiledFamily):
+    """It keeps the stage as it was given, for other families to match."""
+
+    def __init__(self, stage: Stage, device: DeviceModel) -> None:
+        super().__init__(stage, device)
+        self.whole = stage
 
 
 def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequence[Family]:
@@ -39,4 +48,4 @@ def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequ
     read = dict[Expr, Expr]({product: al.element(stored.tensor, product.dtype, axes)})
     rest = Group(tuple(replace(each, value=al.substitute(each.value, read)) for each in group.outputs))
     second = replace(whole_stage(rest, context.texts, layouts), name=f"{group.name}.stored")
-    return TiledFamily(first, context.device), TiledFamily(second, context.device)
+    return StoredProductFamily(first, context.device), TiledFamily(second, context.device)

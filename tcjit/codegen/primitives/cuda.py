@@ -170,6 +170,11 @@ def _warp_uniform(builder: ir.IRBuilder, _: Any, index: ir.Value) -> ir.Value:
     return builder.zext(shuffle(builder, _FROM_LANE, builder.trunc(index, I32), I32(0)), I64)
 
 
+def _any_in_warp(builder: ir.IRBuilder, _: Any, holds: ir.Value) -> ir.Value:
+    text = "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p; }"
+    return builder.icmp_unsigned("!=", asm(builder, text, [builder.zext(holds, I32)], [I32])[0], I32(0))
+
+
 def _add_float(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     name = value.type.intrinsic_name
     call_external(builder, f"llvm.nvvm.atomic.load.add.{name}.p0{name}", value.type, [address, value])
@@ -266,6 +271,7 @@ from_float16 = primitive("from_float16", 1, common.from_half, _instruction(F32, 
 round_to_bfloat16 = primitive("round_to_bfloat16", 1, common.to_half, _instruction(I16, "cvt.rn.bf16.f32 $0, $1;"))
 fast_exp2 = primitive("fast_exp2", 1, same_type, _instruction(F32, "ex2.approx.ftz.f32 $0, $1;"))
 warp_uniform = primitive("warp_uniform", 1, same_type, _warp_uniform)
+any_in_warp = primitive("any_in_warp", 1, same_type, _any_in_warp)
 multiply_add = primitive("multiply_add", 3, same_type, _libdevice("fma"))
 pair = primitive("pair", 2, lambda a, b: types.uint64(a, b), _pair)
 pair_first, pair_second = (

@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from tcjit.codegen.primitives.common import I16, I32, I64, as_intrinsic
+from tcjit.codegen.primitives.common import F32, I16, I32, I64, as_intrinsic
 from tcjit.codegen.primitives.cuda import BUTTERFLY, SHARED_SPACE, asm, operand_list, shuffle
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
@@ -130,13 +130,29 @@ def load_matrices(builder: ir.IRBuilder, target: Address, row: Address, transpos
     target.write(asm(builder, text, [row.shared_address], outputs=[I32] * 4))
 
 
+def _words(builder: ir.IRBuilder, place: Address, count: int) -> list[ir.Value]:
+    """tf32 is passed as bits."""
+    return [builder.bitcast(each, I32) if each.type == F32 else each for each in place.read(count)]
+
+
 @instruction
-def mma(builder: ir.IRBuilder, sums: Address, left: Address, right: Address, kind: str) -> None:
-    """Adds the product of a warp's fragments to its 16 x 8 sums."""
-    shape = "m16n8k8" if kind == "tf32" else "m16n8k16"
-    operands = f"{operand_list(0, 4)}, {operand_list(4, 4)}, {operand_list(8, 2)}, {operand_list(0, 4)}"
-    text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
-    sums.write(asm(builder, text, left.read(4) + right.read(2), updated=sums.read(4)))
+def mma(builder: ir.IRBuilder, sums: Address, left: Address, right: Address, shape: str, kinds: str) -> None:
+    """Adds the product of a warp's fragments to its 16 x 8 sums. The smallest shape takes four instructions."""
+
+    def product(totals: list[ir.Value], lefts: list[ir.Value], rights: list[ir.Value]) -> list[ir.Value]:
+        lists = [(0, len(totals)), (len(totals), len(lefts)), (len(totals + lefts), len(rights)), (0, len(totals))]
+        operands = ", ".join(f"{{{operand_list(*each).strip('{}')}}}" for each in lists)
+        text = f"mma.sync.aligned.{shape}.row.col.{kinds}.{kinds.partition('.')[0]} {operands};"
+        return asm(builder, text, lefts + rights, updated=totals)
+
+    totals, lefts, rights = sums.read(4), _words(builder, left, 4), _words(builder, right, 2)
+    if shape != "m8n8k4":
+        sums.write(product(totals, lefts, rights))
+        return
+    halves = [totals[:2], totals[2:]]
+    for at, word in enumerate(lefts):
+        halves[at % 2] = product(halves[at % 2], [word], [rights[at // 2]])
+    sums.write(halves[0] + halves[1])
 
 
 def _descriptor(builder: ir.IRBuilder, tile: Address, span: int, panel: int) -> ir.Value:
@@ -153,17 +169,18 @@ def _wgmma(
     right: ir.Value,
     adds: ir.Value,
     columns: int,
-    kind: str,
+    depth: int,
+    kinds: str,
     transposes: Sequence[int],
 ) -> None:
     count = columns // 2
     last = count + len(left)
-    operands = [operand_list(0, count), operand_list(count, len(left)), f"${last}", "adds", "1", "1"]
-    operands += [] if kind == "tf32" else [str(int(bool(each))) for each in transposes]
-    shape = f"m64n{columns}k{8 if kind == 'tf32' else 16}"
+    operands = [operand_list(0, count), operand_list(count, len(left)), f"${last}", "adds"]
+    operands += ["1", "1"] if kinds.startswith("f32") else []  # the signs of the operands
+    operands += [str(int(bool(each))) for each in transposes] if kinds.endswith("16") else []
     text = (
         f"{{ .reg .pred adds; setp.ne.b32 adds, ${last + 1}, 0;"
-        f" wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} {', '.join(operands)}; }}"
+        f" wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kinds} {', '.join(operands)}; }}"
     )
     sums.write(asm(builder, text, [*left, right, builder.zext(adds, I32)], updated=sums.read(count)))
 
@@ -176,7 +193,8 @@ def wgmma(
     right: Address,
     adds: ir.Value,
     columns: int,
-    kind: str,
+    depth: int,
+    kinds: str,
     left_span: int,
     left_panel: int,
     right_span: int,
@@ -184,7 +202,7 @@ def wgmma(
 ) -> None:
     """Starts the product of two shared tiles by four warps. It is added to their 64 rows of sums, or replaces them."""
     tiles = _descriptor(builder, left, left_span, left_panel), _descriptor(builder, right, right_span, right_panel)
-    _wgmma(builder, sums, tiles[:1], tiles[1], adds, columns, kind, (left_panel, right_panel))
+    _wgmma(builder, sums, tiles[:1], tiles[1], adds, columns, depth, kinds, (left_panel, right_panel))
 
 
 @instruction
@@ -195,11 +213,13 @@ def wgmma_from_registers(
     right: Address,
     adds: ir.Value,
     columns: int,
-    kind: str,
+    depth: int,
+    kinds: str,
     span: int,
     panel: int,
 ) -> None:
-    _wgmma(builder, sums, left.read(4), _descriptor(builder, right, span, panel), adds, columns, kind, (panel,))
+    tile = _descriptor(builder, right, span, panel)
+    _wgmma(builder, sums, _words(builder, left, 4), tile, adds, columns, depth, kinds, (panel,))
 
 
 @instruction
@@ -228,6 +248,20 @@ def pack_pairs(builder: ir.IRBuilder, words: Address, floats: Address, count: in
     """Rounds `2 * count` floats to 16 bits, two to a word."""
     text, values = f"cvt.rn.{kind}x2.f32 $0, $2, $1;", floats.read(2 * count)
     words.write([asm(builder, text, values[at : at + 2], [I32], kind="pure")[0] for at in range(0, 2 * count, 2)])
+
+
+@instruction
+def take_piece(builder: ir.IRBuilder, word: Address, floats: Address, kind: str) -> None:
+    """Rounds two floats to 16 bits in one word, and leaves in them what that lost."""
+    values = floats.read(2)
+    [both] = asm(builder, f"cvt.rn.{kind}x2.f32 $0, $2, $1;", values, [I32], kind="pure")
+    if kind == "bf16":
+        taken = [builder.bitcast(bits, F32) for bits in (builder.shl(both, I32(16)), builder.and_(both, I32(-1 << 16)))]
+    else:
+        text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+        taken = asm(builder, text, [both], [F32, F32], kind="pure")
+    word.write([both])
+    floats.write([builder.fsub(value, piece) for value, piece in zip(values, taken, strict=True)])
 
 
 @instruction

@@ -6,7 +6,7 @@ from tcjit.codegen.ir.statements import TENSOR_MAP_BYTES, TensorMap
 from tcjit.runtime.cuda.driver import Driver
 from tcjit.support.integers import round_up
 
-_ELEMENT_TYPES = {2: 1, 4: 2}  # unsigned integers of so many bytes, since the engine only moves bits
+_ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # unsigned integers of so many bytes, since the engine only moves bits
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NOT_INTERLEAVED, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import tcjit as tc
+from tcjit.codegen.device import GPU_MODELS
 from tcjit.codegen.ir.statements import Instruction, statements_in
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.planner.workspace import workspace
@@ -44,7 +45,7 @@ def drawn(name, seed, device):
     inputs = problem.inputs(dtype, seed)
     inputs = [in_random_layout(draw, each) for each in inputs] if seed % 5 == 4 else inputs
     plan = planned(problem, device, dtype, inputs)
-    choice = tensor_choice(draw, plan)
+    choice = tensor_choice(draw, plan, fuse=name in CHAINS)
     assert any(family.endswith(".chain" if name in CHAINS else ".mma") for family in choice)
     return problem.kernel(dtype), inputs, plan, choice
 
@@ -197,15 +198,14 @@ def test_kernels_compile_to_the_instructions_of_their_gpu(name, device, wanted):
     [
         (MATMUL, replace(SMALL_GPU, compute_capability=(7, 5))),
         (MATMUL, cpu_model()),
-        (MATMUL.replace("half", "float"), H100),
-        (MATMUL.replace("half(K", "float(K"), H100),
-        (MATMUL.replace("half(K", "bfloat16(K"), H100),
-        (MATMUL.replace("A(m,k)", "(A(m,k) + 0.1)"), H100),
+        (MATMUL.replace("half", "float"), GPU_MODELS["RTX 4090"]),
+        (MATMUL.replace("half", "double"), GPU_MODELS["RTX 4090"]),
+        (MATMUL.replace("half", "int16"), H100),
         (MATMUL.replace("+=!", "max=!"), H100),
     ],
-    ids=["old GPU", "CPU", "float32", "one float32", "two 16-bit types", "an unrounded operand", "no sum"],
+    ids=["old GPU", "CPU", "slow for floats", "slow for doubles", "wide integers", "no sum"],
 )
-def test_what_tensor_cores_would_change_stays_tiled(text, device):
+def test_what_tensor_cores_cannot_speed_up_stays_tiled(text, device):
     assert default_names(text, [(512, 512)] * 2, device) == ["Y"]
 
 

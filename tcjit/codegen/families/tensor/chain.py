@@ -3,14 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.split_reduction import Partial, SplitReduction, part_of
 from tcjit.codegen.families.tensor.emit import block_shape as knob
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape
 from tcjit.codegen.families.tensor.emit.chain import LAG, ChainLowering
+from tcjit.codegen.families.tensor.emit.split import DEEPEST_STEP
 from tcjit.codegen.families.tensor.family import LONGEST_PART, TensorCoreFamily
+from tcjit.codegen.families.tensor.layout import PACK, Layout
 from tcjit.codegen.families.tensor.match.chain import Chain
+from tcjit.codegen.families.tensor.match.formats import instruction_depth
 from tcjit.codegen.families.tensor.match.masks import mask_of
 from tcjit.codegen.families.tensor.match.operands import global_loads
 from tcjit.codegen.families.tiled.family import default_kernels
@@ -32,52 +36,66 @@ _WGMMA = [(128, 128, 8, 1), (128, 96, 8, 2), (128, 64, 8, 2), (128, 64, 8, 1), (
 _WGMMA += [(128, 256, 8, 1)]
 _SMALL = [(64, 32, 4, 1), (32, 64, 2, 2), (16, 64, 1, 2), (16, 16, 1, 1)]
 _BLOCKS = {"wgmma": _WGMMA, "mma": [(128, 64, 4, 2), (128, 64, 8, 1), (64, 64, 4, 2)], "small": _SMALL}
+# The pieces of split operands leave less room.
+_SPLIT_WGMMA = [(128, 128, 8, 1), (128, 64, 8, 2), (128, 64, 8, 1), (128, 32, 8, 1), (64, 64, 4, 2), (64, 32, 4, 2)]
+_SPLIT_WGMMA += [(64, 64, 4, 1), (64, 32, 4, 1), (128, 16, 8, 1)]
+_SPLIT_MMA = [(128, 64, 8, 1), (128, 32, 8, 1), (64, 64, 4, 2), (64, 32, 4, 2)]
+_SPLIT_BLOCKS = {"wgmma": _SPLIT_WGMMA, "mma": _SPLIT_MMA, "small": _SMALL}
 
 
-class ChainFamily(TensorCoreFamily):
+class ChainFamily(TensorCoreFamily[Chain]):
     def __init__(self, name: str, comments: Sequence[str], chain: Chain, device: DeviceModel) -> None:
         partials = {result: _partial(chain, result, f"parts{at}") for at, result in enumerate(chain.terms)}
-        rows, columns = chain.rows.extent, chain.columns.extent
-        super().__init__(SplitReduction(name, chain.epilogue, partials), rows, columns, columns, device)
-        self.comments, self.chain = comments, chain
-        self._itemsize = chain.dtype.itemsize
+        split = SplitReduction(name, chain.epilogue, partials, chain.epilogue.axes)
+        super().__init__(split, comments, chain, chain.columns.extent, device)
         self._mask = mask_of(name, chain)
 
     @property
-    def is_decisive(self) -> bool:
+    def saves_memory(self) -> bool:
         """Whether the matrix that it never stores is large, and larger than all that it reads and writes."""
-        chain = self.chain
+        chain = self.contraction
         loads = [*global_loads(each.value for each in chain.operands), *(each.target for each in chain.epilogue.writes)]
         points = chain.batch.extent * chain.rows.extent * chain.columns.extent
         return points > max(sum(buffer.size for buffer in {each.buffer for each in loads}), _LARGE_MATRIX)
 
     @cached_property
+    def _layouts(self) -> list[Layout]:
+        return list(dict.fromkeys([self._laid_out(Layout(packs=True)).layout, Layout()]))
+
+    @cached_property
     def _depths(self) -> tuple[int, ...]:
         """The last covers the whole depth, if a block can."""
-        whole = round_up(self.chain.depth.extent, knob.STEP_BYTES // self._itemsize)
-        shorter = (nbytes // self._itemsize for nbytes in (32, 64, 128, 256) if nbytes // self._itemsize < whole)
-        return (*shorter, whole) if whole <= knob.LONGEST_SIDE else tuple(shorter)
+        deep, is_split = instruction_depth(self.contraction.dtype), self.contraction.is_split
+        whole = round_up(max(self._laid_out(each).contraction.depth.extent for each in self._layouts), deep)
+        shorter = (each for each in (deep, 2 * deep, 4 * deep, 8 * deep) if each < whole)
+        shorter = (each for each in shorter if not is_split or each <= DEEPEST_STEP)
+        return (*shorter, whole) if whole <= (2 * DEEPEST_STEP if is_split else knob.LONGEST_SIDE) else tuple(shorter)
 
     @cached_property
     def knobs(self) -> list[Knob]:
         skipping = [Knob(_SKIP, (True, False))] if self._mask else []
-        return self._common_knobs(self._depths, self.chain.operands) + skipping
+        return self._common_knobs(self._depths) + skipping + ([Knob(PACK, (False, True))] if self._layouts[1:] else [])
 
     def seeds(self) -> Sequence[Schedule]:
-        skips = (True, False) if self._mask else (False,)
-        return list(dict.fromkeys(self.repair(seed | {_SKIP: skip}) for seed in self._blocks() for skip in skips))
+        """The smallest come last."""
+        choices = product(self._blocks(), self._layouts, (True, False) if self._mask else (False,))
+        return list(
+            dict.fromkeys(self.repair(seed | layout.settings | {_SKIP: skip}) for seed, layout, skip in choices)
+        )
 
     def _blocks(self) -> Iterator[Schedule]:
-        stays = self._depths[-1] >= self.chain.depth.extent
-        for instruction, (rows, columns, warps, resident) in self._fitting(_BLOCKS):
-            for parts in self._part_counts(ceil_div(self._rows, rows) * self.chain.batch.extent, resident):
+        chain = self.contraction
+        stays, deep = self._depths[-1] >= chain.depth.extent, instruction_depth(chain.dtype)
+        blocks = _SPLIT_BLOCKS if chain.has_pieces else _BLOCKS
+        for instruction, (rows, columns, warps, resident) in self._fitting(blocks, chain):
+            for parts in self._part_counts(ceil_div(chain.rows.extent, rows) * chain.batch.extent, resident):
                 yield Schedule(
                     {
                         knob.ROWS: rows,
                         knob.COLUMNS: min(columns, self._largest(knob.COLUMNS)),
-                        knob.DEPTH: self._depths[-1] if stays else 128 // self._itemsize,
+                        knob.DEPTH: self._depths[-1] if stays else (2 if chain.is_split else 4) * deep,
                         knob.ROW_WARPS: warps,
-                        knob.STAGES: 3 if stays or resident > 1 else 4,
+                        knob.STAGES: 3 if stays or resident > 1 or chain.has_pieces else 4,
                         knob.PARTS: parts,
                         knob.BLOCKS_PER_PROCESSOR: resident,
                         knob.INSTRUCTION: instruction,
@@ -85,21 +103,23 @@ class ChainFamily(TensorCoreFamily):
                 )
 
     def repair(self, schedule: Schedule) -> Schedule:
-        schedule = self._completed(schedule)
-        shape, columns = BlockShape.of(schedule), self.chain.columns.extent
-        parts = max(shape.parts, ceil_div(columns, LONGEST_PART) if self.chain.seconds else 1)
+        chain, schedule = self.contraction, self._completed(schedule)
+        shape, columns = BlockShape.of(schedule), chain.columns.extent
+        parts = max(shape.parts, ceil_div(columns, LONGEST_PART) if chain.seconds else 1)
         turns = ceil_div(columns, shape.columns)
-        if any(each.drifts for each in self.chain.reductions):
+        if any(each.drifts for each in chain.reductions):
             parts = max(parts, ceil_div(turns, 2 * BLOCK_TERMS))
-        return schedule | {knob.PARTS: even_parts(turns, parts)}
+        depth = min(shape.depth, self._depths[-1]) if chain.is_split else shape.depth
+        return schedule | {knob.PARTS: even_parts(turns, parts), knob.DEPTH: depth}
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
-        chain, shape = self.chain, BlockShape.of(schedule)
-        shape.check(self._itemsize, LAG)
-        chain, part = replace(chain, epilogue=self._epilogue(shape.parts)), part_of(shape.parts)
-        mask = self._mask if schedule.get(_SKIP) else None
-        kernel = ChainLowering(chain, shape, part, mask, self.device).lower(self.name, self.comments)
-        return [*(self._mask_check if mask else []), kernel, *self._second_pass(shape.parts)]
+        layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
+        chain, mask = layout.contraction, self._mask if schedule.get(_SKIP) else None
+        shape.check(chain.dtype, LAG)
+        chain = replace(chain, epilogue=self._first_pass(shape.parts)) if shape.parts > 1 else chain
+        kernel = ChainLowering(chain, shape, part_of(shape.parts), mask, self.device).lower(self.name, self.comments)
+        before = [*(self._mask_check if mask else []), *layout.packing_kernels(self.device)]
+        return [*before, kernel, *(self._second_pass(shape.parts) if shape.parts > 1 else [])]
 
     @cached_property
     def _mask_check(self) -> list[DeviceKernel]:

@@ -1,12 +1,15 @@
 """What the two tensor-core families share: their common knobs, the frame of their seeds, and split-K."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Generic
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.split_reduction import SplitReduction, part_of
 from tcjit.codegen.families.tensor.emit import block_shape as knob
 from tcjit.codegen.families.tensor.emit.copies import bulk_view
-from tcjit.codegen.families.tensor.match.operands import Operand
+from tcjit.codegen.families.tensor.layout import LaidOut, Layout, laid_out
+from tcjit.codegen.families.tensor.match.contraction import Contraction, Kind
+from tcjit.codegen.families.tensor.match.formats import FORMATS
 from tcjit.codegen.families.tiled.family import default_kernels
 from tcjit.codegen.ir.stage import Sweep
 from tcjit.codegen.ir.statements import DeviceKernel
@@ -22,41 +25,62 @@ _USUAL: dict[Path, Setting] = {knob.ROWS: 64, knob.COLUMNS: 64, knob.DEPTH: 32, 
 _MAX_PARTIAL_BYTES = 256 << 20
 
 
-class TensorCoreFamily:
-    """Blocks that each take a tile of a `rows` x `columns` matrix. `split` cuts a reduction of so many `terms`."""
+class TensorCoreFamily(Generic[Kind]):
+    """Blocks that each take a tile of the contraction's rows and columns. `split` cuts a sum of so many `terms`."""
 
-    def __init__(self, split: SplitReduction, rows: int, columns: int, terms: int, device: DeviceModel) -> None:
-        self.name, self.device = split.name, device
-        self._split, self._rows, self._columns, self._terms = split, rows, columns, terms
+    def __init__(
+        self, split: SplitReduction, comments: Sequence[str], contraction: Kind, terms: int, device: DeviceModel
+    ) -> None:
+        self.name, self.comments, self.contraction, self.device = split.name, comments, contraction, device
+        self._split, self._terms, self._known = split, terms, dict[Layout, LaidOut[Kind]]()
 
     @cached_property
     def knobs(self) -> list[Knob]:
         raise NotImplementedError
 
-    def _common_knobs(self, depths: tuple[int, ...], operands: Sequence[Operand], *warps: Knob) -> list[Knob]:
-        has_wgmma = knob.has_wgmma(self.device)
+    @cached_property
+    def _layouts(self) -> list[Layout]:
+        raise NotImplementedError
+
+    def _laid_out(self, layout: Layout) -> LaidOut[Kind]:
+        if layout not in self._known:
+            self._known[layout] = laid_out(self.name, self.contraction, layout)
+        return self._known[layout]
+
+    @property
+    def _has_wgmma(self) -> bool:
+        return knob.has_wgmma(self.device) and FORMATS[self.contraction.dtype].has_wgmma
+
+    def _common_knobs(self, depths: tuple[int, ...], *warps: Knob) -> list[Knob]:
+        forms = [self._laid_out(each).contraction for each in self._layouts]
+        has_views = any(bulk_view(operand) for each in forms for operand in each.operands)
         return [
-            Knob(knob.ROWS, _sides_for(max(self._rows, 64))),
-            Knob(knob.COLUMNS, _sides_for(self._columns)),
+            Knob(knob.ROWS, sides_for(max(64, *(each.rows.extent for each in forms)))),
+            Knob(knob.COLUMNS, sides_for(max(each.columns.extent for each in forms))),
             Knob(knob.DEPTH, depths),
             *warps,
             Knob(knob.ROW_WARPS, (1, 2, 4, 8, 12, 16)),
             Knob(knob.STAGES, (2, 3, 4, 5, 6, 8)),
             Knob(knob.PARTS, tuple(count for count in _PARTS if count <= max(self._terms // 128, 1))),
             Knob(knob.BLOCKS_PER_PROCESSOR, (1, 2, 3, 4)),
-            Knob(knob.INSTRUCTION, ("wgmma", "mma") if has_wgmma else ("mma",)),
-            *([Knob(knob.BULK_COPY, (True, False))] if has_wgmma and any(map(bulk_view, operands)) else []),
+            Knob(knob.INSTRUCTION, ("wgmma", "mma") if self._has_wgmma else ("mma",)),
+            *([Knob(knob.BULK_COPY, (True, False))] if knob.has_wgmma(self.device) and has_views else []),
         ]
 
     def _largest(self, path: Path) -> int:
         return next(int(each.choices[-1]) for each in self.knobs if each.path == path)
 
-    def _fitting(self, blocks: Mapping[str, Sequence[tuple[int, ...]]]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def _fitting(
+        self, blocks: Mapping[str, Sequence[tuple[int, ...]]], own: Contraction
+    ) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Each of the `wgmma` or the `mma` blocks, and then the `small` ones, unless most of its rows are padding."""
-        best = "wgmma" if knob.has_wgmma(self.device) and self._rows > 32 else "mma"
+        rows = own.rows.extent
+        best, most = (
+            "wgmma" if self._has_wgmma and rows > 32 else "mma",
+            max(sides_for(max(rows, 64))[-1], 2 * rows - 1),
+        )
         for instruction, kind in ((best, best), ("mma", "small")):
-            fitting = (each for each in blocks[kind] if each[0] <= self._largest(knob.ROWS) or each[0] < 2 * self._rows)
-            yield from ((instruction, each) for each in fitting)
+            yield from ((instruction, each) for each in blocks[kind] if each[0] <= most)
 
     def _part_counts(self, tiles: int, resident: int) -> set[int]:
         """One, and as many as fill the device."""
@@ -64,21 +88,20 @@ class TensorCoreFamily:
 
     def _completed(self, schedule: Schedule) -> Schedule:
         """Only the family's knobs, and all of them. One that is not set gets a value that suits most others."""
-        return Schedule({k.path: schedule.get(k.path, _USUAL.get(k.path, k.choices[0])) for k in self.knobs})
+        whole = Schedule({k.path: schedule.get(k.path, _USUAL.get(k.path, k.choices[0])) for k in self.knobs})
+        return (whole | self._laid_out(Layout.of(whole)).layout.settings).only(self.knobs)
 
-    def _epilogue(self, parts: int) -> Sweep:
+    def _first_pass(self, parts: int) -> Sweep:
         """A sum of very many terms has to be split, whatever memory that takes."""
-        if parts == 1:
-            return self._split.epilogue
         nbytes = sum(each.buffer.nbytes for each in self._split.stored(part_of(parts)).values())
-        if self._terms <= LONGEST_PART and nbytes > _MAX_PARTIAL_BYTES:
+        if self._terms <= LONGEST_PART and parts > 1 and nbytes > _MAX_PARTIAL_BYTES:
             raise ScheduleError(f"its parts take {nbytes} bytes, and the limit is {_MAX_PARTIAL_BYTES}")
         return self._split.first_pass(parts)
 
     def _second_pass(self, parts: int) -> list[DeviceKernel]:
-        return default_kernels(self._split.second_pass(parts), self.device) if parts > 1 else []
+        return default_kernels(self._split.second_pass(parts), self.device)
 
 
-def _sides_for(extent: int) -> tuple[int, ...]:
+def sides_for(extent: int) -> tuple[int, ...]:
     """The sides of a block, up to the first that covers `extent`."""
     return tuple(side for at, side in enumerate(_SIDES) if at == 0 or _SIDES[at - 1] < extent)

@@ -2,68 +2,108 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.split_reduction import Partial, SplitReduction, part_of
 from tcjit.codegen.families.tensor.emit import block_shape as knob
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape
-from tcjit.codegen.families.tensor.emit.matmul import MatmulLowering, Order
-from tcjit.codegen.families.tensor.family import LONGEST_PART, TensorCoreFamily
+from tcjit.codegen.families.tensor.emit.matmul import MatmulLowering, Order, waits_each_step
+from tcjit.codegen.families.tensor.emit.split import DEEPEST_STEP
+from tcjit.codegen.families.tensor.family import LONGEST_PART, TensorCoreFamily, sides_for
+from tcjit.codegen.families.tensor.layout import IN_REGISTERS, PACK, SWAP, Layout, gains_in_registers
 from tcjit.codegen.families.tensor.match.contraction import Contraction
-from tcjit.codegen.families.tensor.packing import packed
-from tcjit.codegen.families.tiled.family import default_kernels
+from tcjit.codegen.families.tensor.match.formats import instruction_depth
+from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.ir.summation import LONGEST_PLAIN_SUM
 from tcjit.codegen.schedule import Knob, Schedule
+from tcjit.lang.dtypes import DType
 from tcjit.support.forking import cached_property
-from tcjit.support.integers import ceil_div, even_parts
+from tcjit.support.integers import ceil_div, even_parts, round_up
 
-_BAND, _PERSISTENT, _PACK = ("band",), ("persistent",), ("pack",)
+_BAND, _PERSISTENT, _STAGED = ("band",), ("persistent",), ("staged",)
+_LITTLE_WORK = 1 << 24  # multiply-adds, up to which another launch may cost more than packing saves
 
 # Rows, columns, warps along each, and blocks for a multiprocessor.
 _WGMMA = [(128, 256, 8, 1, 1), (256, 128, 8, 1, 1), (128, 128, 8, 1, 1), (128, 128, 8, 1, 2), (128, 64, 8, 1, 2)]
 _WGMMA += [(64, 128, 4, 1, 2), (64, 64, 4, 1, 3)]
 _MMA = [(128, 256, 2, 4, 1), (128, 128, 2, 2, 2), (128, 64, 2, 2, 2), (64, 64, 2, 2, 3)]
-_BLOCKS = {"wgmma": _WGMMA, "mma": _MMA, "small": [(32, 64, 2, 2, 2), (16, 64, 1, 4, 2), (32, 32, 2, 2, 4)]}
+_SMALL = [(32, 64, 2, 2, 2), (16, 64, 1, 4, 2), (32, 32, 2, 2, 4)]
+_BLOCKS = {"wgmma": _WGMMA, "mma": _MMA, "small": _SMALL}
+# Where each sum takes two registers.
+_WIDE_WGMMA = [(128, 128, 8, 1, 1), (128, 192, 8, 1, 1), (256, 64, 8, 1, 1), (128, 64, 8, 1, 2), (64, 128, 4, 1, 2)]
+_WIDE_WGMMA += [(64, 64, 4, 1, 3)]
+_WIDE_MMA = [(128, 128, 4, 2, 1), (128, 64, 4, 1, 2), (64, 128, 2, 2, 2), (64, 64, 2, 2, 3)]
+_WIDE_BLOCKS = {"wgmma": _WIDE_WGMMA, "mma": _WIDE_MMA, "small": _SMALL}
 
 
-class MatmulFamily(TensorCoreFamily):
+class MatmulFamily(TensorCoreFamily[Contraction]):
     def __init__(self, name: str, comments: Sequence[str], contraction: Contraction, device: DeviceModel) -> None:
-        partials = {each.result: Partial(f"sums{at}") for at, each in enumerate(contraction.products)}
-        sides = contraction.rows.extent, contraction.columns.extent, contraction.depth.extent
-        super().__init__(SplitReduction(name, contraction.epilogue, partials), *sides, device)
-        self.comments, self.contraction, self._packing = comments, contraction, packed(name, contraction)
+        results = [each.result for each in contraction.pool.reductions or contraction.products]
+        partials = {result: Partial(f"sums{at}") for at, result in enumerate(results)}
+        order = (*contraction.batch.axes, *contraction.rows.axes, *contraction.columns.axes)
+        split = SplitReduction(name, contraction.epilogue, partials, order)
+        terms = 1 if contraction.pool.reductions else contraction.depth.extent  # a pool needs whole sums
+        super().__init__(split, comments, contraction, terms, device)
 
-    def _contraction(self, schedule: Schedule) -> Contraction:
-        return self._packing[1] if self._packing and schedule.get(_PACK) else self.contraction
+    @property
+    def _writes_apart(self) -> bool:
+        """Whether the results that a block computes are all far from each other."""
+        own, strides = self.contraction, split_offset(self.contraction.epilogue.writes[0].target.offset)
+        return min(abs(strides.get(side.axes[-1], 1)) for side in (own.rows, own.columns)) > 2
+
+    @cached_property
+    def _layouts(self) -> list[Layout]:
+        """Those worth a seed. The left operand is best the longer one: it can stay in registers, and needs 64 lines."""
+        own, found = self.contraction, list[Layout]()
+        is_flat = own.columns.extent > own.rows.extent
+        pads_rows = round_up(own.rows.extent, 64) > 1.2 * own.rows.extent or own.rows.extent <= 64
+        for swaps in (False, True) if is_flat and pads_rows else (False,):
+            packing = self._laid_out(Layout(swaps, packs=True)).layout
+            found += [packing] if own.is_split and own.work > _LITTLE_WORK else [packing, Layout(swaps)]
+        for swaps, side in ((False, own), (True, own.swapped())):
+            others = [each.right for each in side.products]
+            is_longer = side.rows.extent >= side.columns.extent or not any(map(gains_in_registers, others))
+            held = self._laid_out(Layout(swaps, in_registers=True, packs=True))
+            if is_longer and held.layout.in_registers and not held.contraction.products[0].left.is_scattered:
+                found.append(held.layout)
+        return list(dict.fromkeys(found))
 
     @cached_property
     def knobs(self) -> list[Knob]:
-        own, itemsize = self.contraction, self.contraction.dtype.itemsize
-        operands = own.operands + (self._packing[1].operands if self._packing else [])
-        too_deep = max(2 * own.depth.extent * itemsize, 33)
-        depths = tuple(nbytes // itemsize for nbytes in (32, 64, 128, 256) if nbytes < too_deep)
+        own, deep = self.contraction, instruction_depth(self.contraction.dtype)
+        deepest = min(max(2 * own.depth.extent - 1, deep), DEEPEST_STEP if own.is_split else 8 * deep)
+        offered = [path for path in (PACK, SWAP, IN_REGISTERS) if any(each.settings[path] for each in self._layouts)]
         return [
-            *self._common_knobs(depths, operands, Knob(knob.COLUMN_WARPS, (1, 2, 4))),
+            *self._common_knobs(
+                tuple(each for each in (deep, 2 * deep, 4 * deep, 8 * deep) if each <= deepest),
+                Knob(knob.COLUMN_WARPS, (1, 2, 4)),
+            ),
             Knob(_BAND, (1, 2, 4, 8, 16)),
             Knob(_PERSISTENT, (True, False)),
-            *([Knob(_PACK, (False, True))] if self._packing else []),
+            *(Knob(path, (False, True)) for path in [*offered, *[_STAGED] * self._writes_apart]),
         ]
 
     def seeds(self) -> Sequence[Schedule]:
-        packs = (False, True) if self._packing else (False,)
-        return list(dict.fromkeys(self.repair(seed | {_PACK: pack}) for seed in self._blocks() for pack in packs))
+        """The smallest come last."""
+        blocks = [seed | layout.settings for layout in self._layouts for seed in self._blocks(layout)]
+        seeds = (seed | {_STAGED: staged} for seed, staged in product(blocks, {False, self._writes_apart}))
+        return sorted(dict.fromkeys(map(self.repair, seeds)), key=lambda each: -each.number(*knob.ROWS))
 
-    def _blocks(self) -> Iterator[Schedule]:
-        own, device = self.contraction, self.device
-        for instruction, (rows, widest, *warps, resident) in self._fitting(_BLOCKS):
-            columns = min(widest // 2 if len(own.products) > 1 and widest > 64 else widest, self._largest(knob.COLUMNS))
-            lines = sum(rows if each.lines == own.rows else columns for each in own.operands)
-            room = device.shared_bytes // resident - 2048
-            depth_bytes = 128 if room >= 3 * 128 * lines else 64
-            depth = min(depth_bytes // own.dtype.itemsize, self._largest(knob.DEPTH))
+    def _blocks(self, layout: Layout) -> Iterator[Schedule]:
+        own, device = self._laid_out(layout).contraction, self.device
+        is_wide = own.is_split or own.dtype is DType.FLOAT64 or bool(own.pool.reductions)
+        line_bytes = (256, 128) if own.dtype is DType.FLOAT64 else (128, 64)
+        for instruction, (rows, widest, *warps, resident) in self._fitting(_WIDE_BLOCKS if is_wide else _BLOCKS, own):
+            widest //= 2 if len(own.products) > 1 and widest > 64 else 1
+            columns = min(widest, sides_for(own.columns.extent)[-1])
+            per_term = sum((rows if x.lines == own.rows else columns) * x.dtype.itemsize for x in own.operands)
+            room = (device.shared_bytes // resident - 2048) // per_term
+            depths = [min(each // own.dtype.itemsize, self._largest(knob.DEPTH)) for each in line_bytes]
+            fitting = [each for each in depths if room >= (2 if own.is_split else 3) * each] or depths[1:]
             tiles = ceil_div(own.rows.extent, rows) * ceil_div(own.columns.extent, columns) * own.batch.extent
-            for parts in self._part_counts(tiles, resident):
+            for depth, parts in product(fitting if is_wide else fitting[:1], self._part_counts(tiles, resident)):
                 yield Schedule(
                     {
                         knob.ROWS: rows,
@@ -71,7 +111,7 @@ class MatmulFamily(TensorCoreFamily):
                         knob.DEPTH: depth,
                         knob.ROW_WARPS: warps[0],
                         knob.COLUMN_WARPS: warps[1] if columns % (16 * warps[1]) == 0 else 1,
-                        knob.STAGES: min(max(room // (depth_bytes * lines), 2), 5),
+                        knob.STAGES: min(max(room // depth, 2), 5),
                         knob.PARTS: parts,
                         knob.BLOCKS_PER_PROCESSOR: resident,
                         knob.INSTRUCTION: instruction,
@@ -81,26 +121,27 @@ class MatmulFamily(TensorCoreFamily):
 
     def repair(self, schedule: Schedule) -> Schedule:
         schedule = self._completed(schedule)
-        own, shape = self._contraction(schedule), BlockShape.of(schedule)
+        own = self._laid_out(Layout.of(schedule)).contraction
+        if own.is_split:  # a short float32 sum loses little, and so must this one
+            deepest = DEEPEST_STEP // (1 if own.depth.extent > 2 * DEEPEST_STEP else 2)
+            schedule |= {knob.DEPTH: min(schedule.number(*knob.DEPTH), deepest)}
+        shape = BlockShape.of(schedule)
         steps = ceil_div(own.depth.extent, shape.depth)
-        parts = even_parts(steps, max(shape.parts, ceil_div(own.depth.extent, LONGEST_PART)))
+        parts = 1 if own.pool.reductions else even_parts(steps, max(shape.parts, ceil_div(self._terms, LONGEST_PART)))
         down, across = ceil_div(own.rows.extent, shape.rows), ceil_div(own.columns.extent, shape.columns)
         has_turns = down * across * parts * own.batch.extent > self.device.processors * shape.blocks_per_processor
         band = min(schedule.number(*_BAND), down) if across > 1 else 1
+        schedule |= {_STAGED: False} if parts > 1 and _STAGED in schedule else {}
         return schedule | {knob.PARTS: parts, _BAND: band, _PERSISTENT: schedule[_PERSISTENT] or not has_turns}
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
-        own, shape = self._contraction(schedule), BlockShape.of(schedule)
-        shape.check(own.dtype.itemsize, lag=shape.uses_wgmma)
+        layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
+        own, is_staged = layout.contraction, shape.parts > 1 or bool(schedule.get(_STAGED))
+        shape.check(own.dtype, lag=shape.uses_wgmma and not waits_each_step(own))
         # Rounding the results to 16 bits, or the operands to tf32, loses more than the sums do.
         is_precise = own.dtype.is_half and not all(each.target.dtype.is_half for each in own.epilogue.writes)
-        in_blocks = is_precise and own.depth.extent > LONGEST_PLAIN_SUM
-        own, part = replace(own, epilogue=self._epilogue(shape.parts)), part_of(shape.parts)
-        order = Order(schedule.number(*_BAND), bool(schedule[_PERSISTENT]))
+        in_blocks = is_precise and not own.is_split and own.depth.extent > LONGEST_PLAIN_SUM
+        own = replace(own, epilogue=self._first_pass(shape.parts)) if is_staged else own
+        order, part = Order(schedule.number(*_BAND), bool(schedule[_PERSISTENT])), part_of(shape.parts)
         kernel = MatmulLowering(own, shape, order, part, in_blocks, self.device).lower(self.name, self.comments)
-        return [*(self._packing_kernels if schedule.get(_PACK) else []), kernel, *self._second_pass(shape.parts)]
-
-    @cached_property
-    def _packing_kernels(self) -> list[DeviceKernel]:
-        assert self._packing
-        return [kernel for stage in self._packing[0] for kernel in default_kernels(stage, self.device)]
+        return [*layout.packing_kernels(self.device), kernel, *(self._second_pass(shape.parts) if is_staged else [])]

@@ -1,18 +1,19 @@
 """Copying awkward operands once into a layout that wide asynchronous copies can read.
 
-That suits rows that are not aligned, computed operands, and convolutions with their channels first.
+That suits rows that are not aligned, computed operands, the pieces of a float, and convolutions with channels first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
+from itertools import permutations
 
 from tcjit.codegen.families.tensor.emit.swizzle import CHUNK_BYTES
-from tcjit.codegen.families.tensor.match.contraction import Contraction
-from tcjit.codegen.families.tensor.match.operands import Operand, Side, axes_in, main_load, with_operands
+from tcjit.codegen.families.tensor.match.contraction import Kind
+from tcjit.codegen.families.tensor.match.factors import zero
+from tcjit.codegen.families.tensor.match.operands import Operand, Side, Term, axes_in, main_load
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Sum, Var
-from tcjit.codegen.ir.footprint import split_offset
+from tcjit.codegen.ir.footprint import split_offset, unconfined
 from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write, label
 from tcjit.support.graph import walk
 
@@ -20,74 +21,137 @@ _MAX_GROWTH = 4  # of a packed operand over the tensors that it reads, padding a
 
 
 @dataclass(frozen=True)
-class _SlidingAxes:
-    """Two axes that an operand only uses in one sum, as a convolution does. `joined` stands for the sum."""
+class _Window:
+    """Two axes that an operand only uses as `step * coarse + sign * fine`, as a convolution does."""
 
     fine: Var
     coarse: Var
     step: int
+    sign: int
 
-    @property
-    def position(self) -> Expr:
-        return al.linear([(self.coarse, self.step), (self.fine, 1)])
+    def _forwards(self, fine: Expr) -> Expr:
+        return fine if self.sign > 0 else al.sub(al.sub(al.length(self.fine), 1), fine)
 
     @property
     def joined(self) -> Var:
+        """An axis that stands for both."""
         length = al.linear([(al.length(self.coarse), self.step), (al.length(self.fine), 1)], -self.step)
         return al.counter(f"{label(self.coarse.name)}_{self.fine.name}", length)
 
+    @property
+    def position(self) -> Expr:
+        return al.linear([(self.coarse, self.step), (self._forwards(self.fine), 1)])
 
-def packed(name: str, contraction: Contraction) -> tuple[list[Stage], Contraction] | None:
+    @property
+    def point(self) -> dict[Var, Expr]:
+        return {self.fine: self._forwards(self.joined), self.coarse: al.ZERO}
+
+
+def packed(name: str, contraction: Kind) -> tuple[list[Stage], Kind] | None:
     """The stages that pack, and the contraction of what they write, unless that gains nothing or is too large."""
-    chunk = CHUNK_BYTES // contraction.dtype.itemsize
-    awkward = [each for each in contraction.operands if each.async_lanes < chunk]
-    windows = {each: _windows(each) for each in contraction.operands}
-    sliding = {axis for found in windows.values() for each in found for axis in (each.fine, each.coarse)}
-    steady = [axis for axis in contraction.depth.axes if axis not in sliding]
-    if not awkward or not steady:
-        return None
-    last = max(reversed(steady), key=lambda axis: axis.extent)
-    padded = al.counter(last.name, al.scale(al.ceil_quotient(al.length(last), chunk), chunk))
-    depth = Side((*(axis for axis in contraction.depth.axes if axis is not last), padded))
-    stages, changed = [], {}
-    for number, operand in enumerate(contraction.operands):
-        changed[operand] = replace(operand, depth=depth)
-        if padded is not last or changed[operand].async_lanes < chunk:
-            stage, value = _pack(f"{name}.packed{number}", operand, windows[operand], last, padded)
-            read = sum(buffer.size for buffer in {load.buffer for load in operand.loads})
-            if al.points(stage.root.axes[:-1]) * last.extent > _MAX_GROWTH * read:
-                return None
-            stages.append(stage)
-            changed[operand] = Operand(value, operand.lines, depth)
-    return stages, replace(contraction, products=with_operands(contraction.products, changed))
+    firsts = [each for each in contraction.operands if each.depth == contraction.depth]
+    if contraction.depth.axes[1:] and any(_is_awkward(each) and not _stays_along_lines(each) for each in firsts):
+        contraction = _with_chunks_of_depth(contraction, firsts)
+    stages, changed = [], dict[Operand, Operand]()
+    for number, pieces in enumerate(contraction.sides):
+        may_pad_lines = pieces[0].lines not in (contraction.rows, contraction.columns) and not pieces[0].lines.axes[1:]
+        if _is_awkward(pieces[0]) and (found := _pack(f"{name}.packed{number}", pieces, may_pad_lines)):
+            stages.append(found[0])
+            changed |= dict(zip(pieces, found[1], strict=True))
+    return (stages, contraction.map(lambda each: [changed.get(each, each)])) if stages else None
 
 
-def _windows(operand: Operand) -> list[_SlidingAxes]:
+def _chunk(operand: Operand) -> int:
+    return CHUNK_BYTES // operand.dtype.itemsize
+
+
+def _is_awkward(operand: Operand) -> bool:
+    """An operand goes to registers so as to be read only once, from where it lies."""
+    return not operand.in_registers and operand.async_lanes < _chunk(operand)
+
+
+def _stays_along_lines(operand: Operand) -> bool:
+    is_whole = operand.lines.run(_chunk(operand)) == _chunk(operand)
+    return operand.is_transposed and is_whole and not _windows(operand.value, [*axes_in([operand.value])])
+
+
+def _padded(axis: Var, chunk: int) -> Var:
+    """A very short axis is padded to half a chunk."""
+    multiple = chunk // 2 if axis.extent <= chunk // 2 else chunk
+    return al.counter(axis.name, al.scale(al.ceil_quotient(al.length(axis), multiple), multiple))
+
+
+def _zero_past(value: Expr, axis: Var, padded: Var) -> Expr:
+    confined = al.substitute(value, {axis: al.confine(padded, al.length(axis))})
+    return al.select(al.inside(padded, al.length(axis)), confined, zero(value.dtype))
+
+
+def _along(operand: Operand, axis: Var, padded: Var) -> Operand:
+    """With `padded` in place of `axis`, and last on its side."""
+
+    def moved(side: Side) -> Side:
+        return Side((*(each for each in side.axes if each is not axis), padded)) if axis in side.axes else side
+
+    value, fault = (
+        _zero_past(each, axis, padded) if each.operands else each for each in (operand.value, operand.fault)
+    )
+    return replace(operand, value=value, fault=fault, lines=moved(operand.lines), depth=moved(operand.depth))
+
+
+def _with_chunks_of_depth(contraction: Kind, firsts: Sequence[Operand]) -> Kind:
+    """All operands count the depth alike. Its last axis is the longest that no window slides along."""
+    windows = [each for operand in firsts for each in _windows(operand.value, [*axes_in([operand.value])])]
+    sliding = {axis for each in windows for axis in (each.fine, each.coarse)}
+    last = max(reversed(contraction.depth.axes), key=lambda axis: (axis not in sliding, axis.extent))
+    padded = _padded(last, max(map(_chunk, firsts)))
+    moved = contraction.map(lambda each: [_along(each, last, padded) if each in firsts else each])
+    products = (
+        replace(each, term=each.term and Term(_zero_past(each.term.value, last, padded), moved.depth))
+        for each in moved.products
+    )
+    return replace(moved, products=tuple(products))
+
+
+def _windows(value: Expr, axes: Sequence[Var], *others: Expr) -> list[_Window]:
     """The sum of a window has no gaps, so the packed copy reads only what the program does."""
-    nodes = list(walk([operand.value, operand.fault]))
-    users = (node for node in nodes if not isinstance(node, Sum))
+    users = (node for node in walk([value, *others]) if not isinstance(node, Sum))
     forms = [split_offset(each) for node in users for each in node.operands if each.dtype is INDEX]
-    found: list[_SlidingAxes] = []
-    for line in operand.lines.axes:
-        for along in operand.depth.axes:
-            pairs = {(form.get(line, 0), form.get(along, 0)) for form in forms} - {(0, 0)}
-            ratios = {(a // gcd(a, b), b // gcd(a, b)) for a, b in pairs}
-            is_free = all({line, along}.isdisjoint((each.fine, each.coarse)) for each in found)
-            if is_free and len(ratios) == 1 and min(ratio := ratios.pop()) == 1:
-                window = _SlidingAxes(along, line, ratio[0]) if ratio[1] == 1 else _SlidingAxes(line, along, ratio[1])
-                found += [window] if window.step < al.length(window.fine).lo else []
-    return found
+
+    def found() -> Iterator[_Window]:
+        for fine, coarse in permutations(sorted(axes, key=lambda axis: (axis.extent, axis.name)), 2):
+            pairs = {(form.get(coarse, 0), form.get(fine, 0)) for form in forms} - {(0, 0)}
+            if all(a and b and a % b == 0 for a, b in pairs) and len(ratios := {a // b for a, b in pairs}) == 1:
+                [ratio] = ratios
+                if abs(ratio) < al.length(fine).lo:
+                    yield _Window(fine, coarse, abs(ratio), ratio // abs(ratio))
+
+    return list(found())
 
 
-def _pack(name: str, operand: Operand, windows: Sequence[_SlidingAxes], last: Var, padded: Var) -> tuple[Stage, Expr]:
-    inward: dict[Var, Expr] = {last: al.confine(padded, al.length(last))}
-    for each in windows:
-        inward |= {each.fine: each.joined, each.coarse: al.ZERO}
-    value, fault = (al.substitute(each, inward) for each in (operand.value, operand.fault))
-    strides = split_offset(al.substitute(access.offset, inward)) if (access := main_load(operand.value)) else {}
-    outer = sorted(axes_in([value, fault]) - {padded}, key=lambda axis: (-abs(strides.get(axis, 0)), axis.name))
-    copy = Temporary.over(name, operand.dtype, [*outer, padded])
-    zero = al.cast(al.const(0, operand.dtype.computed_as), operand.dtype)
-    write = Write(copy.element, al.select(al.inside(padded, al.length(last)), value, zero))
-    stage = Stage(name, (f"Pack {operand.name} for the tensor cores.",), Sweep(copy.axes, writes=(write,), fault=fault))
-    return stage, al.substitute(copy.element, {each.joined: each.position for each in windows})
+def _pack(name: str, pieces: Sequence[Operand], may_pad_lines: bool) -> tuple[Stage, list[Operand]] | None:
+    """A side that has several axes keeps its length, since others count along it too."""
+    first = pieces[0]
+    by_lines = _stays_along_lines(first) or (first.is_transposed and may_pad_lines)
+    side, other = (first.lines, first.depth) if by_lines else (first.depth, first.lines)
+    last = side.axes[-1]
+    padded = last if side.axes[1:] or _stays_along_lines(first) else _padded(last, _chunk(first))
+    pieces = [_along(each, last, padded) for each in pieces]
+    *values, fault = *(each.value for each in pieces), pieces[0].fault
+    positions: dict[Var, Expr] = {}
+    while windows := _windows(values[0], [*axes_in([*values, fault]) - {padded}], fault):
+        positions[windows[0].joined] = al.substitute(windows[0].position, positions)
+        *values, fault = (al.substitute(each, windows[0].point) for each in (*values, fault))
+    strides = split_offset(unconfined(access.offset)) if (access := main_load(values[0])) else {}
+    places = {} if positions else {axis: at for at, axis in enumerate([*other.axes, *side.axes])}
+    outer = sorted(
+        axes_in([*values, fault]) - {padded}, key=lambda x: (places.get(x, -1), -abs(strides.get(x, 0)), x.name)
+    )
+    names = [f"{name}.piece{at}" for at in range(len(pieces))] if pieces[1:] else [name]
+    copies = [Temporary.over(each, first.dtype, [*outer, padded]) for each in names]
+    packed = [Operand(al.substitute(each.element, positions), pieces[0].lines, pieces[0].depth) for each in copies]
+    read = sum(buffer.size for buffer in {load.buffer for load in first.loads})
+    if al.points(outer) * last.extent > _MAX_GROWTH * read or packed[0].async_lanes <= first.async_lanes:
+        return None
+    writes = tuple(Write(each.element, value) for each, value in zip(copies, values, strict=True))
+    comment = f"{'Split' if pieces[1:] else 'Pack'} {first.name} for the tensor cores."
+    return Stage(name, (comment,), Sweep(copies[0].axes, writes=writes, fault=fault)), packed

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from tcjit.codegen.device import WARP, DeviceModel
+from tcjit.codegen.families.tensor.match.formats import instruction_depth
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr
 from tcjit.codegen.schedule import Schedule
 from tcjit.errors import ScheduleError
+from tcjit.lang.dtypes import DType
 
 ROWS, COLUMNS, DEPTH = ("block", "rows"), ("block", "columns"), ("block", "depth")
 ROW_WARPS, COLUMN_WARPS = ("warps", "rows"), ("warps", "columns")
@@ -15,7 +17,6 @@ BLOCKS_PER_PROCESSOR = ("blocks_per_processor",)
 
 LONGEST_SIDE = 256  # of a bulk copy's box, and of a `wgmma`
 GROUP = 4  # the warps that make one `wgmma`
-STEP_BYTES = 32  # the depth of one matrix instruction
 
 
 def has_tensor_cores(device: DeviceModel) -> bool:
@@ -56,13 +57,14 @@ class BlockShape:
     def threads(self) -> int:
         return self.row_warps * self.column_warps * WARP
 
-    def check(self, itemsize: int, lag: int) -> None:
+    def check(self, dtype: DType, lag: int) -> None:
+        deep = instruction_depth(dtype)
         rules = [
             (self.threads <= 1024, f"it has {self.threads} threads in a block, and the limit is 1024"),
             (max(self.rows, self.columns, self.depth) <= LONGEST_SIDE, f"no side of a block may pass {LONGEST_SIDE}"),
             (self.rows % (16 * self.row_warps) == 0, "block.rows must be a multiple of 16 times warps.rows"),
             (self.columns % (16 * self.column_warps) == 0, "block.columns must be a multiple of 16 for each warp"),
-            (self.depth * itemsize % STEP_BYTES == 0, f"block.depth must be a multiple of {STEP_BYTES // itemsize}"),
+            (self.depth % deep == 0, f"block.depth must be a multiple of {deep}"),
             (not self.uses_wgmma or self.row_warps % GROUP == 0, f"wgmma needs a multiple of {GROUP} in warps.rows"),
             (self.stages >= lag + 2, f"it needs at least {lag + 2} stages"),
         ]

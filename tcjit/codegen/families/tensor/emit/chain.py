@@ -6,15 +6,18 @@ from collections.abc import Mapping, Sequence
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
 from tcjit.codegen.families.tensor.emit.copies import Copy
-from tcjit.codegen.families.tensor.emit.cost import StepCost, timed
+from tcjit.codegen.families.tensor.emit.cost import StepCost, data_bytes, timed
 from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, write_results
 from tcjit.codegen.families.tensor.emit.mma import Fragments, Multiplication, warps_for
 from tcjit.codegen.families.tensor.emit.online_softmax import RowState, RowUpdate
 from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
+from tcjit.codegen.families.tensor.emit.recovery import recover_second_sums, recover_sums
+from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
-from tcjit.codegen.families.tensor.match.chain import Chain
+from tcjit.codegen.families.tensor.match.chain import Chain, SecondProduct
+from tcjit.codegen.families.tensor.match.formats import FORMATS
 from tcjit.codegen.families.tensor.match.masks import Mask
-from tcjit.codegen.families.tensor.match.operands import PTX_TYPES, global_loads
+from tcjit.codegen.families.tensor.match.operands import global_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
@@ -42,7 +45,7 @@ class ChainLowering:
     def lower(self, name: str, comments: Sequence[str]) -> DeviceKernel:
         builder, chain, shape = self.builder, self.chain, self.shape
         builder.emit(*map(Comment, comments))
-        self.warps = warps_for(builder, shape, self.thread)
+        self.warps = warps_for(builder, shape, self.thread, self.device)
         self._locate()
         self._declare_tiles()
         self.pipeline = Pipeline(builder, shape, self.thread, chain.operands, LAG)
@@ -77,7 +80,7 @@ class ChainLowering:
     @property
     def _band(self) -> int:
         """Blocks of unequal length finish together if many matrices start together: as many as the cache holds."""
-        rights = [*(each.right for each in self.chain.products), *(each.right for each in self.chain.seconds)]
+        rights = [each for each in self.chain.operands if each.lines != self.chain.rows]
         nbytes = sum(each.lines.extent * each.depth.extent * each.dtype.itemsize for each in rights)
         return next_power_of_two(self.device.cache_bytes // 4 // nbytes) if self.mask else 1
 
@@ -88,15 +91,15 @@ class ChainLowering:
         share = 64 if shape.uses_wgmma else shape.rows
         self.lefts = {
             each: SwizzledTile.declare(builder, each, shape.rows, shape.depth, slots, share)
-            for each in dict.fromkeys(each.left for each in chain.products)
+            for each in dict.fromkeys(piece for each in chain.products for piece in each.lefts)
         }
         self.rights = {
             each: SwizzledTile.declare(builder, each, shape.columns, shape.depth, shape.stages, shape.columns)
-            for each in dict.fromkeys(each.right for each in chain.products)
+            for each in dict.fromkeys(piece for each in chain.products for piece in each.rights)
         }
         self.seconds = {
             each: SwizzledTile.declare(builder, each, self.width, shape.columns, shape.stages, self.width)
-            for each in dict.fromkeys(each.right for each in chain.seconds)
+            for each in dict.fromkeys(piece for each in chain.seconds for piece in each.rights)
         }
 
     def _first_column(self, turn: Expr) -> Expr:
@@ -119,37 +122,80 @@ class ChainLowering:
         return [each for each in wanted if each.condition is not al.FALSE]
 
     def _turn(self, turn: Expr) -> None:
-        builder, warps, chain = self.builder, self.warps, self.chain
-        scores, chunk = list(self.state.scores.values()), builder.counter("chunk", self.depths)
-        warps.reset(scores)
+        builder, chain = self.builder, self.chain
+        first_column = builder.let("first_column", self._first_column(turn))
+        window = FragmentView(self.warps, self.batch, chain.rows, self.first_row, chain.columns, first_column)
+        with builder.scope():
+            self._first_products(turn)
+        for each in chain.products:
+            if each.term:
+                recover_sums(window, self.state.scores[each.result], each.term, al.ZERO, each.term.depth.length)
+        # The scores die as these are made, so they take no further registers.
+        lefts = {
+            each.result: self._alias("weighted", self.state.scores[chain.products[0].result]) for each in chain.seconds
+        }
+        self._reduce_tile(first_column, lefts)
+        if chain.seconds:
+            slot = self.pipeline.slot(self.trip, al.linear([(turn, self.depths)], self.depths - 1))
+            self._second_products(window, lefts, builder.let("slot", slot))
+
+    def _first_products(self, turn: Expr) -> None:
+        """Split ones are added up after each step of the depth. After just one, that needs no further registers."""
+        builder, warps, chain, scores = self.builder, self.warps, self.chain, self.state.scores
+        sums, chunk = scores, builder.counter("chunk", self.depths)
+        if adds_up := chain.is_split and self.depths > 1:
+            sums = {result: warps.fragments("sums", self.shape.columns) for result in scores}
+            warps.clear(list(scores.values()))
+
+        def finish() -> None:
+            warps.wait(list(sums.values()))
+            for each in chain.products if chain.is_split else ():
+                add_up(warps, scores[each.result], sums[each.result], each.scale, starts=not adds_up)
+
+        warps.reset(list(sums.values()))
         with builder.loop(chunk, unrolled=False):
             step = al.linear([(turn, self.depths), (chunk, 1)])
-            slot = self.pipeline.acquire(self.trip, step)
-            work = []
+            slot, work = self.pipeline.acquire(self.trip, step), list[Multiplication]()
             for first in chain.products:
-                left, right = (self.lefts[first.left], self._left_slot(slot)), (self.rights[first.right], slot)
-                work.append(Multiplication(self.state.scores[first.result], left, right))
-            warps.multiply(work, adds=al.compare("gt", chunk, 0))
+                lefts = [(self.lefts[each], self._left_slot(slot)) for each in first.lefts]
+                rights = [(self.rights[each], slot) for each in first.rights]
+                work += piece_products(sums[first.result], lefts, rights, first.pairs)
+            warps.multiply(work, adds=al.FALSE if adds_up else al.compare("gt", chunk, 0))
             warps.wait_for_earlier()
             self.pipeline.release(self.trip, step)
-        warps.wait(scores)
+            if adds_up:
+                finish()
+                warps.reset(list(sums.values()))
+        if not adds_up:
+            finish()
 
-        # The scores die as these are made, so they take no further registers.
-        lefts = {each.result: self._alias("weighted", scores[0]) for each in chain.seconds}
-        self._reduce_tile(builder.let("first_column", self._first_column(turn)), lefts)
-        if chain.seconds:
-            builder.emit(Comment("Multiply what the rows weigh by the second operands."))
-            slot = builder.let("slot", self.pipeline.slot(self.trip, al.linear([(turn, self.depths)], self.depths - 1)))
-            work = []
-            for each in chain.seconds:
-                floats = lefts[each.result].buffer
-                words = builder.registers("weighted_pairs", DType.UINT32, floats.size // 2)
-                places = al.load(words, 0), al.load(floats, 0)
-                builder.emit(Instruction("pack_pairs", places, (), (words.size, PTX_TYPES[each.right.dtype])))
-                work.append(Multiplication(self.state.sums[each.result], words, (self.seconds[each.right], slot)))
-            warps.multiply(work)
-            # The assembler waits after every single product if sums are in flight from one turn to the next.
-            warps.wait(list(self.state.sums.values()))
+    def _second_products(self, window: FragmentView, lefts: Mapping[Var, Fragments], slot: Expr) -> None:
+        """Split ones start afresh at each turn."""
+        warps, seconds, totals = self.warps, self.chain.seconds, self.state.sums
+        self.builder.emit(Comment("Multiply what the rows weigh by the second operands."))
+        sums, work = totals, list[Multiplication]()
+        if is_split := any(each.scale != 1 for each in seconds):
+            sums = {result: warps.fragments("turn_sums", self.width) for result in totals}
+            warps.reset(list(sums.values()))
+        for each in seconds:
+            rights = [(self.seconds[right], slot) for right in each.rights]
+            work += piece_products(sums[each.result], self._words(each, lefts[each.result].buffer), rights, each.pairs)
+        warps.multiply(work, adds=al.FALSE if is_split else al.TRUE)
+        # The assembler waits after every single product if sums are in flight from one turn to the next.
+        warps.wait(list(sums.values()))
+        for each in seconds if is_split else ():
+            own = sums[each.result]
+            add_up(warps, own, own, each.scale, starts=True)
+            recover_second_sums(window, own, lefts[each.result], each.factor, self.chain.outputs)
+            add_up(warps, totals[each.result], own, 1)
+
+    def _words(self, second: SecondProduct, floats: Buffer) -> list[Buffer]:
+        if second.split:
+            return split_in_registers(self.builder, floats, second.split)
+        words = self.builder.registers("weighted_pairs", DType.UINT32, floats.size // 2)
+        places = al.load(words, 0), al.load(floats, 0)
+        self.builder.emit(Instruction("pack_pairs", places, (), (words.size, FORMATS[second.right.dtype].name)))
+        return [words]
 
     def _alias(self, name: str, like: Fragments) -> Fragments:
         buffer = Buffer(self.builder.unique(name), DType.FLOAT32, like.buffer.space, like.buffer.size)
@@ -179,8 +225,11 @@ class ChainLowering:
     def _timed(self, kernel: DeviceKernel) -> DeviceKernel:
         chain, shape, share = self.chain, self.shape, 1 / self.depths
         step = StepCost(shape, self.device)
-        step.multiply(shape.columns, shape.depth, chain.dtype.itemsize, times=len(chain.products))
-        step.multiply(self.width, shape.columns, 2, left_is_shared=False, times=share * len(chain.seconds))
+        step.multiply(shape.columns, shape.depth, chain.dtype, times=sum(len(each.pairs) for each in chain.products))
+        step.compute(len(chain.products) * chain.is_split * (1 + share))
+        for each in chain.seconds:
+            step.multiply(self.width, shape.columns, each.right.dtype, False, share * len(each.pairs))
+            step.compute(2 * each.split.count + 3 * self.width / shape.columns if each.split else 0, share)
         for tiles, times in ((self.lefts, self.depths > 1), (self.rights, 1), (self.seconds, share)):
             for tile in tiles.values():
                 step.copy(tile, times)
@@ -188,4 +237,5 @@ class ChainLowering:
         rescaling = len(chain.weights) * (6 + (len(chain.seconds) * self.width + 64) / shape.columns)
         step.compute(instruction_count(terms) + len(terms) + rescaling + 4 * len(global_loads(terms)), share)
         turns = min(self.turns.hi, math.ceil(self.turns.hi * self.mask.share + 0.5)) if self.mask else self.turns.hi
-        return timed(kernel, step, turns * self.depths, self.block.extent, shape.rows * self.width / 8, LAG, False)
+        per_tile = shape.rows * self.width / 8
+        return timed(kernel, step, turns * self.depths, self.block.extent, per_tile, LAG, False, data_bytes(chain))

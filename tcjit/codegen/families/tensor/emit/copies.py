@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from tcjit.codegen.families.tensor.emit.swizzle import CHUNK_BYTES, SwizzledTile
 from tcjit.codegen.families.tensor.emit.vector_loads import VectorRun
+from tcjit.codegen.families.tensor.match.factors import zero
 from tcjit.codegen.families.tensor.match.operands import Operand, Point, axes_in
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
@@ -134,7 +135,6 @@ def copy_through_registers(builder: KernelBuilder, copy: Copy, thread: Var) -> N
     side = operand.contiguous_side
     lanes = side.run(tile.chunk)
     values = builder.registers(f"{operand.name}_chunk", operand.dtype, tile.chunk)
-    zero = al.cast(al.const(0, operand.dtype.computed_as), operand.dtype)
     with _pieces(builder, copy, thread, tile.chunk, _LOADS_IN_FLIGHT * lanes // tile.chunk + 1) as (row, position):
         run, lane = builder.counter("run", tile.chunk // lanes), builder.counter("lane", lanes)
         with builder.loop(run, unrolled=True):
@@ -142,6 +142,6 @@ def copy_through_registers(builder: KernelBuilder, copy: Copy, thread: Var) -> N
             value, fault = VectorRun(builder, side, point, lane).values([operand.value, operand.fault])
             with builder.loop(lane, unrolled=True):
                 place = al.load(values, al.linear([(run, lanes), (lane, 1)]))
-                builder.emit(Store(place, al.select(is_inside, value, zero)))
+                builder.emit(Store(place, al.select(is_inside, value, zero(operand.dtype))))
                 builder.note_fault(fault)
         builder.emit(Move(tile.at(copy.slot, row, position), al.load(values, 0), tile.chunk))

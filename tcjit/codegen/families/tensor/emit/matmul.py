@@ -1,28 +1,31 @@
 """Lowering a contraction: each block multiplies along the depth for a tile of results, and runs the epilogue."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
 from tcjit.codegen.families.tensor.emit.copies import Copy
-from tcjit.codegen.families.tensor.emit.cost import StepCost, timed
-from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, write_results
-from tcjit.codegen.families.tensor.emit.mma import Fragments, Multiplication, warps_for
+from tcjit.codegen.families.tensor.emit.cost import StepCost, data_bytes, timed
+from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, Known, write_results
+from tcjit.codegen.families.tensor.emit.mma import Fragments, Left, warps_for
 from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
+from tcjit.codegen.families.tensor.emit.recovery import recover_sums
+from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.contraction import Contraction
-from tcjit.codegen.families.tensor.match.operands import Point
+from tcjit.codegen.families.tensor.match.operands import Operand, Point
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Var
+from tcjit.codegen.ir.expr import Expr, Load, Var
+from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder, Store
 from tcjit.codegen.ir.summation import loop_in_blocks
 from tcjit.support.integers import ceil_div
 
-_STORE_BYTES_PER_CYCLE = 24
+_STORE_BYTES_PER_CYCLE, _SECTOR_BYTES = 24, 32
+_WAITING_CYCLES = 150
 _BLOCK_DEPTH = 1024
 
 
@@ -42,6 +45,11 @@ class _TileOrigin:
     depth: Expr
 
 
+def waits_each_step(contraction: Contraction) -> bool:
+    """Whether a step's products have to end before the next one's start."""
+    return contraction.is_split or any(each.in_registers for each in contraction.operands)
+
+
 class MatmulLowering:
     def __init__(
         self, contraction: Contraction, shape: BlockShape, order: Order, part: Var, in_blocks: bool, device: DeviceModel
@@ -49,10 +57,13 @@ class MatmulLowering:
         """`part` counts the pieces that the depth is split into. The epilogue may use it.
 
         Tensor cores round their sums toward zero. `in_blocks`, they start afresh often, and ordinary additions follow.
+        With split operands they do so at every step.
         """
         self.contraction, self.shape, self.order, self.part, self.device = contraction, shape, order, part, device
         self.steps = al.ceil_quotient(al.ceil_quotient(contraction.depth.length, shape.depth), part.extent)
         self.in_blocks = in_blocks and self.steps.hi * shape.depth > _BLOCK_DEPTH
+        self.waits = waits_each_step(contraction)
+        self.lag = int(shape.uses_wgmma and (shape.stages > 2 or not self.waits))
         self.down = al.ceil_quotient(contraction.rows.length, shape.rows)
         self.across = al.ceil_quotient(contraction.columns.length, shape.columns)
         self.grid = al.product([self.down, self.across]), part.extent, contraction.batch.length
@@ -65,14 +76,15 @@ class MatmulLowering:
     def lower(self, name: str, comments: Sequence[str]) -> DeviceKernel:
         builder, shape, contraction = self.builder, self.shape, self.contraction
         builder.emit(*map(Comment, comments))
-        self.warps = warps_for(builder, shape, self.thread)
+        self.warps = warps_for(builder, shape, self.thread, self.device)
         self.tiles = {
             each: SwizzledTile.declare(builder, each, lines, shape.depth, shape.stages, share)
             for each in contraction.operands
             for lines, share in [self._lines(each.lines == contraction.rows)]
         }
-        self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.warps.lag)
-        self.sums = {each.result: self.warps.fragments("sums", shape.columns) for each in contraction.products}
+        self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.lag)
+        results = (each.result for each in contraction.products)
+        self.sums = {each: self.warps.fragments("sums", shape.columns, each.dtype) for each in results}
 
         turn = builder.counter("turn", ceil_div(self.count.hi, self.most_blocks))
         self.pipeline.fill(self._pass(self._locate(al.ZERO), al.ZERO))
@@ -107,73 +119,135 @@ class MatmulLowering:
         )
 
     def _pass(self, place: _TileOrigin, turn: Expr) -> Pass:
-        def copies(step: Expr, slot: Expr) -> list[Copy]:
-            depth = al.linear([(place.depth, 1), (step, self.shape.depth)])
+        """Through the depth, for each point of the pool."""
+        rows, pool = self.contraction.rows, self.contraction.pool.points
+
+        def copies(number: Expr, slot: Expr) -> list[Copy]:
+            step, point = al.unflatten(number, (self.steps, pool.length)) if pool.axes else (number, al.ZERO)
+            depth, batch = al.linear([(place.depth, 1), (step, self.shape.depth)]), place.batch | pool.point(point)
             return [
-                Copy(tile, slot, place.batch, place.row if each.lines == self.contraction.rows else place.column, depth)
+                Copy(tile, slot, batch, place.row if each.lines == rows else place.column, depth)
                 for each, tile in self.tiles.items()
             ]
 
-        return Pass(copies, self.steps, al.product([turn, self.steps]))
+        steps = al.product([self.steps, pool.length])
+        return Pass(copies, steps, al.product([turn, steps]))
 
     def _compute_tile(self, turn: Expr) -> None:
-        builder, warps, pipeline, contraction = self.builder, self.warps, self.pipeline, self.contraction
-        place, step = self._locate(turn), builder.counter("step", self.steps)
-        trip, results = self._pass(place, turn), self.sums
-        if self.in_blocks:
-            results = {each: warps.fragments("totals", self.shape.columns, may_spill=True) for each in self.sums}
-            warps.clear(list(results.values()))
-        warps.reset(list(self.sums.values()))
-        pipeline.start()
-        with self._each_step(step, results) as first:
-            slot = pipeline.acquire(trip, al.add(step))
-            work = [
-                Multiplication(self.sums[each.result], (self.tiles[each.left], slot), (self.tiles[each.right], slot))
-                for each in contraction.products
-            ]
-            warps.multiply(work, adds=al.compare("gt", step, first))
-            warps.wait_for_earlier()
-            pipeline.release(trip, al.add(step))
+        builder, contraction, place = self.builder, self.contraction, self._locate(turn)
+        window = FragmentView(self.warps, place.batch, contraction.rows, place.row, contraction.columns, place.column)
+        self.pipeline.start()
+        results = (self._pooled if contraction.pool.reductions else self._summed)(
+            window, place, self._pass(place, turn)
+        )
         if turn.hi:
             with builder.when(self._exists(following := al.add(turn, 1))):
-                pipeline.fill(self._pass(self._locate(following), following))
-        window = FragmentView(warps, place.batch, contraction.rows, place.row, contraction.columns, place.column)
-        write_results(
-            window,
-            next(iter(results.values())).pieces,
-            contraction.epilogue,
-            lambda *at: {result: fragments.at(*at) for result, fragments in results.items()},
-        )
+                self.pipeline.fill(self._pass(self._locate(following), following))
+        write_results(window, next(iter(results.values())).pieces, contraction.epilogue, _known(results))
 
-    @contextmanager
-    def _each_step(self, step: Var, totals: Mapping[Var, Fragments]) -> Iterator[Expr]:
-        """It gives the step at which the tensor cores start new sums."""
-        builder, sums = self.builder, list(self.sums.values())
+    def _pooled(self, window: FragmentView, place: _TileOrigin, trip: Pass) -> dict[Var, Fragments]:
+        builder, warps, pool = self.builder, self.warps, self.contraction.pool
+        results = {}
+        for each in pool.reductions:
+            results[each.result] = warps.fragments(label(each.result.name), self.shape.columns, each.result.dtype)
+            warps.clear([results[each.result]], each.reducer.identity(each.result.dtype))
+        point = builder.counter("point", pool.points.length)
+        with builder.loop(point, unrolled=False):
+            window = replace(window, batch=window.batch | pool.points.point(al.add(point)))
+            sums = self._summed(window, place, trip, al.product([point, self.steps]))
+            own, piece = builder.counter("row", warps.rows), builder.counter("piece", next(iter(sums.values())).pieces)
+            row = window.row_point(al.add(own))[0]
+            with builder.loops([own, piece]), window.runs(row, al.add(piece)) as (run, first, _):
+                at = al.add(own), al.add(piece), al.add(first, run.lane)
+                terms = run.values([each.term for each in pool.reductions], _known(sums)(*at))
+                with builder.loop(run.lane, unrolled=True):
+                    for each, term in zip(pool.reductions, terms, strict=True):
+                        running = results[each.result].at(*at)
+                        builder.emit(Store(running, al.op(each.reducer.value, running, term)))
+        return results
+
+    def _summed(
+        self, window: FragmentView, place: _TileOrigin, trip: Pass, earlier: Expr = al.ZERO
+    ) -> dict[Var, Fragments]:
+        """The products' results, from the steps of `trip` that follow the `earlier` ones."""
+        builder, warps, contraction, sums = self.builder, self.warps, self.contraction, list(self.sums.values())
+        step, totals = builder.counter("step", self.steps), self.sums
+        if self.in_blocks or contraction.is_split:
+            totals = {each: warps.fragments("totals", self.shape.columns, may_spill=self.in_blocks) for each in totals}
+            warps.clear(list(totals.values()))
 
         def add_block() -> None:
-            self.warps.wait(sums)
-            for result, each in self.sums.items():
-                at = builder.counter("i", each.buffer.size)
-                total = al.load(totals[result].buffer, al.add(at))
-                with builder.loop(at, unrolled=True):
-                    builder.emit(Store(total, al.op("add", total, al.load(each.buffer, al.add(at)))))
-            self.warps.reset(sums)
+            if not self.waits:
+                warps.wait(sums)
+            for each in contraction.products:
+                add_up(warps, totals[each.result], self.sums[each.result], each.scale)
+            warps.reset(sums)
 
-        if self.in_blocks:
-            with loop_in_blocks(builder, step, al.ZERO, self.steps, _BLOCK_DEPTH // self.shape.depth, add_block) as at:
-                yield at
-            return
-        with builder.loop(step, unrolled=False):
-            yield al.ZERO
-        self.warps.wait(sums)
+        warps.reset(sums)
+        if totals is self.sums:
+            with builder.loop(step, unrolled=False):
+                self._step(trip, al.add(earlier, step), al.compare("gt", step, 0))
+            warps.wait(sums)
+        else:
+            longest = 1 if contraction.is_split else _BLOCK_DEPTH // self.shape.depth
+            with loop_in_blocks(builder, step, al.ZERO, self.steps, longest, add_block) as first:
+                self._step(trip, al.add(earlier, step), al.compare("gt", step, first))
+        for each in contraction.products:
+            if each.term:
+                recover_sums(
+                    window, totals[each.result], each.term, place.depth, al.scale(self.steps, self.shape.depth)
+                )
+        return totals
+
+    def _step(self, trip: Pass, step: Expr, adds: Expr) -> None:
+        warps, pipeline, products = self.warps, self.pipeline, self.contraction.products
+        slot = pipeline.acquire(trip, step)
+        lefts = {side: self._left_pieces(side, slot) for side in dict.fromkeys(each.lefts for each in products)}
+        work = [
+            multiplication
+            for each in products
+            for rights in [[(self.tiles[right], slot) for right in each.rights]]
+            for multiplication in piece_products(self.sums[each.result], lefts[each.lefts], rights, each.pairs)
+        ]
+        warps.multiply(work, adds)
+        if not self.waits:
+            warps.wait_for_earlier()
+        if self.lag:
+            pipeline.release(trip, step)
+        if self.waits:
+            warps.wait(list(self.sums.values()))
+        if not self.lag:
+            pipeline.release(trip, step)
+
+    def _left_pieces(self, side: Sequence[Operand], slot: Expr) -> Sequence[Left]:
+        if not side[0].in_registers:
+            return [(self.tiles[each], slot) for each in side]
+        floats = self.warps.take_left(self.tiles[side[0]], slot)
+        return split_in_registers(self.builder, floats, side[0].split) if side[0].split else [floats]
 
     def _timed(self, kernel: DeviceKernel) -> DeviceKernel:
-        shape, epilogue = self.shape, self.contraction.epilogue
+        shape, contraction = self.shape, self.contraction
+        epilogue, pool = contraction.epilogue, contraction.pool
         step, ending = StepCost(shape, self.device), StepCost(shape, self.device)
-        step.multiply(shape.columns, shape.depth, self.contraction.dtype.itemsize, times=len(self.sums))
+        for each in contraction.products:
+            step.multiply(shape.columns, shape.depth, contraction.dtype, not each.left.in_registers, len(each.pairs))
         for tile in self.tiles.values():
             step.copy(tile)
-        ending.compute(instruction_count(epilogue.values) + 3)
-        written = shape.rows * shape.columns * sum(each.target.dtype.itemsize for each in epilogue.writes)
+        step.compute(len(self.sums) * contraction.is_split)
+        step.stall += _WAITING_CYCLES * (self.waits and shape.uses_wgmma)
+        pooling = instruction_count(each.term for each in pool.reductions) + len(pool.reductions)
+        ending.compute(instruction_count(epilogue.values) + 3 + pooling * pool.points.extent)
+        written = shape.rows * shape.columns * sum(self._store_bytes(each.target) for each in epilogue.writes)
         per_tile = ending.serial + written / _STORE_BYTES_PER_CYCLE
-        return timed(kernel, step, self.steps.hi, self.count.hi, per_tile, self.warps.lag, self.order.is_persistent)
+        steps, data = self.steps.hi * pool.points.extent, data_bytes(contraction)
+        return timed(kernel, step, steps, self.count.hi, per_tile, self.lag, self.order.is_persistent, data)
+
+    def _store_bytes(self, target: Load) -> int:
+        """An element takes a whole sector, unless its neighbours along a side are near."""
+        strides, sides = split_offset(target.offset), (self.contraction.rows, self.contraction.columns)
+        nearest = min(abs(strides.get(side.axes[-1], 1)) for side in sides)
+        return min(nearest * target.dtype.itemsize, _SECTOR_BYTES * 2)
+
+
+def _known(results: Mapping[Var, Fragments]) -> Known:
+    return lambda *at: {result: fragments.at(*at) for result, fragments in results.items()}

@@ -6,17 +6,21 @@ the largest `x` so far, rescales its sums whenever that grows, and leaves the fi
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Self
 
 from tcjit.codegen.families.tensor.match import operands
-from tcjit.codegen.families.tensor.match.contraction import Contraction, Products
+from tcjit.codegen.families.tensor.match.contraction import Contraction, Pool, Products
 from tcjit.codegen.families.tensor.match.factors import ONE, constant_value, factors, product, summands, total
-from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, axes_in
+from tcjit.codegen.families.tensor.match.formats import FRACTION_IN_HALVES, Split, piece_pairs
+from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, axes_in, piece_count, scale_of
+from tcjit.codegen.families.tensor.match.precision import Typed, exact_type, in_pieces, needs_two_pieces_only
 from tcjit.codegen.fusion.inlining import reductions
 from tcjit.codegen.fusion.stages import separate
 from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir import pairs
 from tcjit.codegen.ir.expr import Expr, Op, Reduce, Var
 from tcjit.codegen.ir.stage import Reduction, Sweep, label
 from tcjit.lang.dtypes import DType
@@ -43,11 +47,22 @@ class Weight:
 
 @dataclass(frozen=True)
 class SecondProduct:
-    """The sum along the row of `left`, which is rounded to the type of `right`, times `right`."""
+    """The sum along the row of `left` times `factor`, which `rights` hold. `left` is `split`, or else rounded."""
 
     result: Var
     left: Expr
-    right: Operand
+    split: Split | None
+    factor: Expr
+    rights: tuple[Operand, ...]
+    scale: float  # undoes those of the splits
+
+    @property
+    def right(self) -> Operand:
+        return self.rights[0]
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return piece_pairs(self.split.count if self.split else 1, piece_count(self.rights))
 
 
 @dataclass(frozen=True)
@@ -64,8 +79,16 @@ class Chain(Contraction):
         return Side(tuple(axis for axis in self.epilogue.axes if axis not in self.rows.axes + self.outputs.axes))
 
     @property
-    def operands(self) -> list[Operand]:
-        return list(dict.fromkeys([*super().operands, *(each.right for each in self.seconds)]))
+    def sides(self) -> list[tuple[Operand, ...]]:
+        return list(dict.fromkeys([*super().sides, *(each.rights for each in self.seconds)]))
+
+    def map(self, change: Callable[[Operand], Sequence[Operand]]) -> Self:
+        seconds = (replace(each, rights=tuple(new for x in each.rights for new in change(x))) for each in self.seconds)
+        return replace(super().map(change), seconds=tuple(seconds))
+
+    @property
+    def has_pieces(self) -> bool:
+        return self.is_split or any(each.scale != 1 for each in self.seconds)
 
     @property
     def terms(self) -> dict[Var, Expr]:
@@ -111,7 +134,7 @@ class _Finder:
     """Matches reductions along rows to a Chain, one after another, or raises _NoChain."""
 
     def __init__(self, epilogue: Sweep, along_rows: Sequence[Reduce], tf32: bool) -> None:
-        self.epilogue, self.along_rows = epilogue, along_rows
+        self.epilogue, self.along_rows, self.tf32 = epilogue, along_rows, tf32
         self.columns = _like(along_rows[0].axes, "column")
         self.depth = _like(reductions(along_rows[0].operands[0])[0].axes, "depth")
         self.products = Products((*epilogue.axes, *self.columns), self.depth, self.columns[-1], tf32)
@@ -130,7 +153,7 @@ class _Finder:
             self.values[node] = self._reduction(node.reducer, self._unchecked(term))
         epilogue = self.epilogue.map(self._known)
         products = self.products.finish()
-        if not products or any(map(reductions, epilogue.values)):
+        if not products or products[0].result.dtype is not _F32 or any(map(reductions, epilogue.values)):
             raise _NoChain
         _require(set(products[0].right.lines.axes) >= set(self.columns))
         values, _, fault = separate([each.value for each in epilogue.writes], "")
@@ -148,13 +171,8 @@ class _Finder:
         epilogue, checking, unplaced = operands.place_faults(self.faults, chain.epilogue, chain.operands)
         _require(axes_in(unplaced).isdisjoint([*self.depth, *chain.outputs.axes]))
         fault = reduce(al.maximum, (self._add(Reducer.MAX, each).result for each in unplaced), epilogue.fault)
-        return replace(
-            chain,
-            products=operands.with_operands(chain.products, checking),
-            reductions=tuple(self.reductions.values()),
-            seconds=tuple(replace(each, right=checking[each.right]) for each in chain.seconds),
-            epilogue=replace(epilogue, fault=fault),
-        )
+        chain = chain.map(lambda each: [checking[each]])
+        return replace(chain, reductions=tuple(self.reductions.values()), epilogue=replace(epilogue, fault=fault))
 
     def _known(self, value: Expr) -> Expr:
         return al.rewrite([value], self.values.get)[0]
@@ -189,6 +207,10 @@ class _Finder:
         return self.reductions.setdefault((reducer, term), Reduction(result, reducer, term))
 
     def _reduction(self, reducer: Reducer, term: Expr) -> Expr:
+        if reducer is Reducer.SOFTMAX:
+            top = self._reduction(Reducer.MAX, value := pairs.first(term))
+            weighted = product([al.op("exp", al.op("sub", value, top)), pairs.second(term)])
+            return pairs.pair(top, self._reduction(Reducer.SUM, weighted))
         if reducer is Reducer.MAX and term.dtype is _F32:
             bare, scale = _without_scale(term)
             return product([self._add(reducer, bare).result, scale])
@@ -200,6 +222,9 @@ class _Finder:
         _require(self.exponentials <= 1)  # rescaling takes the sum to be linear in its weight
         if axes_in([term]).isdisjoint(set(self.epilogue.axes) - self.products.axes):
             return product([self._add(reducer, term).result, *outside])
+        if not exact_type(*self._second_factors(term)):  # a scale must not make an operand of 16 bits wider
+            outside += [each for each in factors(term) if not self._varies(each)]
+            term = product(each for each in factors(term) if self._varies(each))
         return product([self.wide.setdefault(term, al.variable(f"sum@wide{len(self.wide)}", _F32)), *outside])
 
     def _split(self, term: Expr, guard: Expr) -> tuple[list[Expr], list[Expr]]:
@@ -254,9 +279,9 @@ class _Finder:
 
     def _assemble(self, products: Sequence[Product], epilogue: Sweep) -> Chain:
         first = products[0]
-        sides = {term: self._second_sides(term) for term in self.wide}
-        early = [*(each.term for each in self.reductions.values()), *(left for left, _ in sides.values())]
-        rights = [right for _, right in sides.values()]
+        sides = {term: self._second_factors(term) for term in self.wide}
+        early = [*(each.term for each in self.reductions.values()), *(product(left) for left, _ in sides.values())]
+        rights = [product(right) for _, right in sides.values()]
         early += [each.rate for each in self.weights.values()]
         own = set(epilogue.axes) - self.products.axes - axes_in(early)
         shared = axes_in([*rights, *(each.right.value for each in products)])
@@ -264,30 +289,48 @@ class _Finder:
         outputs = Side(tuple(axis for axis in epilogue.axes if axis in own and rights)).by_stride(*rights)
         columns = Side(tuple(axis for axis in first.right.lines.axes if axis in self.columns))
         _require(rows.axes and len(rights) <= _MAX_SECOND_PRODUCTS and bool(rights) == bool(outputs.axes))
-        _require(all(own <= axes_in([right]) for right in rights) and len({right.dtype for right in rights}) <= 1)
+        _require(all(own <= axes_in([right]) for right in rights))
+        _require(not any(self._is_late(term) for term in self.wide))
         products = [
-            Product(each.result, replace(each.left, lines=rows), replace(each.right, lines=columns))
+            replace(each, lefts=(replace(each.left, lines=rows),), rights=(replace(each.right, lines=columns),))
             for each in products
         ]
-        seconds = (
-            SecondProduct(self.wide[term], left, Operand(right, outputs, columns))
-            for term, (left, right) in sides.items()
-        )
-        found = tuple(self.reductions.values()), tuple(self.weights.values()), tuple(seconds)
-        return Chain(tuple(products), epilogue, *found, outputs)
+        seconds = tuple(self._second(self.wide[term], *sides[term], outputs, columns, epilogue) for term in self.wide)
+        _require(len({each.right.multiplied_as for each in seconds}) <= 1)
+        found = tuple(self.reductions.values()), tuple(self.weights.values()), seconds
+        return Chain(tuple(products), epilogue, Pool(Side(), ()), *found, outputs)
 
-    def _second_sides(self, term: Expr) -> tuple[Expr, Expr]:
-        """The left factor before it is rounded, and the right one in its 16-bit type."""
-        _require(not self._is_late(term))
+    def _second_factors(self, term: Expr) -> tuple[list[Expr], list[Expr]]:
         own = set(self.epilogue.axes) - self.products.axes
         right = [factor for factor in factors(term) if axes_in([factor]) & own]
-        left = [factor for factor in factors(term) if factor not in right]
+        return [factor for factor in factors(term) if factor not in right], right
+
+    def _second(
+        self, result: Var, left: Sequence[Expr], right: Sequence[Expr], outputs: Side, columns: Side, epilogue: Sweep
+    ) -> SecondProduct:
         weights = {each.value for each in self.weights.values()}
         _require(not any(self._has_products(each) or al.variables([each]) & weights for each in right))
-        _require(dtypes := operands.exact_types(left, right))
-        rounded = al.cast(product(left), dtypes[0])
-        is_cast = isinstance(rounded, Op) and rounded.name == "cast"
-        return rounded.operands[0] if is_cast else al.cast(rounded, _F32), al.cast(product(right), dtypes[0])
+        split, (dtype, right_split) = self._second_types(result, left, right, columns, epilogue)
+        value, operand = product(left), Operand(al.cast(product(right), dtype), outputs, columns, split=right_split)
+        if not split and not right_split:  # packing the fragments rounds it
+            rounded = al.cast(value, dtype)
+            value = rounded.operands[0] if isinstance(rounded, Op) and rounded.name == "cast" else value
+        return SecondProduct(result, value, split, product(right), (operand,), scale_of(split, right_split))
+
+    def _second_types(
+        self, result: Var, left: Sequence[Expr], right: Sequence[Expr], columns: Side, epilogue: Sweep
+    ) -> tuple[Split | None, Typed]:
+        if half := exact_type(left, right):
+            return None, (half, None)
+        (_, split), (dtype, right_split) = in_pieces(left), in_pieces(right)
+        is_rounded = needs_two_pieces_only(result, columns.length, epilogue)
+        is_weight = any(product(left) is each.value for each in self.weights.values())
+        has_small_range = all(each.target.dtype is not DType.BFLOAT16 for each in epilogue.writes)
+        if is_weight and is_rounded and has_small_range and right_split == Split(2):
+            return FRACTION_IN_HALVES, (DType.FLOAT16, None)
+        if self.tf32 or (is_rounded and not (split and right_split)):
+            return split and Split(2), (dtype, right_split and Split(2))
+        return split, (dtype, right_split)
 
 
 def _without_scale(value: Expr) -> tuple[Expr, Expr]:

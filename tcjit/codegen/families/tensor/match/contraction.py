@@ -1,21 +1,42 @@
 """Recognising a stage as matrix products followed by an epilogue, from which factors use which axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 from tcjit.codegen.families.tensor.match import operands
-from tcjit.codegen.families.tensor.match.factors import factors, product, summands, total
-from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, axes_in
+from tcjit.codegen.families.tensor.match.factors import (
+    constant_value,
+    factors,
+    guarded,
+    product,
+    product_with_quotients,
+    summands,
+    total,
+    zero,
+)
+from tcjit.codegen.families.tensor.match.formats import FORMATS, Split
+from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, Term, axes_in, scale_of
+from tcjit.codegen.families.tensor.match.precision import needs_two_pieces_only, operand_types
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.footprint import split_offset
-from tcjit.codegen.ir.stage import Stage, Sweep
+from tcjit.codegen.ir.stage import Reduction, Stage, Sweep
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 
 _MAX_PRODUCTS = 4
 _MIN_DEPTH, _MIN_POINTS = 8, 32  # below these a tile is nearly all padding
+LARGEST_POOL = 64  # points, which a block takes one after another
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Reductions of the products' results over a few points, as in a pooling. The epilogue uses these instead."""
+
+    points: Side
+    reductions: tuple[Reduction, ...]
 
 
 @dataclass(frozen=True)
@@ -24,6 +45,7 @@ class Contraction:
 
     products: tuple[Product, ...]
     epilogue: Sweep
+    pool: Pool
 
     @property
     def rows(self) -> Side:
@@ -42,12 +64,44 @@ class Contraction:
         return Side(tuple(axis for axis in self.epilogue.axes if axis not in self.rows.axes + self.columns.axes))
 
     @property
+    def sides(self) -> list[tuple[Operand, ...]]:
+        """The pieces of each operand."""
+        return list(dict.fromkeys(side for each in self.products for side in (each.lefts, each.rights)))
+
+    @property
     def operands(self) -> list[Operand]:
-        return operands.operands_of(self.products)
+        return list(dict.fromkeys(operand for side in self.sides for operand in side))
 
     @property
     def dtype(self) -> DType:
-        return self.products[0].left.dtype
+        """That the tensor cores multiply."""
+        return self.products[0].left.multiplied_as
+
+    @property
+    def is_split(self) -> bool:
+        return any(each.scale != 1 for each in self.products)
+
+    @property
+    def work(self) -> int:
+        """The multiply-adds of one product."""
+        return math.prod(each.extent for each in (self.batch, self.rows, self.columns, self.depth, self.pool.points))
+
+    def map(self, change: Callable[[Operand], Sequence[Operand]]) -> Self:
+        return replace(self, products=tuple(each.map(change) for each in self.products))
+
+    def swapped(self) -> Self:
+        products = (replace(each, lefts=each.rights, rights=each.lefts) for each in self.products)
+        return replace(self, products=tuple(products))
+
+
+Kind = TypeVar("Kind", bound=Contraction)
+
+
+@dataclass(frozen=True)
+class _Pair:
+    left: tuple[Expr, Split | None]
+    right: tuple[Expr, Split | None]
+    term: Expr | None
 
 
 class Products:
@@ -56,7 +110,7 @@ class Products:
     def __init__(self, free: Sequence[Var], depth: Sequence[Var], column_hint: Var, tf32: bool) -> None:
         """The operand that has `column_hint` to itself is the right one."""
         self._free, self._depth, self._hint, self._tf32 = tuple(free), tuple(depth), column_hint, tf32
-        self._found: dict[tuple[Expr, Expr], Var] = {}
+        self._found: dict[_Pair, Var] = {}
 
     @property
     def results(self) -> list[Var]:
@@ -64,61 +118,112 @@ class Products:
 
     @property
     def axes(self) -> set[Var]:
-        return axes_in(value for pair in self._found for value in pair)
+        return axes_in(value for pair in self._found for value, _ in (pair.left, pair.right))
 
     def sum_of(self, term: Expr) -> Expr | None:
         """The sum of `term` as an expression of the products' results."""
-        if term.dtype is not DType.FLOAT32:
-            return None
-        sums = []
-        for summand, negated in summands(term):
-            outside = [factor for factor in factors(summand) if not axes_in([factor]) & set(self._depth)]
-            sides = operands.two_sides([factor for factor in factors(summand) if factor not in outside], self._free)
-            if not sides or not (dtype := operands.common_type(*sides, self._tf32)):
-                return None
-            left, right = (al.cast(product(side), dtype) for side in sides)
-            if self._is_right(left, right):
-                left, right = right, left
-            fresh = al.variable(f"product@{self._depth[0].name}p{len(self._found)}", DType.FLOAT32)
-            sums.append((product([self._found.setdefault((left, right), fresh), *outside]), negated))
-        return total(sums)
+        sums = [(self._product_of(summand), negated) for summand, negated in summands(term)]
+        found = [(value, negated) for value, negated in sums if value]
+        return total(found) if len(found) == len(sums) else None
 
-    def _is_right(self, first: Expr, second: Expr) -> bool:
-        own, other = axes_in([first]) - axes_in([second]), axes_in([second]) - axes_in([first])
+    def _product_of(self, term: Expr) -> Expr | None:
+        value, tests = guarded(term)
+        outside = [factor for factor in factors(value) if not axes_in([factor]) & set(self._depth)]
+        sides = operands.two_sides([factor for factor in factors(value) if factor not in outside], self._free)
+        if not sides or (tests and not all(math.isfinite(constant_value(each) or math.nan) for each in outside)):
+            return None
+        if self._is_right(*sides):
+            sides = sides[::-1]
+        types = operand_types(*sides, al.points(self._depth), self._tf32)
+        plain = list(map(product_with_quotients, sides))
+        if not types or not (values := self._masked(plain, tests)):
+            return None
+        left, right = ((al.cast(each, dtype), split) for each, (dtype, split) in zip(values, types, strict=True))
+        may_differ = term.dtype.is_float and (tests or left[1] or right[1])
+        written = al.select(al.both(*tests), al.op("mul", *plain), zero(term.dtype)) if may_differ else None
+        fresh = al.variable(f"product@{self._depth[0].name}p{len(self._found)}", FORMATS[left[0].dtype].sums)
+        return product([al.cast(self._found.setdefault(_Pair(left, right, written), fresh), term.dtype), *outside])
+
+    def _masked(self, values: Sequence[Expr], tests: Sequence[Expr]) -> list[Expr] | None:
+        """Each test zeroes an operand that it suits: if possible, one that already has all its axes."""
+        used, own = [axes_in([each]) for each in values], [al.TRUE, al.TRUE]
+        for test in tests:
+            needed = axes_in([test])
+            if not (fitting := [at for at in (0, 1) if needed & set(self._free) <= used[at]]):
+                return None
+            at = min(fitting, key=lambda at: (not needed <= used[at], al.points(used[at])))
+            own[at] = al.both(own[at], test)
+        return [al.select(test, value, zero(value.dtype)) for test, value in zip(own, values, strict=True)]
+
+    def _is_right(self, first: Sequence[Expr], second: Sequence[Expr]) -> bool:
+        own, other = axes_in(first) - axes_in(second), axes_in(second) - axes_in(first)
         last = self._hint if self._hint in own | other else [axis for axis in self._free if axis in own | other][-1]
         return last in own
 
     def finish(self) -> tuple[Product, ...] | None:
-        lefts, rights = ([pair[at] for pair in self._found] for at in (0, 1))
+        lefts, rights = [pair.left[0] for pair in self._found], [pair.right[0] for pair in self._found]
         rows, columns = (
             Side(tuple(axis for axis in self._free if axis in axes_in(own) - axes_in(other))).by_stride(*own)
             for own, other in ((lefts, rights), (rights, lefts))
         )
         depth = Side(self._depth).by_stride(*rights).by_stride(*lefts, *rights)
-        if not 0 < len(self._found) <= _MAX_PRODUCTS or len({value.dtype for value in lefts}) > 1:
-            return None
         if not rows.axes or not columns.axes or depth.extent < _MIN_DEPTH or rows.extent * columns.extent < _MIN_POINTS:
             return None
-        return tuple(
-            Product(result, Operand(left, rows, depth), Operand(right, columns, depth))
-            for (left, right), result in self._found.items()
+        products = tuple(
+            Product(
+                result,
+                (Operand(pair.left[0], rows, depth, split=pair.left[1]),),
+                (Operand(pair.right[0], columns, depth, split=pair.right[1]),),
+                Term(pair.term, depth) if pair.term else None,
+                scale_of(pair.left[1], pair.right[1]),
+            )
+            for pair, result in self._found.items()
         )
+        is_uniform = len({each.left.multiplied_as for each in products}) == 1
+        return products if is_uniform and len(products) <= _MAX_PRODUCTS else None
 
 
 def as_contraction(stage: Stage, tf32: bool) -> Contraction | None:
     root = stage.root
-    if len(root.inner) != 1 or root.inner[0].inner or len(root.axes) < 2:
+    if len(root.inner) != 1 or len(root.axes) < 2:
         return None
-    [sweep], strides = root.inner, split_offset(root.writes[0].target.offset)
+    around = root.inner[0] if root.inner[0].inner else Sweep((), root.inner)
+    if len(around.inner) != 1 or around.inner[0].inner or not _fits_a_block(around):
+        return None
+    [sweep], strides = around.inner, split_offset(root.writes[0].target.offset)
     # The columns are where the result is contiguous, since a thread's sums lie along them.
     finder = Products(root.axes, sweep.axes, min(root.axes, key=lambda axis: abs(strides.get(axis, math.inf))), tf32)
     sums: dict[Var, Expr] = {}
     for each in sweep.reductions:
-        if each.reducer is not Reducer.SUM or (found := finder.sum_of(each.term)) is None:
+        if each.reducer is not Reducer.SUM or (value := finder.sum_of(each.term)) is None:
             return None
-        sums[each.result] = found
+        sums[each.result] = value
     if not (products := finder.finish()):
         return None
-    epilogue = replace(root, inner=()).map(lambda value: al.substitute(value, sums))
-    epilogue, checking, unplaced = operands.place_faults([sweep.fault], epilogue, operands.operands_of(products))
-    return None if unplaced else Contraction(operands.with_operands(products, checking), epilogue)
+    epilogue, around = (replace(each, inner=()).map(lambda x: al.substitute(x, sums)) for each in (root, around))
+    found = Contraction(products, epilogue, Pool(Side(around.axes), around.reductions))
+    if sweep.is_ordered and not is_asked_for(found):  # another kernel's copy of the sum has to agree with this one
+        return None
+    found = replace(found, products=tuple(_with_fewest_pieces(each, epilogue) for each in products))
+    if not al.variables([around.fault]).isdisjoint(finder.results):
+        return None
+    epilogue, checking, unplaced = operands.place_faults([sweep.fault, around.fault], epilogue, found.operands)
+    return None if unplaced else replace(found.map(lambda each: [checking[each]]), epilogue=epilogue)
+
+
+def is_asked_for(contraction: Contraction) -> bool:
+    """Whether the program chose the tensor cores' arithmetic, by its 16-bit operands or by `tf32`."""
+    return FORMATS[contraction.dtype].sums is DType.FLOAT32 and not contraction.is_split
+
+
+def _fits_a_block(pool: Sweep) -> bool:
+    is_plain = all(each.reducer is not Reducer.SOFTMAX for each in pool.reductions)
+    return is_plain and al.points(pool.axes) <= LARGEST_POOL
+
+
+def _with_fewest_pieces(whole: Product, epilogue: Sweep) -> Product:
+    if (whole.left.split and whole.right.split) or not needs_two_pieces_only(
+        whole.result, whole.left.depth.length, epilogue
+    ):
+        return whole
+    return whole.map(lambda each: [replace(each, split=each.split and Split(min(each.split.count, 2)))])

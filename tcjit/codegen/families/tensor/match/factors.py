@@ -17,16 +17,16 @@ _SIGNIFICANT_BITS = {DType.FLOAT16: 11, DType.BFLOAT16: 8}
 
 
 def factors(term: Expr) -> Iterator[Expr]:
-    """Their product is the float32 `term`."""
-    pending = [term]
+    """Their product is `term`."""
+    pending, one = [term], al.const(1, term.dtype)
     while pending:
         match pending.pop():
             case Op(name="mul", operands=(left, right)):
                 pending += [right, left]
-            case Op(name="div", operands=(dividend, divisor)) if dividend is not ONE:
-                pending += [al.op("div", ONE, divisor), dividend]
+            case Op(name="div", operands=(dividend, divisor)) if term.dtype.is_float and dividend is not one:
+                pending += [al.op("div", one, divisor), dividend]
             case Op(name="neg", operands=(operand,)):
-                pending += [al.const(-1, DType.FLOAT32), operand]
+                pending += [al.const(-1, term.dtype), operand]
             case Op(name="rounded", operands=(operand,)):
                 pending.append(operand)
             case other:
@@ -49,6 +49,42 @@ def summands(term: Expr) -> Iterator[tuple[Expr, bool]]:
 def product(values: Iterable[Expr]) -> Expr:
     rest = [value for value in values if value is not ONE]
     return reduce(lambda a, b: al.op("mul", a, b), rest) if rest else ONE
+
+
+def product_with_quotients(values: Iterable[Expr]) -> Expr:
+    """It divides where `factors` took a reciprocal, which could be out of range."""
+
+    def times(so_far: Expr, factor: Expr) -> Expr:
+        match factor:
+            case Op(name="div", operands=(Const(value=1), divisor)) if factor.dtype.is_float:
+                return al.op("div", so_far, divisor)
+        return so_far if factor is ONE else al.op("mul", so_far, factor)
+
+    return reduce(times, values)
+
+
+def guarded(term: Expr) -> tuple[Expr, list[Expr]]:
+    """A value and conditions. The term is that value where they all hold, and zero elsewhere."""
+    match term:
+        case Op(name="select", operands=(test, chosen, other)) if is_zero(other):
+            value, tests = guarded(chosen)
+            return value, [*_conjuncts(test), *tests]
+    return term, []
+
+
+def _conjuncts(test: Expr) -> list[Expr]:
+    is_both = isinstance(test, Op) and test.name == "and"
+    return [part for each in test.operands for part in _conjuncts(each)] if is_both else [test]
+
+
+def is_zero(value: Expr) -> bool:
+    while isinstance(value, Op) and value.name == "cast":
+        value = value.operands[0]
+    return isinstance(value, Const) and value.value == 0
+
+
+def zero(dtype: DType) -> Expr:
+    return al.cast(al.const(0, dtype.computed_as), dtype)
 
 
 def total(terms: Iterable[tuple[Expr, bool]]) -> Expr:

@@ -66,10 +66,9 @@ class Mask:
     def check(self) -> Stage | None:
         if not self.poison:
             return None
-        rights = [each.right.value for each in self.chain.seconds]
-        term = total((al.op("mul", al.cast(value, DType.FLOAT32), _ZERO), False) for value in rights)
+        term = total((al.op("mul", each.factor, _ZERO), False) for each in self.chain.seconds)
         found = Reduction(al.variable("poison@check", DType.FLOAT32), Reducer.SUM, term)
-        along = (self.chain.columns, self.chain.outputs)[:: 1 if self.chain.seconds[0].right.is_transposed else -1]
+        along = (self.chain.columns, self.chain.outputs)[:: 1 if self.chain.seconds[0].right.lies_along_lines else -1]
         sweep = Sweep(tuple(axis for side in along for axis in side.axes), reductions=(found,))
         root = Sweep(self.poison.axes, (sweep,), writes=(Write(self.poison.element, found.result),))
         return Stage(self.poison.buffer.name, ("Look for values that a zero weight would turn into NaN.",), root)

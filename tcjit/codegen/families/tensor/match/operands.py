@@ -1,20 +1,21 @@
 """The matrices that a contraction multiplies, however many axes each of their sides has."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, inf, prod
 
-from tcjit.codegen.families.tensor.match.factors import is_exact_product
+from tcjit.codegen.families.tensor.match.factors import is_zero
+from tcjit.codegen.families.tensor.match.formats import FORMATS, Split, piece_pairs
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Const, Expr, Load, Op, Space, Var
-from tcjit.codegen.ir.footprint import irregular_variables, split_offset, widest_lanes
+from tcjit.codegen.ir.expr import Expr, Load, Op, Space, Var
+from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined, widest_lanes
 from tcjit.codegen.ir.stage import NO_FAULT, Sweep, label
 from tcjit.lang.dtypes import DType
 from tcjit.support.forking import cached_property
-from tcjit.support.graph import walk
 
 Point = dict[Var, Expr]
-PTX_TYPES = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16", DType.FLOAT32: "tf32"}
+
+_NEAR = 4  # elements: neighbours that are further apart share no sectors
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,29 @@ class Side:
 
 @dataclass(frozen=True)
 class Operand:
-    """`value` has the type that the tensor cores take. It is summed along `depth`."""
+    """`value` is summed along `depth`. It has a type that the tensor cores take, unless it has yet to be `split`."""
 
     value: Expr
     lines: Side
     depth: Side
     fault: Expr = NO_FAULT
+    split: Split | None = None
+    in_registers: bool = False  # each thread takes its own elements from the tile, and splits them there
 
     @property
     def dtype(self) -> DType:
         return self.value.dtype
+
+    @property
+    def multiplied_as(self) -> DType:
+        return self.split.dtype if self.split else self.dtype
+
+    def pieces(self) -> tuple["Operand", ...]:
+        """What needs a tile of its own."""
+        if not self.split or self.in_registers:
+            return (self,)
+        first, *rest = (Operand(each, self.lines, self.depth) for each in self.split.pieces(self.value))
+        return (replace(first, fault=self.fault), *rest)
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -87,23 +101,35 @@ class Operand:
             match value:
                 case Load() if value.dtype is self.dtype:
                     return value, condition
-                case Op(name="cast", operands=(inner,)) if inner.dtype in (self.dtype, DType.FLOAT32):
+                case Op(name="cast", operands=(inner,)) if inner.dtype in (self.dtype, FORMATS[self.dtype].sums):
                     value = inner
-                case Op(name="select", operands=(test, chosen, other)) if _is_zero(other):
+                case Op(name="select", operands=(test, chosen, other)) if is_zero(other):
                     value, condition = chosen, al.both(condition, test)
                 case _:
                     return None
 
     @cached_property
     def is_transposed(self) -> bool:
-        """Whether its tiles are contiguous along the lines. The tensor cores can only transpose 16-bit elements."""
-        if not (access := main_load(self.value)) or not self.dtype.is_half:
+        """Whether its tiles are contiguous along the lines."""
+        return (self.in_registers or FORMATS[self.dtype].is_transposable) and self.lies_along_lines
+
+    @cached_property
+    def lies_along_lines(self) -> bool:
+        if not (access := main_load(self.value)):
             return False
+        strides = split_offset(unconfined(access.offset))
         along_lines, along_depth = (
-            (side.lanes(access), split_offset(access.offset).get(side.axes[-1]) == 1)
+            (side.lanes(access), -stride if stride <= _NEAR else -inf, side.axes[-1].extent * (stride <= _NEAR))
             for side in (self.lines, self.depth)
+            for stride in [abs(strides.get(side.axes[-1], inf))]
         )
         return along_lines > along_depth
+
+    @cached_property
+    def is_scattered(self) -> bool:
+        """Whether the neighbours in a tile lie in different sectors."""
+        strides = split_offset(unconfined(access.offset)) if (access := main_load(self.value)) else {}
+        return abs(strides.get(self.contiguous_side.axes[-1], 0)) > _NEAR
 
     @property
     def contiguous_side(self) -> Side:
@@ -117,18 +143,46 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Term:
+    """What a product sums along `depth`, as the program writes it."""
+
+    value: Expr
+    depth: Side
+
+
+@dataclass(frozen=True)
 class Product:
+    """Each side is one operand, or the pieces of one."""
+
     result: Var
-    left: Operand
-    right: Operand
+    lefts: tuple[Operand, ...]
+    rights: tuple[Operand, ...]
+    term: Term | None = None  # if the tensor cores could make NaN or an infinity where this does not
+    scale: float = 1  # undoes those of the splits
+
+    @property
+    def left(self) -> Operand:
+        return self.lefts[0]
+
+    @property
+    def right(self) -> Operand:
+        return self.rights[0]
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return piece_pairs(piece_count(self.lefts), piece_count(self.rights))
+
+    def map(self, change: Callable[[Operand], Sequence[Operand]]) -> "Product":
+        lefts, rights = (tuple(new for each in side for new in change(each)) for side in (self.lefts, self.rights))
+        return replace(self, lefts=lefts, rights=rights)
 
 
-def operands_of(products: Iterable[Product]) -> list[Operand]:
-    return list(dict.fromkeys(operand for each in products for operand in (each.left, each.right)))
+def piece_count(side: Sequence[Operand]) -> int:
+    return side[0].split.count if side[0].split else len(side)
 
 
-def with_operands(products: Iterable[Product], changed: dict[Operand, Operand]) -> tuple[Product, ...]:
-    return tuple(replace(each, left=changed[each.left], right=changed[each.right]) for each in products)
+def scale_of(*splits: Split | None) -> float:
+    return 1 / prod(each.scale for each in splits if each)
 
 
 def global_loads(values: Iterable[Expr]) -> list[Load]:
@@ -149,18 +203,6 @@ def is_axis(var: Var) -> bool:
     return var.dtype is DType.INT64 and var.lo == 0
 
 
-def exact_types(left: Sequence[Expr], right: Sequence[Expr]) -> list[DType]:
-    """The 16-bit types that hold the products of both lots of factors exactly."""
-    halves = DType.FLOAT16, DType.BFLOAT16
-    return [dtype for dtype in halves if is_exact_product(left, dtype) and is_exact_product(right, dtype)]
-
-
-def common_type(left: Sequence[Expr], right: Sequence[Expr], tf32: bool) -> DType | None:
-    """The type in which tensor cores can multiply the products of these factors."""
-    used = {node.dtype for node in walk([*left, *right])}
-    return next((dtype for dtype in exact_types(left, right) if dtype in used), DType.FLOAT32 if tf32 else None)
-
-
 def two_sides(varying: Sequence[Expr], free: Collection[Var]) -> tuple[list[Expr], list[Expr]] | None:
     """The factors in two lots, each of which has some of the `free` axes to itself."""
     uses = {factor: axes_in([factor]) & set(free) for factor in varying}
@@ -168,12 +210,6 @@ def two_sides(varying: Sequence[Expr], free: Collection[Var]) -> tuple[list[Expr
     left = [factor for factor in varying if uses[factor] <= widest]
     right = [factor for factor in varying if not uses[factor] <= widest]
     return (left, right) if right and widest - axes_in(right) else None
-
-
-def _is_zero(value: Expr) -> bool:
-    while isinstance(value, Op) and value.name == "cast":
-        value = value.operands[0]
-    return isinstance(value, Const) and value.value == 0
 
 
 def place_faults(

@@ -1,0 +1,58 @@
+"""How a contraction's operands get to the tensor cores: which is on the left, and where it is split or packed."""
+
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.tensor.match.contraction import Kind
+from tcjit.codegen.families.tensor.match.operands import Operand
+from tcjit.codegen.families.tensor.packing import packed
+from tcjit.codegen.families.tiled.family import default_kernels
+from tcjit.codegen.ir.stage import Stage
+from tcjit.codegen.ir.statements import DeviceKernel
+from tcjit.codegen.schedule import Path, Schedule, Setting
+from tcjit.lang.dtypes import DType
+
+SWAP, IN_REGISTERS, PACK = ("swap",), ("left_in_registers",), ("pack",)
+
+
+@dataclass(frozen=True)
+class Layout:
+    swaps: bool = False
+    in_registers: bool = False
+    packs: bool = False
+
+    @staticmethod
+    def of(schedule: Schedule) -> "Layout":
+        return Layout(*(bool(schedule.get(path)) for path in (SWAP, IN_REGISTERS, PACK)))
+
+    @property
+    def settings(self) -> dict[Path, Setting]:
+        return {SWAP: self.swaps, IN_REGISTERS: self.in_registers, PACK: self.packs}
+
+
+@dataclass(frozen=True)
+class LaidOut(Generic[Kind]):
+    """Each of its operands has a tile. `layout` is without the choices that made no difference."""
+
+    layout: Layout
+    contraction: Kind
+    packing: tuple[Stage, ...]
+
+    def packing_kernels(self, device: DeviceModel) -> list[DeviceKernel]:
+        return [kernel for stage in self.packing for kernel in default_kernels(stage, device)]
+
+
+def laid_out(name: str, contraction: Kind, layout: Layout) -> LaidOut[Kind]:
+    own = contraction.swapped() if layout.swaps else contraction
+    held = {each.left: replace(each.left, in_registers=True) for each in own.products if gains_in_registers(each.left)}
+    if in_registers := layout.in_registers and bool(held):
+        own = own.map(lambda each: [held.get(each, each)])
+    own = own.map(Operand.pieces)
+    stages, own = (layout.packs and packed(name, own)) or ([], own)
+    return LaidOut(Layout(layout.swaps, in_registers, bool(stages)), own, tuple(stages))
+
+
+def gains_in_registers(left: Operand) -> bool:
+    """A float is then split as it is used, and tf32 needs no transposed copy."""
+    return left.dtype is DType.FLOAT32 and bool(left.as_copy) and bool(left.split or left.lies_along_lines)

@@ -1,0 +1,146 @@
+"""Finding the runs of groups that one chain on the tensor cores can compute."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tcjit.codegen.families.tensor.chain import ChainFamily
+from tcjit.codegen.families.tensor.emit.block_shape import LONGEST_SIDE
+from tcjit.codegen.families.tensor.match.chain import Chain, as_chain
+from tcjit.codegen.families.tensor.match.operands import Side
+from tcjit.codegen.families.tiled.tiling import AxisTile
+from tcjit.codegen.fusion.grouping import Group
+from tcjit.codegen.fusion.inlining import expand, reductions
+from tcjit.codegen.fusion.stages import with_loads
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Load, Op
+from tcjit.codegen.ir.stage import Sweep, Write, label, stored_type
+from tcjit.codegen.planner.context import Context
+from tcjit.codegen.planner.products import can_run
+from tcjit.codegen.translate.definitions import Definition
+from tcjit.lang.program import COMPARISONS
+from tcjit.support.graph import walk
+from tcjit.support.integers import ceil_div, round_up
+
+Chained = dict[int, ChainFamily | None]  # the groups that a chain replaces: with nothing where they are not stored
+
+_LONGEST_CHAIN = 12  # groups from the first product to the last
+_MAX_NODES = 4000
+
+
+def chains_in(groups: Sequence[Group], context: Context) -> list[Chained]:
+    found = _Search(groups, context).best_chains()
+    replaced = {at for chained in found for at in chained}
+    others = [group for at, group in enumerate(groups) if at not in replaced]
+    written = {output.tensor for at in replaced for output in groups[at].outputs}
+
+    def could_disagree(at: int, chain: Chain) -> bool:
+        """Two kernels may round a split sum apart. That must not show, as it would in `z == max(z)`."""
+        return chain.is_split and (bool(_ordered([groups[at]]) & _ordered(others)) or _compares(chain, written))
+
+    is_sound = not any(each and could_disagree(at, each.contraction) for own in found for at, each in own.items())
+    return found if is_sound else []
+
+
+def _ordered(groups: Sequence[Group]) -> set[object]:
+    return {node.axes for group in groups for x in group.outputs for node in reductions(x.value) if node.is_ordered}
+
+
+def _compares(chain: Chain, tensors: set[str]) -> bool:
+    """Whether it compares its products with something in these tensors."""
+    results = {each.result for each in chain.products}
+    tests = (node for node in walk(chain.terms.values()) if isinstance(node, Op) and node.name in COMPARISONS)
+    return any(
+        not results.isdisjoint(nodes) and any(isinstance(x, Load) and x.buffer.name in tensors for x in nodes)
+        for nodes in (list(walk(each.operands)) for each in tests)
+    )
+
+
+@dataclass(frozen=True)
+class _Search:
+    groups: Sequence[Group]
+    context: Context
+
+    def best_chains(self) -> list[Chained]:
+        """A backward pass reads each row's sums along the columns too, so there they must be stored, not repeated."""
+        points = [al.points(group.axes) for group in self.groups]
+
+        def saved(chains: Sequence[Chained]) -> list[int]:
+            return [points[at] for chained in chains for at, family in chained.items() if family is None]
+
+        repeating, largest = list(self._chains(least_points=0)), max(points, default=0)
+        if not repeating or largest in saved(repeating):
+            return repeating
+        storing = list(self._chains(largest))
+        return storing if largest in saved(storing) else repeating
+
+    def _chains(self, least_points: int) -> Iterator[Chained]:
+        taken: set[int] = set()
+        for source, group in enumerate(self.groups):
+            may_start = source not in taken and any(reductions(output.value) for output in group.outputs)
+            if may_start and (chained := self._chains_from(source, least_points)) and taken.isdisjoint(chained):
+                taken |= set(chained)
+                yield chained
+
+    def _chains_from(self, source: int, least_points: int) -> Chained:
+        """Only groups of at least so many points are recomputed by those that read them."""
+        producers: dict[str, Definition] = {}
+        expanded: dict[int, Group] = {}
+        for at in range(source, min(source + _LONGEST_CHAIN, len(self.groups))):
+            group = self.groups[at]
+            if group.scatter:  # its target is no longer what the definition of that name says
+                producers.pop(group.scatter.target, None)
+            elif at == source or any(read.tensor in producers for read in group.reads):
+                outputs = tuple(expand(output, producers) for output in group.outputs)
+                if sum(1 for _ in walk(output.value for output in outputs)) > _MAX_NODES:
+                    break
+                expanded[at] = replace(group, outputs=outputs)
+                if al.points(group.axes) >= least_points:
+                    producers |= {output.tensor: output for output in outputs}
+        chained: Chained = {}
+        needed = set(self.context.results)
+        for at in reversed(range(source, len(self.groups))):
+            group = self.groups[at]
+            if needed.isdisjoint(output.written for output in group.outputs):
+                chained[at] = None
+                continue
+            if at in expanded and (family := self._chain_family(expanded[at], is_nested=at == source)):
+                chained[at], group = family, expanded[at]
+            needed |= {read.tensor for read in group.reads}
+        return chained if source in chained and any(chained.values()) else {}
+
+    def _chain_family(self, group: Group, is_nested: bool) -> ChainFamily | None:
+        """Pieces repeat the first products, which only pays if those are not stored in any case."""
+        context, point = self.context, [al.add(axis) for axis in group.axes]
+        values = with_loads([output.at(point) for output in group.outputs], context.layouts)
+        writes = (
+            Write(context.layouts[output.tensor].at(point), al.cast(value, stored_type(value.dtype)))
+            for output, value in zip(group.outputs, values, strict=True)
+        )
+        epilogue = Sweep(tuple(axis for axis in group.axes if axis.extent > 1), writes=tuple(writes))
+        chain = as_chain(epilogue, context.tf32)
+        if chain and chain.outputs.extent > LONGEST_SIDE and is_nested:
+            chain = in_pieces(epilogue, chain.outputs, context.tf32)
+        if not chain or chain.outputs.extent > LONGEST_SIDE:
+            return None
+        texts = [context.texts[at] for at in group.statements]
+        family = ChainFamily(f"{group.name}.chain", texts, chain, context.device)
+        return family if can_run(family) else None
+
+
+def in_pieces(epilogue: Sweep, outputs: Side, tf32: bool) -> Chain | None:
+    """The chain of `epilogue`, with the longest of its `outputs` cut up. The pieces count as a batch."""
+    axis = max(outputs.axes, key=lambda each: each.extent)
+    if not (most := min(LONGEST_SIDE * axis.extent // outputs.extent, al.length(axis).lo)):
+        return None
+    width = min(round_up(ceil_div(axis.extent, ceil_div(axis.extent, most)), 8), most)
+    tile, name = AxisTile(al.length(axis), 1, 1, width), label(axis.name)
+    piece, inside = al.counter(f"{name}_piece@outputs", tile.count), al.counter(f"{name}@outputs", width)
+    moved = epilogue.map(lambda value: al.substitute(value, {axis: al.add(tile.origin(piece), inside)}))
+    is_new = al.compare("ge", inside, tile.repeated(piece))
+    axes = (piece, *(inside if each is axis else each for each in epilogue.axes))
+    writes = tuple(replace(each, condition=al.both(each.condition, is_new)) for each in moved.writes)
+    if not (chain := as_chain(replace(moved, axes=axes, writes=writes), tf32)):
+        return None
+    narrow = Side(tuple(each for each in chain.outputs.axes if each is not piece))
+    seconds = tuple(replace(each, rights=(replace(each.right, lines=narrow),)) for each in chain.seconds)
+    return replace(chain, outputs=narrow, seconds=seconds)
