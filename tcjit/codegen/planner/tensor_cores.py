@@ -91,4 +91,6 @@ class _Planner:
         """Only if the other alternatives would store more than the chain reads and writes."""
         chain, device = family.contraction, self.context.device
         is_pool = chain.columns.extent <= LARGEST_POOL  # a product's own kernel can reduce over so few
-        return family.saves_memory and not is_pool and (is_asked_for(chain) or is_decisive(chain, device, is_fused=True))
+        return (
+            family.saves_memory and not is_pool and (is_asked_for(chain) or is_decisive(chain, device, is_fused=True))
+        )
