@@ -5,7 +5,7 @@ from typing import Any
 
 from tcjit.compat.switches import ignore
 from tcjit.options.values import IGNORED_TUNER_KEYWORDS, TUNER_SETTINGS
-from tcjit.runtime.cpu.launch import usable_cores
+from tcjit.support.cgroups import usable_cores
 
 autotuner_settings = {"threads": 32}
 small_sizes_autotuner_settings = {"threads": 32, "generations": 5, "tuner_min_launch_total_threads": 1}

@@ -25,6 +25,7 @@ from tcjit.runtime.cpu.launch import CpuExecutable, cpu_model
 from tcjit.runtime.cuda.device import gpu, gpu_count
 from tcjit.runtime.cuda.launch import GpuExecutable
 from tcjit.support.files import StrPath
+from tcjit.support.forking import exclusively
 from tcjit.support.messages import warn
 
 _RECOMPILATIONS_TO_WARN = 8
@@ -74,6 +75,7 @@ class Compiler:
         self._warn_once(selection.misfit(pins) if pins.stale else None)
         return pins
 
+    @exclusively()
     def lower(self, bound: Bound, variant: Variant, device: DeviceModel, selection: Selection) -> Lowered:
         plan = selection.plan(bound, variant, device)
         pins = selection.read_pins(plan)
@@ -95,7 +97,7 @@ class Compiler:
         device = None if ordinal is None else gpu(ordinal)
         lowered = self.lower(bound, variant, device.model if device else cpu_model(), selection)
         self._warn_once(selection.other_device(lowered.pins.plan))
-        recipe = make_recipe(lowered.pins.plan, lowered.kernels, [compiled(job, device) for job in lowered.jobs])
+        recipe = make_recipe(lowered.pins.plan, lowered.kernels, compiled(lowered.jobs, device))
         known.append(executable := GpuExecutable(recipe, device) if device else CpuExecutable(recipe))
         return executable
 

@@ -2,10 +2,17 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
 _PROCESS = Path("/proc/self")
+
+
+def usable_cores() -> int:
+    """More threads than a container's quota would spend it early in each period, and then all stall."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cpu_quota()))
 
 
 def cpu_quota() -> float:

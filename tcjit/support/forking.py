@@ -2,11 +2,14 @@
 
 import _imp
 import _thread  # `threading` would slow `import tcjit`
+import contextlib
 import functools
+import gc
 import os
 import sys
 import time
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -29,6 +32,35 @@ compiling = _thread.RLock()
 
 _locks: weakref.WeakSet[_thread.LockType] = weakref.WeakSet()
 _holds = 0
+_inside_libraries: set[object] = set()
+
+
+@contextlib.contextmanager
+def exclusively() -> Iterator[None]:
+    """Holds `compiling`, and pauses the collector.
+
+    Compilers make objects by the million, and each of its passes would walk the user's framework too.
+    """
+    with compiling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+@contextlib.contextmanager
+def delaying_forks() -> Iterator[None]:
+    """For a library that several threads may be inside at once, but whose locks no child could release."""
+    visit = object()
+    try:
+        with compiling:
+            _inside_libraries.add(visit)
+        yield
+    finally:
+        _inside_libraries.discard(visit)
 
 
 def child_safe_lock() -> _thread.LockType:
@@ -54,7 +86,7 @@ def _hold() -> None:
         _imp.acquire_lock()
         _holds += 1
         others = (frame for thread, frame in sys._current_frames().items() if thread != own)
-        if _holds > 1 or not any(map(_imports_for_us, others)) or time.monotonic() > deadline:
+        if _holds > 1 or not (_inside_libraries or any(map(_imports_for_us, others))) or time.monotonic() > deadline:
             return
         _release()
         time.sleep(_POLL_S)

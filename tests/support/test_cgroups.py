@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from tcjit.runtime.cpu.launch import usable_cores
 from tcjit.support import cgroups
+from tcjit.support.cgroups import usable_cores
 
 V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
 

@@ -45,3 +45,25 @@ print(os.wait()[1])
 )
 def test_a_fork_in_the_middle_of(file, function, work, own_cache):
     assert run_python("-c", SCRIPT, file, function, work) == "0\n"
+
+
+def test_a_fork_waits_for_threads_inside_a_library():
+    script = """
+import os, threading, time
+from tcjit.support.forking import delaying_forks
+
+def work():
+    with delaying_forks():
+        inside.wait()
+        time.sleep(0.2)
+        finished.append(1)
+
+inside, finished = threading.Barrier(3, timeout=60), []
+for _ in range(2):
+    threading.Thread(target=work).start()
+inside.wait()
+if os.fork() == 0:
+    os._exit(len(finished))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python("-W", "ignore", "-c", script) == "2\n"

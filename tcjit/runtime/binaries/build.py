@@ -24,6 +24,8 @@ from tcjit.runtime.binaries import toolchain
 from tcjit.runtime.binaries.toolchain import Job
 from tcjit.runtime.cuda.device import Gpu
 from tcjit.runtime.recipe import Binary, Launch, Recipe
+from tcjit.support.cgroups import usable_cores
+from tcjit.support.threads import side_by_side
 
 _CPU_PACKAGES = ("numba", "llvmlite")
 _CUDA_PACKAGES = ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
@@ -59,17 +61,19 @@ def make_recipe(plan: Plan, kernels: Sequence[DeviceKernel], binaries: Sequence[
 def compile_plan(plan: Plan, choice: Choice, fast_math: bool, gpu: Gpu | None) -> Recipe:
     """For a choice that is already made, as a copy's or a tuning candidate's is."""
     kernels = plan.lower(choice)
-    return make_recipe(plan, kernels, [compiled(job_for(kernel, plan, fast_math), gpu) for kernel in kernels])
+    return make_recipe(plan, kernels, compiled([job_for(kernel, plan, fast_math) for kernel in kernels], gpu))
 
 
-def compiled(job: Job, gpu: Gpu | None) -> Binary:
-    if found := cached_binary(job, gpu):
-        return found
-    if gpu:
+def compiled(jobs: Sequence[Job], gpu: Gpu | None) -> list[Binary]:
+    binaries = {job: found for job in jobs if (found := cached_binary(job, gpu))}
+    # The longest go first, so that no thread is left to finish one alone.
+    missing = sorted((job for job in dict.fromkeys(jobs) if job not in binaries), key=lambda job: -len(job.source))
+    if missing and gpu:
         require_toolchain(gpu)
-    binary = toolchain.build(job)
-    store_binary(job, gpu, binary)
-    return binary
+    for job, binary in zip(missing, side_by_side(toolchain.build, missing, usable_cores() if gpu else 1), strict=True):
+        store_binary(job, gpu, binary)
+        binaries[job] = binary
+    return [binaries[job] for job in jobs]
 
 
 def cached_binary(job: Job, gpu: Gpu | None) -> Binary | None:

@@ -1,10 +1,9 @@
 """Generated source to machine code. No GPU is needed, and nothing heavy is imported until something compiles."""
 
 import contextlib
-import gc
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,7 +14,7 @@ from tcjit.codegen.primitives.ptx import amended
 from tcjit.errors import DeviceError
 from tcjit.runtime.binaries.numba_settings import numba_config, own_settings, refuse_simulator
 from tcjit.runtime.recipe import Binary
-from tcjit.support.forking import compiling, precede_logging
+from tcjit.support.forking import compiling, delaying_forks, exclusively, precede_logging
 
 _CPU_ENTRY = "kernel"
 _OLDEST_PTX = 8  # that of CUDA 12
@@ -32,21 +31,8 @@ class Job:
     fast_math: bool = False
 
 
-@contextlib.contextmanager
-def _exclusively() -> Iterator[None]:
-    """With the collector paused: Numba makes objects by the million, and each pass walks the user's framework too."""
-    with compiling:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
-
-
-@_exclusively()
 def build(job: Job) -> Binary:
+    """Threads take turns in Numba, but run NVVM and nvJitLink side by side."""
     if job.compute_capability is None:
         return _to_object(job)
     ptx = to_ptx(job)
@@ -63,22 +49,48 @@ def _execute(job: Job) -> tuple[dict[str, Any], Any]:
     return module, types.void(*module["KERNEL"].__annotations__.values())
 
 
-@_exclusively()
 def to_ptx(job: Job) -> str:
     assert job.compute_capability
-    with _row_stack_restored(), warnings.catch_warnings():
+    architecture, is_fast = ptx_architecture(job.compute_capability), job.fast_math
+    with exclusively(), _row_stack_restored(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cuda = _numba_cuda()
+        _numba_cuda()
+        from tcjit.runtime.binaries.numba_pipeline import to_nvvm_ir
+
         module, signature = _execute(job)
-        cc, bounds, exact = ptx_architecture(job.compute_capability), module["LAUNCH_BOUNDS"], not job.fast_math
         with own_settings():
-            library, _ = cuda.compiler._compile_pyfunc_with_fixup(
-                module["KERNEL"], signature, False, device=False, cc=cc, opt=True, abi="numba", launch_bounds=bounds
-            )
-            # The source says where to fuse a multiply-add, and Numba has no switch to stop NVVM from adding its own.
-            library._nvvm_options = {"opt": 3, "fma": False, "ftz": not exact, "prec_div": exact, "prec_sqrt": exact}
-            ptx = library.get_asm_str(cc)
-    return amended(str(ptx))
+            modules = to_nvvm_ir(module["KERNEL"], signature.args, architecture, module["LAUNCH_BOUNDS"])
+    # The source says where to fuse a multiply-add, so NVVM may add none of its own.
+    flags = ["-opt=3", "-fma=0", f"-ftz={is_fast:d}", f"-prec-div={not is_fast:d}", f"-prec-sqrt={not is_fast:d}"]
+    return amended(_optimise(modules, [*flags, "-arch=compute_" + "".join(map(str, architecture))]))
+
+
+@cache
+def _libdevice() -> bytes:
+    return bytes(_numba_cuda().cudadrv.nvvm.LibDevice().get())
+
+
+def _optimise(modules: Sequence[str], flags: list[str]) -> str:
+    from cuda.bindings import nvvm
+
+    libdevice = _libdevice()
+    with delaying_forks():
+        program = nvvm.create_program()
+        try:
+            for text in map(str.encode, modules):
+                nvvm.add_module_to_program(program, text, len(text), "")
+            nvvm.verify_program(program, len(flags), flags)
+            nvvm.lazy_add_module_to_program(program, libdevice, len(libdevice), "")
+            nvvm.compile_program(program, len(flags), flags)
+            ptx = bytearray(nvvm.get_compiled_result_size(program))
+            nvvm.get_compiled_result(program, ptx)
+        except nvvm.nvvmError as failure:
+            log = bytearray(nvvm.get_program_log_size(program))
+            nvvm.get_program_log(program, log)
+            raise RuntimeError(f"NVVM failed: {log.decode(errors='replace').strip(chr(0))}") from failure
+        finally:
+            nvvm.destroy_program(program)
+    return ptx.decode().strip("\0").strip()
 
 
 def _architecture(compute_capability: tuple[int, int]) -> tuple[int | str, ...]:
@@ -115,6 +127,7 @@ def _readable_version(major: int, minor: int, compute_capability: tuple[int, int
     )
 
 
+@delaying_forks()
 def _link(ptx: str, compute_capability: tuple[int, int]) -> bytes:
     from cuda.bindings import nvjitlink
 
@@ -180,7 +193,7 @@ def _numba_cuda(driver_major: int = 13) -> Any:
 
 
 @cache
-@_exclusively()
+@exclusively()
 def cuda_version(driver_major: int = 13) -> tuple[int, int]:
     """The CUDA release of the libraries that compile. Raises if any is missing."""
     _numba_cuda(driver_major)
@@ -217,6 +230,7 @@ def host_cpu() -> tuple[str, str]:
         return "generic", ""
 
 
+@exclusively()
 def _to_object(job: Job) -> Binary:
     """Numba only translates, since it would also load the result. The source says where the vectors are."""
     import llvmlite.binding as llvm

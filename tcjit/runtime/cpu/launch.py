@@ -1,7 +1,6 @@
 """Running a recipe on the CPU: object code is loaded with llvmlite, and threads take ranges of blocks."""
 
 import ctypes
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -16,19 +15,13 @@ from tcjit.runtime.binaries import toolchain
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
 from tcjit.runtime.cpu.pool import run_in_parallel
 from tcjit.runtime.recipe import Launch, Recipe, Sizing
-from tcjit.support.cgroups import cpu_quota
+from tcjit.support.cgroups import usable_cores
 from tcjit.support.forking import compiling
 
 _SCRATCH_BYTES = 640 << 10  # on the stack of each thread
 _CACHE_BYTES, _CLOCK_MHZ = 1 << 20, 3000  # typical, for the cost model
 _VECTORS = {"+avx512f": (64, 32), "+avx": (32, 16), "+neon": (16, 32), "+fp-armv8": (16, 32)}  # bytes and registers
 _SPECIAL_SIGNATURE = b"double (double, int __pyx_skip_dispatch)"
-
-
-def usable_cores() -> int:
-    """More threads than a container's quota would spend it early in each period, and then all stall."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cpu_quota()))
 
 
 @cache

@@ -8,8 +8,8 @@ from functools import partial
 from tcjit.codegen.device import DeviceModel
 from tcjit.runtime.binaries import build
 from tcjit.runtime.binaries.toolchain import Job
-from tcjit.runtime.cpu.launch import usable_cores
 from tcjit.runtime.recipe import Binary
+from tcjit.support.cgroups import usable_cores
 from tcjit.tune.workers.local import connect_compiler
 from tcjit.tune.workers.pool import STARTUP_TIMEOUT_S, Failure, Worker, WorkerPool
 from tcjit.tune.workers.site import Device

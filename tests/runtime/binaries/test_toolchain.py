@@ -25,6 +25,20 @@ def digest():
 """
 
 
+def test_the_short_pipeline_gives_the_instructions_of_numbas_own():
+    kernel = tc.define("def f(float(M, K) a, float(K, N) b) -> c { c(m, n) +=! a(m, k) * b(k, n) }")
+    pins = {"threads": {"m": 4, "n": 8}, "repeat": {"m": 2, "k": 2}, "width": {"m": 2, "n": 2}, "split": 1}
+    job = toolchain.Job(kernel.source((30, 40), (40, 32), target="cuda", options={"schedule": pins}), (8, 0))
+    ours = toolchain.to_ptx(job)
+    module, signature = toolchain._execute(job)
+    with toolchain._row_stack_restored():
+        numbas, _ = toolchain._numba_cuda().compile_ptx(
+            module["KERNEL"], signature, cc=(8, 0), launch_bounds=module["LAUNCH_BOUNDS"]
+        )
+    instructions = re.compile(r"(?m)^\t([a-z]+)")
+    assert sorted(instructions.findall(ours)) == sorted(instructions.findall(numbas))
+
+
 def test_ptx_from_a_newer_nvvm_is_assembled():
     ptx = toolchain.to_ptx(EMPTY)
     assert toolchain.to_cubin(re.sub(r"\.version \d+", ".version 12", ptx), (8, 0)).startswith(b"\x7fELF")
