@@ -14,17 +14,19 @@ import statistics
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import torch
+from corpus import convolutions
 from measure import as_tuple, check, time_graph
 from workloads import Workload
 
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.device import DeviceModel, named_gpu
 from tcjit.codegen.families.defaults import ranked_seeds
+from tcjit.codegen.families.tensor.layout import Layout
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.schedule import Family, Schedule
 from tcjit.errors import ScheduleError
@@ -33,7 +35,9 @@ from tcjit.runtime.recipe import Recipe
 from tcjit.tune.measure.backends import GpuBackend
 
 SUITES = ("workloads", "real_ops", "field", "shapes", "corpus")
+TF32 = "+tf32"  # ends the name of a program that runs with that option
 WORKLOADS = {each.name: each for suite in SUITES for each in importlib.import_module(suite).WORKLOADS}
+WORKLOADS |= {each.name + TF32: replace(each, name=each.name + TF32) for each in convolutions.WORKLOADS}
 NEGLIGIBLE = 0.04  # of a program's time
 
 
@@ -48,7 +52,7 @@ class Trial:
 def pins_of(workload: Workload, device: DeviceModel) -> Pins:
     compiler = workload.kernel("default").__tcjit__.compiler
     inputs = compiler.parsed.describe([each.shape for each in workload.inputs])
-    return compiler.plan(inputs, device, compiler.select())
+    return compiler.plan(inputs, device, compiler.select({"precision": {"tf32": workload.name.endswith(TF32)}}))
 
 
 def read(lines: Iterable[str]) -> dict[str, dict]:
@@ -67,15 +71,15 @@ def compact(schedule: Schedule) -> dict:
 
 
 def worth_timing(family: Family, program_us: float, count: int) -> list[Schedule]:
-    """The model's favourites, and a third from further down."""
+    """The model's favourites, the best for each layout of a product's operands, and a third from further down."""
     ranked, favourites = ranked_seeds(family), count - count // 3
     kernels = family.lower(ranked[0])
-    if kernels[0].cycles is not None:  # tensor cores have a model of their own
-        return []
     if estimate_us(kernels, family.device) < NEGLIGIBLE * program_us + 1.5:
         return ranked[:1]
     rest = ranked[favourites : 4 * favourites]
-    return ranked[:favourites] + random.Random(0).sample(rest, min(count // 3, len(rest)))
+    layouts = {(Layout.of(each), each.get(("staged",))): each for each in reversed(ranked)} if count > 1 else {}
+    drawn = random.Random(0).sample(rest, min(count // 3, len(rest)))
+    return list(dict.fromkeys([*ranked[:favourites], *layouts.values(), *drawn]))
 
 
 def trials_of(pins: Pins, count: int, known: dict[str, list]) -> Iterator[Trial]:
@@ -128,7 +132,8 @@ def compile_trials(
 def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is_new: bool) -> dict:
     torch.manual_seed(0)
     inputs = [spec.make("cuda") for spec in workload.inputs]
-    torch.backends.cudnn.benchmark = is_new
+    tf32 = torch.backends.cudnn.allow_tf32 = workload.name.endswith(TF32)
+    torch.backends.cudnn.benchmark = is_new and not tf32
     results = [torch.empty(y.shape, dtype=y.dtype, device="cuda") for y in as_tuple(workload.torch_fn(*inputs))]
     dtypes, row = (
         [y.dtype for y in results],
@@ -146,7 +151,7 @@ def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is
         with backend.loaded(trial.recipe, [x.data_ptr() for x in (*inputs, *results)], workspace.data_ptr()) as run:
             backend.once_us(run)
             try:
-                check(results, expected, dtypes)
+                check(results, expected, dtypes, tf32)
             except ValueError as failure:
                 row["wrong"].append([trial.family, trial.schedule, str(failure)])
             expected = expected if trial.family else [y.clone() for y in results]
@@ -171,7 +176,7 @@ def main() -> None:
     args = parser.parse_args()
     known = read(args.file.read_text().splitlines()) if args.file.exists() else {}
     work = partial(compile_trials, args=args, known=known, deadline=time.time() + args.seconds)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = False
     with (
         multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0)) - 1) as pool,
         args.file.open("a") as file,

@@ -39,7 +39,7 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
     add_global load_global_if prefetch_if load_peer cluster_barrier
     scratch lane_numbers load_lanes gather store_lanes fold_lanes convert
-    multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform any_in_warp""".split()
+    multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform any_in_warp fetch_line""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _STACK_ARRAYS = {Space.REGISTERS: "registers", Space.SHARED: "scratch"}
 _LONGEST_EXPRESSION = 110
@@ -149,6 +149,8 @@ class _PythonPrinter:
                     self._line(" = ".join(self._texts(target, value, places=1)))
                 case statements.Move():
                     self._move(statement)
+                case statements.Prefetch(source):
+                    self._line(self._call("fetch_line", self._name(source.buffer.name), *self._texts(source.offset))[0])
                 case statements.Atomic():
                     self._atomic(statement)
                 case statements.Instruction():

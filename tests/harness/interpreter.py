@@ -106,6 +106,8 @@ class _Grid:
                     self._check_alignment(source.buffer, origin, lanes, active)
                     for lane in range(lanes):
                         self._store(target, to + lane, self._load(source, origin + lane, active), active)
+                case statements.Prefetch(source):
+                    self._positions(source.buffer, self.value(source.offset, active), active)
                 case statements.Atomic():
                     self._atomic(statement, active)
                 case statements.For(var, start, stop, trips, _, inner):

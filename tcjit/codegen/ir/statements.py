@@ -53,6 +53,13 @@ class Move:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """Has the L2 cache fetch an element's line."""
+
+    source: Load
+
+
+@dataclass(frozen=True)
 class Atomic:
     """Combines `value` into `target`. With `lanes`, it adds that many neighbouring registers in one access."""
 
@@ -112,7 +119,7 @@ class Instruction:
     tensor_map: TensorMap | None = None
 
 
-Statement = Comment | Declare | Assign | Store | Move | Atomic | For | If | Barrier | Instruction
+Statement = Comment | Declare | Assign | Store | Move | Prefetch | Atomic | For | If | Barrier | Instruction
 
 # A kernel reports a bad index by writing FIRST_FAULT plus the number of the read to STATUS.
 STATUS = Buffer("!status", DType.INT32, Space.GLOBAL, 1)

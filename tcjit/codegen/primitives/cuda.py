@@ -145,6 +145,10 @@ def _load_if(unchanging: bool) -> Emit:
     return emit
 
 
+def _fetch_line(builder: ir.IRBuilder, _: Any, memory: ir.Value, offset: ir.Value) -> None:
+    asm(builder, "prefetch.global.L2 [$0];", [_global_address(builder, memory, offset)], kind="volatile")
+
+
 def operand_list(first: int, count: int) -> str:
     listed = ", ".join(f"${number}" for number in range(first, first + count))
     return f"{{{listed}}}" if count > 1 else listed
@@ -251,6 +255,7 @@ load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
 prefetch = primitive("prefetch", 5, _move_typing, _load(unchanging=False))  # may not cross a barrier
 load_global_if = primitive("load_global_if", 6, _move_typing, _load_if(unchanging=True))
 prefetch_if = primitive("prefetch_if", 6, _move_typing, _load_if(unchanging=False))
+fetch_line = primitive("fetch_line", 2, lambda memory, _: types.void(memory, types.int64), _fetch_line)
 load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
 store_wide = primitive("store_wide", 5, _move_typing, _store)
 atomic_add, atomic_mul, atomic_min, atomic_max = (

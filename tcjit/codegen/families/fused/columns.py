@@ -11,6 +11,7 @@ from math import gcd
 from tcjit.codegen.cost.limits import check_kernel
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.fused.family import FusedFamily
+from tcjit.codegen.families.fused.look_ahead import LOOK_AHEAD, prefetch_rows
 from tcjit.codegen.families.fused.row_view import Phases, RowView, names_in_row_order
 from tcjit.codegen.families.split_reduction import SplitReduction
 from tcjit.codegen.families.tiled.family import default_kernels
@@ -116,10 +117,11 @@ class ColumnsFamily(FusedFamily):
 
     @cached_property
     def knobs(self) -> list[Knob]:
-        return [*self._row_knobs, Knob(("split",), tuple(sorted({1, *map(self._split_for, _WAVES)})))]
+        return [*self._row_knobs, LOOK_AHEAD, Knob(("split",), tuple(sorted({1, *map(self._split_for, _WAVES)})))]
 
     def seeds(self) -> Sequence[Schedule]:
         splits = [Schedule({("split",): self._split_for(waves)}) for waves in (1, 2, 3, 4, 8)]
+        splits += [each | {LOOK_AHEAD.path: True} for each in splits]
         return list(dict.fromkeys(self.repair(seed | split) for seed in super().seeds() for split in splits))
 
     def _settings(self, schedule: Schedule) -> dict[Path, Setting]:
@@ -157,6 +159,8 @@ class ColumnsFamily(FusedFamily):
             builder.declare_shared(buffer)
 
         def run_phases() -> None:
+            if schedule.get(LOOK_AHEAD.path):
+                prefetch_rows(builder, phases, al.add(phases.block, 1), al.add(thread))
             for each in tilings:
                 builder.emit(Barrier(), *map(Comment, each.stage.comments))
                 lower_all_in_block(builder, each, thread)

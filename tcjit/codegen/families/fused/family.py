@@ -11,6 +11,7 @@ from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.cost.limits import REGISTER_FILE, check_kernel
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.fused.cluster import CLUSTER, LARGEST_CLUSTER, Cluster, lower_all_in_cluster, spread_over
+from tcjit.codegen.families.fused.look_ahead import LOOK_AHEAD, prefetch_rows
 from tcjit.codegen.families.fused.row_view import MAX_ROWS, RowView, names_in_row_order
 from tcjit.codegen.families.tiled.lowering import lower_all_in_block, lower_in_block
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
@@ -40,7 +41,9 @@ class FusedFamily:
 
     @cached_property
     def knobs(self) -> list[Knob]:
-        return self._row_knobs
+        return (
+            [*self._row_knobs, LOOK_AHEAD] if self._may_cluster and self._row_points >= _LONG_ROW else self._row_knobs
+        )
 
     @property
     def _row_knobs(self) -> list[Knob]:
@@ -64,6 +67,7 @@ class FusedFamily:
                 options = [schedule | seed.within(stage.name) for seed in own]
                 schedule = min(dict.fromkeys(options), key=lambda option: self._estimate_us(option, leader))
             found.append(self.repair(schedule | self._room_for_neighbours(threads, cluster)))
+            found.append(self.repair(found[-1] | {LOOK_AHEAD.path: True}))
         return list(dict.fromkeys(found))
 
     def _block_shapes(self) -> Iterator[tuple[int, int]]:
@@ -118,7 +122,7 @@ class FusedFamily:
             knobs = knobs_of(self._widest[leader], self.device, in_one_block=True)
             settings |= self._tiling(schedule, rows, leader).to_schedule(knobs).within(stage.name)
         settings[RESIDENT_BLOCKS.path] = schedule.number(*RESIDENT_BLOCKS.path, default=0)
-        return settings
+        return settings | {LOOK_AHEAD.path: bool(schedule.get(LOOK_AHEAD.path))}
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         return [self._kernel(schedule, range(len(self.view.groups)))]
@@ -157,6 +161,10 @@ class FusedFamily:
         builder.emit(*phases.prologue)
         for buffer in phases.kept:
             builder.declare_shared(buffer)
+        if schedule.get(LOOK_AHEAD.path):
+            running = self.device.processors * max(schedule.number(*RESIDENT_BLOCKS.path), 1) // size
+            rank = al.linear([(cluster.rank if cluster else 0, thread.extent), (thread, 1)])
+            prefetch_rows(builder, phases, al.add(phases.block, running), rank)
         first_block: Expr = al.ZERO
         for tiling in tilings:
             builder.emit(*map(Comment, tiling.stage.comments))
