@@ -67,7 +67,7 @@ class FusedFamily:
                 options = [schedule | seed.within(stage.name) for seed in own]
                 schedule = min(dict.fromkeys(options), key=lambda option: self._estimate_us(option, leader))
             found.append(self.repair(schedule | self._room_for_neighbours(threads, cluster)))
-            found.append(self.repair(found[-1] | {LOOK_AHEAD.path: True}))
+            found.append(self.repair(found[-1] | {LOOK_AHEAD.path: cluster > 1}))
         return list(dict.fromkeys(found))
 
     def _block_shapes(self) -> Iterator[tuple[int, int]]:
