@@ -24,7 +24,7 @@ from measure import as_tuple, check, time_graph
 from workloads import Workload
 
 from tcjit.codegen.cost.gpu import estimate_us
-from tcjit.codegen.device import DeviceModel, named_gpu
+from tcjit.codegen.device import GPU_MODELS, DeviceModel
 from tcjit.codegen.families.defaults import ranked_seeds
 from tcjit.codegen.families.tensor.layout import Layout
 from tcjit.codegen.planner.pins import Pins
@@ -38,6 +38,8 @@ SUITES = ("workloads", "real_ops", "field", "shapes", "corpus")
 TF32 = "+tf32"  # ends the name of a program that runs with that option
 WORKLOADS = {each.name: each for suite in SUITES for each in importlib.import_module(suite).WORKLOADS}
 WORKLOADS |= {each.name + TF32: replace(each, name=each.name + TF32) for each in convolutions.WORKLOADS}
+H200 = replace(GPU_MODELS["H100"], name="NVIDIA H200", cache_bytes=60 << 20, bandwidth_gb_s=4814)
+DEVICES = GPU_MODELS | {"H200": H200}
 NEGLIGIBLE = 0.04  # of a program's time
 
 
@@ -120,7 +122,7 @@ def compile_trials(
     """With how long the default took to choose and compile."""
     warnings.simplefilter("ignore")
     began, found, first_s = time.time(), [], 0.0
-    pins, timed = pins_of(WORKLOADS[name], named_gpu(args.gpu_model)), known.get(name, {}).get("kernels", {})
+    pins, timed = pins_of(WORKLOADS[name], DEVICES[args.gpu_model]), known.get(name, {}).get("kernels", {})
     for each in trials_of(pins, args.schedules, timed) if began < deadline else ():
         found.append(each)
         first_s = first_s or time.time() - began
@@ -171,7 +173,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--schedules", type=int, default=14, help="of each kernel")
-    parser.add_argument("--gpu-model", default="H100")
+    parser.add_argument("--gpu-model", default="H100", choices=DEVICES)
     parser.add_argument("--only", nargs="*", default=list(WORKLOADS))
     args = parser.parse_args()
     known = read(args.file.read_text().splitlines()) if args.file.exists() else {}
