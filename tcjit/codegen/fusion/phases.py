@@ -132,7 +132,8 @@ def _dense_sum(term: Expr, summed: Sequence[Var], splits: Sequence[Split], shape
     moves = {each.axis: each.position for each in splits} | {tap: each.tap_position for tap, each in taps.items()}
     exist = [al.inside(each.tap_position, al.length(tap)) for tap, each in taps.items()]
     term = without_proved_checks(guarded(exist, _moved(term, moves, shapes)))
-    axes = (taps[axis].own_tap if axis in taps else axis for axis in summed)
+    own = {each.axis: each.whole for each in splits} | {tap: each.own_tap for tap, each in taps.items()}
+    axes = (own.get(axis, axis) for axis in summed)
     return al.reduction(Reducer.SUM, [axis for axis in axes if axis.extent > 1], term)
 
 

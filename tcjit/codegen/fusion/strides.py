@@ -33,6 +33,8 @@ class Split:
     tap: Var | None = None
     tap_sign: int = 0
     tap_start: int = 0
+    is_backwards: bool = False  # `whole` counts down, where the subscript falls as `axis` grows
+    is_summed: bool = False  # then the sum only skips the other points
 
     @property
     def period(self) -> int:
@@ -46,11 +48,12 @@ class Split:
 
     @cached_property
     def phase(self) -> Var:
-        return al.counter(f"{label(self.axis.name)}_phase@{self.axis.name.partition('@')[2]}", self.phases)
+        return al.counter(f"{label(self.axis.name)}_phase@{self.axis.name.partition('@')[2]}phase", self.phases)
 
     @property
     def position(self) -> Expr:
-        return al.linear([(self.whole, self.stride), (self.phase, self.step)], self.start)
+        whole = al.sub(al.sub(al.length(self.whole), 1), self.whole) if self.is_backwards else self.whole
+        return al.linear([(whole, self.stride), (self.phase, self.step)], self.start)
 
     @property
     def own_tap(self) -> Var:
@@ -63,6 +66,9 @@ class Split:
 
     def places(self) -> Iterator[tuple[Expr, Expr]]:
         """The points of `axis` that a phase stands for, each with a condition. Only the first has terms."""
+        if self.is_summed:
+            yield self.position, al.TRUE
+            return
         for first in range(0, self.period, self.phases):
             for offset in range(self.stride // self.period):
                 position = al.add(self.position, first * self.step + offset)
@@ -74,54 +80,70 @@ def splits_of(terms: Sequence[Expr], axes: Sequence[Var], summed: Sequence[Var])
     """The axes to split, and what each of `terms` is wherever the test of some split fails."""
     found: dict[Var, Split] = {}
     skipped: list[Expr] = []
-    for remainder, value in _remainder_tests(terms):
+    for remainder, value in _remainder_tests(terms, summed):
         split = _tested(remainder, value, axes, summed)
-        if not split or split.axis in found or (split.tap and any(each.tap is split.tap for each in found.values())):
+        if not split or any(each.tap and each.tap in (split.axis, split.tap) for each in found.values()):
+            continue
+        if split.axis in found or split.tap in found:
             continue
         left = [_where_it_differs(term, remainder, value) for term in terms]
         if left == (skipped or left) and split.axis not in al.variables(left):
             found[split.axis], skipped = split, left
     reads: list[Expr] = [read for term in terms for read in elements(term)]
     for node in walk(reads):
-        split = _divided(node, axes)
+        split = divided(node, axes)
         if split and split.axis not in found and any(_is_shared_by_phases(read, split) for read in reads):
             found[split.axis] = split
     return list(found.values()), skipped
 
 
-def _remainder_tests(terms: Sequence[Expr]) -> Iterator[tuple[Op, int]]:
+def _remainder_tests(terms: Sequence[Expr], summed: Sequence[Var]) -> Iterator[tuple[Expr, int]]:
     """Each remainder that is compared with a constant, and each value of it that may be the one that counts."""
     for node in walk(terms):
         if isinstance(node, Op) and node.name in ("eq", "ne"):
             for remainder, value in (node.operands, node.operands[::-1]):
-                if isinstance(remainder, Op) and remainder.name == "mod" and isinstance(value, Const):
+                is_remainder = isinstance(remainder, Op) and remainder.name == "mod"
+                if isinstance(value, Const) and (
+                    is_remainder or remainder in summed
+                ):  # `r % 2` is `r` if that is short
                     yield remainder, value.lo
-                    if remainder.operands[1].lo == 2:
+                    if _is_bit(remainder):
                         yield remainder, 1 - value.lo
 
 
-def _affine(node: Op) -> tuple[dict[Var, int], int, int] | None:
+def _is_bit(value: Expr) -> bool:
+    return (value.lo, value.hi) == (0, 1)
+
+
+def _affine(node: Expr) -> tuple[dict[Var, int], int, int] | None:
     """The factors and the constant of what a quotient or a remainder divides, and the divisor."""
-    dividend, divisor = node.operands
+    dividend, divisor = (node, al.const(node.extent)) if isinstance(node, Var) else node.operands
     if not (form := split_offset(dividend)) or irregular_variables(dividend):
         return None
     return (form, al.terms_of(dividend)[1], divisor.lo) if isinstance(divisor, Const) and divisor.lo > 1 else None
 
 
-def _tested(remainder: Op, value: int, axes: Sequence[Var], summed: Sequence[Var]) -> Split | None:
+def _tested(remainder: Expr, value: int, axes: Sequence[Var], summed: Sequence[Var]) -> Split | None:
     """The split for terms that count only where `remainder` is `value`."""
     if not (parts := _affine(remainder)):
         return None
     form, constant, stride = parts
     own, taps = ([axis for axis in form if axis in among] for among in (axes, summed))
-    if len(own) != 1 or len(taps) > 1 or len(form) != 1 + len(taps) or abs(sign := form[own[0]]) != 1:
+    if len(own) > 1 or len(taps) > 1 or len(form) != len(own) + len(taps):
         return None
-    constant, test = sign * (constant - value), al.compare("eq", remainder, value)
+    axis, *taps = *own, *taps
+    if abs(form[axis]) != 1:
+        return None
+    sign, test = form[axis], al.compare("eq", remainder, value)
+    constant = sign * (constant - value)
+    if not own:
+        first = -constant % stride
+        return Split(axis, stride, 0, 1, first, test, is_summed=True) if first < al.length(axis).lo else None
     if not taps:
-        return _started(Split(own[0], stride, 0, 1, 0, test), -constant)
+        return _started(Split(axis, stride, 0, 1, 0, test), -constant)
     [tap] = taps
     step = sign * form[tap]
-    split = Split(own[0], stride, abs(step), 0, 0, test, tap, 1 if step > 0 else -1)
+    split = Split(axis, stride, abs(step), 0, 0, test, tap, 1 if step > 0 else -1, is_backwards=sign < 0)
     split = replace(split, phases=min(split.period, tap.extent))
     reach, options = split.tap_position, []
     # Where the stride does not divide the kernel, the missing taps may go at either end.
@@ -130,9 +152,9 @@ def _tested(remainder: Op, value: int, axes: Sequence[Var], summed: Sequence[Var
     return min(options, key=lambda each: (each.whole.extent, -each.start))
 
 
-def _divided(node: Expr, axes: Sequence[Var]) -> Split | None:
-    """The split that makes a quotient of one axis affine."""
-    if not isinstance(node, Op) or node.name != "div" or not (parts := _affine(node)):
+def divided(node: Expr, axes: Sequence[Var]) -> Split | None:
+    """The split that makes a quotient or a remainder of one axis affine."""
+    if not isinstance(node, Op) or node.name not in ("div", "mod") or not (parts := _affine(node)):
         return None
     form, constant, stride = parts
     [(axis, factor), *others] = form.items()
@@ -151,9 +173,9 @@ def _is_shared_by_phases(read: Expr, split: Split) -> bool:
     return split.whole in used and split.phase not in used
 
 
-def _where_it_differs(term: Expr, remainder: Op, value: int) -> Expr:
+def _where_it_differs(term: Expr, remainder: Expr, value: int) -> Expr:
     """`term`, given that `remainder` is not `value`. Zero times a float stays, since it may be NaN."""
-    known: dict[Expr, Expr] = {remainder: al.const(1 - value)} if remainder.operands[1].lo == 2 else {}
+    known: dict[Expr, Expr] = {remainder: al.const(1 - value)} if _is_bit(remainder) else {}
     for operands in ((remainder, al.const(value)), (al.const(value), remainder)):
         known |= {al.compare("eq", *operands): al.FALSE, al.compare("ne", *operands): al.TRUE}
 

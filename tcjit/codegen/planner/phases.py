@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from math import prod
 
 from tcjit.codegen.families.prepared import PreparedFamily
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.fusion.gathers import as_epilogue, as_gather
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup
-from tcjit.codegen.fusion.inlining import has_range_check, reductions
 from tcjit.codegen.fusion.phases import Phased, Shapes, in_phases
-from tcjit.codegen.fusion.stages import whole_stage
 from tcjit.codegen.ir.stage import Stage
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.products import Offer, offer_for
-from tcjit.codegen.planner.regions import Alternative, Region, comparable
+from tcjit.codegen.planner.regions import Alternative, Region, comparable, joined
+from tcjit.codegen.planner.tensor_cores import group_offer
 from tcjit.codegen.schedule import Family
 
 _MOST_WASTE = 8  # terms after a rewrite for each one before, counting those that only fill out a phase
@@ -35,6 +33,11 @@ class _Rewrite:
     def waste(self) -> float:
         return self.phased.work / sum(each.work for each in self.replaced)
 
+    @property
+    def saves_much(self) -> bool:
+        is_large = self.phased.work >= _DECISIVE_WORK and self.phased.depth >= _DECISIVE_DEPTH
+        return is_large and self.waste * _DECISIVE_SAVING <= 1
+
 
 def with_phases(
     regions: Sequence[Region],
@@ -53,7 +56,7 @@ def with_phases(
     for span, own in reversed(_spans(regions, families, rewrites)):
         parts = regions[span.start : span.stop]
         members = {group: each for group, each in families.items() if any(each in part.families for part in parts)}
-        found[span.start : span.stop] = [_offering(_joined(parts), members, own, context)]
+        found[span.start : span.stop] = [_offering(joined(parts), members, own, context)]
     return found
 
 
@@ -69,16 +72,15 @@ def _gathering(scatter: Group, groups: Sequence[Group], shapes: Shapes, context:
     """The gather does the work of the target's filling too, and of its only reader if that is an epilogue."""
     target = scatter.outputs[0].written
     filling, fill = next((group, each) for group in groups for each in group.outputs if each.tensor == target)
-    if not (gather := as_gather(fill, scatter.outputs[0])) or has_range_check(gather.value):
+    if not (gather := as_gather(fill, scatter.outputs[0])):
         return
     replaced, group = [*[filling] * (len(filling.outputs) == 1), scatter], Group((gather,))
     readers = [each for each in groups if any(read.tensor == target for read in each.reads)]
-    if len(readers) == 1 and target not in context.results:
-        targets = {each.scatter.target for each in groups if each.scatter}
-        if targets.isdisjoint(each.tensor for each in readers[0].outputs) and (
-            fused := as_epilogue(readers[0], gather)
-        ):
-            replaced, group = [*replaced, *readers], fused
+    targets = {each.scatter.target for each in groups if each.scatter}
+    is_private = len(readers) == 1 and target not in context.results
+    may_fuse = is_private and targets.isdisjoint(each.tensor for each in readers[0].outputs)
+    if may_fuse and (fused := as_epilogue(readers[0], gather)):
+        replaced, group = [*replaced, *readers], fused
     name = f"{group.name}.gather"
     yield _Rewrite(tuple(replaced), in_phases(name, group, shapes) or Phased.unsplit(name, group))
 
@@ -86,14 +88,14 @@ def _gathering(scatter: Group, groups: Sequence[Group], shapes: Shapes, context:
 def _spans(
     regions: Sequence[Region], families: Mapping[Group, Family], rewrites: Sequence[_Rewrite]
 ) -> list[tuple[range, list[_Rewrite]]]:
-    """Runs of regions that do not overlap, each with its rewrites. A chain of products is left as it is."""
+    """Runs of regions that do not overlap, each with its rewrites. A chain that has no rival is left as it is."""
     places = {
         group: at for at, region in enumerate(regions) for group in families if families[group] in region.families
     }
     found: list[tuple[range, list[_Rewrite]]] = []
     for rewrite in sorted(rewrites, key=lambda each: places[each.replaced[0]]):
         span, own = range(places[rewrite.replaced[0]], places[rewrite.replaced[-1]] + 1), [rewrite]
-        if any(each.is_fused and each.uses_tensor_cores for at in span for each in regions[at].alternatives):
+        if any(all(map(_is_chain, comparable(regions[at].alternatives))) for at in span):
             continue
         if found and span.start < found[-1][0].stop:
             earlier, others = found.pop()
@@ -103,58 +105,48 @@ def _spans(
     return found
 
 
-def _joined(regions: Sequence[Region]) -> Iterator[Alternative]:
-    for chosen in product(*(region.alternatives for region in regions)):
-        pairs = list(zip(chosen, regions, strict=True))
-        fused = {each.is_fused for each, region in pairs if any(other.is_fused for other in region.alternatives)}
-        yield Alternative(
-            tuple(family for each in chosen for family in each.families),
-            fused.pop() if len(fused) == 1 else None if fused else False,
-            any(each.uses_tensor_cores for each in chosen),
-            any(each.is_fallback for each in chosen),
-            may_overlap=all(each.is_fallback or each in comparable(region.alternatives) for each, region in pairs),
-        )
+def _is_chain(alternative: Alternative) -> bool:
+    return bool(alternative.is_fused) and alternative.uses_tensor_cores
 
 
 def _offering(
-    written: Iterator[Alternative], members: Mapping[Group, Family], rewrites: Sequence[_Rewrite], context: Context
+    old: Sequence[Alternative], members: Mapping[Group, Family], rewrites: Sequence[_Rewrite], context: Context
 ) -> Region:
     """The new alternatives go first, since a pin that names no kernel is for the last one that has its knob."""
-    old = list(written)
-    known = {family.name: family for each in old for family in each.families}
     tiled = {group: [family] for group, family in members.items()}
     offers: dict[Group, Offer | None] = {}
-    is_far_less_work = is_certain = False
+    beats_all = False
     for rewrite in rewrites:
         *dropped, last = rewrite.replaced
-        phased = rewrite.phased
-        *first, stage = phased.with_outer_guards().stages(context.texts, context.layouts)
-        tiled |= {group: [] for group in dropped} | {last: _after(first, [TiledFamily(stage, context.device)])}
-        offer = offer_for(phased.stages(context.texts, context.layouts)[-1], context)
+        *first, nested = rewrite.phased.with_outer_guards().stages(context.texts, context.layouts)
+        offer = offer_for(rewrite.phased.stages(context.texts, context.layouts)[-1], context)
+        tiled |= {group: [] for group in dropped} | {last: _after(first, [TiledFamily(nested, context.device)])}
         offers |= dict.fromkeys(dropped)
         offers[last] = offer and replace(offer, families=tuple(_after(first, offer.families)))
-        saves = rewrite.waste * _DECISIVE_SAVING <= 1
-        is_far_less_work |= saves and phased.work >= _DECISIVE_WORK and phased.depth >= _DECISIVE_DEPTH
-        if offer and offer.is_decisive and rewrite.waste <= _MOST_DECISIVE_WASTE:
-            is_certain |= saves or not any(_offer(group, context) for group in rewrite.replaced)
-    offers |= {group: _offer(group, context) for group in members if group not in offers}
-    has_rival = any(offer and offer.is_decisive for offer in offers.values())
-    new = [Alternative(tuple(each for own in tiled.values() for each in own), is_fallback=has_rival, may_overlap=True)]
-    if any(offers.values()):
-        chosen = tiled | {group: list(offer.families) for group, offer in offers.items() if offer}
+        beats_all |= offer is not None and _is_certain_to_win(offer, rewrite, context)
+    offers |= {group: group_offer(group, context) for group in members if group not in offers}
+    is_decided = any(offer and offer.is_decisive for offer in offers.values())
+    new = [Alternative(tuple(each for own in tiled.values() for each in own), is_fallback=is_decided, may_overlap=True)]
+    if made := {group: offer for group, offer in offers.items() if offer}:
+        paying = {group: offer for group, offer in made.items() if offer.is_worthwhile}
+        chosen = tiled | {group: list(offer.families) for group, offer in (paying or made).items()}
+        known = {family.name: family for each in old for family in each.families}
         families = tuple(known.get(each.name, each) for own in chosen.values() for each in own)
-        new.insert(0, Alternative(families, uses_tensor_cores=True, may_overlap=True))
+        new.insert(0, Alternative(families, uses_tensor_cores=True, is_fallback=not paying, may_overlap=True))
+    beats_plain = is_decided or any(each.saves_much for each in rewrites)
 
     def is_beaten(each: Alternative) -> bool:
-        return each.is_fallback or is_certain or (not each.uses_tensor_cores and (has_rival or is_far_less_work))
+        return not _is_chain(each) and (beats_all or (beats_plain and not each.uses_tensor_cores))
 
-    return Region((*new, *(replace(each, is_fallback=is_beaten(each)) for each in old)))
+    return Region((*new, *(replace(each, is_fallback=each.is_fallback or is_beaten(each)) for each in old)))
 
 
-def _offer(group: Group, context: Context) -> Offer | None:
-    if group.scatter or not any(reductions(each.value) for each in group.outputs):
-        return None
-    return offer_for(whole_stage(group, context.texts, context.layouts), context)
+def _is_certain_to_win(offer: Offer, rewrite: _Rewrite, context: Context) -> bool:
+    """Over the groups as written, with or without tensor cores."""
+    if rewrite.saves_much:
+        return offer.is_worthwhile
+    is_rivalled = any(group_offer(group, context) for group in rewrite.replaced)
+    return offer.is_decisive and rewrite.waste <= _MOST_DECISIVE_WASTE and not is_rivalled
 
 
 def _after(first: Sequence[Stage], families: Sequence[Family]) -> list[Family]:

@@ -44,6 +44,15 @@ def earlier_contents(result: str) -> str:
     return f"{result}.0"
 
 
+def widened(target: str) -> str:
+    """The name of a scatter's target while it is kept in a wider type."""
+    return f"{target}.wide"
+
+
+def is_widened(tensor: str) -> bool:
+    return tensor.endswith(widened(""))
+
+
 def scalar_type(dtype: DType) -> DType:
     """How a scalar input is passed to a kernel."""
     return DType.UINT8 if dtype is DType.BOOL else dtype.computed_as

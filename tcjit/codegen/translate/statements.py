@@ -8,7 +8,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.summation import BLOCK_TERMS
 from tcjit.codegen.translate import argmax
-from tcjit.codegen.translate.definitions import Definition, earlier_contents
+from tcjit.codegen.translate.definitions import Definition, earlier_contents, widened
 from tcjit.codegen.translate.expressions import Terms
 from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang import program as lang
@@ -122,7 +122,7 @@ class _Translator(Terms):
         [number], labels = blank.statements, [getattr(each, "name", "slot") for each in element.operands]
         whole = tuple(al.counter(f"{labels[dim]}@{number}whole{dim}", length) for dim, length in enumerate(shape))
         start = al.cast(self._earlier(statement, whole) or _identity(reducer, dtype), wide)
-        made = [Definition(blank.tensor + ".wide" * (wide is not dtype), whole, start, blank.statements)]
+        made = [Definition(blank.tensor if wide is dtype else widened(blank.tensor), whole, start, blank.statements)]
         if all(axis.extent for axis in axes.values()):
             term, *subscripts = self.expressions(statement, statement.roots, axes)
             ok, place = self.locate(statement, element, subscripts)

@@ -185,6 +185,17 @@ OTHERS = {
         y(i) = a(i) * b(i)""",
     "reversed": "y(i) = w(i % 3) where i in 0:23  y(20 - 3 * j + k) += x(c, j) * w(k)",
     "one_row": "y(r,i) = 1.0 where r in 0:2, i in 0:9  y(1, j + k) += x(c, j) * w(k)",
+    "thinned": "y(i) +=! (k % 3 == 1 ? x(i, k) : 0) * w(i % 3) where i in 0:6, k in 0:7",
+    "quotients": "y(a,b) = 0.0 where a in 0:3, b in 0:6  y(c % 3, i / 2 * 2 + k) += x(c, i) where i in 0:6, k in 0:2",
+    "guarded": """y(i) = 2.0 where i in 0:12
+        y(fits ? i : 0) += fits ? x(c, j) * w(k) : 0.0
+            where c in 0:6, j in 0:7, k in 0:3, i = 2 * j + k - 1, fits = i >= 0 && i < 12""",
+    "crowded": "y(i) = 0.0 where i in 0:2  y(i % 2) += x(c, i % 7) * w(i % 3) where i in 0:600",
+    "one_term": "y(i) +=! r == 1 ? x(c, 2 * i + r) : 0 where i in 0:3, c in 0:6, r in 0:2",
+    "weight_gradient": """y(k) +=! ((i + 1 - k) % 2 == 0 ? pad(x(c, (i + 1 - k) / 2), 0) : 0) * w(i % 3)
+        where k in 0:5, c in 0:6, i in 0:13""",
+    "same_labels": """t(j,m) +=! x(k, j) * w(m) where k in 0:3  y(i) = 0.0 where i in 0:15
+        y(2 * j + k) += t(j,k)""",
     "no_sum": "y(c,i) = 0.0 where c in 0:6, i in 0:14  y(c, 2 * j + 1) += x(c, j)",
     "twice": "y(i) = 0.0 where i in 0:15  y(2 * j + k) += x(0, j) * w(k)  y(j + 2 * k) += x(1, j) / w(k)",
 }
