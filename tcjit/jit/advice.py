@@ -6,10 +6,11 @@ from itertools import islice
 
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
+from tcjit.codegen.families.tensor.family import TensorCoreFamily
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.planner.plan import Plan, make_plan
-from tcjit.codegen.schedule import Schedule
+from tcjit.codegen.schedule import Choice, Schedule
 from tcjit.jit.comprehension import Comprehension
 from tcjit.lang import syntax
 from tcjit.lang.dtypes import DType
@@ -51,35 +52,36 @@ class _Rounding:
         return replace(function, statements=tuple(statements))
 
 
-def faster_spelling(parsed: Comprehension, plan: Plan, kernels: Sequence[DeviceKernel]) -> str | None:
+def faster_spelling(parsed: Comprehension, plan: Plan, choice: Choice, kernels: Sequence[DeviceKernel]) -> str | None:
     """The text of a warning. Each change is planned, so that none is advised that would not help."""
     if plan.bound.forward or not has_tensor_cores(plan.device):
         return None
-    trials = list(islice(_roundings(parsed.function, plan, kernels), _MAX_TRIALS))
+    trials = list(islice(_roundings(parsed.function, plan, choice), _MAX_TRIALS))
     if not trials or (now_us := estimate_us(kernels, plan.device)) < _LEAST_US:
         return None
     for trial in trials:
         program = parsed.respelled(plan.bound.program, trial.applied_to(parsed.function))
         other = make_plan(replace(plan.bound, program=program), plan.variant, plan.device, plan.tf32)
-        choice = remembered_choice(other, Schedule(), Pins(other, {}).choose)
-        if (gain := now_us / estimate_us(other.lower(choice), plan.device)) >= _LEAST_GAIN:
+        chosen = remembered_choice(other, Schedule(), Pins(other, {}).choose)
+        if (gain := now_us / estimate_us(other.lower(chosen), plan.device)) >= _LEAST_GAIN:
             return trial.factor.span.describe(
                 "warning",
-                "this factor has 32 bits, which keeps the product off the tensor cores",
+                "this factor has 32 bits, which the tensor cores can take only in several pieces",
                 f"if {trial.cast} is precise enough, write {trial.text}, for an estimated {gain:.0f} times the speed",
             )
     return None
 
 
-def _roundings(function: syntax.Function, plan: Plan, kernels: Sequence[DeviceKernel]) -> Iterator[_Rounding]:
+def _roundings(function: syntax.Function, plan: Plan, choice: Choice) -> Iterator[_Rounding]:
     program = plan.bound.program
-    on_plain_units = {text for kernel in kernels if kernel.cycles is None for text in kernel.statements}
+    on_tensor_cores = (each for each in plan.in_use(choice) if isinstance(each, TensorCoreFamily))
+    at_full_speed = {text for each in on_tensor_cores if not each.contraction.has_pieces for text in each.comments}
     sums = {
         each.span: each for each in program.statements if each.reducer is Reducer.SUM and each.value.dtype.bits <= 32
     }
     for written in (each for each in function.statements if each.span in sums):
         tree = _product_tree(written.value)
-        if written.span.text not in on_plain_units or len(tree) > _MAX_FACTORS:
+        if written.span.text in at_full_speed or len(tree) > _MAX_FACTORS:
             continue
         narrow = {node: dtype for node in tree if (dtype := _type_read(node, program.tensors)) and dtype.is_half}
         for node in tree if narrow else ():

@@ -82,7 +82,9 @@ class Compiler:
         self._warn_once(selection.misfit(pins))
         choice = selection.choice(pins)
         kernels = plan.lower(choice)
-        if not (self._has_advised or selection.pins) and (advice := faster_spelling(self.parsed, plan, kernels)):
+        if not (self._has_advised or selection.pins) and (
+            advice := faster_spelling(self.parsed, plan, choice, kernels)
+        ):
             self._has_advised = True
             warn(advice, PerformanceWarning)
         return Lowered(pins, choice, kernels, [job_for(kernel, plan, selection.fast_math) for kernel in kernels])

@@ -23,17 +23,17 @@ def advice(kernel, length=2048, **keywords):
     ("term", "dtype", "factor", "better"),
     [
         ("(X(m,k) + 1) * W(n,k)", "half", "(X(m,k) + 1)", "float(half(X(m,k) + 1))"),
-        ("float(W(n,k)) * F(m,k) / 3", "bfloat16", "F(m,k)", "float(bfloat16(F(m,k)))"),
+        ("float(W(n,k)) * F(m,k) / 3", "half", "F(m,k)", "float(half(F(m,k)))"),
     ],
 )
-def test_the_advised_spelling_reaches_the_tensor_cores(term, dtype, factor, better):
+def test_the_advised_spelling_needs_no_split_operands(term, dtype, factor, better):
     kernel = tc.define(product(term, dtype))
     source, [message] = advice(kernel)
-    assert "mma" not in source
+    assert "not finite" in source
     assert re.search(r"write (.*), for an estimated", message)[1] == better
     assert advice(kernel)[1] == []
     source, messages = advice(tc.define(product(term.replace(factor, better), dtype)))
-    assert "mma" in source and messages == []
+    assert "mma" in source and "not finite" not in source and messages == []
 
 
 @pytest.mark.parametrize(

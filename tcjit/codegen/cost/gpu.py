@@ -7,19 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tcjit.codegen.cost import tensor_cores
 from tcjit.codegen.cost.cpu import cpu_cycles
 from tcjit.codegen.cost.demand import Demand, demand_of
-from tcjit.codegen.cost.limits import REGISTER_FILE
+from tcjit.codegen.cost.limits import REGISTER_FILE, SCHEDULERS
+from tcjit.codegen.cost.tensor_cores import Amount
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.ir.footprint import SECTOR_BYTES
 from tcjit.codegen.ir.statements import DeviceKernel
 
-Amount = float | NDArray[np.float64]  # the fit takes all its kernels at once
-
-SCHEDULERS = 4
-SPARE_REGISTERS = 24
 LAUNCH_US = 1.2
 _MOST_RESIDENT_BLOCKS = 32
 
@@ -83,13 +80,17 @@ def estimate_us(kernels: Sequence[DeviceKernel], device: DeviceModel) -> float:
 def _cycles(kernel: DeviceKernel, device: DeviceModel) -> float:
     if not device.is_gpu:
         return cpu_cycles(kernel, device)
-    return float(cycles(demand_of(kernel), device)) if kernel.cycles is None else kernel.cycles
+    if isinstance(kernel.own_demand, tensor_cores.Demand):
+        return float(tensor_cores.cycles(kernel.own_demand, device))
+    return float(cycles(demand_of(kernel), device))
 
 
 def limit_of(kernel: DeviceKernel, device: DeviceModel) -> str | None:
     """What bounds its time. The CPU's model does not say."""
-    if not device.is_gpu or kernel.cycles is not None:
-        return kernel.limit
+    if not device.is_gpu:
+        return None
+    if isinstance(kernel.own_demand, tensor_cores.Demand):
+        return tensor_cores.limit_of(kernel.own_demand, device)
     found = bounds(demand_of(kernel), device)
     return max(found, key=lambda name: float(found[name]))
 

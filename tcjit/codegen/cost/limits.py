@@ -5,7 +5,9 @@ from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.errors import ScheduleError
 from tcjit.support.integers import round_up
 
+SCHEDULERS = 4
 REGISTER_FILE = 65536
+SPARE_REGISTERS = 24
 MAX_REGISTERS = 255
 _MAX_BLOCKS = 2**31 - 1
 _MAX_CPU_REGISTERS = 1024  # the rest of a tile spills to the stack, which is cheap there

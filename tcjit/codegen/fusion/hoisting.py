@@ -6,7 +6,7 @@ from functools import partial
 
 from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.ir.expr import INDEX, Const, Element, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.support.graph import walk
@@ -56,6 +56,8 @@ def _costly(value: Expr, scope: Sequence[Var]) -> Iterator[tuple[Expr, tuple[Var
             axes = [axis for axis in inside if axis in varying[part]]
             if part in whole or not part.dtype.is_float or varying[part].isdisjoint(node.axes) or not _is_free(part):
                 continue
+            if _only_pads(part):  # a tile's copy does that for nothing
+                continue
             saved = instruction_count([part]) * al.points(inside) // _USES_IN_A_THREAD
             if saved > _STORING * al.points(axes) + _LAUNCHING:
                 yield part, _in_memory_order(axes, part)
@@ -64,6 +66,14 @@ def _costly(value: Expr, scope: Sequence[Var]) -> Iterator[tuple[Expr, tuple[Var
 def _operands_of_whole(whole: set[Expr], node: Expr) -> Sequence[Expr]:
     """Only a value that varies along every axis is taken apart."""
     return node.operands if node in whole and node.dtype is not INDEX and not isinstance(node, Reduce | Element) else ()
+
+
+def _only_pads(part: Expr) -> bool:
+    return isinstance(part, Element) or (
+        isinstance(part, Op)
+        and part.name == "select"
+        and all(isinstance(x, Const) or _only_pads(x) for x in part.operands[1:])
+    )
 
 
 def _is_free(part: Expr) -> bool:

@@ -166,8 +166,7 @@ class DeviceKernel:
     traffic: Traffic
     resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
     spillable_registers: int = 0  # those of the live ones that are seldom used, and so count against no limit
-    cycles: float | None = None  # the family's own estimate, where the cost model cannot follow the code
-    limit: str | None = None  # and what bounds that
+    own_demand: object = None  # the family's own count of its work, where the cost model cannot follow the code
 
     @property
     def has_register_tile(self) -> bool:

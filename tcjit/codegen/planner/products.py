@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
-from tcjit.codegen.families.tensor.emit.cost import advantage
+from tcjit.codegen.families.tensor.emit.demand import advantage
 from tcjit.codegen.families.tensor.match.contraction import Contraction, as_contraction, is_asked_for
 from tcjit.codegen.families.tensor.matmul import MatmulFamily
 from tcjit.codegen.families.tiled.family import TiledFamily

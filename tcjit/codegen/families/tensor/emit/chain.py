@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
 from tcjit.codegen.families.tensor.emit.copies import Copy
-from tcjit.codegen.families.tensor.emit.cost import StepCost, data_bytes, timed
+from tcjit.codegen.families.tensor.emit.demand import StepCounter
 from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, write_results
 from tcjit.codegen.families.tensor.emit.mma import Fragments, Multiplication, warps_for
 from tcjit.codegen.families.tensor.emit.online_softmax import RowState, RowUpdate
@@ -57,7 +57,7 @@ class ChainLowering:
         with builder.loop(turn, unrolled=False), builder.when(al.compare("lt", turn, self.own_turns)):
             self._turn(al.add(turn))
         self._finish()
-        return self._timed(builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor))
+        return self._counted(builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor))
 
     def _locate(self) -> None:
         let, shape, matrices = self.builder.let, self.shape, self.chain.batch.length
@@ -222,9 +222,9 @@ class ChainLowering:
         window = FragmentView(warps, self.batch, chain.rows, self.first_row, chain.outputs, al.ZERO)
         write_results(window, self.width // 8 if chain.seconds else 1, chain.epilogue, self.state.results)
 
-    def _timed(self, kernel: DeviceKernel) -> DeviceKernel:
+    def _counted(self, kernel: DeviceKernel) -> DeviceKernel:
         chain, shape, share = self.chain, self.shape, 1 / self.depths
-        step = StepCost(shape, self.device)
+        step = StepCounter(chain, shape, self.device)
         step.multiply(shape.columns, shape.depth, chain.dtype, times=sum(len(each.pairs) for each in chain.products))
         step.compute(len(chain.products) * chain.is_split * (1 + share))
         for each in chain.seconds:
@@ -237,5 +237,6 @@ class ChainLowering:
         rescaling = len(chain.weights) * (6 + (len(chain.seconds) * self.width + 64) / shape.columns)
         step.compute(instruction_count(terms) + len(terms) + rescaling + 4 * len(global_loads(terms)), share)
         turns = min(self.turns.hi, math.ceil(self.turns.hi * self.mask.share + 0.5)) if self.mask else self.turns.hi
-        per_tile = shape.rows * self.width / 8
-        return timed(kernel, step, turns * self.depths, self.block.extent, per_tile, LAG, False, data_bytes(chain))
+        points = shape.rows * self.width
+        ending = points * (instruction_count(chain.epilogue.values) + 3) / WARP, 2 * points
+        return step.finish(kernel, turns * self.depths, self.block.extent, LAG, ending, hides_start=False)

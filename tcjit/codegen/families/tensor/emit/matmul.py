@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
 from tcjit.codegen.families.tensor.emit.copies import Copy
-from tcjit.codegen.families.tensor.emit.cost import StepCost, data_bytes, timed
+from tcjit.codegen.families.tensor.emit.demand import StepCounter
 from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, Known, write_results
 from tcjit.codegen.families.tensor.emit.mma import Fragments, Left, warps_for
 from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
@@ -17,15 +17,13 @@ from tcjit.codegen.families.tensor.match.contraction import Contraction
 from tcjit.codegen.families.tensor.match.operands import Operand, Point
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
-from tcjit.codegen.ir.footprint import split_offset
+from tcjit.codegen.ir.footprint import SECTOR_BYTES, split_offset
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder, Store
 from tcjit.codegen.ir.summation import loop_in_blocks
 from tcjit.support.integers import ceil_div
 
-_STORE_BYTES_PER_CYCLE, _SECTOR_BYTES = 24, 32
-_WAITING_CYCLES = 150
 _BLOCK_DEPTH = 1024
 
 
@@ -91,7 +89,7 @@ class MatmulLowering:
         with builder.loop(turn, unrolled=False), builder.when(self._exists(al.add(turn))):
             self._compute_tile(al.add(turn))
         kernel = builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor)
-        return self._timed(kernel)
+        return self._counted(kernel)
 
     def _lines(self, is_left: bool) -> tuple[int, int]:
         """An operand's lines in a block, and in one instruction."""
@@ -225,28 +223,29 @@ class MatmulLowering:
         floats = self.warps.take_left(self.tiles[side[0]], slot)
         return split_in_registers(self.builder, floats, side[0].split) if side[0].split else [floats]
 
-    def _timed(self, kernel: DeviceKernel) -> DeviceKernel:
+    def _counted(self, kernel: DeviceKernel) -> DeviceKernel:
         shape, contraction = self.shape, self.contraction
         epilogue, pool = contraction.epilogue, contraction.pool
-        step, ending = StepCost(shape, self.device), StepCost(shape, self.device)
+        step = StepCounter(contraction, shape, self.device)
         for each in contraction.products:
             step.multiply(shape.columns, shape.depth, contraction.dtype, not each.left.in_registers, len(each.pairs))
         for tile in self.tiles.values():
             step.copy(tile)
         step.compute(len(self.sums) * contraction.is_split)
-        step.stall += _WAITING_CYCLES * (self.waits and shape.uses_wgmma)
         pooling = instruction_count(each.term for each in pool.reductions) + len(pool.reductions)
-        ending.compute(instruction_count(epilogue.values) + 3 + pooling * pool.points.extent)
-        written = shape.rows * shape.columns * sum(self._store_bytes(each.target) for each in epilogue.writes)
-        per_tile = ending.serial + written / _STORE_BYTES_PER_CYCLE
-        steps, data = self.steps.hi * pool.points.extent, data_bytes(contraction)
-        return timed(kernel, step, steps, self.count.hi, per_tile, self.lag, self.order.is_persistent, data)
+        instructions, points = (
+            instruction_count(epilogue.values) + 3 + pooling * pool.points.extent,
+            shape.rows * shape.columns,
+        )
+        ending = points * instructions / WARP, points * sum(self._store_bytes(each.target) for each in epilogue.writes)
+        steps = self.steps.hi * pool.points.extent
+        return step.finish(kernel, steps, self.count.hi, self.lag, ending, self.order.is_persistent)
 
     def _store_bytes(self, target: Load) -> int:
         """An element takes a whole sector, unless its neighbours along a side are near."""
         strides, sides = split_offset(target.offset), (self.contraction.rows, self.contraction.columns)
         nearest = min(abs(strides.get(side.axes[-1], 1)) for side in sides)
-        return min(nearest * target.dtype.itemsize, _SECTOR_BYTES * 2)
+        return min(nearest * target.dtype.itemsize, 2 * SECTOR_BYTES)
 
 
 def _known(results: Mapping[Var, Fragments]) -> Known:

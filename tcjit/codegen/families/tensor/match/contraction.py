@@ -82,6 +82,11 @@ class Contraction:
         return any(each.scale != 1 for each in self.products)
 
     @property
+    def has_pieces(self) -> bool:
+        """In any of its kernel's products."""
+        return self.is_split
+
+    @property
     def work(self) -> int:
         """The multiply-adds of one product."""
         return math.prod(each.extent for each in (self.batch, self.rows, self.columns, self.depth, self.pool.points))

@@ -1,0 +1,130 @@
+"""How long a tensor-core kernel takes: a pipeline of equal steps, which its family counts as it lowers them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tcjit.codegen.cost.limits import SCHEDULERS
+from tcjit.codegen.device import DeviceModel
+
+Amount = float | NDArray[np.float64]  # the fit takes all its kernels at once
+
+
+@dataclass
+class Step:
+    """What one block does between two barriers. Instructions are those of a warp."""
+
+    product_cycles: float = 0  # at the tensor cores' full rate
+    multiplied_bytes: float = 0  # read from shared memory
+    copied_bytes: float = 0
+    short_row_bytes: float = 0  # what copied rows lack of a whole cache line
+    scattered_elements: float = 0  # that each take a sector
+    async_copies: float = 0
+    addresses: float = 0  # divisions and tests that one of those copies shares with no other
+    register_copies: float = 0  # elements for each lane
+    awaited_copies: float = 0  # tiles that go through registers
+    arithmetic: float = 0  # that depends on the products, or that they depend on
+
+
+@dataclass
+class Demand:
+    step: Step
+    steps: float  # for a tile
+    tiles: float
+    warps: float
+    resident: float  # blocks on a multiprocessor
+    steps_ahead: float  # of the copies
+    is_continuous: float  # whether one step's products run on into the next's
+    is_asynchronous: float  # whether the threads can issue copies while their products run
+    hides_start: float
+    spills: float
+    ending_instructions: float  # for a tile
+    stored_bytes: float
+    data_bytes: float
+
+
+@dataclass(frozen=True)
+class Constants:
+    throttling: float = 1.15  # the clock falls under a full load
+    shared_bytes_per_cycle: float = 128
+    cache_bytes_per_cycle: float = 56
+    stored_bytes_per_cycle: float = 24
+    bandwidth_share: float = 0.9
+    short_rows: float = 0.5
+    # Cycles of the L1 cache for each.
+    scattered_element: float = 0.5
+    async_copy: float = 4
+    register_copy: float = 4
+    # Instructions for each.
+    copy_instructions: float = 6
+    address_instructions: float = 7
+    element_instructions: float = 8
+    ending: float = 1
+    # The shares that are not hidden, even by other blocks' products.
+    exposed_arithmetic: float = 0.5
+    exposed_traffic: float = 0.25
+    exposed_ending: float = 0.5
+    # Cycles of latency.
+    barrier_cycles: float = 150
+    copy_cycles: float = 900
+    start_cycles: float = 2000
+    spill_slowdown: float = 2
+    overlap: float = 6  # the norm that combines the bounds
+
+
+FITTED = Constants()
+
+
+def cycles(demand: Demand, device: DeviceModel, c: Constants = FITTED) -> Amount:
+    work, latency, memory = _totals(demand, device, c)
+    return _overlapped(c, np.maximum(work, latency), memory)
+
+
+def limit_of(demand: Demand, device: DeviceModel) -> str:
+    units, (work, latency, memory) = _units(demand.step, FITTED), _totals(demand, device, FITTED)
+    busiest = max(units, key=lambda name: float(units[name]))
+    # The latency includes a block's own work, so it is the limit only where it is well above that.
+    limits = {busiest: work, "latency": latency / 1.25, "memory bandwidth": memory}
+    return max(limits, key=lambda name: float(limits[name]))
+
+
+def _units(step: Step, c: Constants) -> dict[str, Amount]:
+    """The cycles that each is busy in a step."""
+    cache = (step.copied_bytes + c.short_rows * step.short_row_bytes) / c.cache_bytes_per_cycle
+    cache += c.scattered_element * step.scattered_elements + c.async_copy * step.async_copies
+    return {
+        "the tensor cores": c.throttling * step.product_cycles,
+        "shared memory": (step.multiplied_bytes + step.copied_bytes / 2) / c.shared_bytes_per_cycle,
+        "the L2 cache": cache + c.register_copy * step.register_copies,
+        "instructions": _copying(step, c) + step.arithmetic / SCHEDULERS,
+    }
+
+
+def _copying(step: Step, c: Constants) -> Amount:
+    issued = c.copy_instructions * step.async_copies + c.address_instructions * step.addresses
+    return (issued + c.element_instructions * step.register_copies) / SCHEDULERS
+
+
+def _totals(d: Demand, device: DeviceModel, c: Constants) -> tuple[Amount, Amount, Amount]:
+    """The cycles of a multiprocessor's work, of its blocks one after another, and of the memory."""
+    step, units, tiles = d.step, _units(d.step, c), np.ceil(d.tiles / device.processors)
+    products, serial = units["the tensor cores"], step.arithmetic / SCHEDULERS
+    busy = _overlapped(c, *units.values()) + c.exposed_traffic * units["the L2 cache"]
+    busy = (busy + c.exposed_arithmetic * np.minimum(products, serial)) * c.spill_slowdown**d.spills
+    in_turn = products + serial + (1 - d.is_asynchronous) * _copying(step, c) + c.copy_cycles * step.awaited_copies
+    alone = np.maximum(busy * np.maximum(SCHEDULERS / d.warps, 1), in_turn) + c.barrier_cycles * (1 - d.is_continuous)
+    alone = _overlapped(c, alone, c.copy_cycles / (d.steps_ahead - 0.5))
+    ending = c.ending * d.ending_instructions / SCHEDULERS + d.stored_bytes / c.stored_bytes_per_cycle
+    start = c.start_cycles / tiles**d.hides_start
+    bytes_per_cycle = c.bandwidth_share * device.bandwidth_gb_s * 1000 / device.clock_mhz
+    return (
+        tiles * (d.steps * busy + c.exposed_ending * ending),
+        np.ceil(tiles / d.resident) * (d.steps * alone + ending + start),
+        d.data_bytes / bytes_per_cycle * (d.data_bytes > 0.6 * device.cache_bytes),
+    )
+
+
+def _overlapped(c: Constants, *bounds: Amount) -> Amount:
+    total: Amount = sum(bound**c.overlap for bound in bounds)
+    return total ** (1 / c.overlap)
