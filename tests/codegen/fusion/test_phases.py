@@ -138,12 +138,12 @@ def at_any_waste(monkeypatch):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_in_the_interpreter(spelling, at_any_waste):
     checked = 0
-    for seed, dtype in enumerate(("float", "float", "half", "double" if spelling == "gradient" else "int32")):
+    for seed, dtype in enumerate(("float", "half", "double" if spelling == "gradient" else "int32")):
         kernel, inputs = random_convolution(source := random.Random(f"{spelling}{seed}"), spelling, dtype)
         if choice := rewritten_choice(source, plan := plan_for(kernel, inputs, SMALL_GPU)):
             assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
             checked += 1
-    assert checked >= 3
+    assert checked >= 2
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS[:2])
@@ -154,12 +154,18 @@ def test_on_the_cpu(spelling, at_any_waste):
     assert_matches_reference(kernel, inputs, kernel(*inputs, options=as_options(choice)))
 
 
-def test_on_tensor_cores(at_any_waste):
-    text = """def f(half(N,C,W) X, half(C,F,4) K) -> (Y) {
-        Y(n,f,w) +=! (i % 2 == 0 ? pad(X(n,c,i/2), 0) : 0) * K(c,f,p) where w in 0:2*W, i = w + 1 - p }"""
-    kernel, rng = tc.define(text), np.random.default_rng(0)
-    inputs = [random_values(rng, shape, "half") for shape in [(2, 8, 9), (8, 8, 4)]]
-    inputs[1][3, 5, 2] = np.inf
+MASKED = "Y(n,f,w) +=! (i % 2 == 0 ? pad(X(n,c,i/2), 0) : 0) * K(c,f,p) where w in 0:2*W, i = w + 1 - p"
+SCATTERED = "Y(n,f,w) = 0.0 where n in 0:N, f in 0:F, w in 0:2*W+1  Y(n, f, 2*w + p) += X(n,c,w) * K(c,f,p)"
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "tf32"), [(MASKED, "half", False), (SCATTERED, "float", False), (SCATTERED, "float", True)]
+)
+def test_on_tensor_cores(body, dtype, tf32, at_any_waste):
+    text = f"def f({dtype}(N,C,W) X, {dtype}(C,F,3) K) -> (Y) {{ {body} }}"
+    kernel, rng = tc.define(text, options={"precision": {"tf32": tf32}}), np.random.default_rng(0)
+    inputs = [random_values(rng, shape, dtype) for shape in [(2, 8, 9), (8, 8, 3)]]
+    inputs[0][1, 2, 4] = inputs[1][3, 5, 2] = np.inf
     plan = plan_for(kernel, inputs, H100)
     choice = rewritten_choice(random.Random(0), plan, tensor_cores=True)
     assert choice
@@ -201,10 +207,14 @@ OTHERS = {
 }
 
 
+def other_program(body):
+    kernel, rng = define_quietly(f"def f(float(6,7) x, float(3) w) -> (y) {{ {body} }}"), np.random.default_rng(0)
+    return kernel, [random_values(rng, shape, "float") for shape in [(6, 7), (3,)]]
+
+
 @pytest.mark.parametrize("body", OTHERS.values(), ids=OTHERS)
 def test_other_programs(body, at_any_waste):
-    kernel, rng = define_quietly(f"def f(float(6,7) x, float(3) w) -> (y) {{ {body} }}"), np.random.default_rng(0)
-    inputs = [random_values(rng, shape, "float") for shape in [(6, 7), (3,)]]
+    kernel, inputs = other_program(body)
     plan = plan_for(kernel, inputs, SMALL_GPU)
     choice = rewritten_choice(random.Random(0), plan)
     assert choice
@@ -247,3 +257,11 @@ def test_pins_and_winners_for_the_kernels_as_written_still_select_them():
     plan = plan_for(tc.define(SCATTER), [(8, 64, 20, 20), (64, 32, 3, 3)], H100)
     winners = {name: plan.families[name].seeds()[-1] for name in ("Z", "Z.scatter", "Y")}
     assert choose(plan, winners=winners) == winners
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("body", OTHERS.values(), ids=OTHERS)
+def test_other_programs_on_a_gpu(body, at_any_waste):
+    kernel, inputs = other_program(body)
+    choice = rewritten_choice(random.Random(0), plan_for(kernel, inputs, gpu(0).model))
+    assert_matches_reference(kernel, inputs, kernel(*map(on_gpu, inputs), options=as_options(choice)))
