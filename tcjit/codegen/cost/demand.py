@@ -1,23 +1,19 @@
 """What a GPU kernel asks of each unit of the hardware, counted by following one warp through its loop IR."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
 
-import numpy as np
-
+from tcjit.codegen.cost.addresses import LINE_BYTES, Lanes, evaluate, sectors_and_lines, wavefronts
 from tcjit.codegen.cost.limits import register_budget
 from tcjit.codegen.device import WARP
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Buffer, Const, Expr, Load, Op, Space, Sum, Var
-from tcjit.codegen.ir.footprint import SECTOR_BYTES, irregular_variables, split_offset, unconfined
+from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
+from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined
 from tcjit.codegen.ir.instruction_count import instructions_of
 from tcjit.codegen.ir.statements import Assign, Atomic, Barrier, DeviceKernel, For, If, Move, Statement, Store
-from tcjit.lang.dtypes import Array
-from tcjit.support.graph import fold, walk
 
-_LINE_BYTES, _BANKS = 128, 32
+_Nest = tuple[tuple[Var, int], ...]  # unrolled loops, with their trips
 
 
 @dataclass
@@ -43,8 +39,10 @@ class Work:
     shuffles: float = 0
 
     def add(self, other: "Work", times: float) -> None:
+        own = vars(self)
         for name, amount in vars(other).items():
-            vars(self)[name] += amount * times
+            if amount:
+                own[name] += amount * times
 
 
 @dataclass
@@ -113,18 +111,18 @@ class _Warp:
     """
 
     def __init__(self, kernel: DeviceKernel) -> None:
-        self.values: dict[Expr, Array] = {kernel.thread: np.arange(min(kernel.thread.extent, WARP))}
-        self.held: dict[Buffer, Array] = {}  # in each thread's registers, which may become subscripts
+        # Variables, and what each thread's registers hold, which may become subscripts.
+        self.values: dict[Expr | Buffer, Lanes] = {kernel.thread: tuple(range(min(kernel.thread.extent, WARP)))}
         self.varies: dict[Buffer, frozenset[Var]] = {}  # the unrolled loops around the last write of some registers
         self.unrolled: dict[Var, int] = {}  # the trips of those around the current statement
-        self.loaded: dict[tuple[Buffer, Expr], set[int]] = {}  # since the last barrier or branch
+        self.loaded: dict[tuple[Buffer, Expr], frozenset[int]] = {}  # since the last barrier or branch
 
     def run(self, body: Sequence[Statement]) -> _Stretch:
         done = _Stretch()
         for statement in body:
             match statement:
                 case Assign(var, value):
-                    self.values[var] = self._evaluate(value)
+                    self.values[var] = evaluate(value, self.values)
                     done.work.assignments += 1
                 case Store(target, value):
                     self.varies[target.buffer] = frozenset(self.unrolled)
@@ -146,8 +144,8 @@ class _Warp:
                     self.unrolled = outside
                 case If(condition, first, second):
                     done.work.arithmetic += 1
-                    masks, before = self._evaluate(condition), dict(self.loaded)
-                    share = 0.8 if second else 1 if masks.ndim == 0 or masks.any() else 0.5
+                    masks, before = evaluate(condition, self.values), dict(self.loaded)
+                    share = 0.8 if second else 1 if not isinstance(masks, tuple) or any(masks) else 0.5
                     done.add(self.run(first), share, share)
                     self.loaded = before
                     done.add(self.run(second), 0.2, 0.2)
@@ -158,15 +156,8 @@ class _Warp:
                     self.loaded = {}
         return done
 
-    def _shares(self, value: Expr) -> dict[Expr, float]:
-        """For each node, the share of the unrolled copies in which it is a new value."""
-        used: dict[Expr, frozenset[Var]] = {}
-        for node in walk([value]):
-            own = (
-                self.varies.get(node.buffer, ()) if isinstance(node, Load) else [node] if node in self.unrolled else ()
-            )
-            used[node] = frozenset(own).union(*(used[each] for each in node.operands))
-        return {node: 1 / prod(n for var, n in self.unrolled.items() if var not in own) for node, own in used.items()}
+    def _shares(self, value: Expr) -> Mapping[Expr, float]:
+        return _shares(value, tuple(self.unrolled.items()), tuple(map(self.varies.get, _loaded_buffers(value))))
 
     def _compute(self, done: _Stretch, value: Expr) -> None:
         for node, share in self._shares(value).items():
@@ -183,9 +174,9 @@ class _Warp:
         done.work.arithmetic += (move.condition is not al.TRUE) * (1 + move.lanes / 2)
         if move.target.buffer.space is Space.REGISTERS:
             self.varies[move.target.buffer] = frozenset(self.unrolled)
-            self.held[move.target.buffer] = self._evaluate(move.source)
+            self.values[move.target.buffer] = evaluate(move.source, self.values)
         if move.source.buffer.space is Space.GLOBAL:
-            is_gather = any(isinstance(node, Load) for node in walk([move.source.offset]))
+            is_gather = bool(_loaded_buffers(move.source.offset))
             done.loading = max(done.loading, 2 if is_gather else 1)
 
     def _atomic(self, done: _Stretch, atomic: Atomic) -> None:
@@ -195,43 +186,36 @@ class _Warp:
         for _ in range(4 if buffer.space is Space.SHARED and buffer.dtype.is_float else 1):
             self._access(done, target, atomic.lanes, is_store=True)
         if buffer.space is Space.GLOBAL:
-            sectors = np.unique(self._evaluate(target.offset) * buffer.dtype.itemsize // SECTOR_BYTES).size
+            sectors = sectors_and_lines(evaluate(target.offset, self.values), buffer.dtype.itemsize, 1)[0]
             done.work.atomic_sectors += sectors
-            done.work.crowded_sectors += sectors * _LINE_BYTES / max(buffer.nbytes, _LINE_BYTES)
+            done.work.crowded_sectors += sectors * LINE_BYTES / max(buffer.nbytes, LINE_BYTES)
 
     def _new_share(self, load: Load) -> float:
         """Of a load's unrolled copies, those whose address has not been loaded yet."""
         offset = unconfined(load.offset)
-        irregular = {var for var in irregular_variables(offset) if var in self.unrolled}
-        if any(isinstance(node, Load) for node in walk([offset])):
+        if _loaded_buffers(offset):
             return self._shares(offset)[offset]
-        strides = {var: by for var, by in split_offset(offset).items() if var in self.unrolled and var not in irregular}
-        places = {first := al.terms_of(offset)[1]}
-        for var, stride in strides.items():
-            places = {place + stride * trip for place in places for trip in range(self.unrolled[var])}
-        key = load.buffer, al.linear([(offset, 1), *((var, -stride) for var, stride in strides.items())], -first)
-        before = self.loaded.get(key, set())
-        self.loaded[key] = before | places
-        return len(places - before) / prod(trips for var, trips in self.unrolled.items() if var not in irregular)
+        common, places, copies = _places(offset, tuple(self.unrolled.items()))
+        before = self.loaded.get((load.buffer, common), frozenset())
+        self.loaded[load.buffer, common] = before | places
+        return len(places - before) / copies
 
     def _access(self, done: _Stretch, access: Load, lanes: int, is_store: bool = False) -> None:
         if access.buffer.space is Space.REGISTERS:
             return
         work, nbytes = done.work, lanes * access.buffer.dtype.itemsize
         share = 1 if is_store else self._new_share(access)
-        phases = _phases((np.atleast_1d(self._evaluate(access.offset)) * access.buffer.dtype.itemsize).tolist(), nbytes)
+        place = evaluate(access.offset, self.values), access.buffer.dtype.itemsize, lanes
         addressing = sum(own for node, own in self._shares(access.offset).items() if isinstance(node, Op))
         work.addressing += addressing * share
         done.code += (1 + addressing / 2) * share
         if access.buffer.space is Space.SHARED:
-            # A wide access is aligned, so its first word stands for all.
-            banks = (Counter(word % _BANKS for word in {start // 4 for start in each}) for each in phases)
-            work.wavefronts += sum(max(each.values()) for each in banks) * share
+            work.wavefronts += wavefronts(*place) * share
             work.shared_accesses += share
             done.words += 0 if is_store else max(nbytes / 4, 1) * share
             return
-        sectors = len({start // SECTOR_BYTES for each in phases for start in each})
-        work.lines += sum(len({start // _LINE_BYTES for start in each}) for each in phases) * share
+        sectors, lines = sectors_and_lines(*place)
+        work.lines += lines * share
         work.global_accesses += share
         if is_store:
             work.stored_sectors += sectors
@@ -240,39 +224,30 @@ class _Warp:
             work.loaded_words += max(nbytes / 4, 1) * share
             done.words += max(nbytes / 4, 1) * share
 
-    def _evaluate(self, index: Expr) -> Array:
-        def visit(node: Expr, operands: list[Array]) -> Array:
-            if isinstance(node, Sum):
-                return np.asarray(sum(map(np.multiply, operands, node.factors)) + node.constant)
-            if isinstance(node, Op) and node.name in _INDEX_OPERATIONS and not node.dtype.is_float:
-                return np.asarray(_INDEX_OPERATIONS[node.name](*operands))
-            if isinstance(node, Load):  # index data: far apart wherever the threads read different elements
-                return self.held.get(node.buffer, np.asarray(operands[0] * 37 % 509))
-            if isinstance(node, Op) and (node.dtype.is_float or node.name == "select"):
-                return np.asarray(sum(operands[node.name == "select" :]))
-            known = isinstance(node, Const | Var) and abs(node.lo) < 2**62
-            return self.values.get(node, np.asarray(node.lo if known else 0))
 
-        with np.errstate(all="ignore"):
-            return fold(index, visit)
+@al.remembered
+def _loaded_buffers(value: Expr) -> Sequence[Buffer]:
+    return [node.buffer for node in al.nodes_of(value) if isinstance(node, Load)]
 
 
-def _phases(starts: list[int], nbytes: int) -> list[list[int]]:
-    """The threads' addresses, in the lots that are served together: 128 bytes, or twice that if neighbours agree."""
-    starts = starts * WARP if len(starts) == 1 else starts
-    agree = any(all(starts[at] == starts[at & ~bit] for at in range(len(starts))) for bit in (1, 2))
-    threads = _LINE_BYTES // nbytes * (2 if agree else 1)
-    return [starts[first : first + threads] for first in range(0, len(starts), threads)]
+@al.remembered
+def _shares(value: Expr, unrolled: _Nest, varies: tuple[frozenset[Var] | None, ...]) -> Mapping[Expr, float]:
+    """For each node but a leaf, the share of the unrolled copies in which it is a new value."""
+    moving, counters = dict(zip(_loaded_buffers(value), varies, strict=True)), dict(unrolled)
+    used: dict[Expr, frozenset[Expr]] = {}
+    for node in al.nodes_of(value):
+        own = moving[node.buffer] or () if isinstance(node, Load) else [node] if node in counters else ()
+        used[node] = frozenset(own).union(*map(used.__getitem__, node.operands))
+    return {node: 1 / prod(n for var, n in unrolled if var not in own) for node, own in used.items() if node.operands}
 
 
-_INDEX_OPERATIONS: dict[str, Callable[..., Array]] = {
-    "div": np.floor_divide,
-    "mod": np.mod,
-    "min": np.minimum,
-    "max": np.maximum,
-    "mul": np.multiply,
-    "confine": np.mod,
-    "cast": np.asarray,
-    "lt": np.less,
-    "eq": np.equal,
-}
+@al.remembered
+def _places(offset: Expr, unrolled: _Nest) -> tuple[Expr, frozenset[int], int]:
+    """What the unrolled copies of an offset have in common, the constants that they add, and how many add one."""
+    trips, irregular = dict(unrolled), irregular_variables(offset)
+    strides = {var: by for var, by in split_offset(offset).items() if var in trips and var not in irregular}
+    places = {first := al.terms_of(offset)[1]}
+    for var, stride in strides.items():
+        places = {place + stride * trip for place in places for trip in range(trips[var])}
+    common = al.linear([(offset, 1), *((var, -stride) for var, stride in strides.items())], -first)
+    return common, frozenset(places), prod(count for var, count in unrolled if var not in irregular)

@@ -7,6 +7,7 @@ its own, and leaves it in shared memory.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.device import DeviceModel
@@ -133,18 +134,24 @@ class RecomputingFamily(TiledFamily):
         for draft in wide_drafts(self.stage, self.cut.axes, self.device):
             tiling = Tiling(self.stage, draft.schedule)
             options = seeds_for(self._producer(tiling).stage, self.device, tiling.threads)
-            best = min((each.within(_INNER) for each in options), key=lambda each: self._rank(draft.schedule, each))
+            best = self._best_inner(draft.schedule, list(dict.fromkeys(each.within(_INNER) for each in options)))
             found += [schedule | best for schedule in with_splits(draft, self.device)]
         return list(dict.fromkeys(map(self.repair, [*found, Schedule()])))
 
-    def _rank(self, outer: Schedule, inner: Schedule) -> tuple[bool, bool, float]:
-        """Legal first, and then staged: with shared tiles beside them, direct reads miss the L1 cache."""
+    def _best_inner(self, outer: Schedule, options: Sequence[Schedule]) -> Schedule:
+        """A staged one, if any is legal: with shared tiles beside them, direct reads miss the L1 cache."""
+        staged = [each for each in options if any(axis for path, axis in each.items() if path[1] == "shared")]
+        for group in (staged, [each for each in options if each not in staged]):
+            estimates = {each: self._estimate_us(self.repair(outer | each)) for each in group}
+            if min(estimates.values(), default=inf) < inf:
+                return min(estimates, key=estimates.__getitem__)
+        return options[0]
+
+    def _estimate_us(self, schedule: Schedule) -> float:
         try:
-            kernels = self.lower(self.repair(outer | inner))
+            return estimate_us(self.lower(schedule), self.device)
         except ScheduleError:
-            return True, True, 0
-        is_staged = any(axis for path, axis in inner.items() if path[1] == "shared")
-        return False, not is_staged, estimate_us(kernels, self.device)
+            return inf
 
     def repair(self, schedule: Schedule) -> Schedule:
         known = schedule.only(self.knobs)

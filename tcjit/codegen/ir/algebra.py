@@ -15,14 +15,14 @@ from tcjit.support.graph import walk
 ExprLike = Expr | int
 
 # Ranking seeds lowers one stage many times, and so builds the same expressions again and again.
-_remembered = lru_cache(maxsize=1 << 14)
+remembered = lru_cache(maxsize=1 << 14)
 
 
 def _unknown(dtype: DType) -> tuple[int, int, int]:
     return (0, 0, 0) if dtype.is_float else (*dtype.limits, 1)
 
 
-@_remembered
+@remembered
 def _integer(value: int, dtype: DType) -> Const:
     return Const(dtype, (), value, value, abs(value), value)
 
@@ -47,6 +47,7 @@ def variable(name: str, dtype: DType) -> Var:
     return Var(dtype, (), *_unknown(dtype), name)
 
 
+@remembered
 def counter(name: str, extent: ExprLike) -> Var:
     """A variable that runs from 0 up to `extent`."""
     stop = _expr(extent)
@@ -55,11 +56,13 @@ def counter(name: str, extent: ExprLike) -> Var:
     return expr.DynamicCounter(INDEX, (), 0, stop.hi - 1, 1, name, stop)
 
 
+@remembered
 def length(axis: Var) -> Expr:
     """How many values an axis or a loop counter takes in this launch."""
     return axis.length if isinstance(axis, expr.DynamicCounter) else const(axis.extent)
 
 
+@remembered
 def load(buffer: Buffer, offset: ExprLike) -> Load:
     return Load(buffer.dtype, (_expr(offset),), *_unknown(buffer.dtype), buffer)
 
@@ -107,7 +110,7 @@ def linear(terms: Iterable[tuple[ExprLike, int]], constant: int = 0) -> Expr:
     return _linear(tuple(terms), constant)
 
 
-@_remembered
+@remembered
 def _linear(terms: tuple[tuple[ExprLike, int], ...], constant: int) -> Expr:
     factors: dict[Expr, int] = {}
     for term, scale in terms:
@@ -126,14 +129,17 @@ def _linear(terms: tuple[tuple[ExprLike, int], ...], constant: int) -> Expr:
     return Sum(INDEX, tuple(factors), lo, hi, multiple, tuple(factors.values()), constant)
 
 
+@remembered
 def add(*operands: ExprLike) -> Expr:
     return linear([(operand, 1) for operand in operands])
 
 
+@remembered
 def sub(left: ExprLike, right: ExprLike) -> Expr:
     return linear([(left, 1), (right, -1)])
 
 
+@remembered
 def scale(operand: ExprLike, factor: int) -> Expr:
     return linear([(operand, factor)])
 
@@ -145,14 +151,14 @@ def _split(value: Expr, divisor: int) -> tuple[Expr, Expr]:
     return whole, linear(((p, f) for p, f in parts.items() if f % divisor), constant % divisor)
 
 
-@_remembered
+@remembered
 def quotient(value: Expr, divisor: int) -> Expr:
     whole, rest = _split(value, divisor)
     lo, hi = rest.lo // divisor, rest.hi // divisor
     return add(whole, lo if lo == hi else Op(INDEX, (rest, const(divisor)), lo, hi, 1, "div"))
 
 
-@_remembered
+@remembered
 def modulo(value: Expr, divisor: int) -> Expr:
     _, rest = _split(value, divisor)
     if rest.lo // divisor == rest.hi // divisor:
@@ -162,16 +168,26 @@ def modulo(value: Expr, divisor: int) -> Expr:
 
 
 def product(factors: Iterable[ExprLike]) -> Expr:
+    return _product(*factors)
+
+
+@remembered
+def _product(*factors: ExprLike) -> Expr:
     return reduce(lambda a, b: op("mul", a, b), map(_expr, factors), _expr(1))
 
 
-@_remembered
+@remembered
 def ceil_quotient(value: Expr, divisor: int) -> Expr:
     return quotient(add(value, divisor - 1), divisor)
 
 
 def unflatten(value: Expr, extents: Sequence[ExprLike]) -> list[Expr]:
     """The coordinates of a flat position, where the first extent varies fastest."""
+    return list(_unflatten(value, *extents))
+
+
+@remembered
+def _unflatten(value: Expr, *extents: ExprLike) -> Sequence[Expr]:
     stops, coordinates = list(map(_expr, extents)), []
     for dim, stop in enumerate(stops):
         rest = op("div", value, product(stops[:dim]))
@@ -181,13 +197,20 @@ def unflatten(value: Expr, extents: Sequence[ExprLike]) -> list[Expr]:
 
 
 def flatten(coordinates: Sequence[Expr], extents: Sequence[int]) -> Expr:
+    return _flatten(tuple(coordinates), tuple(extents))
+
+
+@remembered
+def _flatten(coordinates: tuple[Expr, ...], extents: tuple[int, ...]) -> Expr:
     return linear(reversed([(coordinate, prod(extents[:dim])) for dim, coordinate in enumerate(coordinates)]))
 
 
+@remembered
 def minimum(left: ExprLike, right: ExprLike) -> Expr:
     return op("min", _expr(left), _expr(right))
 
 
+@remembered
 def maximum(left: ExprLike, right: ExprLike) -> Expr:
     return op("max", _expr(left), _expr(right))
 
@@ -220,7 +243,7 @@ def confine(position: Expr, stop: ExprLike, fill: Expr | None = None) -> Expr:
     return expr.Confined(INDEX, (position, end), 0, end.hi - 1, 1, "confine")
 
 
-@_remembered
+@remembered
 def compare(name: str, left: ExprLike, right: ExprLike) -> Expr:
     a, b = _expr(left), _expr(right)
     if not a.dtype.is_float:
@@ -241,6 +264,7 @@ def within(value: Expr, lo: ExprLike, stop: ExprLike) -> Expr:
     return both(compare("ge", value, lo), compare("lt", value, stop))
 
 
+@remembered
 def select(condition: Expr, chosen: Expr, other: Expr) -> Expr:
     if isinstance(condition, Const):
         return chosen if condition.value else other
@@ -273,7 +297,7 @@ def _holds(dtype: DType, value: Expr) -> bool:
     return dtype.limits[0] <= value.lo and value.hi <= dtype.limits[1]
 
 
-@_remembered
+@remembered
 def op(name: str, *operands: Expr) -> Expr:
     """Any operation but a cast. The operands have one type, which is also the result's, except in a test."""
     if name in COMPARISONS:
@@ -373,19 +397,37 @@ def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
 def rewrite(roots: Sequence[Expr], rule: Callable[[Expr, Expr], Expr]) -> list[Expr]:
     """Rebuilds from the leaves up. `rule` gets each node as it was, and with its operands rewritten."""
     done: dict[Expr, Expr] = {}
-    for node in walk(roots):
-        operands = tuple(done[operand] for operand in node.operands)
-        done[node] = rule(node, node if operands == node.operands else rebuild(node, operands))
+    for node in nodes_of(*roots):
+        operands = node.operands and tuple(map(done.__getitem__, node.operands))
+        done[node] = rule(node, node if operands == node.operands else _rebuilt(node, operands))
     return [done[root] for root in roots]
 
 
+_rebuilt = remembered(rebuild)
+
+
 def substitute(root: Expr, replacements: Mapping[Var, Expr] | Mapping[Expr, Expr]) -> Expr:
-    table: dict[Expr, Expr] = dict(replacements.items())
-    return rewrite([root], table.get)[0]
+    return _substitute(root, tuple(replacements.items()))
+
+
+@remembered
+def _substitute(root: Expr, replacements: tuple[tuple[Expr, Expr], ...]) -> Expr:
+    return rewrite([root], dict(replacements).get)[0]
+
+
+@lru_cache(maxsize=1 << 12)  # fewer, as each entry may be long
+def nodes_of(*roots: Expr) -> Sequence[Expr]:
+    """Operands come before their users."""
+    return tuple(walk(roots))
 
 
 def variables(roots: Iterable[Expr]) -> set[Var]:
-    return {node for node in walk(roots) if isinstance(node, Var)}
+    return set(_variables(*roots))
+
+
+@remembered
+def _variables(*roots: Expr) -> Sequence[Var]:
+    return [node for node in nodes_of(*roots) if isinstance(node, Var)]
 
 
 def outside_loads(roots: Iterable[Expr]) -> Iterable[Expr]:

@@ -36,6 +36,8 @@ class Space(Enum):
     SHARED = "shared"
     REGISTERS = "registers"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every load's key has a buffer
+
 
 @dataclass(frozen=True)
 class Buffer:

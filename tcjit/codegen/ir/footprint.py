@@ -6,6 +6,7 @@ from math import gcd, prod
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, WIDEST_ACCESS_BYTES, Buffer, Confined, Expr, Load, Op, Padded, Var
+from tcjit.support.forking import cached_property
 from tcjit.support.integers import round_up
 
 SECTOR_BYTES = 32
@@ -59,7 +60,7 @@ class Footprint:
         """How many neighbouring elements each row of the box has."""
         return self.dims[0].size if self.dims and self.dims[0].stride == 1 else 1
 
-    @property
+    @cached_property
     def aligned_lanes(self) -> int:
         """The widest access that is aligned at the start of every row, and is inside or outside a window whole."""
         strides = [dim.stride or 0 for dim in self.dims[self.run > 1 :]]
@@ -97,7 +98,7 @@ class Footprint:
             run, rest = (run * dim.size, rest) if dim.stride == run else (run, rest * dim.size)
         return run, rest
 
-    @property
+    @cached_property
     def traffic_bytes(self) -> int:
         run, rest = self._stretches
         nbytes = run * self.buffer.dtype.itemsize
@@ -145,6 +146,7 @@ def irregular_variables(offset: Expr) -> set[Var]:
     return al.variables(part for part in al.terms_of(offset)[0] if not isinstance(part, Var))
 
 
+@al.remembered
 def unconfined(offset: Expr) -> Expr:
     """The offset wherever every subscript is in range."""
     return al.rewrite([offset], lambda _, node: node.position if isinstance(node, Confined) else node)[0]
@@ -155,6 +157,12 @@ def footprint(access: Load, moving: Sequence[Var], join_rows: bool) -> Footprint
 
     With `join_rows`, so do those whose steps only touch.
     """
+    used = al.variables([access.offset])
+    return _footprint(access, tuple(var for var in moving if var in used), join_rows)
+
+
+@al.remembered
+def _footprint(access: Load, moving: Sequence[Var], join_rows: bool) -> Footprint:
     base, windows = access.offset, list[IndirectDim]()
     for part, factor in al.terms_of(access.offset)[0].items():
         if (window := _as_window(part, factor, moving)) and split_offset(window.start).keys() & moving:

@@ -77,7 +77,7 @@ class Sweep:
     @property
     def loads(self) -> list[Load]:
         placing = [expr for each in self.writes if each.reducer for expr in (each.target.offset, each.condition)]
-        return [node for node in walk([*self.values, *placing]) if isinstance(node, Load)]
+        return [node for node in al.nodes_of(*self.values, *placing) if isinstance(node, Load)]
 
     def nest(self) -> Iterator["Sweep"]:
         yield self

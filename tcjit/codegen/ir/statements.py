@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tcjit.codegen.ir import algebra as al
@@ -307,10 +307,19 @@ class KernelBuilder:
 
     @contextmanager
     def loops(self, counters: Iterable[Var], unrolled: bool = True) -> Iterator[None]:
-        with ExitStack() as nest:
-            for var in counters:
-                nest.enter_context(self.loop(var, unrolled))
+        """Runs each through all its values, the first one outermost."""
+        nest = [var for var in counters if var.extent != 1]
+        if not nest:
             yield
+            return
+        self.repeats *= (points := al.points(nest))
+        with self.capture() as body:
+            yield
+        self.repeats //= points
+        for var in reversed(nest):
+            count = al.add(al.length(var))
+            body = [For(var, al.ZERO, count, count.hi, unrolled, tuple(body))]
+        self.emit(*body)
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

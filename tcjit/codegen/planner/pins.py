@@ -1,6 +1,7 @@
 """Choosing a plan's schedules: what the user pinned, then what tuning found, then the cost model's favourite."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.families.defaults import check_knobs, default_schedule
@@ -105,15 +106,20 @@ class Pins:
         return choice
 
     def _default(self, region: Region) -> Choice:
-        choices, alternatives = [], self.alternatives(region)
+        best, least_us, alternatives = None, inf, self.alternatives(region)
         for families in alternatives:
+            choice, time_us = Choice(), 0.0
             try:
-                choices.append({each.name: default_schedule(each, self.of(each)) for each in families})
+                for family in families:
+                    choice[family.name] = default_schedule(family, self.of(family))
+                    if len(alternatives) > 1:
+                        time_us += estimate_us(family.lower(choice[family.name]), self.plan.device)
+                    if best is not None and time_us >= least_us:
+                        break  # it has lost, whatever its other kernels take
+                else:
+                    best, least_us = choice, time_us
             except ScheduleError:
-                if not choices and families is alternatives[-1]:
+                if best is None and families is alternatives[-1]:
                     raise
-        return min(choices, key=self._estimate_us) if len(choices) > 1 else choices[0]
-
-    def _estimate_us(self, choice: Choice) -> float:
-        kernels = [kernel for name, schedule in choice.items() for kernel in self.plan.families[name].lower(schedule)]
-        return estimate_us(kernels, self.plan.device)
+        assert best is not None
+        return best
