@@ -12,6 +12,7 @@ import numpy as np
 
 from tcjit.codegen.primitives.ptx import amended
 from tcjit.errors import DeviceError
+from tcjit.runtime.binaries.deferred_import import without_ml_dtypes
 from tcjit.runtime.binaries.numba_settings import numba_config, own_settings, refuse_simulator
 from tcjit.runtime.recipe import Binary
 from tcjit.support.forking import compiling, delaying_forks, exclusively, precede_logging
@@ -178,7 +179,7 @@ _INACTIVE_CUDA = (
 
 
 def _numba_cuda(driver_major: int = 13) -> Any:
-    with compiling, _row_stack_restored():
+    with compiling, _row_stack_restored(), without_ml_dtypes():
         refuse_simulator()
         try:
             import numba_cuda  # noqa: F401  (Numba itself still ships an older numba.cuda)

@@ -39,6 +39,18 @@ def test_the_short_pipeline_gives_the_instructions_of_numbas_own():
     assert sorted(instructions.findall(ours)) == sorted(instructions.findall(numbas))
 
 
+def test_compiling_leaves_ml_dtypes_unimported_and_numba_able_to_use_it():
+    script = """
+digest()
+import sys
+assert "ml_dtypes" not in sys.modules
+import ml_dtypes, numpy
+from numba.cuda.typing.typeof import typeof
+print(*(typeof(numpy.ones(1, each)).dtype for each in (ml_dtypes.bfloat16, "float32")))
+"""
+    assert run_python("-c", COMPILE + script) == "__nv_bfloat16 float32\n"
+
+
 def test_ptx_from_a_newer_nvvm_is_assembled():
     ptx = toolchain.to_ptx(EMPTY)
     assert toolchain.to_cubin(re.sub(r"\.version \d+", ".version 12", ptx), (8, 0)).startswith(b"\x7fELF")
