@@ -82,6 +82,7 @@ class Compiler:
         self._warn_once(selection.misfit(pins))
         choice = selection.choice(pins)
         kernels = plan.lower(choice)
+        self._warn_once(None if self._has_warned else selection.outdated(pins, kernels))
         if not (self._has_advised or selection.pins) and (
             advice := faster_spelling(self.parsed, plan, choice, kernels)
         ):

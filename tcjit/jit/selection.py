@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from math import inf, prod
 from pathlib import Path
 
+from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.tensor.family import TensorCoreFamily
+from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.planner.plan import Plan, make_plan, storage_limit
 from tcjit.codegen.planner.variant import Variant
@@ -20,6 +23,7 @@ from tcjit.runtime.binaries.build import remembered_choice
 
 _BORROWING_STRETCH = 2  # the most that any extent may differ from those that a winner was tuned for
 _MAX_NEARBY = 6
+_GAIN_WORTH_TUNING = 1.5
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,23 @@ class Selection:
             return f"{stale} ({', '.join(pins.plan.families)}), so they are passed over: pin or tune it again"
         problem = self._winner_misfit(pins.plan)
         return problem and f"{problem}, so default schedules stand in: tune it again"
+
+    def outdated(self, pins: Pins, kernels: Sequence[DeviceKernel]) -> str | None:
+        """What to tell the user if a winner's `kernels` do without tensor cores, and the default gains much by them."""
+        plan, winner = pins.plan, self.winner(pins.plan)
+        rivals = (each for region in plan.regions for families in pins.alternatives(region) for each in families)
+        if (
+            not winner
+            or any(each.own_demand for each in kernels)
+            or not any(isinstance(x, TensorCoreFamily) for x in rivals)
+        ):
+            return None
+        default = plan.lower(remembered_choice(plan, self.pins, pins.choose))
+        tuned_us = winner.best_us if winner.problem == self.problem(plan) else estimate_us(kernels, plan.device)
+        gain = tuned_us / estimate_us(default, plan.device)
+        if gain < _GAIN_WORTH_TUNING or not any(each.own_demand for each in default):
+            return None
+        return f"was tuned without the tensor cores, which should be about {gain:.1f} times as fast: tune it again"
 
     def other_device(self, plan: Plan) -> str | None:
         """What to tell the user if the tuning was done elsewhere."""

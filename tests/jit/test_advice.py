@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -49,3 +51,16 @@ def test_the_advised_spelling_needs_no_split_operands(term, dtype, factor, bette
 )
 def test_none_is_given_that_would_not_help(term, keywords):
     assert advice(tc.define(product(term)), **keywords)[1] == []
+
+
+@pytest.mark.parametrize(("best_us", "count"), [(2900.0, 1), (1300.0, 0)])
+def test_a_winner_without_tensor_cores_runs_and_says_once_if_they_are_far_faster(best_us, count):
+    options = tc.Options.load(Path(__file__).parents[1] / "options/version_1.yaml")
+    problem = replace(options.tuned[0].problem, inputs=("float32[4096,4096]",) * 2)
+    options.tuned, options.schedule = [replace(options.tuned[0], problem=problem, best_us=best_us)], {}
+    kernel = tc.define("def matmul(float(M,K) A, float(K,N) B) -> (C) { C(m,n) +=! A(m,k) * B(k,n) }", options=options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sources = [kernel.source(*[(4096, 4096)] * 2, gpu_model="H100") for _ in range(2)]
+    assert "wgmma" not in sources[0]
+    assert ["tune it again" in str(each.message) for each in caught] == [True] * count
