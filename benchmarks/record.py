@@ -122,12 +122,16 @@ def compile_trials(
     """With how long the default took to choose and compile."""
     warnings.simplefilter("ignore")
     began, found, first_s = time.time(), [], 0.0
-    pins, timed = pins_of(WORKLOADS[name], DEVICES[args.gpu_model]), known.get(name, {}).get("kernels", {})
-    for each in trials_of(pins, args.schedules, timed) if began < deadline else ():
-        found.append(each)
-        first_s = first_s or time.time() - began
-        if time.time() > deadline:
-            break
+    timed = known.get(name, {}).get("kernels", {})
+    try:
+        if began < deadline:
+            for each in trials_of(pins_of(WORKLOADS[name], DEVICES[args.gpu_model]), args.schedules, timed):
+                found.append(each)
+                first_s = first_s or time.time() - began
+                if time.time() > deadline:
+                    break
+    except Exception as failure:  # one program must not cost the rest of the run
+        print(name, repr(failure)[:200], flush=True)
     return name, found, first_s
 
 
