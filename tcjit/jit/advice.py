@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tcjit.codegen.cost.gpu import estimate_us
+from tcjit.codegen.families.prepared import unprepared
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
 from tcjit.codegen.families.tensor.family import TensorCoreFamily
 from tcjit.codegen.ir.statements import DeviceKernel
@@ -74,7 +75,7 @@ def faster_spelling(parsed: Comprehension, plan: Plan, choice: Choice, kernels: 
 
 def _roundings(function: syntax.Function, plan: Plan, choice: Choice) -> Iterator[_Rounding]:
     program = plan.bound.program
-    on_tensor_cores = (each for each in plan.in_use(choice) if isinstance(each, TensorCoreFamily))
+    on_tensor_cores = (each for each in map(unprepared, plan.in_use(choice)) if isinstance(each, TensorCoreFamily))
     at_full_speed = {text for each in on_tensor_cores if not each.contraction.has_pieces for text in each.comments}
     sums = {
         each.span: each for each in program.statements if each.reducer is Reducer.SUM and each.value.dtype.bits <= 32

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.prepared import unprepared
 from tcjit.codegen.families.tensor.family import TensorCoreFamily
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.pins import Pins
@@ -145,7 +146,7 @@ class Selection:
     def outdated(self, pins: Pins, kernels: Sequence[DeviceKernel]) -> str | None:
         """What to tell the user if a winner's `kernels` do without tensor cores, and the default gains much by them."""
         plan, winner = pins.plan, self.winner(pins.plan)
-        rivals = (each for region in plan.regions for families in pins.alternatives(region) for each in families)
+        rivals = (unprepared(x) for region in plan.regions for own in pins.alternatives(region) for x in own)
         if (
             not winner
             or any(each.own_demand for each in kernels)

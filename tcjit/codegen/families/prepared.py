@@ -25,3 +25,7 @@ class PreparedFamily:
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         own = self.family.lower(schedule)
         return [*(kernel for stage in self.first for kernel in default_kernels(stage, self.device)), *own]
+
+
+def unprepared(family: Family) -> Family:
+    return family.family if isinstance(family, PreparedFamily) else family

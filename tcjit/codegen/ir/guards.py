@@ -33,13 +33,20 @@ def conjuncts(test: Expr, holds: bool = True) -> list[Expr]:
     return found
 
 
-def guarded(tests: Sequence[Expr], term: Expr) -> Expr:
-    """`term` where all the tests hold, and else 0. One choice takes the place of those around `term`."""
-    tests = [each for test in tests for each in conjuncts(test)]
+def unguarded(term: Expr) -> tuple[Expr, list[Expr]]:
+    """A value and tests. The term is that value where they all hold, and else 0."""
+    tests: list[Expr] = []
     while isinstance(term, Op) and term.name == "select" and any(map(is_zero, term.operands[1:])):
         test, chosen, other = term.operands
         tests += conjuncts(test, holds=is_zero(other))
         term = chosen if is_zero(other) else other
+    return term, tests
+
+
+def guarded(tests: Sequence[Expr], term: Expr) -> Expr:
+    """`term` where all the tests hold, and else 0. One choice takes the place of those around `term`."""
+    term, own = unguarded(term)
+    tests = [*(each for test in tests for each in conjuncts(test)), *own]
     return al.select(al.FALSE if al.FALSE in tests else al.both(*dict.fromkeys(tests)), term, al.const(0, term.dtype))
 
 

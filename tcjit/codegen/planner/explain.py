@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tcjit.codegen.cost.gpu import estimate_us, limit_of
+from tcjit.codegen.families.prepared import unprepared
 from tcjit.codegen.families.scatter import ScatterFamily
-from tcjit.codegen.families.tensor.chain import ChainFamily
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
-from tcjit.codegen.families.tensor.matmul import MatmulFamily
+from tcjit.codegen.families.tensor.family import TensorCoreFamily
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.fusion.grouping import MAX_PHASES
@@ -45,7 +45,7 @@ def explain(plan: Plan, choice: Choice) -> Iterator[Explanation]:
                     round(estimate_us([kernel], plan.device), 1),
                     limit_of(kernel, plan.device),
                     before and _not_fused(*before, region, family, used & recent),
-                    _no_tensor_cores(plan, region, family, kernel),
+                    _no_tensor_cores(plan, region, unprepared(family), kernel),
                 )
                 before, own = (region, family), own | (used - written)
         written, recent = written | own, own
@@ -62,16 +62,16 @@ def _not_fused(last_region: Region, last: Family, region: Region, family: Family
         if reads:
             return f"it reads more of {', '.join(sorted(reads))} than one block computes and holds"
         return "it does not depend on that kernel, and only single stages run side by side"
-    if isinstance(last, MatmulFamily | ChainFamily) or isinstance(family, MatmulFamily | ChainFamily):
+    if any(isinstance(unprepared(each), TensorCoreFamily) for each in (last, family)):
         return "a tensor-core kernel holds one product or chain, and its epilogue"
     remedy = "; 'fuse: true' joins them" if any(each.is_fused for each in region.alternatives) else ""
     return f"separate kernels were estimated, tuned or pinned in preference{remedy}"
 
 
 def _no_tensor_cores(plan: Plan, region: Region, family: Family, kernel: DeviceKernel) -> str | None:
-    if isinstance(family, MatmulFamily | ChainFamily) or not plan.device.is_gpu:
+    if isinstance(family, TensorCoreFamily) or not plan.device.is_gpu:
         return None
-    stages = (each.stage for each in region.families if isinstance(each, TiledFamily))
+    stages = (each.stage for each in map(unprepared, region.families) if isinstance(each, TiledFamily))
     stage = next((each for each in stages if each.name in kernel.name.split("+") and _sums_products(each)), None)
     if not stage:
         return None

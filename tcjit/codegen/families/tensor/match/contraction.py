@@ -9,7 +9,6 @@ from tcjit.codegen.families.tensor.match import operands
 from tcjit.codegen.families.tensor.match.factors import (
     constant_value,
     factors,
-    guarded,
     product,
     product_with_quotients,
     summands,
@@ -22,6 +21,7 @@ from tcjit.codegen.families.tensor.match.precision import needs_two_pieces_only,
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.footprint import split_offset
+from tcjit.codegen.ir.guards import unguarded
 from tcjit.codegen.ir.stage import Reduction, Stage, Sweep
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
@@ -132,7 +132,7 @@ class Products:
         return total(found) if len(found) == len(sums) else None
 
     def _product_of(self, term: Expr) -> Expr | None:
-        value, tests = guarded(term)
+        value, tests = unguarded(term)
         outside = [factor for factor in factors(value) if not axes_in([factor]) & set(self._depth)]
         sides = operands.two_sides([factor for factor in factors(value) if factor not in outside], self._free)
         if not sides or (tests and not all(math.isfinite(constant_value(each) or math.nan) for each in outside)):

@@ -63,26 +63,6 @@ def product_with_quotients(values: Iterable[Expr]) -> Expr:
     return reduce(times, values)
 
 
-def guarded(term: Expr) -> tuple[Expr, list[Expr]]:
-    """A value and conditions. The term is that value where they all hold, and zero elsewhere."""
-    match term:
-        case Op(name="select", operands=(test, chosen, other)) if is_zero(other):
-            value, tests = guarded(chosen)
-            return value, [*_conjuncts(test), *tests]
-    return term, []
-
-
-def _conjuncts(test: Expr) -> list[Expr]:
-    is_both = isinstance(test, Op) and test.name == "and"
-    return [part for each in test.operands for part in _conjuncts(each)] if is_both else [test]
-
-
-def is_zero(value: Expr) -> bool:
-    while isinstance(value, Op) and value.name == "cast":
-        value = value.operands[0]
-    return isinstance(value, Const) and value.value == 0
-
-
 def zero(dtype: DType) -> Expr:
     return al.cast(al.const(0, dtype.computed_as), dtype)
 

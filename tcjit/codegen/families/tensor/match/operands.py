@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, inf, prod
 
-from tcjit.codegen.families.tensor.match.factors import is_zero
 from tcjit.codegen.families.tensor.match.formats import FORMATS, Split, piece_pairs
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined, widest_lanes
+from tcjit.codegen.ir.guards import unguarded
 from tcjit.codegen.ir.stage import NO_FAULT, Sweep, label
 from tcjit.lang.dtypes import DType
 from tcjit.support.forking import cached_property
@@ -103,8 +103,8 @@ class Operand:
                     return value, condition
                 case Op(name="cast", operands=(inner,)) if inner.dtype in (self.dtype, FORMATS[self.dtype].sums):
                     value = inner
-                case Op(name="select", operands=(test, chosen, other)) if is_zero(other):
-                    value, condition = chosen, al.both(condition, test)
+                case Op(name="select") if (found := unguarded(value))[1]:
+                    value, condition = found[0], al.both(condition, *found[1])
                 case _:
                     return None
 
