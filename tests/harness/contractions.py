@@ -237,6 +237,15 @@ CHAINS = {
     "float_perceptron": Problem(
         "float(20,136) X, float(136,40) A, half(16,40) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! H(m,n) * B(e,n)"
     ),
+    "squared_error": Problem(
+        "half(40,32) A, float(70,32) B, float(40,70) R",
+        "S(m,n) +=! A(m,k) * B(n,k)  Y +=! (S(m,n) - R(m,n)) * (S(m,n) - R(m,n))  Z max=! S(m,n)",
+        results="Y, Z",
+    ),
+    "scaled_weights": Problem(
+        "half(20,16) Q, half(40,16) K, half(40,16) V, float(20) C",
+        "S(s,t) +=! Q(s,d) * K(t,d)  P(s,t) = half(tanh(S(s,t)))  Y(s,e) +=! P(s,t) * C(s) * V(t,e)",
+    ),
     "perceptron": Problem(
         "half(70,272) X, half(272,72) A, half(16,72) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! relu(H(m,n)) * B(e,n)"
     ),

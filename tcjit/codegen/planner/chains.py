@@ -103,28 +103,29 @@ class _Search:
             if needed.isdisjoint(output.written for output in group.outputs):
                 chained[at] = None
                 continue
-            if at in expanded and (family := self._chain_family(expanded[at], is_nested=at == source)):
+            if at in expanded and (family := chain_family(expanded[at], self.context, is_nested=at == source)):
                 chained[at], group = family, expanded[at]
             needed |= {read.tensor for read in group.reads}
         return chained if source in chained and any(chained.values()) else {}
 
-    def _chain_family(self, group: Group, is_nested: bool) -> ChainFamily | None:
-        """Pieces repeat the first products, which only pays if those are not stored in any case."""
-        context, point = self.context, [al.add(axis) for axis in group.axes]
-        values = with_loads([output.at(point) for output in group.outputs], context.layouts)
-        writes = (
-            Write(context.layouts[output.tensor].at(point), al.cast(value, stored_type(value.dtype)))
-            for output, value in zip(group.outputs, values, strict=True)
-        )
-        epilogue = Sweep(tuple(axis for axis in group.axes if axis.extent > 1), writes=tuple(writes))
-        chain = as_chain(epilogue, context.tf32)
-        if chain and chain.outputs.extent > LONGEST_SIDE and is_nested:
-            chain = in_pieces(epilogue, chain.outputs, context.tf32)
-        if not chain or chain.outputs.extent > LONGEST_SIDE:
-            return None
-        texts = [context.texts[at] for at in group.statements]
-        family = ChainFamily(f"{group.name}.chain", texts, chain, context.device)
-        return family if can_run(family) else None
+
+def chain_family(group: Group, context: Context, is_nested: bool) -> ChainFamily | None:
+    """Pieces repeat the first products, which only pays if those are not stored in any case."""
+    point = [al.add(axis) for axis in group.axes]
+    values = with_loads([output.at(point) for output in group.outputs], context.layouts)
+    writes = (
+        Write(context.layouts[output.tensor].at(point), al.cast(value, stored_type(value.dtype)))
+        for output, value in zip(group.outputs, values, strict=True)
+    )
+    epilogue = Sweep(tuple(axis for axis in group.axes if axis.extent > 1), writes=tuple(writes))
+    chain = as_chain(epilogue, context.tf32)
+    if chain and chain.outputs.extent > LONGEST_SIDE and is_nested:
+        chain = in_pieces(epilogue, chain.outputs, context.tf32)
+    if not chain or chain.outputs.extent > LONGEST_SIDE:
+        return None
+    texts = [context.texts[at] for at in group.statements]
+    family = ChainFamily(f"{group.name}.chain", texts, chain, context.device)
+    return family if can_run(family) else None
 
 
 def in_pieces(epilogue: Sweep, outputs: Side, tf32: bool) -> Chain | None:

@@ -1,6 +1,6 @@
 """Offering to store a product that a reduction would otherwise compute inside itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tcjit.codegen.device import DeviceModel
@@ -11,7 +11,7 @@ from tcjit.codegen.fusion.inlining import has_range_check, reductions
 from tcjit.codegen.fusion.stages import outermost_reductions, whole_stage
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr
-from tcjit.codegen.ir.stage import Stage, Temporary, TensorLayout, contiguous_strides, stored_type
+from tcjit.codegen.ir.stage import Stage
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.schedule import Family
 from tcjit.codegen.translate.definitions import Definition
@@ -39,9 +39,7 @@ def storing_its_product(group: Group, most_bytes: int, context: Context) -> Sequ
     stored = Definition(f"{group.name}.product", axes, product, frozenset(group.statements))
     if stored.nbytes > most_bytes or al.points(product.axes) < _LEAST_DEPTH or has_range_check(product):
         return ()
-    buffer = Temporary.over(stored.tensor, stored_type(product.dtype), axes).buffer
-    own = TensorLayout(buffer, contiguous_strides([axis.extent for axis in axes]))
-    layouts: Mapping[str, TensorLayout] = {**context.layouts, stored.tensor: own}
+    layouts = context.storing([stored]).layouts
     first = whole_stage(Group((stored,)), context.texts, layouts)
     if not AccessPattern(first).sides:
         return ()

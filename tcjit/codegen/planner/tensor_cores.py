@@ -13,6 +13,7 @@ from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.products import Offer, is_decisive, is_worthwhile, offer_for
 from tcjit.codegen.planner.regions import Alternative, Region, beside, joined
 from tcjit.codegen.planner.stored import StoredProductFamily
+from tcjit.codegen.planner.totals import row_by_row
 from tcjit.codegen.schedule import Family
 
 
@@ -22,9 +23,13 @@ def with_tensor_cores(regions: Sequence[Region], launches: Sequence[LaunchGroup]
 
 
 def group_offer(group: Group, context: Context) -> Offer | None:
-    if group.scatter or not any(reductions(output.value) for output in group.outputs):
+    if (
+        group.scatter
+        or not has_tensor_cores(context.device)
+        or not any(reductions(output.value) for output in group.outputs)
+    ):
         return None
-    return offer_for(whole_stage(group, context.texts, context.layouts), context)
+    return offer_for(whole_stage(group, context.texts, context.layouts), context) or row_by_row(group, context)
 
 
 class _Planner:

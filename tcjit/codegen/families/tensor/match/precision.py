@@ -37,9 +37,11 @@ def operand_types(left: Factors, right: Factors, terms: int, tf32: bool) -> tupl
     half = exact_type(left, right) if dtype is DType.FLOAT32 else None
     if half and any(node.dtype is half for node in walk([*left, *right])):
         return (half, None), (half, None)
-    if dtype is DType.FLOAT64 or tf32:
-        return (dtype, None), (dtype, None)
     first, second = in_pieces(left), in_pieces(right)
+    if dtype is DType.FLOAT64 or (tf32 and first[1] and second[1]):
+        return (dtype, None), (dtype, None)
+    if tf32:  # two pieces take as long as tf32 would, and the other operand need not be widened
+        first, second = ((own, split and Split(2)) for own, split in (first, second))
     return first if first[1] or second[1] else (dtype, Split(1)), second  # small integers are summed as floats are
 
 
