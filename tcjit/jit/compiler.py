@@ -26,6 +26,7 @@ from tcjit.runtime.cuda.device import gpu, gpu_count
 from tcjit.runtime.cuda.launch import GpuExecutable
 from tcjit.support.files import StrPath
 from tcjit.support.forking import exclusively
+from tcjit.support.memo import forgetting_afterwards
 from tcjit.support.messages import warn
 
 _RECOMPILATIONS_TO_WARN = 8
@@ -76,6 +77,7 @@ class Compiler:
         return pins
 
     @exclusively()
+    @forgetting_afterwards()
     def lower(self, bound: Bound, variant: Variant, device: DeviceModel, selection: Selection) -> Lowered:
         plan = selection.plan(bound, variant, device)
         pins = selection.read_pins(plan)

@@ -11,6 +11,7 @@ from tcjit.codegen.ir.expr import Buffer, Const, Expr, Load, Op, Sum, Var
 from tcjit.codegen.ir.footprint import SECTOR_BYTES
 from tcjit.lang.dtypes import Array
 from tcjit.support.graph import fold
+from tcjit.support.memo import remembered
 
 LINE_BYTES, _BANKS = 128, 32
 
@@ -22,13 +23,13 @@ def evaluate(index: Expr, known: Mapping[Expr | Buffer, Lanes]) -> Lanes:
     return _evaluate(index, tuple(map(known.get, _unknowns(index))))
 
 
-@al.remembered
+@remembered
 def _unknowns(index: Expr) -> Sequence[Expr | Buffer]:
     nodes = al.nodes_of(index)
     return [node.buffer if isinstance(node, Load) else node for node in nodes if isinstance(node, Var | Load)]
 
 
-@al.remembered
+@remembered
 def _evaluate(index: Expr, values: tuple[Lanes | None, ...]) -> Lanes:
     known = {each: value for each, value in zip(_unknowns(index), values, strict=True) if value is not None}
 
@@ -49,14 +50,14 @@ def _evaluate(index: Expr, values: tuple[Lanes | None, ...]) -> Lanes:
     return tuple(found) if isinstance(found, list) else found
 
 
-@al.remembered
+@remembered
 def wavefronts(offsets: Lanes, itemsize: int, lanes: int) -> int:
     """Of shared memory. A wide access is aligned, so its first word stands for all."""
     words = ({start // 4 for start in each} for each in _phases(offsets, itemsize, lanes))
     return sum(max(Counter(word % _BANKS for word in each).values()) for each in words)
 
 
-@al.remembered
+@remembered
 def sectors_and_lines(offsets: Lanes, itemsize: int, lanes: int) -> tuple[int, int]:
     """Of global memory."""
     phases = _phases(offsets, itemsize, lanes)

@@ -12,6 +12,7 @@ from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined
 from tcjit.codegen.ir.instruction_count import instructions_of
 from tcjit.codegen.ir.statements import Assign, Atomic, Barrier, DeviceKernel, For, If, Move, Statement, Store
+from tcjit.support.memo import remembered
 
 _Nest = tuple[tuple[Var, int], ...]  # unrolled loops, with their trips
 
@@ -225,12 +226,12 @@ class _Warp:
             done.words += max(nbytes / 4, 1) * share
 
 
-@al.remembered
+@remembered
 def _loaded_buffers(value: Expr) -> Sequence[Buffer]:
     return [node.buffer for node in al.nodes_of(value) if isinstance(node, Load)]
 
 
-@al.remembered
+@remembered
 def _shares(value: Expr, unrolled: _Nest, varies: tuple[frozenset[Var] | None, ...]) -> Mapping[Expr, float]:
     """For each node but a leaf, the share of the unrolled copies in which it is a new value."""
     moving, counters = dict(zip(_loaded_buffers(value), varies, strict=True)), dict(unrolled)
@@ -241,7 +242,7 @@ def _shares(value: Expr, unrolled: _Nest, varies: tuple[frozenset[Var] | None, .
     return {node: 1 / prod(n for var, n in unrolled if var not in own) for node, own in used.items() if node.operands}
 
 
-@al.remembered
+@remembered
 def _places(offset: Expr, unrolled: _Nest) -> tuple[Expr, frozenset[int], int]:
     """What the unrolled copies of an offset have in common, the constants that they add, and how many add one."""
     trips, irregular = dict(unrolled), irregular_variables(offset)

@@ -1,7 +1,10 @@
-"""Constructors that simplify expressions and work out their bounds."""
+"""Constructors that simplify expressions and work out their bounds.
+
+Ranking seeds lowers one stage many times, and so builds the same expressions again and again. Most are remembered.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from math import gcd, prod
 
 import numpy as np
@@ -11,11 +14,9 @@ from tcjit.codegen.ir.expr import INDEX, Buffer, Const, Expr, Load, Op, Sum, Var
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import COMPARISONS, Reducer
 from tcjit.support.graph import walk
+from tcjit.support.memo import remembered
 
 ExprLike = Expr | int
-
-# Ranking seeds lowers one stage many times, and so builds the same expressions again and again.
-remembered = lru_cache(maxsize=1 << 14)
 
 
 def _unknown(dtype: DType) -> tuple[int, int, int]:
@@ -415,7 +416,7 @@ def _substitute(root: Expr, replacements: tuple[tuple[Expr, Expr], ...]) -> Expr
     return rewrite([root], dict(replacements).get)[0]
 
 
-@lru_cache(maxsize=1 << 12)  # fewer, as each entry may be long
+@remembered
 def nodes_of(*roots: Expr) -> Sequence[Expr]:
     """Operands come before their users."""
     return tuple(walk(roots))

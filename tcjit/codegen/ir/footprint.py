@@ -8,6 +8,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, WIDEST_ACCESS_BYTES, Buffer, Confined, Expr, Load, Op, Padded, Var
 from tcjit.support.forking import cached_property
 from tcjit.support.integers import round_up
+from tcjit.support.memo import remembered
 
 SECTOR_BYTES = 32
 
@@ -146,7 +147,7 @@ def irregular_variables(offset: Expr) -> set[Var]:
     return al.variables(part for part in al.terms_of(offset)[0] if not isinstance(part, Var))
 
 
-@al.remembered
+@remembered
 def unconfined(offset: Expr) -> Expr:
     """The offset wherever every subscript is in range."""
     return al.rewrite([offset], lambda _, node: node.position if isinstance(node, Confined) else node)[0]
@@ -161,7 +162,7 @@ def footprint(access: Load, moving: Sequence[Var], join_rows: bool) -> Footprint
     return _footprint(access, tuple(var for var in moving if var in used), join_rows)
 
 
-@al.remembered
+@remembered
 def _footprint(access: Load, moving: Sequence[Var], join_rows: bool) -> Footprint:
     base, windows = access.offset, list[IndirectDim]()
     for part, factor in al.terms_of(access.offset)[0].items():

@@ -88,6 +88,16 @@ def test_code_for_another_processor_or_tool_chain_is_never_loaded(fake_cuda, mon
     assert build.cached_binary(gpu_job, gpu(0)) is None
 
 
+def test_each_missing_kernel_is_built_once_and_all_come_back_in_order(fake_cuda, own_cache, monkeypatch):
+    built = []
+    monkeypatch.setattr(build, "usable_cores", lambda: 4)
+    monkeypatch.setattr(toolchain, "build", lambda job: built.append(job.source) or Binary(b"code", job.source))
+    for sources in (["b"], ["a", "ccc", "b", "a", "dd"]):
+        binaries = build.compiled([toolchain.Job(source, (8, 0)) for source in sources], gpu(0))
+        assert [each.entry for each in binaries] == sources
+    assert sorted(built) == ["a", "b", "ccc", "dd"]
+
+
 def test_a_thread_may_call_after_the_main_one_has_ended():
     later = "import threading as t; t.Thread(target=lambda: (t.main_thread().join(), print(kernel(x)[0]))).start()"
     assert run_python("-c", CALL + later, "cpu").splitlines()[-1] == "1000.0"
