@@ -11,7 +11,7 @@ from tcjit.support.messages import suggest
 _NO_PINS = Schedule()
 
 
-@lru_cache(maxsize=32)  # the tuner asks for what the default has just ranked
+@lru_cache(maxsize=128)  # the tuner asks for what the default has just ranked
 def ranked_seeds(family: Family, pins: Schedule = _NO_PINS) -> list[Schedule]:
     """The family's legal seeds with `pins` applied, the most promising first."""
     estimates = dict(_legal_seeds(family, pins))

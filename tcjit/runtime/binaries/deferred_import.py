@@ -1,22 +1,24 @@
-"""Importing numba-cuda without ml_dtypes, which takes a second, and which it needs only to know one dtype."""
+"""Importing numba-cuda without two libraries that it hardly uses, and that would treble its start-up."""
 
 import contextlib
+import importlib
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 _ARRAY_TYPES = "numba.cuda.np.numpy_support"
+_ARRAY_MATH = "numba.cuda.np.arraymath"
 
 
 class _Refusal:
     """Other threads can still import it."""
 
-    def __init__(self) -> None:
-        self.thread, self.was_asked = threading.get_ident(), False
+    def __init__(self, name: str) -> None:
+        self.name, self.thread, self.was_asked = name, threading.get_ident(), False
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name == "ml_dtypes" and threading.get_ident() == self.thread:
+        if name == self.name and threading.get_ident() == self.thread:
             self.was_asked = True
             raise ModuleNotFoundError(name=name)
 
@@ -30,15 +32,23 @@ class _WithBfloat16(dict[Any, Any]):
 
 
 @contextlib.contextmanager
-def without_ml_dtypes() -> Iterator[None]:
-    if _ARRAY_TYPES in sys.modules:
-        yield
-        return
-    refusal: Any = _Refusal()
+def _refusing(name: str) -> Iterator[_Refusal]:
+    refusal: Any = _Refusal(name)
     sys.meta_path = [refusal, *sys.meta_path]  # a new list, since another thread may be going through the old one
     try:
-        yield
+        yield refusal
     finally:
         sys.meta_path = [each for each in sys.meta_path if each is not refusal]
-        if refusal.was_asked and (module := sys.modules.get(_ARRAY_TYPES)):
-            vars(module)["FROM_DTYPE"] = _WithBfloat16(module.FROM_DTYPE)
+
+
+def import_numba_cuda() -> Any:
+    """It wants ml_dtypes only to know one dtype, and SciPy to ask for a BLAS that no GPU can call."""
+    if _ARRAY_MATH not in sys.modules:
+        with _refusing("ml_dtypes") as refusal:
+            cuda = importlib.import_module("numba.cuda")
+        if refusal.was_asked:
+            vars(sys.modules[_ARRAY_TYPES])["FROM_DTYPE"] = _WithBfloat16(sys.modules[_ARRAY_TYPES].FROM_DTYPE)
+        if cuda.implementation == "NVIDIA":
+            with _refusing("scipy.linalg"):
+                importlib.import_module(_ARRAY_MATH)
+    return importlib.import_module("numba.cuda")

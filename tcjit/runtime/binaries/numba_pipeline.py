@@ -34,12 +34,14 @@ def to_nvvm_ir(kernel: Any, parameters: Any, architecture: tuple[int | str, ...]
     return list(result.library.llvm_strs)
 
 
-@cache
 def _signature(function: Any, *arguments: Any) -> Any:
-    """Numba tries dozens of templates for one operator."""
     found = cuda_target.typing_context.resolve_function_type(function, arguments, {})
     assert found, (function, arguments)
     return found
+
+
+# Numba tries dozens of templates for one operator.
+_operator_signature, _call_signature = cache(_signature), cache(_signature)
 
 
 @lru_cache(maxsize=1 << 12, typed=True)
@@ -65,6 +67,20 @@ def _as_call(node: Any, typemap: dict[str, Any]) -> tuple[Any, list[Any]]:
     return node.op, [node.value]
 
 
+class _Interpreter(compiler.CUDABytecodeInterpreter):
+    def post_process(self, _peepholes: Any, function: Any) -> Any:
+        return function  # they are for containers, keywords and `with`
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _Translate(compiler.CUDATranslateBytecode):
+    _name = "tcjit_translate"
+
+    def run_pass(self, state: Any) -> bool:
+        state.func_ir = _Interpreter(state.func_id).interpret(state.bc)
+        return True
+
+
 @register_pass(mutates_CFG=False, analysis_only=True)
 class _TypeInOneSweep(FunctionPass):
     _name = "tcjit_type_in_one_sweep"
@@ -73,7 +89,7 @@ class _TypeInOneSweep(FunctionPass):
         super().__init__()
 
     def run_pass(self, state: Any) -> bool:
-        _signature.cache_clear()  # typing tells a primitive which target it is for, and the CPU may have come between
+        _call_signature.cache_clear()  # a primitive is lowered for the target that typed it last, which may be the CPU
         state.typemap = {f"arg.{name}": each for name, each in zip(state.func_ir.arg_names, state.args, strict=True)}
         state.calltypes = {}
         for _, block in sorted(state.func_ir.blocks.items()):
@@ -102,7 +118,11 @@ class _TypeInOneSweep(FunctionPass):
             case "pair_second":
                 return typemap[node.value.name].second_type
         function, arguments = _as_call(node, typemap)
-        state.calltypes[node] = _signature(function, *(typemap[each.name] for each in arguments))
+        given = [typemap[each.name] for each in arguments]
+        if getattr(node, "op", None) == "call":
+            state.calltypes[node] = _call_signature(function, *given)
+        else:
+            state.calltypes[node] = _operator_signature(function, *map(types.unliteral, given))
         return state.calltypes[node].return_type
 
 
@@ -132,8 +152,9 @@ class _Lower(lowering.CUDALower):
                 self.lower_inst(statement)
 
     def lower_expr(self, result_type: Any, node: Any) -> Any:
-        if node.op in ("binop", "inplace_binop", "getitem"):
-            return self._apply(node)
+        if node.op in ("binop", "inplace_binop", "getitem", "call"):
+            value = self._apply(node)
+            return self.context.get_dummy_value() if value is None else value
         return super().lower_expr(result_type, node)
 
     def _apply(self, node: Any) -> Any:
@@ -151,8 +172,7 @@ class _Lowering(compiler.BaseNativeLowering):
 class _Pipeline(CompilerBase):
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("tcjit")
-        for each in (compiler.CUDATranslateBytecode, FixupArgs, _TypeInOneSweep, compiler.CreateLibrary, _Lowering):
+        for each in (_Translate, FixupArgs, _TypeInOneSweep, compiler.CreateLibrary, _Lowering, compiler.CUDABackend):
             passes.add_pass(each)
-        passes.add_pass(compiler.CUDABackend)
         passes.finalize()
         return [passes]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tcjit.codegen.primitives.ptx import amended
 from tcjit.errors import DeviceError
-from tcjit.runtime.binaries.deferred_import import without_ml_dtypes
+from tcjit.runtime.binaries.deferred_import import import_numba_cuda
 from tcjit.runtime.binaries.numba_settings import numba_config, own_settings, refuse_simulator
 from tcjit.runtime.recipe import Binary
 from tcjit.support.forking import compiling, delaying_forks, exclusively, precede_logging
@@ -179,11 +179,12 @@ _INACTIVE_CUDA = (
 
 
 def _numba_cuda(driver_major: int = 13) -> Any:
-    with compiling, _row_stack_restored(), without_ml_dtypes():
+    with compiling, _row_stack_restored():
         refuse_simulator()
         try:
             import numba_cuda  # noqa: F401  (Numba itself still ships an older numba.cuda)
-            from numba import cuda
+
+            cuda = import_numba_cuda()
         except ModuleNotFoundError:
             raise DeviceError(_MISSING_CUDA.format(major=driver_major)) from None
         except ImportError as failure:  # such as parts of different ages that refuse each other

@@ -39,11 +39,11 @@ def test_the_short_pipeline_gives_the_instructions_of_numbas_own():
     assert sorted(instructions.findall(ours)) == sorted(instructions.findall(numbas))
 
 
-def test_compiling_leaves_ml_dtypes_unimported_and_numba_able_to_use_it():
+def test_compiling_imports_no_slow_library_and_leaves_numba_its_bfloat16():
     script = """
-digest()
+toolchain.build(jobs[1])
 import sys
-assert "ml_dtypes" not in sys.modules
+assert not {"ml_dtypes", "scipy.linalg", "numba.np.arraymath"} & sys.modules.keys()
 import ml_dtypes, numpy
 from numba.cuda.typing.typeof import typeof
 print(*(typeof(numpy.ones(1, each)).dtype for each in (ml_dtypes.bfloat16, "float32")))
