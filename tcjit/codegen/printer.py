@@ -39,7 +39,10 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
     add_global load_global_if prefetch_if load_peer cluster_barrier
     scratch lane_numbers load_lanes gather store_lanes fold_lanes convert
-    multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform any_in_warp fetch_line""".split()
+    multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform any_in_warp fetch_line
+    copy_async commit_copies wait_for_copies publish_shared open_arrival copy_box seal_arrival wait_for_arrival
+    load_matrices mma wgmma wgmma_from_registers begin_products commit_products wait_for_products pin pack_pairs
+    take_piece transpose_quads""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _STACK_ARRAYS = {Space.REGISTERS: "registers", Space.SHARED: "scratch"}
 _LONGEST_EXPRESSION = 110
@@ -60,7 +63,7 @@ class _PythonPrinter:
         self.instructions = {
             each.name for each in statements.statements_in(kernel.body) if isinstance(each, statements.Instruction)
         }
-        self.taken = _RESERVED | self.instructions
+        self.taken = set(_RESERVED)
         self.imports: set[str] = set()
         self.lines: list[str] = []
         self.indent = ""

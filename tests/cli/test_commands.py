@@ -81,8 +81,8 @@ def test_show_says_why(tcjit, tmp_path):
         return json.loads(tcjit("show", "f.tc", "--gpu-model", "H100", "--json", *flags).out)["kernels"]
 
     product = "({0}(M, K) a, {0}(K, N) b) -> (c) {{ c(m, n) +=! a(m, k) * b(k, n) }}"
-    [plain], [half] = kernels(product.format("float")), kernels(product.format("half"))
-    assert "tf32" in plain["no_tensor_cores"]
+    [plain], [half] = kernels(product.format("int32")), kernels(product.format("half"))
+    assert "8 bits" in plain["no_tensor_cores"]
     assert (plain["limited_by"], plain["not_fused"]) == ("instructions", None)
     assert (half["limited_by"], half["no_tensor_cores"]) == ("the tensor cores", None)
     assert half["estimated_us"] < plain["estimated_us"] / 5

@@ -55,7 +55,7 @@ def test_default_schedules_keep_their_tiles_in_registers_on_every_model(family):
         if family in ("MatmulFamily", "ChainFamily") and not has_tensor_cores(model):
             continue
         plan, capability = plan_for(kernel, shapes, model), model.compute_capability
-        choice = choose(plan)
+        choice = choose(plan, {("tensor_cores",): family in ("MatmulFamily", "ChainFamily")})
         [own] = [each for each in choice if type(plan.families[each]).__name__ == family]
         for job in (build.job_for(each, plan, fast_math=False) for each in plan.families[own].lower(choice[own])):
             major, _, *variant = toolchain.ptx_architecture(capability)

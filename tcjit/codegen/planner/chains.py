@@ -25,6 +25,7 @@ Chained = dict[int, ChainFamily | None]  # the groups that a chain replaces: wit
 
 _LONGEST_CHAIN = 12  # groups from the first product to the last
 _MAX_NODES = 4000
+_MOST_REPEATS = 4  # of a first product, along axes that it lacks
 
 
 def chains_in(groups: Sequence[Group], context: Context) -> list[Chained]:
@@ -104,7 +105,8 @@ class _Search:
                 chained[at] = None
                 continue
             if at in expanded and (family := chain_family(expanded[at], self.context, is_nested=at == source)):
-                chained[at], group = family, expanded[at]
+                if family.contraction.work <= _MOST_REPEATS * sum(each.work for each in self.groups[source : at + 1]):
+                    chained[at], group = family, expanded[at]
             needed |= {read.tensor for read in group.reads}
         return chained if source in chained and any(chained.values()) else {}
 

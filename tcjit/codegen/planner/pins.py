@@ -1,6 +1,7 @@
 """Choosing a plan's schedules: what the user pinned, then what tuning found, then the cost model's favourite."""
 
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from math import inf
 
 from tcjit.codegen.cost.gpu import estimate_us
@@ -42,28 +43,31 @@ class Pins:
         """The family that a pin is for, and its knob. A program of one kernel needs no name for it."""
         families, program = self.plan.families, self.plan.bound.program
         is_kernel = path[0] in families or set() < set(NAME.findall(path[0])) <= program.tensors.keys() - program.inputs
-        if self._has_one_kernel:
+        if singles := self._single_kernels:
             for depth in (None, 1):  # the knob itself, or else one that makes for a useful error
-                for family in reversed(families.values()):
+                for family in reversed(singles):
                     has_knob = any(knob.path[:depth] == path[:depth] for knob in family.knobs)
                     if has_knob and (depth is None or path[0] not in families):
                         return family.name, path
             if not is_kernel:
-                return next(iter(families)), path
+                knobs = {".".join(knob.path): each.name for each in singles for knob in each.knobs}
+                return knobs[get_close_matches(".".join(path), knobs, 1, 0)[0]] if knobs else singles[0].name, path
         if not is_kernel:
             hint = suggest(path[0], families) or f"put knobs under one of {', '.join(families)}"
             raise ScheduleError(f"the schedule names '{path[0]}', which is not one of this program's kernels; {hint}")
         return path[0], path[1:]
 
     @property
-    def _has_one_kernel(self) -> bool:
+    def _single_kernels(self) -> list[Family]:
+        """Those that are the whole program, if that is one kernel without any fusing."""
         regions = self.plan.regions
-        return len(regions) == 1 and all(len(each.families) == 1 for each in regions[0].alternatives)
+        whole = [each for each in regions[0].alternatives if len(each.families) == 1] if len(regions) == 1 else []
+        return [each.families[0] for each in whole] if any(not each.is_fused for each in whole) else []
 
     def _is_for_others(self, name: str, path: Path, value: Setting) -> bool:
         """Whether a pin is wrong only in naming an axis or a tensor that another of the program's kernels has."""
         knobs, words, program = self.plan.families[name].knobs, (*path, value), self.plan.bound.program
-        if self._has_one_kernel or any(knob.path == path and knob.accepts(value) for knob in knobs):
+        if self._single_kernels or any(knob.path == path and knob.accepts(value) for knob in knobs):
             return False
         own = {*program.tensors, *(index for statement in program.statements for index in statement.ranges)}
 

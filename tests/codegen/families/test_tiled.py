@@ -81,7 +81,7 @@ def test_a_double_buffered_matmul_with_tails(shape, split):
 
 
 def test_a_large_matmul_gets_shared_and_register_tiles_by_default():
-    [schedule] = choose(plan_for(MATMUL, [(4096, 4096)] * 2, H100)).values()
+    [schedule] = choose(plan_for(MATMUL, [(4096, 4096)] * 2, H100), {("tensor_cores",): False}).values()
     assert all(schedule.under("shared").values())
     assert np.prod([schedule[level, axis] for level in ("repeat", "width") for axis in "mn"]) >= 64
 

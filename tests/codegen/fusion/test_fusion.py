@@ -76,7 +76,8 @@ def test_a_row_too_long_for_one_block_is_split_across_many():
 def test_dead_temporaries_share_the_workspace():
     steps = " ".join(f"t{step + 1}(i, j) +=! t{step}(j, k) * t{step}(k, i)" for step in range(8))
     plan = plan_for(tc.define(f"def f(float(N, N) t0) -> t8 {{ {steps} }}"), [(2048, 2048)], H100)
-    assert launches_and_workspace(plan, choose(plan)) == (8, 2 * 4 * 2048**2)
+    assert launches_and_workspace(plan, choose(plan, {("tensor_cores",): False})) == (8, 2 * 4 * 2048**2)
+    assert list(choose(plan)) == [f"t{step + 1}.mma" for step in range(8)]  # a chain would repeat its products
 
 
 @pytest.mark.gpu

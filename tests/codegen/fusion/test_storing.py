@@ -94,7 +94,7 @@ def test_a_quadratic_form_costs_what_its_two_steps_do():
 
 
 def test_a_costly_operand_is_computed_once():
-    assert kernels_of(SINE, (65536, 256), (256, 256)) == ["y.operand0", "y"]
+    assert kernels_of(SINE, (65536, 256), (256, 256)) == ["y.operand0", "y.mma"]
 
 
 def test_nothing_is_stored_for_little_work():
