@@ -9,7 +9,7 @@ from tcjit.codegen.families.tensor.match.chain import Chain, as_chain
 from tcjit.codegen.families.tensor.match.operands import Side
 from tcjit.codegen.families.tiled.tiling import AxisTile
 from tcjit.codegen.fusion.grouping import Group
-from tcjit.codegen.fusion.inlining import expand, reductions
+from tcjit.codegen.fusion.inlining import expand, reductions, terms
 from tcjit.codegen.fusion.stages import with_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Load, Op
@@ -40,6 +40,10 @@ def chains_in(groups: Sequence[Group], context: Context) -> list[Chained]:
 
     is_sound = not any(each and could_disagree(at, each.contraction) for own in found for at, each in own.items())
     return found if is_sound else []
+
+
+def _terms(group: Group) -> int:
+    return al.points(group.axes) * max((terms(x) for each in group.outputs for x in reductions(each.value)), default=1)
 
 
 def _ordered(groups: Sequence[Group]) -> set[object]:
@@ -104,9 +108,9 @@ class _Search:
             if needed.isdisjoint(output.written for output in group.outputs):
                 chained[at] = None
                 continue
-            if at in expanded and (family := chain_family(expanded[at], self.context, is_nested=at == source)):
-                if family.contraction.work <= _MOST_REPEATS * sum(each.work for each in self.groups[source : at + 1]):
-                    chained[at], group = family, expanded[at]
+            family = chain_family(expanded[at], self.context, is_nested=at == source) if at in expanded else None
+            if family and family.contraction.work <= _MOST_REPEATS * sum(map(_terms, self.groups[source : at + 1])):
+                chained[at], group = family, expanded[at]
             needed |= {read.tensor for read in group.reads}
         return chained if source in chained and any(chained.values()) else {}
 
