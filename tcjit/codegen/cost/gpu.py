@@ -77,6 +77,11 @@ def estimate_us(kernels: Sequence[DeviceKernel], device: DeviceModel) -> float:
     return sum(LAUNCH_US + _cycles(kernel, device) / device.clock_mhz for kernel in kernels)
 
 
+def issuing_us(instructions: int, device: DeviceModel) -> float:
+    """The least time for so many of a thread's instructions, with the few loads that any kernel adds."""
+    return 1.25 * instructions / (WARP * SCHEDULERS * device.processors * device.clock_mhz)
+
+
 def _cycles(kernel: DeviceKernel, device: DeviceModel) -> float:
     if not device.is_gpu:
         return cpu_cycles(kernel, device)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from math import inf
 
-from tcjit.codegen.cost.gpu import estimate_us
+from tcjit.codegen.cost.gpu import estimate_us, issuing_us
 from tcjit.codegen.families.defaults import check_knobs, default_schedule
 from tcjit.codegen.planner.plan import Plan
 from tcjit.codegen.planner.regions import Alternative, Region, comparable
@@ -110,11 +110,13 @@ class Pins:
         return choice
 
     def _default(self, region: Region) -> Choice:
-        best, least_us, alternatives = None, inf, self.alternatives(region)
-        for families in alternatives:
+        best, least_us, alternatives = None, inf, comparable(self._allowed(region))
+        for each in alternatives:
             choice, time_us = Choice(), 0.0
+            if self.plan.device.is_gpu and issuing_us(each.least_instructions, self.plan.device) > least_us:
+                continue
             try:
-                for family in families:
+                for family in each.families:
                     choice[family.name] = default_schedule(family, self.of(family))
                     if len(alternatives) > 1:
                         time_us += estimate_us(family.lower(choice[family.name]), self.plan.device)
@@ -123,7 +125,7 @@ class Pins:
                 else:
                     best, least_us = choice, time_us
             except ScheduleError:
-                if best is None and families is alternatives[-1]:
+                if best is None and each is alternatives[-1]:
                     raise
         assert best is not None
         return best

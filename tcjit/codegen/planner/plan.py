@@ -1,7 +1,7 @@
 """The compiler's passes, and their result: the kernels that could compute a program."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from tcjit.codegen.device import DeviceModel
@@ -164,4 +164,4 @@ def _plain_region(
     if any(cuts := list(map(cut, stages))):
         pairs = zip(cuts, found[0].families, strict=True)
         found.insert(0, Alternative(tuple(RecomputingFamily(each, device) if each else plain for each, plain in pairs)))
-    return Region(tuple(found))
+    return Region(tuple(replace(each, least_instructions=sum(x.work for x in launch.groups)) for each in found))

@@ -18,6 +18,7 @@ class Alternative:
     uses_tensor_cores: bool = False
     is_fallback: bool = False  # another is far better, so only a pin or a stored winner selects this one
     may_overlap: bool = False  # it is worth comparing even with one that has some of its families
+    least_instructions: int = 0  # that its threads are sure to run, which can spare the ranking of its seeds
 
     @property
     def names(self) -> set[str]:
@@ -84,6 +85,7 @@ def joined(regions: Sequence[Region]) -> list[Alternative]:
                 any(each.uses_tensor_cores for each in chosen),
                 any(each.is_fallback for each in chosen),
                 may_overlap=all(each.is_fallback or each in own for each, own in zip(chosen, rivals, strict=True)),
+                least_instructions=sum(each.least_instructions for each in chosen),
             )
         )
     return found

@@ -76,8 +76,8 @@ class ChainFamily(TensorCoreFamily[Chain]):
         skipping = [Knob(_SKIP, (True, False))] if self._mask else []
         return self._common_knobs(self._depths) + skipping + ([Knob(PACK, (False, True))] if self._layouts[1:] else [])
 
-    def seeds(self) -> Sequence[Schedule]:
-        """The smallest come last."""
+    @cached_property
+    def _seeds(self) -> list[Schedule]:
         choices = product(self._blocks(), self._layouts, (True, False) if self._mask else (False,))
         return list(
             dict.fromkeys(self.repair(seed | layout.settings | {_SKIP: skip}) for seed, layout, skip in choices)

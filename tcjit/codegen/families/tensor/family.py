@@ -38,6 +38,14 @@ class TensorCoreFamily(Generic[Kind]):
     def knobs(self) -> list[Knob]:
         raise NotImplementedError
 
+    def seeds(self) -> Sequence[Schedule]:
+        """The smallest come last."""
+        return self._seeds
+
+    @cached_property
+    def _seeds(self) -> list[Schedule]:
+        raise NotImplementedError
+
     @cached_property
     def _layouts(self) -> list[Layout]:
         raise NotImplementedError
@@ -79,8 +87,9 @@ class TensorCoreFamily(Generic[Kind]):
             "wgmma" if self._has_wgmma and rows > 32 else "mma",
             max(sides_for(max(rows, 64))[-1], 2 * rows - 1),
         )
-        for instruction, kind in ((best, best), ("mma", "small")):
-            yield from ((instruction, each) for each in blocks[kind] if each[0] <= most)
+        yield from ((best, each) for each in blocks[best] if each[0] <= most)
+        is_small = rows <= 64 or own.batch.extent * rows * own.columns.extent < self.device.processors * 64 * 64
+        yield from (("mma", each) for each in blocks["small"][0 if is_small else -1 :] if each[0] <= most)
 
     def _part_counts(self, tiles: int, resident: int) -> set[int]:
         """One, and as many as fill the device."""

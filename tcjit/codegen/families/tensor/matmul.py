@@ -85,8 +85,8 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
             *(Knob(path, (False, True)) for path in [*offered, *[_STAGED] * self._writes_apart]),
         ]
 
-    def seeds(self) -> Sequence[Schedule]:
-        """The smallest come last."""
+    @cached_property
+    def _seeds(self) -> list[Schedule]:
         blocks = [seed | layout.settings for layout in self._layouts for seed in self._blocks(layout)]
         seeds = (seed | {_STAGED: staged} for seed, staged in product(blocks, {False, self._writes_apart}))
         return sorted(dict.fromkeys(map(self.repair, seeds)), key=lambda each: -each.number(*knob.ROWS))

@@ -93,7 +93,7 @@ def is_exact_in(value: Expr, dtype: DType) -> bool:
         if node.dtype.is_half:
             return node.dtype is dtype
         if isinstance(node, Const):
-            return float(numerics.cast(np.array(node.value), dtype)) == node.value
+            return node.value == 0 or float(numerics.cast(np.array(node.value), dtype)) == node.value
         return isinstance(node, Op) and node.name in ("cast", "select", *_EXACT_OPERATIONS) and all(exact)
 
     return fold(value, visit)
