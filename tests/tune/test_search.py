@@ -17,7 +17,7 @@ from tcjit.tune.task import Task
 from tests.harness.cases import H100, bind, plan_for
 from tests.harness.examples import ROOT
 
-[FAMILY] = plan_for(tc.load(ROOT / "examples/matmul.tc"), [(1024, 1024)] * 2, H100).families.values()
+FAMILY = plan_for(tc.load(ROOT / "examples/matmul.tc"), [(1024, 1024)] * 2, H100).families["C"]
 IDEAL = {("threads", "m"): 8, ("threads", "n"): 32, ("repeat", "k"): 8, ("width", "m"): 4, ("width", "n"): 2}
 
 

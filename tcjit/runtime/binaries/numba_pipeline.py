@@ -49,21 +49,25 @@ def _type_of(value: Any) -> Any:
     return cuda_target.typing_context.resolve_value_type_prefer_literal(value)
 
 
+# A signature can only be lowered through the very type that resolved it, and Numba makes a new one as it loads more.
+_operator_type = cache(_type_of)
+
+
 def _as_call(node: Any, typemap: dict[str, Any]) -> tuple[Any, list[Any]]:
     """The function that a store or an expression applies, and the variables that it is given."""
     if isinstance(node, ir.setitem_types):
-        return _type_of(operator.setitem), [node.target, node.index, node.value]
+        return _operator_type(operator.setitem), [node.target, node.index, node.value]
     match node.op:
         case "call":
             return typemap[node.func.name], node.args
         case "binop":
-            return _type_of(node.fn), [node.lhs, node.rhs]
+            return _operator_type(node.fn), [node.lhs, node.rhs]
         case "inplace_binop":
-            return _type_of(node.immutable_fn), [node.lhs, node.rhs]
+            return _operator_type(node.immutable_fn), [node.lhs, node.rhs]
         case "unary":
-            return _type_of(node.fn), [node.value]
+            return _operator_type(node.fn), [node.value]
         case "getitem":
-            return _type_of(operator.getitem), [node.value, node.index]
+            return _operator_type(operator.getitem), [node.value, node.index]
     return node.op, [node.value]
 
 
@@ -152,7 +156,7 @@ class _Lower(lowering.CUDALower):
                 self.lower_inst(statement)
 
     def lower_expr(self, result_type: Any, node: Any) -> Any:
-        if node.op in ("binop", "inplace_binop", "getitem", "call"):
+        if node.op in ("binop", "inplace_binop", "unary", "getitem", "call"):
             value = self._apply(node)
             return self.context.get_dummy_value() if value is None else value
         return super().lower_expr(result_type, node)
