@@ -166,6 +166,8 @@ def test_a_statement_beyond_numpys_dimensions_has_no_reference():
 @pytest.mark.parametrize("step", ["tanh({t}(i)) + 1", "{t}(2 * i) + {t}(3 * i)"])
 def test_the_work_of_planning_is_linear_in_the_statements(step):
     def simplifications(count):
+        for remembering in (each for each in vars(al).values() if hasattr(each, "cache_clear")):
+            remembering.cache_clear()
         with mock.patch.object(al, "op", wraps=al.op) as counted:
             plan_for(define_quietly(chain(step, count), dynamic="N"), [(1000,)], H100)
         return counted.call_count
