@@ -17,6 +17,7 @@ from tcjit.codegen.schedule import Family
 from tcjit.errors import ScheduleError
 
 _LEAST_WORK = 1 << 25  # below which ordinary tiles have finished before a pipeline is full
+_LEAST_SPLIT_TERMS = 64  # a shorter float32 sum can lose less than one rounding toward zero does
 # From so much work and such sides on, no other family comes close.
 _DECISIVE_HALVES, _DECISIVE_OTHERS, _DECISIVE_ADVANTAGE = (1 << 28, 32), (1 << 31, 128), 2
 
@@ -43,7 +44,8 @@ def offer_for(whole: Stage, context: Context) -> Offer | None:
     if not products or not all(can_run(each) for each in families if isinstance(each, MatmulFamily)):
         return None
     largest = max(products, key=lambda each: each.work)
-    return Offer(families, is_decisive(largest, device), is_worthwhile(largest, device))
+    is_precise = not largest.is_split or largest.depth.extent >= _LEAST_SPLIT_TERMS
+    return Offer(families, is_decisive(largest, device), is_precise and is_worthwhile(largest, device))
 
 
 def is_worthwhile(contraction: Contraction, device: DeviceModel) -> bool:

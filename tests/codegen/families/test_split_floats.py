@@ -77,7 +77,7 @@ def test_a_sum_whose_copies_must_agree_is_not_split():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("terms", [32, 128, 1000, 20000])
+@pytest.mark.parametrize("terms", [100, 200, 1000, 20000])
 @pytest.mark.parametrize("kind", ["normal", "positive", "spread"])
 def test_the_error_is_no_worse_than_that_of_a_float32_sum(kind, terms):
     rng = np.random.default_rng(terms)

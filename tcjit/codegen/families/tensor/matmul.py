@@ -123,7 +123,7 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         schedule = self._completed(schedule)
         own = self._laid_out(Layout.of(schedule)).contraction
         if own.is_split:  # a short float32 sum loses little, and so must this one
-            deepest = DEEPEST_STEP // (1 if own.depth.extent > 2 * DEEPEST_STEP else 2)
+            deepest = max(each for each in (16, 32, DEEPEST_STEP) if each == 16 or 4 * each <= own.depth.length.lo)
             schedule |= {knob.DEPTH: min(schedule.number(*knob.DEPTH), deepest)}
         shape = BlockShape.of(schedule)
         steps = ceil_div(own.depth.extent, shape.depth)
