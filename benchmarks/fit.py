@@ -169,7 +169,8 @@ def main() -> None:
         with lzma.open(path, "rt") as file, ProcessPoolExecutor() as pool:
             kernels += chain.from_iterable(pool.map(kernels_of, read(file).values(), repeat(device)))
     for model in (gpu, tensor_cores):
-        if own := [each for each in kernels if isinstance(each.trials[0].demands[0], model.Demand)]:
+        own = [each for each in kernels if isinstance(each.trials[0].demands[0], model.Demand)]
+        if any(len(each.trials) > 3 for each in own):
             print_fit(Timings(model, own), args.leave_out)
 
 

@@ -96,3 +96,23 @@ def test_a_model_is_what_the_driver_reports():
     if not named:
         pytest.skip("this GPU has no model")
     assert named == [gpu(0).model]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wanted"),
+    [
+        ("float", {"A100": "m16n8k16.row.col.f32.bf16", "H100": "k16.f32.bf16.bf16", "RTX 5090": "m16n8k16"}),
+        ("double", {"A100": "m8n8k4.row.col.f64", "H100": "m16n8k8.row.col.f64", "B200": "m16n8k8.row.col.f64"}),
+        ("int8", {"L4": "m16n8k32.row.col.s32.s8.s8", "H100": "k32.s32.s8.s8", "B200": "m16n8k32"}),
+    ],
+)
+def test_each_type_compiles_to_its_own_matrix_instruction(dtype, wanted):
+    pytest.importorskip("numba_cuda")
+    read = "int32" if dtype == "int8" else dtype
+    kernel = tc.define(f"def f({dtype}(M,K) a, {dtype}(N,K) b) -> y {{ y(m,n) +=! {read}(a(m,k)) * b(n,k) }}")
+    for name, instruction in wanted.items():
+        plan = plan_for(kernel, [(2048, 2048)] * 2, GPU_MODELS[name])
+        [product] = [each for each in plan.lower(choose(plan, {("tensor_cores",): True})) if each.own_demand]
+        ptx = toolchain.to_ptx(build.job_for(product, plan, fast_math=False))
+        assert instruction in ptx and ".local" not in ptx, name
+        assert frame_bytes(toolchain.to_cubin(ptx, plan.device.compute_capability)) <= MAX_SPILLED_BYTES, name
