@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tcjit.codegen.planner.workspace import workspace
 from tcjit.codegen.schedule import Schedule
 from tcjit.runtime.cuda.device import gpu
 from tests.harness.cases import H100, SMALL_GPU, as_options, choose, define_quietly, interpret, plan_for
@@ -63,6 +64,37 @@ def test_whole_numbers_and_permutations_stay_exact(place):
     np.testing.assert_array_equal(run(place, PRODUCT, [left, right]), left @ right)
     values, order = np.float32(rng.normal(size=(18, 32)) * 2.0 ** rng.integers(-145, 50, (18, 32))), rng.permutation(32)
     np.testing.assert_array_equal(run(place, PRODUCT, [values, np.eye(32)[:, order]]), values[:, order])
+
+
+def test_a_guard_of_the_whole_sum_keeps_the_tensor_cores():
+    text = """def f(float(M,K) A, float(K,N) B, float(M,N) H) -> (Y) {
+        Y(m,n) +=! H(m,n) > 0 && k != m ? A(m,k) * B(k,n) : 0
+    }"""
+    rng = np.random.default_rng(0)
+    left, right, gate = (rng.integers(-9, 9, shape).astype(float) for shape in ((18, 24), (24, 16), (18, 16)))
+    left[2, 2] = left[3, 5] = np.inf
+    expected = np.where(gate > 0, ordinary(np.where(np.eye(18, 24), 0, left), right), 0)
+    np.testing.assert_array_equal(run("hopper", text, [left, right, gate]), expected)
+
+
+@pytest.mark.parametrize(
+    ("term", "values", "expected"),
+    [
+        ("A(m,k) / C(m) * B(k,n)", (2.0**-135, 1, 2.0**-135), 16),
+        ("A(m,k) * B(k,n) / C(k)", (2.0**80, 2.0**-80, 2.0**-60), 2.0**64),
+    ],
+)
+def test_factors_that_are_moved_do_not_overflow(term, values, expected):
+    text = f"""def f(float(N,N) A, float(N,N) B, float(N) C) -> (Y) {{
+        S(m,n) +=! {term}  Y(m,n) = S(m,n) > 0 ? S(m,n) : 0
+    }}"""
+    inputs = [np.full(shape, value) for shape, value in zip(((16, 16), (16, 16), 16), values, strict=True)]
+    np.testing.assert_array_equal(run("ampere", text, inputs), expected)
+
+
+def test_the_pieces_of_a_huge_operand_are_not_stored():
+    plan = plan_for(define_quietly(PRODUCT), [(8192, 10**6), (10**6, 8192)], H100)
+    assert workspace(plan, plan.lower(choose(plan)))[1] < 4 << 30
 
 
 def test_a_sum_whose_copies_must_agree_is_not_split():

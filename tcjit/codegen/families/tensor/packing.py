@@ -18,6 +18,7 @@ from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write, label
 from tcjit.support.graph import walk
 
 _MAX_GROWTH = 4  # of a packed operand over the tensors that it reads, padding aside
+_MAX_PIECE_BYTES = 8 << 30  # of one operand: a problem that large may leave the device no room for more
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,8 @@ def _pack(name: str, pieces: Sequence[Operand], may_pad_lines: bool) -> tuple[St
     packed = [Operand(al.substitute(each.element, positions), pieces[0].lines, pieces[0].depth) for each in copies]
     read = sum(buffer.size for buffer in {load.buffer for load in first.loads})
     if al.points(outer) * last.extent > _MAX_GROWTH * read or packed[0].async_lanes <= first.async_lanes:
+        return None
+    if pieces[1:] and sum(each.element.buffer.nbytes for each in copies) > _MAX_PIECE_BYTES:
         return None
     writes = tuple(Write(each.element, value) for each, value in zip(copies, values, strict=True))
     comment = f"{'Split' if pieces[1:] else 'Pack'} {first.name} for the tensor cores."

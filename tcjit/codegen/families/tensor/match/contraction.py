@@ -9,7 +9,6 @@ from tcjit.codegen.families.tensor.match import operands
 from tcjit.codegen.families.tensor.match.factors import (
     constant_value,
     factors,
-    product,
     product_with_quotients,
     summands,
     total,
@@ -134,8 +133,14 @@ class Products:
     def _product_of(self, term: Expr) -> Expr | None:
         value, tests = unguarded(term)
         outside = [factor for factor in factors(value) if not axes_in([factor]) & set(self._depth)]
-        sides = operands.two_sides([factor for factor in factors(value) if factor not in outside], self._free)
-        if not sides or (tests and not all(math.isfinite(constant_value(each) or math.nan) for each in outside)):
+        varying = [factor for factor in factors(value) if factor not in outside]
+        if not (sides := operands.two_sides(varying, self._free)):
+            return None
+        keeps_zero = all(math.isfinite(constant_value(each) or math.nan) for each in outside)
+        # A test of the whole sum, as in the gradient of a `relu`, can wait for it.
+        steady = [test for test in tests if axes_in([test]).isdisjoint(self._depth)]
+        later = [test for test in steady if not (keeps_zero and self._suited(test, list(map(axes_in, sides))))]
+        if (tests := [test for test in tests if test not in later]) and not keeps_zero:
             return None
         if self._is_right(*sides):
             sides = sides[::-1]
@@ -145,16 +150,22 @@ class Products:
             return None
         left, right = ((al.cast(each, dtype), split) for each, (dtype, split) in zip(values, types, strict=True))
         may_differ = term.dtype.is_float and (tests or left[1] or right[1])
-        written = al.select(al.both(*tests), al.op("mul", *plain), zero(term.dtype)) if may_differ else None
+        in_order = product_with_quotients(varying) if outside else value
+        written = al.select(al.both(*tests), in_order, zero(term.dtype)) if may_differ else None
         fresh = al.variable(f"product@{self._depth[0].name}p{len(self._found)}", FORMATS[left[0].dtype].sums)
-        return product([al.cast(self._found.setdefault(_Pair(left, right, written), fresh), term.dtype), *outside])
+        result = al.cast(self._found.setdefault(_Pair(left, right, written), fresh), term.dtype)
+        return al.select(al.both(*later), product_with_quotients([result, *outside]), zero(term.dtype))
+
+    def _suited(self, test: Expr, used: Sequence[set[Var]]) -> list[int]:
+        """The operands, given by their axes, that it could zero."""
+        return [at for at, own in enumerate(used) if axes_in([test]) & set(self._free) <= own]
 
     def _masked(self, values: Sequence[Expr], tests: Sequence[Expr]) -> list[Expr] | None:
         """Each test zeroes an operand that it suits: if possible, one that already has all its axes."""
         used, own = [axes_in([each]) for each in values], [al.TRUE, al.TRUE]
         for test in tests:
             needed = axes_in([test])
-            if not (fitting := [at for at in (0, 1) if needed & set(self._free) <= used[at]]):
+            if not (fitting := self._suited(test, used)):
                 return None
             at = min(fitting, key=lambda at: (not needed <= used[at], al.points(used[at])))
             own[at] = al.both(own[at], test)

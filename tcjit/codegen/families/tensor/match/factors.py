@@ -52,15 +52,16 @@ def product(values: Iterable[Expr]) -> Expr:
 
 
 def product_with_quotients(values: Iterable[Expr]) -> Expr:
-    """It divides where `factors` took a reciprocal, which could be out of range."""
-
-    def times(so_far: Expr, factor: Expr) -> Expr:
+    """It divides where `factors` took the reciprocal of a variable, which could be out of range."""
+    dividends, divisors = list[Expr](), list[Expr]()
+    for factor in values:
         match factor:
-            case Op(name="div", operands=(Const(value=1), divisor)) if factor.dtype.is_float:
-                return al.op("div", so_far, divisor)
-        return so_far if factor is ONE else al.op("mul", so_far, factor)
-
-    return reduce(times, values)
+            case Op(name="div", operands=(Const(value=1), by)) if by.dtype.is_float and constant_value(by) is None:
+                divisors.append(by)
+            case _:
+                dividends.append(factor)
+    start = al.const(1, divisors[0].dtype) if divisors and not dividends else product(dividends)
+    return reduce(lambda so_far, by: al.op("div", so_far, by), divisors, start)
 
 
 def zero(dtype: DType) -> Expr:
