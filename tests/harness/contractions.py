@@ -237,6 +237,9 @@ CHAINS = {
     "float_perceptron": Problem(
         "float(20,136) X, float(136,40) A, half(16,40) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! H(m,n) * B(e,n)"
     ),
+    "float_wide_outputs": Problem(
+        "half(17,16) X, half(20,16) A, float(20,136) B", "H(m,n) +=! X(m,k) * A(n,k)  Y(m,e) +=! H(m,n) * B(n,e)"
+    ),
     "squared_error": Problem(
         "half(40,32) A, float(70,32) B, float(40,70) R",
         "S(m,n) +=! A(m,k) * B(n,k)  Y +=! (S(m,n) - R(m,n)) * (S(m,n) - R(m,n))  Z max=! S(m,n)",

@@ -125,19 +125,21 @@ def chain_family(group: Group, context: Context, is_nested: bool) -> ChainFamily
     )
     epilogue = Sweep(tuple(axis for axis in group.axes if axis.extent > 1), writes=tuple(writes))
     chain = as_chain(epilogue, context.tf32)
-    if chain and chain.outputs.extent > LONGEST_SIDE and is_nested:
-        chain = in_pieces(epilogue, chain.outputs, context.tf32)
-    if not chain or chain.outputs.extent > LONGEST_SIDE:
+    # The sums of a split product take twice the registers.
+    widest = LONGEST_SIDE // (2 if chain and any(each.scale != 1 for each in chain.seconds) else 1)
+    if chain and chain.outputs.extent > widest and (is_nested or chain.outputs.extent <= LONGEST_SIDE):
+        chain = in_pieces(epilogue, chain.outputs, widest, context.tf32)
+    if not chain or chain.outputs.extent > widest:
         return None
     texts = [context.texts[at] for at in group.statements]
     family = ChainFamily(f"{group.name}.chain", texts, chain, context.device)
     return family if can_run(family) else None
 
 
-def in_pieces(epilogue: Sweep, outputs: Side, tf32: bool) -> Chain | None:
+def in_pieces(epilogue: Sweep, outputs: Side, widest: int, tf32: bool) -> Chain | None:
     """The chain of `epilogue`, with the longest of its `outputs` cut up. The pieces count as a batch."""
     axis = max(outputs.axes, key=lambda each: each.extent)
-    if not (most := min(LONGEST_SIDE * axis.extent // outputs.extent, al.length(axis).lo)):
+    if not (most := min(widest * axis.extent // outputs.extent, al.length(axis).lo)):
         return None
     width = min(round_up(ceil_div(axis.extent, ceil_div(axis.extent, most)), 8), most)
     tile, name = AxisTile(al.length(axis), 1, 1, width), label(axis.name)

@@ -85,17 +85,20 @@ class ChainFamily(TensorCoreFamily[Chain]):
 
     def _blocks(self) -> Iterator[Schedule]:
         chain = self.contraction
-        stays, deep = self._depths[-1] >= chain.depth.extent, instruction_depth(chain.dtype)
+        whole, chunk = self._depths[-1], (2 if chain.is_split else 4) * instruction_depth(chain.dtype)
+        depths = [whole] if whole >= chain.depth.extent else []
+        depths += [chunk] if not depths or whole > 2 * chunk else []  # a long one leaves room only for small blocks
         blocks = _SPLIT_BLOCKS if chain.has_pieces else _BLOCKS
         for instruction, (rows, columns, warps, resident) in self._fitting(blocks, chain):
-            for parts in self._part_counts(ceil_div(chain.rows.extent, rows) * chain.batch.extent, resident):
+            tiles = ceil_div(chain.rows.extent, rows) * chain.batch.extent
+            for depth, parts in product(depths, self._part_counts(tiles, resident)):
                 yield Schedule(
                     {
                         knob.ROWS: rows,
                         knob.COLUMNS: min(columns, self._largest(knob.COLUMNS)),
-                        knob.DEPTH: self._depths[-1] if stays else (2 if chain.is_split else 4) * deep,
+                        knob.DEPTH: depth,
                         knob.ROW_WARPS: warps,
-                        knob.STAGES: 3 if stays or resident > 1 or chain.has_pieces else 4,
+                        knob.STAGES: 3 if depth >= chain.depth.extent or resident > 1 or chain.has_pieces else 4,
                         knob.PARTS: parts,
                         knob.BLOCKS_PER_PROCESSOR: resident,
                         knob.INSTRUCTION: instruction,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Generic
 
 from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.families.tensor.emit.swizzle import CHUNK_BYTES
 from tcjit.codegen.families.tensor.match.contraction import Kind
 from tcjit.codegen.families.tensor.match.operands import Operand
 from tcjit.codegen.families.tensor.packing import packed
@@ -54,5 +55,6 @@ def laid_out(name: str, contraction: Kind, layout: Layout) -> LaidOut[Kind]:
 
 
 def gains_in_registers(left: Operand) -> bool:
-    """A float is then split as it is used, and tf32 needs no transposed copy."""
-    return left.dtype is DType.FLOAT32 and bool(left.as_copy) and bool(left.split or left.lies_along_lines)
+    """A float is then split as it is used, and tf32 needs no transposed or aligned copy."""
+    is_awkward = left.lies_along_lines or left.async_lanes * left.dtype.itemsize < CHUNK_BYTES
+    return left.dtype is DType.FLOAT32 and bool(left.as_copy) and bool(left.split or is_awkward)
