@@ -19,6 +19,7 @@ class Alternative:
     is_fallback: bool = False  # another is far better, so only a pin or a stored winner selects this one
     may_overlap: bool = False  # it is worth comparing even with one that has some of its families
     least_instructions: int = 0  # that its threads are sure to run, which can spare the ranking of its seeds
+    has_poor_chain: bool = False  # one that does not pay, so that `fuse` alone does not ask for it
 
     @property
     def names(self) -> set[str]:
@@ -43,6 +44,8 @@ class Region:
         """Those that agree with the two switches where any does, and then have the most `pinned` families."""
         offered = list(self.alternatives)
         offered = [each for each in offered if tensor_cores in (None, each.uses_tensor_cores)] or offered
+        if fuse and not tensor_cores:
+            offered = [each for each in offered if not each.has_poor_chain or not each.names.isdisjoint(pinned)]
         offered = [each for each in offered if fuse in (None, each.is_fused)] or offered
 
         def fit(each: Alternative) -> tuple[bool, int]:
@@ -86,6 +89,7 @@ def joined(regions: Sequence[Region]) -> list[Alternative]:
                 any(each.is_fallback for each in chosen),
                 may_overlap=all(each.is_fallback or each in own for each, own in zip(chosen, rivals, strict=True)),
                 least_instructions=sum(each.least_instructions for each in chosen),
+                has_poor_chain=any(each.has_poor_chain for each in chosen),
             )
         )
     return found

@@ -1,13 +1,15 @@
 """Offering tensor-core kernels beside the other alternatives."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tcjit.codegen.families.tensor.chain import ChainFamily
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
 from tcjit.codegen.families.tensor.match.contraction import LARGEST_POOL, is_asked_for
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup
-from tcjit.codegen.fusion.inlining import reductions
+from tcjit.codegen.fusion.inlining import has_range_check, reductions
 from tcjit.codegen.fusion.stages import whole_stage
+from tcjit.codegen.ir.guards import without_proved_checks
 from tcjit.codegen.planner.chains import Chained, chains_in
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.products import Offer, is_decisive, is_worthwhile, offer_for
@@ -15,6 +17,8 @@ from tcjit.codegen.planner.regions import Alternative, Region, beside, joined
 from tcjit.codegen.planner.stored import StoredProductFamily
 from tcjit.codegen.planner.totals import row_by_row
 from tcjit.codegen.schedule import Family
+
+_NARROWEST_ROW = 16  # columns of a chain's smallest tile, which a pooling would leave mostly empty
 
 
 def with_tensor_cores(regions: Sequence[Region], launches: Sequence[LaunchGroup], context: Context) -> list[Region]:
@@ -29,7 +33,12 @@ def group_offer(group: Group, context: Context) -> Offer | None:
         or not any(reductions(output.value) for output in group.outputs)
     ):
         return None
-    return offer_for(whole_stage(group, context.texts, context.layouts), context) or row_by_row(group, context)
+    offer = offer_for(whole_stage(group, context.texts, context.layouts), context)
+    if not offer and any(has_range_check(each.value) for each in group.outputs):
+        # Under a guard of both sides, a check belongs to neither operand. Often that guard makes it needless.
+        proved = tuple(replace(each, value=without_proved_checks(each.value)) for each in group.outputs)
+        offer = offer_for(whole_stage(replace(group, outputs=proved), context.texts, context.layouts), context)
+    return offer or row_by_row(group, context)
 
 
 class _Planner:
@@ -85,12 +94,19 @@ class _Planner:
 
     def _joined(self, regions: Sequence[Region], members: Sequence[int], chained: Chained) -> Region:
         chains = [family for family in chained.values() if family]
-        pays = any(is_worthwhile(each.contraction, self.context.device) for each in chains)
+        pays = any(map(self._pays, chains))
         families = (
             each for at in members for each in ((chained[at],) if at in chained else self._families(at, pays)) if each
         )
-        fused = Alternative(tuple(families), is_fused=True, uses_tensor_cores=True, is_fallback=not pays)
+        fused = Alternative(
+            tuple(families), is_fused=True, uses_tensor_cores=True, is_fallback=not pays, has_poor_chain=not pays
+        )
         return beside(fused, joined(regions), any(map(self._is_decisive, chains)))
+
+    def _pays(self, family: ChainFamily) -> bool:
+        chain = family.contraction
+        is_padding = chain.columns.extent < _NARROWEST_ROW and not chain.seconds and not is_asked_for(chain)
+        return is_worthwhile(chain, self.context.device) and not is_padding
 
     def _is_decisive(self, family: ChainFamily) -> bool:
         """Only if the other alternatives would store more than the chain reads and writes."""

@@ -6,10 +6,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tcjit.codegen.device import GPU_MODELS
 from tcjit.codegen.planner.workspace import workspace
 from tcjit.codegen.schedule import Schedule
 from tcjit.runtime.cuda.device import gpu
-from tests.harness.cases import H100, SMALL_GPU, as_options, choose, define_quietly, interpret, plan_for
+from tests.harness.cases import (
+    H100,
+    SMALL_GPU,
+    as_options,
+    assert_matches_reference,
+    choose,
+    define_quietly,
+    interpret,
+    plan_for,
+)
 from tests.harness.contractions import tensor_choice
 
 PRODUCT = "def f(float(M,K) A, float(K,N) B) -> (Y) { Y(m,n) +=! A(m,k) * B(k,n) }"
@@ -90,6 +100,31 @@ def test_factors_that_are_moved_do_not_overflow(term, values, expected):
     }}"""
     inputs = [np.full(shape, value) for shape, value in zip(((16, 16), (16, 16), 16), values, strict=True)]
     np.testing.assert_array_equal(run("ampere", text, inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("activation", "taps"), [("max(H(h + p,f), 0)", 1), ("min(max(H(h + p,f), 0), 6)", 1), ("relu(H(h + p,f))", 3)]
+)
+def test_the_gradient_through_an_activation_keeps_the_tensor_cores(activation, taps):
+    kernel = define_quietly(
+        f"def f(float(N,F) H, float(P,F,G) W) -> (Y) {{ Y(h,g) +=! {activation} * W(p,f,g) }}"
+    ).grad("H")
+    rng = np.random.default_rng(0)
+    inputs = [np.float32(rng.integers(-7, 8, shape)) for shape in ((20, 16), (taps, 16, 8), (21 - taps, 8))]
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    choice = choose(plan, Schedule({("tensor_cores",): True}))
+    assert any(name.endswith(".mma") for name in choice)
+    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+@pytest.mark.parametrize(("model", "columns"), [("RTX 4090", 256), ("H100", 4)])
+def test_fuse_alone_selects_no_chain_that_does_not_pay(model, columns):
+    kernel = define_quietly(
+        "def f(float(M,K) A, float(N,K) B) -> (Y) { S(m,n) +=! A(m,k) * B(n,k)  Y(m) max=! S(m,n) }"
+    )
+    plan = plan_for(kernel, [(1 << 18, 64), (columns, 64)], GPU_MODELS[model])
+    assert "Y.chain" not in choose(plan, Schedule({("fuse",): True}))
+    assert "Y.chain" in choose(plan, Schedule({("fuse",): True, ("tensor_cores",): True}))
 
 
 def test_the_pieces_of_a_huge_operand_are_not_stored():

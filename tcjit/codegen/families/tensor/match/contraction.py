@@ -18,9 +18,9 @@ from tcjit.codegen.families.tensor.match.formats import FORMATS, Split
 from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, Term, axes_in, scale_of
 from tcjit.codegen.families.tensor.match.precision import needs_two_pieces_only, operand_types
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Var
+from tcjit.codegen.ir.expr import Expr, Op, Var
 from tcjit.codegen.ir.footprint import split_offset
-from tcjit.codegen.ir.guards import unguarded
+from tcjit.codegen.ir.guards import guarded, is_zero, unguarded
 from tcjit.codegen.ir.stage import Reduction, Stage, Sweep
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
@@ -134,9 +134,11 @@ class Products:
         value, tests = unguarded(term)
         outside = [factor for factor in factors(value) if not axes_in([factor]) & set(self._depth)]
         varying = [factor for factor in factors(value) if factor not in outside]
+        keeps_zero = all(math.isfinite(constant_value(each) or math.nan) for each in outside)
+        if len(varying) == 1 and (keeps_zero or not tests) and (chosen := self._choice_of(varying[0], tests)):
+            return product_with_quotients([chosen, *outside])
         if not (sides := operands.two_sides(varying, self._free)):
             return None
-        keeps_zero = all(math.isfinite(constant_value(each) or math.nan) for each in outside)
         # A test of the whole sum, as in the gradient of a `relu`, can wait for it.
         steady = [test for test in tests if axes_in([test]).isdisjoint(self._depth)]
         later = [test for test in steady if not (keeps_zero and self._suited(test, list(map(axes_in, sides))))]
@@ -150,11 +152,19 @@ class Products:
             return None
         left, right = ((al.cast(each, dtype), split) for each, (dtype, split) in zip(values, types, strict=True))
         may_differ = term.dtype.is_float and (tests or left[1] or right[1])
-        in_order = product_with_quotients(varying) if outside else value
+        in_order = value if varying[2:] and not outside else product_with_quotients(varying)
         written = al.select(al.both(*tests), in_order, zero(term.dtype)) if may_differ else None
         fresh = al.variable(f"product@{self._depth[0].name}p{len(self._found)}", FORMATS[left[0].dtype].sums)
         result = al.cast(self._found.setdefault(_Pair(left, right, written), fresh), term.dtype)
         return al.select(al.both(*later), product_with_quotients([result, *outside]), zero(term.dtype))
+
+    def _choice_of(self, value: Expr, tests: Sequence[Expr]) -> Expr | None:
+        """The sum of a choice that is the same for all terms, as in the gradient of a `max`."""
+        match value:
+            case Op(name="select", operands=(test, *arms)) if axes_in([test]).isdisjoint(self._depth):
+                chosen, other = (arm if is_zero(arm) else self.sum_of(guarded(tests, arm)) for arm in arms)
+                return chosen and other and al.select(test, chosen, other)
+        return None
 
     def _suited(self, test: Expr, used: Sequence[set[Var]]) -> list[int]:
         """The operands, given by their axes, that it could zero."""
