@@ -113,6 +113,7 @@ CONTRACTIONS = {
     "float": Problem("float(70,136) A, float(136,40) B", "Y(m,n) +=! A(m,k) * B(k,n)"),
     "float_flat": Problem("float(21,24) A, float(21,132) B", "Y(m,n) +=! A(k,m) * B(k,n)"),
     "float_by_half": Problem("float(40,72) A, half(24,72) B", "S(m,n) +=! A(m,k) * B(n,k)  Y(m,n) = half(S(m,n))"),
+    "tf32_by_bfloat16": Problem("float(40,72) A, bfloat16(24,72) B", "Y(m,n) +=! A(m,k) * B(n,k)", tf32=True),
     "float_convolution": Problem(
         "float(2,3,9,8) X, float(20,3,3,3) W",
         "Y(n,f,h,w) +=! pad(X(n,c,h+1-p,2*w+q-1), 0) * W(f,c,p,q) where h in 0:9, w in 0:4",

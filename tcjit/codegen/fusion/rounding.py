@@ -73,6 +73,11 @@ def _reaching(definitions: Sequence[Definition], is_goal: Callable[[Expr], bool]
     return found
 
 
+def before_steps(definitions: Sequence[Definition]) -> set[Expr]:
+    """The values whose last bit a comparison, or the like, can turn into far more."""
+    return _reaching(definitions, _is_step)
+
+
 def _rewritten(definition: Definition, rule: Callable[[Expr, Expr], Expr]) -> Definition:
     return replace(definition, value=al.rewrite([definition.value], rule)[0])
 
@@ -83,7 +88,7 @@ def with_reciprocals(definitions: Sequence[Definition]) -> list[Definition]:
     if not any(quotients.values()):
         return list(definitions)
     numbers = _ValueNumbers(definitions)
-    exact = {numbers[node] for node in _reaching(definitions, _is_step)}
+    exact = {numbers[node] for node in before_steps(definitions)}
     divided = exact | {
         numbers[node] for each, found in quotients.items() if found for node in set(found) - set(_hoistable(each))
     }

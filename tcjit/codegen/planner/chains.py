@@ -10,9 +10,10 @@ from tcjit.codegen.families.tensor.match.operands import Side
 from tcjit.codegen.families.tiled.tiling import AxisTile
 from tcjit.codegen.fusion.grouping import Group
 from tcjit.codegen.fusion.inlining import expand, reductions, terms
+from tcjit.codegen.fusion.rounding import before_steps
 from tcjit.codegen.fusion.stages import with_loads
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Load, Op
+from tcjit.codegen.ir.expr import Load, Op, Reduce
 from tcjit.codegen.ir.stage import Sweep, Write, label, stored_type
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.products import can_run
@@ -25,6 +26,7 @@ Chained = dict[int, ChainFamily | None]  # the groups that a chain replaces: wit
 
 _LONGEST_CHAIN = 12  # groups from the first product to the last
 _MAX_NODES = 4000
+_FEW = 32  # a copy of a sum with so many times fewer terms only picks elements
 _MOST_REPEATS = 4  # of a first product, along axes that it lacks
 
 
@@ -36,7 +38,13 @@ def chains_in(groups: Sequence[Group], context: Context) -> list[Chained]:
 
     def could_disagree(at: int, chain: Chain) -> bool:
         """Two kernels may round a split sum apart. That must not show, as it would in `z == max(z)`."""
-        return chain.is_split and (bool(_ordered([groups[at]]) & _ordered(others)) or _compares(chain, written))
+        if not chain.is_split:
+            return False
+        stepped = before_steps([output for group in groups for output in group.outputs])
+        # A few picked elements, as in a cross-entropy, may differ in the last bit if nothing compares them.
+        copies = [x for x in others if _terms(x) * _FEW > chain.work or not stepped.isdisjoint(_ordered([x]))]
+        own = {node.axes for node in _ordered([groups[at]])}
+        return any(node.axes in own for node in _ordered(copies)) or _compares(chain, written)
 
     is_sound = not any(each and could_disagree(at, each.contraction) for own in found for at, each in own.items())
     return found if is_sound else []
@@ -46,8 +54,8 @@ def _terms(group: Group) -> int:
     return al.points(group.axes) * max((terms(x) for each in group.outputs for x in reductions(each.value)), default=1)
 
 
-def _ordered(groups: Sequence[Group]) -> set[object]:
-    return {node.axes for group in groups for x in group.outputs for node in reductions(x.value) if node.is_ordered}
+def _ordered(groups: Sequence[Group]) -> set[Reduce]:
+    return {node for group in groups for x in group.outputs for node in reductions(x.value) if node.is_ordered}
 
 
 def _compares(chain: Chain, tensors: set[str]) -> bool:

@@ -143,6 +143,26 @@ def test_a_sum_whose_copies_must_agree_is_not_split():
     assert not [name for name in choose(plan, Schedule({("tensor_cores",): True})) if name.endswith((".mma", ".chain"))]
 
 
+@pytest.mark.parametrize(("ending", "is_chain"), [("log(Z(m)) + Top(m) - Own(m)", True), ("Own(m) == Top(m)", False)])
+def test_a_picked_element_stops_a_chain_only_if_it_is_compared(ending, is_chain):
+    kernel = define_quietly(
+        f"""def f(float(M,K) A, float(N,K) B, int32(M) L) -> (Y) {{
+            S(m,n) +=! A(m,k) * B(n,k)  Top(m) max=! S(m,n)  Z(m) +=! exp(S(m,n) - Top(m))
+            Own(m) = S(m,L(m))  Y(m) = {ending}
+        }}"""
+    )
+    plan = plan_for(kernel, [(8192, 1024), (50257, 1024), (8192,)], H100)
+    assert any(name.endswith(".chain") for name in choose(plan)) == is_chain
+
+
+def test_tf32_beside_bfloat16_keeps_its_large_tiles():
+    kernel = define_quietly(PRODUCT.replace("float(K", "bfloat16(K"), options={"precision": {"tf32": True}})
+    pins = Schedule.from_nested(
+        {"block": {"rows": 128, "columns": 256, "depth": 32}, "warps": {"rows": 8}, "stages": 4}
+    )
+    assert list(choose(plan_for(kernel, [(4096, 4096)] * 2, H100), pins)) == ["Y.mma"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("terms", [100, 200, 1000, 20000])
 @pytest.mark.parametrize("kind", ["normal", "positive", "spread"])

@@ -252,4 +252,6 @@ def _with_fewest_pieces(whole: Product, epilogue: Sweep) -> Product:
         whole.result, whole.left.depth.length, epilogue
     ):
         return whole
-    return whole.map(lambda each: [replace(each, split=each.split and Split(min(each.split.count, 2)))])
+    return whole.map(
+        lambda each: [replace(each, split=each.split and replace(each.split, count=min(each.split.count, 2)))]
+    )

@@ -60,6 +60,7 @@ class Split:
 
 
 FRACTION_IN_HALVES = Split(2, DType.FLOAT16, 2.0**15)  # holds a number from 0 to 1, to 2^-22 of it or 2^-40
+FOR_TF32 = Split(2, scale=1)  # with no scale, the sums stay in the tensor cores, as those of tf32 do
 
 
 def piece_pairs(lefts: int, rights: int) -> list[tuple[int, int]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tcjit.codegen.families.tensor.match.factors import is_exact_product, product_with_quotients
-from tcjit.codegen.families.tensor.match.formats import Split
+from tcjit.codegen.families.tensor.match.formats import FOR_TF32, Split
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.stage import Sweep
@@ -41,7 +41,7 @@ def operand_types(left: Factors, right: Factors, terms: int, tf32: bool) -> tupl
     if dtype is DType.FLOAT64 or (tf32 and first[1] and second[1]):
         return (dtype, None), (dtype, None)
     if tf32:  # two pieces take as long as tf32 would, and the other operand need not be widened
-        first, second = ((own, split and Split(2)) for own, split in (first, second))
+        first, second = ((own, split and FOR_TF32) for own, split in (first, second))
     return first if first[1] or second[1] else (dtype, Split(1)), second  # small integers are summed as floats are
 
 
