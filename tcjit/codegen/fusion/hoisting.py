@@ -22,15 +22,17 @@ def with_hoisted_operands(
     """It never stores more than the program's data, or than a temporary that the operand is computed from."""
     sizes, done = {each.tensor: each.nbytes for each in definitions}, list[Definition]()
     for definition in definitions:
-        reads: dict[Expr, Expr] = {}
+        reads, names = dict[Expr, Expr](), dict[Expr, str]()
         is_plain = not isinstance(definition.value, Scatter)
         if is_plain and not any(each.dtype.is_half for each in elements(definition.value)):  # tensor cores pack theirs
             for value, axes in dict(_costly(definition.value, definition.axes)).items():
-                name = f"{definition.tensor}.operand{len(reads)}"
+                # Sibling sums have axes of their own. With a copy each, they could no longer share their terms.
+                like = {axis: al.counter(f"axis{at}@operand", al.length(axis)) for at, axis in enumerate(axes)}
+                name = names.get(key := al.substitute(value, like), f"{definition.tensor}.operand{len(names)}")
                 operand = Definition(name, axes, value, definition.statements, is_stored=True)
                 if _fits(operand, sizes, footprint_bytes, largest_stored):
-                    reads[value] = al.element(name, value.dtype, axes)
-                    done.append(operand)
+                    done += [] if key in names else [operand]
+                    names[key], reads[value] = name, al.element(name, value.dtype, axes)
         done.append(replace(definition, value=al.substitute(definition.value, reads)) if reads else definition)
     return done
 

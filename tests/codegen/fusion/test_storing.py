@@ -93,6 +93,12 @@ def test_a_quadratic_form_costs_what_its_two_steps_do():
     assert at_once == pytest.approx(in_steps, rel=0.05)
 
 
+def test_sibling_sums_share_a_stored_operand():
+    text = """def f(float(N,K) x, float(M,K) w) -> (y) {
+        a(n,m) +=! sin(x(n,k)) * w(m,k)  b(n,m) max=! sin(x(n,k)) * w(m,k)  y(n,m) = a(n,m) / b(n,m) }"""
+    assert [name for name in kernels_of(text, (65536, 256), (256, 256)) if "operand" in name] == ["y.operand0"]
+
+
 def test_a_costly_operand_is_computed_once():
     assert kernels_of(SINE, (65536, 256), (256, 256)) == ["y.operand0", "y.mma"]
 
