@@ -122,7 +122,8 @@ def test_few_results_of_two_long_sums_fill_the_device(text, large, small):
 @pytest.mark.parametrize("name", LOSSES)
 def test_one_picked_score_does_not_store_them_all(name, dtype):
     plan = plan_for(tc.define(LOSSES[name].format(dtype)), [(30_000, 128), (30_000, 128), (30_000,)], H100)
-    assert workspace(plan, plan.lower(choose(plan)))[1] < 16 << 20
+    pieces = 2 * 30_000 * 128 * 6 if dtype == "float" else 0  # three bfloat16 for each element of both operands
+    assert workspace(plan, plan.lower(choose(plan)))[1] < pieces + (16 << 20)
 
 
 @pytest.mark.parametrize("name", LOSSES)
