@@ -135,7 +135,7 @@ def _program(
         left = output if step == len(steps) else tuple(label for label in used if label in needed)
         factors.append((f"{name}({', '.join(left)})", left))
         # A sum, even of one term, keeps a step in float where 16 bits could overflow.
-        assignment = "+=!" if len(left) < len(used) or (dtype.is_half and step < len(steps)) else "="
+        assignment = "+=!" if len(left) < len(used) or (dtype.is_narrow and step < len(steps)) else "="
         statements.append(f"    {factors[-1][0]} {assignment} {' * '.join(read for read, _ in taken)}\n")
     return f"def einsum({', '.join(parameters)}) -> (result) {{\n{''.join(statements)}}}", lengths
 

@@ -13,7 +13,7 @@ from tcjit.cli.request import FlagError, Request
 from tcjit.errors import PlacementError
 from tcjit.jit.comprehension import host_values
 from tcjit.lang.binding import Bound
-from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.dtypes import Array
 from tcjit.lang.reference import evaluator
 from tcjit.runtime.call.arguments import Scalar
 from tcjit.runtime.call.placement import parse_device
@@ -64,8 +64,8 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
 
 
 def _portable(values: Array) -> Array:
-    """NumPy's files have no name for bfloat16, and float32 holds it exactly."""
-    return values.astype(np.float32) if values.dtype.name == DType.BFLOAT16.label else values
+    """NumPy's files have no name for bfloat16 or an 8-bit float, and float32 holds them exactly."""
+    return values if values.dtype.isbuiltin == 1 else values.astype(np.float32)
 
 
 def _for_json(values: Array) -> Any:

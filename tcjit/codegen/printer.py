@@ -16,7 +16,7 @@ from tcjit.codegen.ir.expr import INDEX, Buffer, Const, Expr, Load, Op, Space, S
 from tcjit.codegen.ir.stage import label
 from tcjit.lang.builtins import ARITY
 from tcjit.lang.dtypes import DType
-from tcjit.lang.program import COMPARISONS, Reducer
+from tcjit.lang.program import BIT_OPERATIONS, COMPARISONS, Reducer
 from tcjit.support.graph import walk
 from tcjit.support.messages import counted
 
@@ -29,8 +29,11 @@ _INFIX = {
     "div": ("/", _PRODUCT),
     "and": ("&", _AND),
     "or": ("|", _OR),
-    "xor": ("^", _XOR),
+    "bit_and": ("&", _AND),
+    "bit_or": ("|", _OR),
+    "bit_xor": ("^", _XOR),
     "shift_left": ("<<", _SHIFT),
+    "shift_right": (">>", _SHIFT),
     **{name: (symbol, _COMPARE) for name, symbol in COMPARISONS.items()},
 }
 _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
@@ -42,9 +45,16 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform any_in_warp fetch_line
     copy_async commit_copies wait_for_copies publish_shared open_arrival copy_box seal_arrival wait_for_arrival
     load_matrices mma wgmma wgmma_from_registers begin_products commit_products wait_for_products pin pack_pairs
-    take_piece transpose_quads""".split()
+    take_piece transpose_quads bitcast philox_key philox_word from_float8_e4m3fn to_float8_e4m3fn from_float8_e5m2
+    to_float8_e5m2 round_to_float8_e4m3fn round_to_float8_e5m2 widen_float8_e4m3fn""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _STACK_ARRAYS = {Space.REGISTERS: "registers", Space.SHARED: "scratch"}
+_NATIVE_CASTS = {  # with the compute capability from which they are one instruction
+    (DType.FLOAT32, DType.BFLOAT16): ("round_to_bfloat16", (8, 0)),
+    (DType.FLOAT32, DType.FLOAT8_E4M3): ("round_to_float8_e4m3fn", (8, 9)),
+    (DType.FLOAT32, DType.FLOAT8_E5M2): ("round_to_float8_e5m2", (8, 9)),
+    (DType.FLOAT8_E4M3, DType.FLOAT32): ("widen_float8_e4m3fn", (8, 9)),
+}
 _LONGEST_EXPRESSION = 110
 _MAX_DIAMONDS = 6  # LLVM's time for the CPU doubles with each shared value in a chain, unless a fence ends it
 
@@ -106,7 +116,7 @@ class _PythonPrinter:
         return self.identifiers[unique]
 
     def _type(self, dtype: DType) -> str:
-        name = "uint16" if dtype.is_half else dtype.label
+        name = f"uint{dtype.bits}" if dtype.is_narrow else dtype.label
         self.imports.add(name)
         return name
 
@@ -239,7 +249,7 @@ class _PythonPrinter:
             text = self._text(node, [texts[operand] for operand in operands])
             repeated = uses[node] > 1 and isinstance(node, Op) and len(text[0]) > 24
             diamonds[node] = max((diamonds[operand] for operand in operands), default=0) + (uses[node] > 1)
-            is_wide_float = node.dtype.is_float and not node.dtype.is_half
+            is_wide_float = node.dtype.is_float and not node.dtype.is_narrow
             if diamonds[node] > _MAX_DIAMONDS and is_wide_float and not self.device.is_gpu:
                 text, diamonds[node] = self._call("fence", text[0]), 0
             if node not in roots[:places] and uses[node] and (repeated or len(text[0]) > _LONGEST_EXPRESSION):
@@ -268,6 +278,8 @@ class _PythonPrinter:
                 return _sum(node, operands)
             case Op(name="cast"):
                 return self._cast(node.operands[0].dtype, node.dtype, operands[0][0])
+            case Op(name="bitcast"):
+                return self._call("bitcast", self._type(node.dtype), operands[0][0])
             case Op(name="rounded"):
                 return operands[0]
             case Op(name=name) if (at := al.fused_product(node)) is not None:
@@ -291,6 +303,9 @@ class _PythonPrinter:
             return self._call(f"{node.name}_nan" if native else f"{node.name}imum", *arguments)
         if node.name in ("add", "sub", "mul", "div", "mod", "neg") and not dtype.is_float:
             return self._integer(node, operands)
+        if node.name in BIT_OPERATIONS:  # Numba widens both operands to 64 bits, which keeps their values
+            code = _infix((_wrap(operands[0], _ATOM), _ATOM), *_INFIX[node.name], (_wrap(operands[1], _ATOM), _ATOM))
+            return code if dtype is INDEX else self._convert(dtype, code[0])
         if node.name == "neg":
             return f"-{_wrap(operands[0], _ATOM)}", _NEGATE
         if node.name in _INFIX:
@@ -312,10 +327,10 @@ class _PythonPrinter:
         return self._call(self._type(node.dtype), digits)
 
     def _cast(self, source: DType, dtype: DType, text: str) -> _Code:
-        if dtype is DType.BFLOAT16 and self.device.compute_capability >= (8, 0):
-            return self._call("round_to_bfloat16", text)
-        if source.is_half or dtype.is_half:
-            return self._call(f"from_{source}" if source.is_half else f"to_{dtype}", text)
+        if (native := _NATIVE_CASTS.get((source, dtype))) and self.device.compute_capability >= native[1]:
+            return self._call(native[0], text)
+        if source.is_narrow or dtype.is_narrow:
+            return self._call(f"from_{source}" if source.is_narrow else f"to_{dtype}", text)
         if source.is_float and not dtype.is_float:
             return self._call("saturate", self._type(dtype), text)
         return self._convert(dtype, text)

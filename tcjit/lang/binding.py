@@ -134,10 +134,15 @@ def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
                 raise span.error(message, "reshape it into two dimensions", ShapeError)
             if declared.hi.constant not in (None, length):
                 raise span.error(f"{place} must have length {size}, but has {length}", f"pass {tensor}", ShapeError)
-            if declared.hi.constant is None and sizes.setdefault(size, length) != length:
+            if declared.hi.name and sizes.setdefault(size, length) != length:
                 message = f"size {size} is {sizes[size]} in {origins[size]}, but {length} in {place}"
                 raise span.error(message, "pass equal lengths, or give the two sizes different names", ShapeError)
             origins.setdefault(size, place)
+    for name, shape in zip(program.inputs, shapes, strict=True):
+        for dim, (length, declared) in enumerate(zip(shape, program.tensors[name].box, strict=True)):
+            if (wanted := declared.hi.evaluate(sizes)) != length:
+                message = f"dimension {dim} of '{name}' must have length {declared.hi} = {wanted}, but has {length}"
+                raise program.declarations[name].error(message, f"pass {program.tensors[name]}", ShapeError)
     return sizes
 
 

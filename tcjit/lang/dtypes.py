@@ -1,5 +1,6 @@
 """Element types and their promotion."""
 
+from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -20,6 +21,8 @@ class DType(Enum):
     UINT16 = "uint16", "u", 16
     UINT32 = "uint32", "u", 32
     UINT64 = "uint64", "u", 64
+    FLOAT8_E4M3 = "float8_e4m3fn", "f", 8
+    FLOAT8_E5M2 = "float8_e5m2", "f", 8
     FLOAT16 = "float16", "f", 16
     BFLOAT16 = "bfloat16", "f", 16
     FLOAT32 = "float32", "f", 32
@@ -31,6 +34,7 @@ class DType(Enum):
         self.itemsize = max(bits // 8, 1)
         self.is_float = kind == "f"
         self.is_unsigned = kind == "u"
+        self.is_narrow = kind == "f" and bits < 32  # only stored: arithmetic on it is in float32
         self.is_half = kind == "f" and bits == 16
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and dtypes key hot caches
@@ -41,12 +45,12 @@ class DType(Enum):
     @property
     def keyword(self) -> str:
         """Its usual name in a program."""
-        return {DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(self, self.label)
+        return _KEYWORDS.get(self, self.label)
 
     @property
     def computed_as(self) -> "DType":
         """The type in which arithmetic on these values is carried out."""
-        return DType.FLOAT32 if self.is_half else self
+        return DType.FLOAT32 if self.is_narrow else self
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -68,20 +72,33 @@ class DType(Enum):
 
 @cache
 def _numpy_dtype(label: str) -> np.dtype[Any]:
-    if label == "bfloat16":
+    if label.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        label = ml_dtypes.bfloat16
+        label = getattr(ml_dtypes, label)
     return np.dtype(label)
 
 
-BY_NAME = {dtype.label: dtype for dtype in DType} | {
-    "float": DType.FLOAT32,
-    "double": DType.FLOAT64,
-    "half": DType.FLOAT16,
-    "int": DType.INT32,
-    "byte": DType.UINT8,
-}
+@dataclass(frozen=True)
+class Float8:
+    """The layout of an 8-bit float. Every code above `largest_code` is NaN, or with `has_infinity` the first is that."""
+
+    mantissa_bits: int
+    bias: int
+    largest_code: int
+    has_infinity: bool
+
+    @property
+    def largest(self) -> float:
+        exponent, mantissa = divmod(self.largest_code, 1 << self.mantissa_bits)
+        return (1 + mantissa * 2.0**-self.mantissa_bits) * 2.0 ** (exponent - self.bias)
+
+
+FLOAT8 = {DType.FLOAT8_E4M3: Float8(3, 7, 0x7E, False), DType.FLOAT8_E5M2: Float8(2, 15, 0x7B, True)}
+
+_KEYWORDS = {DType.FLOAT8_E4M3: "float8_e4m3", DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}
+BY_LABEL = {dtype.label: dtype for dtype in DType}  # as NumPy and PyTorch name them
+BY_NAME = BY_LABEL | {dtype.keyword: dtype for dtype in DType} | {"int": DType.INT32, "byte": DType.UINT8}
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -89,7 +106,7 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if a.is_float != b.is_float:
         return a if a.is_float else b
-    if a.is_half and b.is_half:
+    if a.is_narrow and a.bits == b.bits:
         return DType.FLOAT32
     if a.is_float or (a.is_unsigned and b.is_unsigned):
         return a if a.bits > b.bits else b

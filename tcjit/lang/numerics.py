@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.lang.dtypes import Array, DType
+from tcjit.lang import philox
+from tcjit.lang.dtypes import FLOAT8, Array, DType
 from tcjit.lang.program import COMPARISONS, Reducer
 
 UFUNCS: dict[Reducer, np.ufunc] = {
@@ -22,9 +23,11 @@ def apply(op: str, operands: Sequence[Array], dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         if op == "cast":
             return cast(operands[0], dtype)
+        if op == "bitcast":
+            return np.asarray(operands[0]).view(dtype.numpy)
         if op == "div" and not dtype.is_float:
             return np.asarray(np.floor_divide(*operands))
-        if dtype.is_float and op not in ("select", "nextafter"):
+        if dtype.is_float and op not in ("select", "nextafter", "random"):
             operands = [operand.astype(np.float64) for operand in operands]
         return np.asarray(_OPERATIONS[op](*operands)).astype(dtype.numpy, copy=False)
 
@@ -33,8 +36,10 @@ def cast(values: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         if dtype is DType.BOOL:
             return np.asarray(values != 0)
-        if dtype.is_half:
+        if dtype.is_narrow:
             values = values.astype(np.float32)
+        if dtype in FLOAT8:
+            values = np.asarray(np.clip(values, -FLOAT8[dtype].largest, FLOAT8[dtype].largest))
         if dtype.is_float or values.dtype.kind in "biu":
             return values.astype(dtype.numpy, copy=False)
         lowest, highest = dtype.limits
@@ -75,6 +80,11 @@ def _sinpi(x: Array) -> Any:
     return np.sin(np.pi * (x - whole)) * (1 - 2 * np.mod(whole, 2))
 
 
+def _shift(ufunc: np.ufunc) -> Callable[[Array, Array], Any]:
+    """NumPy shifts all out at the width, and beyond it."""
+    return lambda x, count: ufunc(x, np.minimum(count.astype(np.uint64), 64).astype(x.dtype))
+
+
 def _norm(*parts: Array) -> Any:
     return reduce(np.hypot, parts)
 
@@ -87,7 +97,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name)
         for name in """abs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2 expm1 fabs
-        floor fmax fmin fmod hypot log log10 log1p log2 mod nextafter pow sin sinh sqrt tan tanh trunc""".split()
+        floor fmax fmin fmod hypot log log10 log1p log2 mod nextafter pow rint sin sinh sqrt tan tanh trunc""".split()
     },
     **{name: _special(name) for name in "erf erfc erfcinv erfcx erfinv exp10".split()},
     **{name: _dying_out(name) for name in "j0 j1 y0 y1".split()},
@@ -99,6 +109,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "not": np.logical_not,
     "select": np.where,
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
+    "shift_left": _shift(np.left_shift),
+    "shift_right": _shift(np.right_shift),
+    "random": philox.uniform,
     "cospi": lambda x: _sinpi(0.5 - np.abs(np.fmod(x, 2))),
     "cyl_bessel_i0": lambda x: np.where(np.isinf(x), np.inf, _special("i0")(x)),
     "cyl_bessel_i1": lambda x: np.where(np.isinf(x), x, _special("i1")(x)),

@@ -20,12 +20,10 @@ _TOKEN_WORDS = {"NAME": "a name", "NUMBER": "a number", "TYPE": "a type", "REDUC
 _STRAY_FIXES = {
     ";": "remove it: statements need no separator",
     "[": "subscripts use parentheses, and a range is written 'where k in 0:4'",
-    "&": "write '&&'; there are no bit operators",
-    "|": "write '||'; there are no bit operators",
-    "^": "write pow(x, y); there are no bit operators",
 }
 # Habits from other languages, matched against the text that ends with the unexpected token.
 _TOKEN_FIXES = {
+    r"(&|\||\^|<<|>>)=?$": "only + * min and max reduce: write 'y(i) = y(i) & x(i)' and so on",
     r"\*\*$": "write pow(x, y)",
     r"-=?$": "there is no '-=': write 'y += -x'",
     r"/=?$": "there is no '/=': write 'y *= 1.0 / x'",
@@ -174,11 +172,8 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     def untyped_parameter(self, name: Token) -> Parameter:
         return Parameter(self.name(name))
 
-    def parameter(self, dtype: Token, dims: tuple[Name | syntax.Number, ...] | None, name: Token) -> Parameter:
+    def parameter(self, dtype: Token, dims: tuple[Expr, ...] | None, name: Token) -> Parameter:
         return Parameter(self.name(name), self.name(dtype), dims)
-
-    def dim(self, token: Token) -> Expr:
-        return self.name(token) if token.type == "NAME" else self.number(token)
 
     def statement(
         self,
@@ -233,3 +228,6 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
 
     def arguments(self, *items: Any) -> _Arguments:
         return items[:-1], self._span(items[-1])
+
+    def type_and_value(self, dtype: Token, value: Expr, closing: Token) -> _Arguments:
+        return self.arguments(self.name(dtype), value, closing)

@@ -14,11 +14,12 @@ from tcjit.support.graph import walk
 from tcjit.support.messages import warn
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+BIT_OPERATIONS = {"bit_and": "&", "bit_or": "|", "bit_xor": "^", "shift_left": "<<", "shift_right": ">>"}
 
 
 @dataclass(frozen=True, eq=False)
 class Expr:
-    """Arithmetic on sizes and indices has type int64; none has a 16-bit float type or bool."""
+    """Arithmetic on sizes and indices has type int64; none has a narrow float type or bool."""
 
     dtype: DType
     operands: tuple["Expr", ...]
@@ -57,7 +58,10 @@ class Pad(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    """A built-in, a comparison, or one of: add sub mul div mod neg and or not select cast."""
+    """A built-in, a comparison, a bit operation, or one of: add sub mul div mod neg and or not select cast.
+
+    The count of a shift and the arguments of `random` are int64.
+    """
 
     op: str
 
@@ -165,7 +169,7 @@ class Program:
     @property
     def size_names(self) -> list[str]:
         lengths = (dim.hi for name in self.inputs for dim in self.tensors[name].box)
-        return [*dict.fromkeys(str(length) for length in lengths if length.constant is None), *self.scalar_sizes]
+        return [*dict.fromkeys(length.name for length in lengths if length.name), *self.scalar_sizes]
 
     @cached_property
     def index_tensors(self) -> set[str]:

@@ -90,6 +90,14 @@ class Size:
         return sum(coefficient for _, coefficient in self.terms)
 
     @property
+    def name(self) -> str | None:
+        """If it is just one named size."""
+        match self.terms:
+            case [((str() as name,), 1)]:
+                return name
+        return None
+
+    @property
     def never_negative(self) -> bool:
         """True only if that is certain, given that no length is negative."""
         if all(c > 0 and all(type(factor) is str for factor in monomial) for monomial, c in self.terms):

@@ -86,7 +86,7 @@ class Statement:
 class Parameter:
     name: Name
     type: Name | None = None
-    dims: tuple[Name | Number, ...] | None = None
+    dims: tuple[Expr, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Function:
         words = []
         for parameter in self.inputs + self.results:
             words.append(str(BY_NAME.get(parameter.type.text)) if parameter.type else "_")
-            words += map(spell, (*(parameter.dims or ()), parameter.name))
+            words += map(spell, walk([*(parameter.dims or ()), parameter.name]))
         for statement in self.statements:
             words += [";", *(type(clause).__name__ for clause in statement.clauses)]
             words += map(spell, walk(statement.expressions))

@@ -13,7 +13,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir import statements
 from tcjit.codegen.ir.expr import Buffer, Const, Load, Space, Sum, Var
 from tcjit.codegen.translate.sizes import as_size
-from tcjit.lang import numerics
+from tcjit.lang import numerics, philox
 from tcjit.support.graph import fold
 
 NOBODY, SEVERAL, ATOMICS = -1, -2, -3
@@ -262,10 +262,10 @@ class _Grid:
                 return np.asarray(operands[0] >> shift).astype(np.uint32).view(np.float32)
             if node.name == "rounded":
                 return operands[0]
-            if node.name == "shift_left":
-                return np.asarray(operands[0] << operands[1])
-            if node.name == "xor":
-                return np.asarray(operands[0] ^ operands[1])
+            if node.name in ("shift_left", "shift_right"):
+                require(~active | ((operands[1] >= 0) & (operands[1] < node.dtype.bits)), "a shift by too much")
+            if node.name in ("philox_key", "philox_word"):
+                return (philox.next_key if node.name == "philox_key" else philox.word)(*operands)
             if node.name == "fast_exp2":
                 return numerics.apply("exp2", operands, node.dtype)
             if node.name == "warp_uniform":

@@ -81,7 +81,7 @@ def test_products_of_16_bit_matrices_have_such_products_as_gradients():
     }""").grad("X", "W")
     program = gradient.__tcjit__.parsed.declared
     sums = [statement.value for statement in program.statements if statement.reduced]
-    assert [[factor.operands[0].dtype.is_half for factor in value.operands] for value in sums] == [[True, True]] * 3
+    assert [[factor.operands[0].dtype.is_narrow for factor in value.operands] for value in sums] == [[True, True]] * 3
 
 
 def test_dynamic_sizes_stay_dynamic():

@@ -261,6 +261,7 @@ def test_a_short_vector_select_that_avx_512_code_gets_wrong():
 
 
 KNOWN_VALUES = {
+    "rint": 1,
     **{
         name: getattr(math, name)(0.75)
         for name in "acos asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2".split()

@@ -56,7 +56,7 @@ def _parts(definition: Definition, name: str, footprint_bytes: int, depth: int) 
 
 def _may_factor(node: Reduce, within: Definition) -> bool:
     is_large = al.points([*within.axes, *node.axes]) >= _LEAST_WORK
-    if node.reducer is not Reducer.SUM or not is_large or any(each.dtype.is_half for each in elements(node)):
+    if node.reducer is not Reducer.SUM or not is_large or any(each.dtype.is_narrow for each in elements(node)):
         return False
     return not has_range_check(node)
 

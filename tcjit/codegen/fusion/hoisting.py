@@ -24,7 +24,9 @@ def with_hoisted_operands(
     for definition in definitions:
         reads, names = dict[Expr, Expr](), dict[Expr, str]()
         is_plain = not isinstance(definition.value, Scatter)
-        if is_plain and not any(each.dtype.is_half for each in elements(definition.value)):  # tensor cores pack theirs
+        if is_plain and not any(
+            each.dtype.is_narrow for each in elements(definition.value)
+        ):  # tensor cores pack theirs
             for value, axes in dict(_costly(definition.value, definition.axes)).items():
                 # Sibling sums have axes of their own. With a copy each, they could no longer share their terms.
                 like = {axis: al.counter(f"axis{at}@operand", al.length(axis)) for at, axis in enumerate(axes)}

@@ -69,7 +69,7 @@ class _Rewriter:
         """Whether a second pass would go back to memory, or compute a huge product again."""
         reads = [each for each in elements(term) if not al.variables([each]).isdisjoint(axes)]
         products = [own for each in reads if (own := self.defined.get(each.tensor)) and reductions(own.value)]
-        if any(read.dtype.is_half for each in products for read in elements(each.value)):
+        if any(read.dtype.is_narrow for each in products for read in elements(each.value)):
             return False  # a chain on the tensor cores looks for the reductions as they were written
         widest = max(reads, key=lambda each: al.points(al.variables([each])), default=None)
         is_across = widest is not None and al.variables(widest.operands[-1:]).isdisjoint(axes)

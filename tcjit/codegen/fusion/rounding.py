@@ -19,7 +19,7 @@ from tcjit.lang.program import Reducer
 from tcjit.support.graph import walk
 
 _SMOOTH = frozenset("add sub mul div neg cast".split())
-_STEPS = frozenset("floor ceil trunc round fmod remainder logb copysign nextafter".split())
+_STEPS = frozenset("floor ceil trunc round rint bitcast fmod remainder logb copysign nextafter".split())
 
 
 class _ValueNumbers(dict[Expr, int]):

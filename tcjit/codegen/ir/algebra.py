@@ -12,11 +12,13 @@ import numpy as np
 from tcjit.codegen.ir import expr
 from tcjit.codegen.ir.expr import INDEX, Buffer, Const, Expr, Load, Op, Sum, Var
 from tcjit.lang.dtypes import DType
-from tcjit.lang.program import COMPARISONS, Reducer
+from tcjit.lang.program import BIT_OPERATIONS, COMPARISONS, Reducer
 from tcjit.support.graph import walk
 from tcjit.support.memo import remembered
 
 ExprLike = Expr | int
+
+_KEPT_BY_FLOAT32 = DType.FLOAT8_E4M3, DType.FLOAT16, DType.BFLOAT16  # a cast back to e5m2 saturates an infinity
 
 
 def _unknown(dtype: DType) -> tuple[int, int, int]:
@@ -279,16 +281,22 @@ def cast(value: Expr, dtype: DType) -> Expr:
     if dtype is DType.BOOL:
         wide = cast(value, value.dtype.computed_as)
         return compare("ne", wide, const(0, wide.dtype))
-    if (dtype.is_half or value.dtype.is_half) and DType.FLOAT32 not in (dtype, value.dtype):
+    if (dtype.is_narrow or value.dtype.is_narrow) and DType.FLOAT32 not in (dtype, value.dtype):
         return cast(cast(value, DType.FLOAT32), dtype)
-    if isinstance(value, Const) and not dtype.is_half and (dtype.is_float or not value.dtype.is_float):
+    if isinstance(value, Const) and not dtype.is_narrow and (dtype.is_float or not value.dtype.is_float):
         return const(value.value if dtype.is_float else dtype.wrap(value.lo), dtype)
     if isinstance(value, Op) and value.name == "cast":
         [original] = value.operands
-        if _holds(value.dtype, original) or (original.dtype is dtype and dtype.is_half):
+        if _holds(value.dtype, original) or (original.dtype is dtype and dtype in _KEPT_BY_FLOAT32):
             return cast(original, dtype)
     bounds = (value.lo, value.hi, value.multiple) if _holds(dtype, value) else _unknown(dtype)
     return Op(dtype, (value,), *bounds, "cast")
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    if not (dtype.is_float or value.dtype.is_float):
+        return cast(value, dtype)
+    return Op(dtype, (value,), *_unknown(dtype), "bitcast")
 
 
 def _holds(dtype: DType, value: Expr) -> bool:
@@ -318,6 +326,8 @@ def op(name: str, *operands: Expr) -> Expr:
         return Op(key, operands, *_unknown(key), name)
     if dtype is DType.BOOL:
         return _logic(name, operands)
+    if name in BIT_OPERATIONS:
+        return _bit_op(name, *operands)
     if dtype is INDEX and (simpler := _index_op(name, operands)) and (_holds(INDEX, simpler) or not simpler.operands):
         return simpler
     if name in ("min", "max") and not dtype.is_float:
@@ -335,6 +345,23 @@ def _logic(name: str, operands: Sequence[Expr]) -> Expr:
     if name != "not" and last is neutral:
         return first
     return Op(DType.BOOL, tuple(operands), 0, 1, 1, name)
+
+
+def _bit_op(name: str, left: Expr, right: Expr) -> Expr:
+    """The count of a shift is from 0 and below the width."""
+    dtype, lo, hi = left.dtype, *left.dtype.limits
+    naturals = [each.hi for each in (left, right) if each.lo >= 0]
+    if name.startswith("shift"):
+        counts = [min(max(count, 0), dtype.bits - 1) for count in (right.lo, right.hi)]
+        ends = [
+            end << count if name == "shift_left" else end >> count for end in (left.lo, left.hi) for count in counts
+        ]
+        lo, hi = (min(ends), max(ends)) if lo <= min(ends) and max(ends) <= hi else (lo, hi)
+    elif name == "bit_and" and naturals:
+        lo, hi = 0, min(naturals)
+    elif len(naturals) == 2:
+        lo, hi = 0, (1 << max(naturals).bit_length()) - 1
+    return const(lo, dtype) if lo == hi else Op(dtype, (left, right), lo, hi, 1, name)
 
 
 def _index_op(name: str, operands: Sequence[Expr]) -> Expr | None:
@@ -380,6 +407,8 @@ def rebuild(node: Expr, operands: Sequence[Expr]) -> Expr:
             return linear(zip(operands, node.factors, strict=True), node.constant)
         case Op(name="cast"):
             return cast(operands[0], node.dtype)
+        case Op(name="bitcast"):
+            return bitcast(operands[0], node.dtype)
         case Op():
             return op(node.name, *operands)
         case Load():

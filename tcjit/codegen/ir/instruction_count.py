@@ -5,10 +5,15 @@ from collections.abc import Iterable
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Op
 from tcjit.lang.dtypes import DType
+from tcjit.lang.program import BIT_OPERATIONS
 
 _ONE_INSTRUCTION = frozenset("add sub mul min max fmin fmax fma cast select lt le gt ge eq ne and or not".split())
 _INSTRUCTIONS = {"div": 8, "exp": 8, "rsqrt": 4, "sqrt": 8, "shuffle_xor": 4, "order_key": 4}
-_INSTRUCTIONS |= dict.fromkeys(("neg", "fabs", "rounded", "pair", "pair_first", "pair_second"), 0)
+_INSTRUCTIONS |= dict.fromkeys(BIT_OPERATIONS, 1) | {
+    "philox_key": 40,
+    "philox_word": 14,
+}  # four words share their rounds
+_INSTRUCTIONS |= dict.fromkeys(("neg", "fabs", "bitcast", "rounded", "pair", "pair_first", "pair_second"), 0)
 _LIBRARY_INSTRUCTIONS = 24
 
 

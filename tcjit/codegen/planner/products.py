@@ -55,7 +55,7 @@ def is_worthwhile(contraction: Contraction, device: DeviceModel) -> bool:
 def is_decisive(contraction: Contraction, device: DeviceModel, is_fused: bool = False) -> bool:
     """A short sum is bound by the writing of its results, unless it `is_fused` with their reduction."""
     work, side = contraction.work, min(contraction.rows.extent, contraction.columns.extent)
-    if contraction.dtype.is_half and not contraction.is_split:
+    if contraction.dtype.is_narrow and not contraction.is_split:
         return work >= _DECISIVE_HALVES[0] and side >= _DECISIVE_HALVES[1]
     is_large = (
         work >= _DECISIVE_OTHERS[0]

@@ -7,11 +7,12 @@ from typing import Any
 from llvmlite import ir
 
 from tcjit.codegen.primitives import common
+from tcjit.codegen.primitives.bits import BITS
 from tcjit.codegen.primitives.common import F32, F64, I16, I32, Emit, call_external, call_llvm, primitive, same_type
 from tcjit.codegen.primitives.elementary import ELEMENTARY, multiply_and_add
 from tcjit.codegen.primitives.simd import SIMD
 
-_LLVM = {name: name for name in "ceil copysign fabs floor fma round sqrt trunc".split()}
+_LLVM = {name: name for name in "ceil copysign fabs floor fma rint round sqrt trunc".split()}
 _LLVM |= {"fmax": "maxnum", "fmin": "minnum"}
 # The loader finds a symbol `scipy.NAME` in scipy.special. Not every C library has these.
 _SCIPY = {name: name for name in "erfcinv erfcx erfinv exp10 j0 j1 y0 y1".split()}
@@ -124,4 +125,4 @@ def _built_in(name: str) -> Emit:
 
 
 def __getattr__(name: str) -> Any:
-    return SIMD.get(name) or common.lookup(name, globals(), _built_in)
+    return SIMD.get(name) or BITS.get(name) or common.lookup(name, globals(), _built_in)

@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from tcjit.codegen.primitives import common
+from tcjit.codegen.primitives.bits import BITS, I8, from_byte, to_byte
 from tcjit.codegen.primitives.common import F32, I16, I32, I64, Emit, atomic_typing, call_external, primitive, same_type
 
 GLOBAL_SPACE, SHARED_SPACE = 1, 3
@@ -226,6 +227,16 @@ def _instruction(result: ir.Type, text: str) -> Emit:
     return lambda builder, _, *values: asm(builder, text, values, [result], kind="pure")[0]
 
 
+def _round_to_float8(name: str) -> Emit:
+    convert = _instruction(I16, f"cvt.rn.satfinite.{name}x2.f32 $0, $1, $1;")
+    return lambda builder, _, x: builder.trunc(convert(builder, _, x), I8)
+
+
+def _widen_e4m3(builder: ir.IRBuilder, _: Any, bits: ir.Value) -> ir.Value:
+    halves = _instruction(I32, "cvt.rn.f16x2.e4m3x2 $0, $1;")(builder, _, builder.zext(bits, I16))
+    return _instruction(F32, "cvt.f32.f16 $0, $1;")(builder, _, builder.trunc(halves, I16))
+
+
 def _barrier(builder: ir.IRBuilder, _: Any) -> None:
     call_external(builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
 
@@ -274,6 +285,11 @@ to_float16 = primitive("to_float16", 1, common.to_half, _instruction(I16, "cvt.r
 from_float16 = primitive("from_float16", 1, common.from_half, _instruction(F32, "cvt.f32.f16 $0, $1;"))
 # From compute capability 8.0.
 round_to_bfloat16 = primitive("round_to_bfloat16", 1, common.to_half, _instruction(I16, "cvt.rn.bf16.f32 $0, $1;"))
+# From compute capability 8.9.
+round_to_float8_e4m3fn = primitive("round_to_float8_e4m3fn", 1, to_byte, _round_to_float8("e4m3"))
+round_to_float8_e5m2 = primitive("round_to_float8_e5m2", 1, to_byte, _round_to_float8("e5m2"))
+widen_float8_e4m3fn = primitive("widen_float8_e4m3fn", 1, from_byte, _widen_e4m3)
+
 fast_exp2 = primitive("fast_exp2", 1, same_type, _instruction(F32, "ex2.approx.ftz.f32 $0, $1;"))
 warp_uniform = primitive("warp_uniform", 1, same_type, _warp_uniform)
 any_in_warp = primitive("any_in_warp", 1, same_type, _any_in_warp)
@@ -286,4 +302,4 @@ fast_exp = primitive("fast_exp", 1, same_type, _libdevice("fast_exp"))
 
 
 def __getattr__(name: str) -> Any:
-    return common.lookup(name, globals(), _libdevice)
+    return BITS.get(name) or common.lookup(name, globals(), _libdevice)

@@ -14,7 +14,8 @@ from tcjit.lang.program import COMPARISONS
 
 _WIDEST_GAP = 4  # up to this stride, loading the elements in between is cheaper than avoiding them
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}
-_INTEGER_INSTRUCTIONS = {"add": "add", "sub": "sub", "mul": "mul", "and_": "and_", "or_": "or_", "rshift": "ashr"}
+_INTEGER_INSTRUCTIONS = {name: name for name in ("add", "sub", "mul", "and_", "or_", "xor")}
+_INTEGER_INSTRUCTIONS |= {"lshift": "shl", "rshift": "ashr"}
 
 
 def _is_signed(dtype: Any) -> bool:
@@ -53,6 +54,8 @@ def _operation(name: str) -> Emit:
             return compare(COMPARISONS[name], a, *b)
         if not b:
             return (builder.not_ if name == "invert" else builder.fneg if is_float else builder.neg)(a)
+        if name == "rshift" and not _is_signed(dtype):
+            return builder.lshr(a, *b)
         return getattr(builder, (_FLOAT_INSTRUCTIONS if is_float else _INTEGER_INSTRUCTIONS)[name])(a, *b)
 
     return emit

@@ -6,8 +6,10 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Confined, Const, Expr, Var
 from tcjit.codegen.translate.definitions import Definition, scalar_type
 from tcjit.codegen.translate.sizes import Lengths
+from tcjit.lang import philox
 from tcjit.lang import program as lang
 from tcjit.lang.affine import extremes_of
+from tcjit.lang.dtypes import DType
 from tcjit.lang.program import out_of_range_message
 from tcjit.lang.sizes import Range
 from tcjit.support.graph import fold
@@ -50,6 +52,8 @@ class Terms:
                     return copied or al.select(ok, *operands)
                 case lang.Apply(op="cast"):
                     return al.cast(operands[0], node.dtype)
+                case lang.Apply(op="bitcast"):
+                    return al.bitcast(operands[0], node.dtype)
             assert isinstance(node, lang.Apply)
             return _apply(node.op, operands)
 
@@ -110,6 +114,10 @@ def _all_inside(place: Sequence[Expr]) -> Expr:
 def _apply(name: str, operands: Sequence[Expr]) -> Expr:
     """Expands the built-ins that neither target's library has."""
     x, last = operands[0], operands[-1]
+    if name == "random":
+        return _random(*operands)
+    if name in ("shift_left", "shift_right"):
+        return _shift(name, x, last)
     if name == "relu":
         return al.op("max", x, al.const(0, x.dtype))
     if name == "sigmoid":
@@ -126,3 +134,21 @@ def _apply(name: str, operands: Sequence[Expr]) -> Expr:
     if name == "pow" and isinstance(last, Const) and last.value == 2:
         return al.op("mul", x, x)
     return al.op({"abs": "fabs", "fdivide": "div"}.get(name, name), *operands)
+
+
+def _shift(name: str, value: Expr, count: Expr) -> Expr:
+    """A count that is negative, or reaches the width, shifts all out."""
+    dtype, fits = value.dtype, al.inside(count, value.dtype.bits)
+    shifted = al.op(name, value, al.cast(al.select(fits, count, al.const(dtype.bits - 1)), dtype))
+    keeps_sign = name == "shift_right" and not dtype.is_unsigned
+    return shifted if keeps_sign else al.select(fits, shifted, al.const(0, dtype))
+
+
+def _random(*arguments: Expr) -> Expr:
+    key, *rest = (al.cast(each, DType.UINT64) for each in arguments)
+    *earlier, last = philox.in_pairs(rest, al.const(2**64 - 1, DType.UINT64))
+    for pair in earlier:
+        key = al.op("philox_key", key, *pair)
+    word = al.cast(al.op("philox_word", key, *last), DType.UINT32)
+    fraction = al.op("shift_right", word, al.const(32 - philox.FRACTION_BITS, DType.UINT32))
+    return al.op("mul", al.cast(fraction, DType.FLOAT32), al.const(2.0**-philox.FRACTION_BITS, DType.FLOAT32))

@@ -1,18 +1,19 @@
 """Resolving the names in one statement's expressions, and giving them types."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from tcjit.errors import Error, TypeMismatch
 from tcjit.lang import syntax
-from tcjit.lang.builtins import ARITY, KEEP_INTEGERS, REDEFINABLE
-from tcjit.lang.check import promotion
+from tcjit.lang.builtins import ARITY, CONSTANTS, EXPANSIONS, FLOAT_CLAMP, KEEP_INTEGERS, REDEFINABLE, SPECIAL_FORMS
+from tcjit.lang.check import bits, promotion
 from tcjit.lang.check.promotion import Typed
 from tcjit.lang.dtypes import BY_NAME, DType
-from tcjit.lang.program import COMPARISONS, Apply, Expr, Index, Read, SizeValue, Tensor
+from tcjit.lang.parser import parse_short_form
+from tcjit.lang.program import COMPARISONS, Apply, Expr, Index, Literal, Read, SizeValue, Tensor
 from tcjit.lang.sizes import Signed, Size
-from tcjit.lang.source import Span
+from tcjit.lang.source import Source, Span
 from tcjit.support.graph import fold, walk
 from tcjit.support.messages import counted, suggest
 
@@ -56,14 +57,16 @@ def require_integer(value: Typed, span: Span) -> None:
 
 
 class ExpressionChecker:
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
+    def __init__(self, scope: Scope, constants: Container[str] = CONSTANTS) -> None:
+        """The names of the `constants` are not taken for indices, unless the left side or a clause makes them so."""
+        self.scope, self.constants = scope, constants
         self.macros: dict[str, tuple[Typed, Typed]] = {}  # each as data, and as part of a subscript
         self.indices: dict[str, Span] = {}  # where each first appears
         self.stand_ins: dict[str, Typed] = {}  # what reads of these tensors give instead
         self.reads: list[Read] = []
         self._positional: set[syntax.Expr] = set()  # inside subscripts and bounds
         self._padded: set[syntax.Expr] = set()
+        self._types: set[syntax.Expr] = set()  # the first arguments of bitcast
         self._read_of: dict[syntax.Expr, Read] = {}
 
     def kind_of(self, name: str) -> str | None:
@@ -77,8 +80,9 @@ class ExpressionChecker:
     def check(self, expr: syntax.Expr, is_position: bool = False) -> Typed:
         """A position is a subscript or a bound. There, an input that acts as a size has a size's type too."""
         calls = [node for node in walk([expr]) if isinstance(node, syntax.Call)]
-        self._padded = {operand for call in calls if self._is_pad(call) for operand in call.operands[:1]}
-        reads = [call for call in calls if call.text in self.scope.tensors and not self._is_pad(call)]
+        self._padded = {operand for call in calls if self._form(call) == "pad" for operand in call.operands[:1]}
+        self._types = {operand for call in calls if self._form(call) == "bitcast" for operand in call.operands[:1]}
+        reads = [call for call in calls if call.text in self.scope.tensors and not self._form(call)]
         self._positional = set(walk([expr] if is_position else [each for read in reads for each in read.operands]))
         return fold(expr, self._visit)
 
@@ -89,22 +93,26 @@ class ExpressionChecker:
     def subscript(self, expr: syntax.Expr) -> Expr:
         return _as_subscript(self.check(expr, is_position=True), expr.span)
 
-    def _is_pad(self, call: syntax.Expr) -> bool:
-        """The program's own `pad` wins, unless it is a scalar, which takes no subscripts."""
+    def _form(self, call: syntax.Expr) -> str | None:
+        """The special form or expansion that is called. The program's own name wins, unless it takes no subscripts."""
+        if call.text not in SPECIAL_FORMS and call.text not in EXPANSIONS:
+            return None
         if own := self.scope.tensors.get(call.text):
-            return call.text == "pad" and not own.box and bool(call.operands)
-        return call.text == "pad" and call.text not in self.scope.targets
+            return call.text if not own.box and call.operands else None
+        return None if call.text in self.scope.targets else call.text
 
     def _visit(self, node: syntax.Expr, operands: list[Typed]) -> Typed:
         match node:
+            case syntax.Name() if node in self._types:
+                return promotion.of_size(Size.of(0))
             case syntax.Number():
                 return _number(node)
             case syntax.Name():
                 return self._name(node)
             case syntax.LengthOf():
                 return self._length(node)
-            case syntax.Call() if self._is_pad(node):
-                return self._pad(node, operands)
+            case syntax.Call() if form := self._form(node):
+                return {"pad": self._pad, "bitcast": _bitcast, "random": _random}.get(form, _expanded)(node, operands)
             case syntax.Call():
                 return self._call(node, operands)
         return _limit_size(_operator(node, operands), node.span)
@@ -117,8 +125,8 @@ class ExpressionChecker:
                 return self._read(node, [])
             case "size":
                 return promotion.of_size(Size.of(node.text))
-            case None if node.text == "inf":
-                return promotion.of_float(math.inf)
+            case None if node.text in self.constants:
+                return promotion.of_float(CONSTANTS[node.text])
         return self.index(node)
 
     def _length(self, node: syntax.Expr) -> Typed:
@@ -140,10 +148,7 @@ class ExpressionChecker:
             if kind:
                 raise node.span.error(f"the {kind} '{name}' takes no subscripts", f"write '{name}' alone")
             raise self._undefined(name, node.span)
-        arity = ARITY.get(name, 1)
-        if len(operands) != arity:
-            message = f"'{name}' takes {counted(arity, 'argument')}, but has {len(operands)}"
-            raise node.span.error(message, f"write {name}({', '.join('abcd'[:arity])})")
+        _require_arguments(node, "abcd"[: ARITY.get(name, 1)])
         if name in BY_NAME:
             return promotion.cast(operands[0], BY_NAME[name])
         return promotion.arithmetic(name, operands, DType.BOOL if name in KEEP_INTEGERS else DType.FLOAT32)
@@ -182,11 +187,47 @@ class ExpressionChecker:
         return Typed(promotion.convert(read, tensor.dtype.computed_as), tensor.dtype)
 
     def _undefined(self, name: str, span: Span) -> Error:
-        fix = suggest(name, [*self.scope.tensors, *ARITY, "pad"])
+        fix = suggest(name, [*self.scope.tensors, *ARITY, *EXPANSIONS, *sorted(SPECIAL_FORMS)])
         return span.error(
             f"undefined variable '{name}': it is neither a tensor nor a built-in",
             fix or "add it to the inputs, or write it first; one function cannot call another",
         )
+
+
+def _require_arguments(call: syntax.Expr, parameters: Sequence[str]) -> None:
+    if len(call.operands) != len(parameters):
+        message = f"'{call.text}' takes {counted(len(parameters), 'argument')}, but has {len(call.operands)}"
+        raise call.span.error(message, f"write {call.text}({', '.join(parameters)})")
+
+
+def _expanded(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+    parameters, text = EXPANSIONS[call.text]
+    _require_arguments(call, parameters.split())
+    inner = ExpressionChecker(Scope())
+    inner.macros = {name: (each, each) for name, each in zip(parameters.split(), operands, strict=True)}
+    return inner.check(_parsed(FLOAT_CLAMP if call.text == "clamp" and operands[0].type.is_float else text))
+
+
+@cache
+def _parsed(text: str) -> syntax.Expr:
+    return parse_short_form(Source(f"y = {text}", "<built-in>"), "built_in", (), None).statements[0].value
+
+
+def _bitcast(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+    _require_arguments(call, ("int32", "x"))
+    written = call.operands[0]
+    if not isinstance(written, syntax.Name) or written.text not in BY_NAME:
+        fix = suggest(written.text, BY_NAME) or "write bitcast(int32, x)"
+        raise written.span.error("the first argument of 'bitcast' must be a type", fix)
+    return bits.bitcast(operands[1], BY_NAME[written.text], call.span)
+
+
+def _random(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+    if not operands:
+        raise call.span.error("'random' needs a seed", "write random(seed, i), and add the input 'int64 seed'")
+    for operand, written in zip(operands, call.operands, strict=True):
+        require_integer(operand, written.span)
+    return bits.random(operands)
 
 
 def _as_subscript(value: Typed, span: Span) -> Expr:
@@ -195,12 +236,22 @@ def _as_subscript(value: Typed, span: Span) -> Expr:
 
 
 def _number(node: syntax.Expr) -> Typed:
+    if node.text[:2].lower() == "0x":
+        return _hexadecimal(node)
     if not node.text.isdigit():
         return promotion.of_float(float(node.text))
     digits = node.text.lstrip("0") or "0"
     if len(digits) > 19 or int(digits) > DType.INT64.limits[1]:
         raise node.span.error("this integer does not fit in 64 bits", "add '.0' to make it a float")
     return promotion.of_size(Size.of(int(digits)), literal=True)
+
+
+def _hexadecimal(node: syntax.Expr) -> Typed:
+    if (value := int(node.text, 16)) > DType.UINT64.limits[1]:
+        raise node.span.error("this integer does not fit in 64 bits", "write at most 16 digits")
+    if value > DType.INT64.limits[1]:
+        return Typed(Literal(DType.UINT64, (), value), DType.UINT64)
+    return promotion.of_size(Size.of(value), literal=True)
 
 
 def _operator(node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
@@ -213,6 +264,8 @@ def _operator(node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
             _require_bool(operand, written.span)
         applied = Apply(DType.BOOL, tuple(operand.expr for operand in operands), _LOGIC[symbol])
         return Typed(applied, DType.BOOL, all(operand.literal for operand in operands))
+    if symbol in bits.SYMBOLS:
+        return bits.bit_operation(symbol, operands, node.span)
     if symbol in _COMPARISONS:
         return promotion.compare(_COMPARISONS[symbol], operands)
     return promotion.arithmetic(_ARITHMETIC[symbol] if len(operands) == 2 else "neg", operands)

@@ -1,17 +1,18 @@
 """Syntax tree to checked program."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tcjit.errors import TypeMismatch
+from tcjit.errors import ProgramError, TypeMismatch
 from tcjit.lang import syntax
-from tcjit.lang.check.expressions import Scope, refuse_builtin_name
+from tcjit.lang.builtins import CONSTANTS
+from tcjit.lang.check.expressions import ExpressionChecker, Scope, refuse_builtin_name
 from tcjit.lang.check.statements import StatementChecker
 from tcjit.lang.check.widening import with_wide_temporaries
 from tcjit.lang.dtypes import BY_NAME, DType
-from tcjit.lang.program import Program, Rule, Statement, Tensor
+from tcjit.lang.program import Program, Rule, SizeValue, Statement, Tensor
 from tcjit.lang.sizes import Range, Size
 from tcjit.support.graph import walk
 from tcjit.support.messages import suggest
@@ -42,6 +43,10 @@ def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -
     scope = Scope(targets={statement.target.text for statement in function.statements})
     for position, parameter in enumerate(function.inputs):
         _declare(scope, parameter, types[position] if types is not None else None)
+    for parameter in function.inputs:
+        if dims := parameter.dims:
+            box = tuple(Range(Size.of(0), _length(scope, dim)) for dim in dims)
+            scope.tensors[parameter.name.text] = replace(scope.tensors[parameter.name.text], box=box)
     return scope
 
 
@@ -62,8 +67,8 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
         if target.text in inputs or target.text in scope.sizes:
             kind = "an input" if target.text in inputs else "a size"
             raise target.span.error(f"'{target.text}' is {kind} and cannot be written", "write to a new name")
-        checker = StatementChecker(written, scope, results, function.short_form)
-        statements.append(checker.check())
+        checker, statement = _check_statement(written, scope, results, function.short_form)
+        statements.append(statement)
         for rule in checker.rules:
             apply(rule)
         if checker.needs_points:
@@ -74,6 +79,20 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     scalar_sizes = tuple(name for name in inputs if name in scope.scalar_sizes)
     program = Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
     return with_wide_temporaries(program)
+
+
+def _check_statement(
+    written: syntax.Statement, scope: Scope, results: Mapping[str, syntax.Parameter], short_form: bool
+) -> tuple[StatementChecker, Statement]:
+    """`pi` is an index wherever it can be one, and otherwise the constant."""
+    constants = set(CONSTANTS)
+    if any(node.text == "pi" for node in walk(written.expressions)):
+        with contextlib.suppress(ProgramError):
+            trial = replace(scope, tensors=dict(scope.tensors), bounding=set(), products=dict(scope.products))
+            StatementChecker(written, trial, results, short_form, constants - {"pi"}).check()
+            constants.remove("pi")
+    checker = StatementChecker(written, scope, results, short_form, constants)
+    return checker, checker.check()
 
 
 def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rule:
@@ -99,13 +118,19 @@ def guessed_rank(function: syntax.Function, name: str) -> int:
 
 
 def _declare(scope: Scope, parameter: syntax.Parameter, given: InputType | None) -> None:
+    """The lengths of a declared input wait until all sizes are known."""
     name = parameter.name.text
     if given:
         dtype, lengths = given.dtype, [Size.of(f"{name}.{dim}") for dim in range(given.rank)]
         if given.is_number:
             scope.numbers.add(name)
     else:
-        dtype, lengths = _declared_type(parameter), [_length(scope, dim) for dim in parameter.dims or ()]
+        dtype, lengths = _declared_type(parameter), []
+    for dim in (each for each in parameter.dims or () if isinstance(each, syntax.Name)):
+        refuse_builtin_name(dim)
+        if dim.text in scope.tensors:
+            raise dim.span.error(f"'{dim.text}' is already defined, as a tensor", "give the size its own name")
+        scope.sizes.add(dim.text)
     refuse_builtin_name(parameter.name)
     if kind := scope.kind_of(name):
         raise parameter.name.span.error(f"'{name}' is already defined, as a {kind}", "give each input its own name")
@@ -123,15 +148,13 @@ def _declared_type(parameter: syntax.Parameter) -> DType:
 
 
 def _length(scope: Scope, dim: syntax.Expr) -> Size:
-    if isinstance(dim, syntax.Number):
-        if not dim.text.isdigit() or len(dim.text) > 19:
-            raise dim.span.error("expected integral type for a length", "write a whole number or a size name")
-        return Size.of(int(dim.text))
-    refuse_builtin_name(dim)
-    if dim.text in scope.tensors:
-        raise dim.span.error(f"'{dim.text}' is already defined, as a tensor", "give the size its own name")
-    scope.sizes.add(dim.text)
-    return Size.of(dim.text)
+    for name in (node for node in walk([dim]) if isinstance(node, syntax.Name) and node.text not in scope.sizes):
+        fix = suggest(name.text, scope.sizes) or f"let '{name.text}' stand alone as a length of some input"
+        raise name.span.error(f"no input fixes the size '{name.text}'", fix)
+    length = ExpressionChecker(Scope(sizes=scope.sizes)).check(dim).expr
+    if not isinstance(length, SizeValue) or (length.size.constant or 0) < 0:
+        raise dim.span.error("expected integral type for a length", "write whole numbers, sizes and + - * / %")
+    return length.size
 
 
 def _results(function: syntax.Function, scope: Scope) -> dict[str, syntax.Parameter]:
@@ -140,7 +163,7 @@ def _results(function: syntax.Function, scope: Scope) -> dict[str, syntax.Parame
         name = result.name
         if result.type:
             _declared_type(result)
-            scope.bounding.update(dim.text for dim in result.dims or ())
+            scope.bounding.update(node.text for node in walk(result.dims or ()))
         if name.text in results:
             raise name.span.error(f"the result '{name.text}' is listed twice", "list it once")
         if name.text not in scope.targets:

@@ -17,7 +17,7 @@ from tcjit.lang.sizes import SIZE_OPERATIONS, Size
 class Typed:
     """An expression, and the type that the language gives it.
 
-    `expr` may be computed in more than `type`: 16-bit floats in float32, float literals in float64,
+    `expr` may be computed in more than `type`: narrow floats in float32, float literals in float64,
     and arithmetic on sizes and indices in int64.
     """
 

@@ -1,6 +1,6 @@
 """Checking one statement against the scope that the earlier ones left."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tcjit.errors import TypeMismatch
@@ -26,7 +26,12 @@ class StatementChecker:
     """`check` adds the target to the scope, and leaves the diagnostics that apply to it in `rules`."""
 
     def __init__(
-        self, written: syntax.Statement, scope: Scope, results: Mapping[str, syntax.Parameter], short_form: bool
+        self,
+        written: syntax.Statement,
+        scope: Scope,
+        results: Mapping[str, syntax.Parameter],
+        short_form: bool,
+        constants: Container[str],
     ) -> None:
         self.written = written
         self.scope = scope
@@ -38,7 +43,7 @@ class StatementChecker:
         self.reducer = _REDUCERS.get(symbol.removeprefix("arg"))
         self.gives_position = symbol.startswith("arg")
         self.refills = bool(bang)
-        self.expressions = ExpressionChecker(scope)
+        self.expressions = ExpressionChecker(scope, constants)
         self.fixed: dict[str, Range] = {}
         self.witnesses: list[Expr] = []
         self.bare: dict[int, Expr] = {}  # the left-hand indices, by dimension
@@ -117,10 +122,10 @@ class StatementChecker:
         assert self.result
         box, known = [], self.scope.sizes | self.scope.scalar_sizes
         for dim in self.result.dims or ():
-            if isinstance(dim, syntax.Name) and dim.text not in known:
-                raise dim.span.error(
-                    f"undefined variable '{dim.text}': a scatter needs this length of '{self.name}'",
-                    suggest(dim.text, known) or f"use an input's size, or add the input 'int {dim.text}'",
+            for name in (each for each in walk([dim]) if isinstance(each, syntax.Name) and each.text not in known):
+                raise name.span.error(
+                    f"undefined variable '{name.text}': a scatter needs this length of '{self.name}'",
+                    suggest(name.text, known) or f"use an input's size, or add the input 'int {name.text}'",
                 )
             box.append(Range(Size.of(0), length := self._bound(dim)))
             for excess in (-length, length - LONGEST):

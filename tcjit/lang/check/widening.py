@@ -12,12 +12,12 @@ from tcjit.lang.program import Apply, Expr, Pad, Program, Read, Reducer, Stateme
 from tcjit.support.graph import walk
 
 # What leaves a 16-bit value one, so that tensor cores can still take it.
-_EXACT = frozenset("cast select neg abs fabs relu min max fmin fmax copysign floor ceil trunc round".split())
+_EXACT = frozenset("cast select neg abs fabs relu min max fmin fmax copysign floor ceil trunc round rint".split())
 
 
 def with_wide_temporaries(program: Program) -> Program:
     """Also widens what is computed from those, unless the program casts it or a matrix product reads it."""
-    halves = {name for name, tensor in program.tensors.items() if tensor.dtype.is_half}
+    halves = {name for name, tensor in program.tensors.items() if tensor.dtype.is_narrow}
     hidden = halves - {*program.inputs, *program.results}
     if not hidden:
         return program
@@ -34,7 +34,7 @@ def with_wide_temporaries(program: Program) -> Program:
 
 
 def _is_rounded(value: Expr) -> bool:
-    return _op(value) == "cast" and _op(value.operands[0]) == "cast" and value.operands[0].dtype.is_half
+    return _op(value) == "cast" and _op(value.operands[0]) == "cast" and value.operands[0].dtype.is_narrow
 
 
 def _op(node: Expr) -> str:
@@ -46,7 +46,7 @@ def _leaves(root: Expr, through: frozenset[str] | set[str]) -> list[Expr]:
 
     def follow(node: Expr) -> Sequence[Expr]:
         is_open = _op(node) in through or (isinstance(node, Pad) and "select" in through)
-        return node.operands[: 1 if _op(node) == "div" else None] if is_open and not node.dtype.is_half else ()
+        return node.operands[: 1 if _op(node) == "div" else None] if is_open and not node.dtype.is_narrow else ()
 
     nodes = walk([root], lambda node: [each for each in follow(node) if each.dtype.is_float])
     return [node for node in nodes if not follow(node)]
@@ -63,7 +63,7 @@ def _matrix_operands(statement: Statement) -> Iterator[Read]:
         sources = {factor: [each for each in _leaves(factor, _EXACT) if each.operands] for factor in factors}
         kept = [set(indices_in([factor])) - set(statement.reduced) for factor in factors if sources[factor]]
         values = [each for found in sources.values() for each in found]
-        if len(kept) == 2 and kept[0] - kept[1] and kept[1] - kept[0] and all(each.dtype.is_half for each in values):
+        if len(kept) == 2 and kept[0] - kept[1] and kept[1] - kept[0] and all(each.dtype.is_narrow for each in values):
             yield from (each for each in values if isinstance(each, Read))
 
 

@@ -91,7 +91,7 @@ def _name_results(builder: StepList, gradients: Mapping[str, tuple[str, terms.Te
     names: dict[str, str] = {}
     for name, (tensor, value) in gradients.items():
         axes = builder.axes_of(tensor)
-        rounds_for_others = builder.dtype_of(tensor).is_half and readers[value.label] > 1
+        rounds_for_others = builder.dtype_of(tensor).is_narrow and readers[value.label] > 1
         if builder.is_whole_step(value, axes) and value.label not in names and not rounds_for_others:
             names[value.label] = name
         else:

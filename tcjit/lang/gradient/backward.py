@@ -55,7 +55,7 @@ class Backward:
             # The guard is passed on where it is cheap, so that an infinite slope further back cannot spoil the 0.
             flow = Flow(self._named(step, flow.term), None if step.reducer else flow.guard)
         of_value, of_start = shares(step, flow, self.builder)
-        stored = None if step.reducer or step.dtype.is_half else step.element
+        stored = None if step.reducer or step.dtype.is_narrow else step.element
         reads = list(pull_back(step.value, of_value, self.dtypes, self.builder, stored))
         summed_first = _common_sum([access for access, _ in reads], step.points)
         for access, own in reversed(reads):

@@ -44,7 +44,7 @@ _RULES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["div", "fdivide"], ("g / y", "-g * (x / y) / y")),
     **dict.fromkeys(["mod", "fmod", "remainder"], ("g", "-g * round((x - r) / y)")),
     **dict.fromkeys(["abs", "fabs"], ("x > 0 ? g : x < 0 ? -g : 0",)),
-    **dict.fromkeys(["ceil", "floor", "logb", "round", "trunc"], ("",)),
+    **dict.fromkeys(["bitcast", "ceil", "floor", "logb", "rint", "round", "trunc"], ("",)),
     "max": _extreme(">", passes_nan=False),
     "min": _extreme("<", passes_nan=False),
     "fmax": _extreme(">", passes_nan=True),

@@ -26,10 +26,8 @@ def as_term(root: lang.Expr, tensor_name: Callable[[str], str] = str, resize: Ca
             case lang.Pad():
                 read = terms.uncast(operands[0])
                 return terms.make("pad", node.dtype, [*read.operands, operands[1]], read.label)
-            case lang.Apply(op="cast"):
-                return terms.cast(operands[0], node.dtype)
         assert isinstance(node, lang.Apply)
-        return terms.apply(node.op, *operands)
+        return terms.same_operation(node.op, node.dtype, operands)
 
     return fold(root, visit)
 

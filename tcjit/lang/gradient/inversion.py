@@ -180,7 +180,7 @@ class Inverter:
 
     def _padded(self, value: Term, name: str) -> Term | None:
         """`value` as a pad, if it is a read that is in range exactly where the index is."""
-        read = value.operands[0] if value.op == "cast" and value.operands[0].dtype.is_half else value
+        read = value.operands[0] if value.op == "cast" and value.operands[0].dtype.is_narrow else value
         if read.op != "read" and not (read.op == "pad" and read.operands[-1].equals(0)):
             return None
         dims = zip(read.subscripts, self.builder.axes_of(read.label).values(), strict=True)

@@ -16,11 +16,13 @@ from tcjit.lang.program import Reducer
 from tcjit.lang.sizes import Range
 from tcjit.support.graph import walk
 
-_CHOICE, _SUM, _PREFIX, _ATOM = 1, 5, 7, 8
+_CHOICE, _SUM, _PREFIX, _ATOM = 1, 9, 11, 12
 _INFIX = {
     op: (symbol, level)
     for level, pairs in enumerate(
-        ["or ||", "and &&", "lt < le <= gt > ge >= eq == ne !=", "add + sub -", "mul * div / mod %"], start=2
+        """or ||, and &&, lt < le <= gt > ge >= eq == ne !=, bit_or |, bit_xor ^, bit_and &,
+        shift_left << shift_right >>, add + sub -, mul * div / mod %""".split(","),
+        start=2,
     )
     for op, symbol in zip(pairs.split()[::2], pairs.split()[1::2], strict=True)
 }
@@ -55,7 +57,7 @@ class Printer:
 
         def parameter(name: str, like: str) -> str:
             dtype = self.builder.dtype_of(like).keyword
-            lengths = ", ".join(str(found.hi) for found in self.declared[like])
+            lengths = ", ".join(found.hi.as_source() for found in self.declared[like])
             return _unbroken(f"{dtype}({lengths}) {name}" if lengths else f"{dtype} {name}")
 
         inputs = ", ".join(parameter(each, each) for each in self.declared)
@@ -110,12 +112,8 @@ class Printer:
         return fitting - others
 
     def _read(self, access: Term, texts: Mapping[Term, _Text]) -> str:
-        def subscript(node: Term) -> str:
-            is_widened = node.op == "cast" and not node.operands[0].dtype.is_float
-            return texts[node.operands[0] if is_widened else node].text
-
-        name = self.names.get(access.label, access.label)
-        return _unbroken(f"{name}({', '.join(map(subscript, access.subscripts))})") if access.subscripts else name
+        name, subscripts = self.names.get(access.label, access.label), map(_unwidened, access.subscripts)
+        return _unbroken(f"{name}({', '.join(texts[each].text for each in subscripts)})") if access.subscripts else name
 
     def _text(self, node: Term, texts: Mapping[Term, _Text]) -> _Text:
         match node.op:
@@ -132,9 +130,19 @@ class Printer:
                 stored, fallback = self.builder.dtype_of(node.label), texts[node.operands[-1]]
                 fallback = fallback if stored is node.dtype else fallback.typed(node.dtype)
                 text = f"pad({self._read(node, texts)}, {fallback.text})"
-                return _Text(f"{node.dtype.keyword}({text})" if stored.is_half else text)
+                return _Text(f"{node.dtype.keyword}({text})" if stored.is_narrow else text)
             case "cast":
                 return _Text(f"{node.dtype.keyword}({texts[node.operands[0]].text})")
+            case "bitcast":
+                bits = texts[node.operands[0]]
+                typed = f"{node.operands[0].dtype.keyword}({bits.text})" if bits.is_weak else bits.text
+                return _Text(f"bitcast({node.dtype.keyword}, {typed})")
+            case "random":
+                return _Text(f"random({', '.join(texts[_unwidened(each)].text for each in node.operands)})")
+            case "shift_left" | "shift_right":
+                (symbol, level), value, count = _INFIX[node.op], *(texts[each] for each in node.operands)
+                value = value if count.is_weak else value.typed(node.dtype)
+                return _Text(f"{value.at(level)} {symbol} {count.at(level + 1)}", level, value.is_weak)
             case "select":
                 chosen, other = _promoted(node.operands[1:], texts, must_be_typed=True)
                 condition = texts[node.operands[0]].at(_CHOICE + 1)
@@ -147,6 +155,11 @@ class Printer:
         if node.op in ("neg", "not"):
             return _Text(("-" if node.op == "neg" else "!") + operands[0].at(_ATOM), _PREFIX, is_weak)
         return _Text(f"{node.op}({', '.join(each.text for each in operands)})", _ATOM, is_weak)
+
+
+def _unwidened(position: Term) -> Term:
+    """An integer, where the checker will make it int64 again."""
+    return position.operands[0] if position.op == "cast" and not position.operands[0].dtype.is_float else position
 
 
 def _unbroken(text: str) -> str:

@@ -14,7 +14,9 @@ from tcjit.lang.program import Reducer
 from tcjit.lang.sizes import Range, Size
 from tcjit.support.graph import walk
 
-_EXACT = frozenset("read pad number cast select neg abs fabs relu min max fmin fmax floor ceil round trunc".split())
+_EXACT = frozenset(
+    "read pad number cast select neg abs fabs relu min max fmin fmax floor ceil round rint trunc".split()
+)
 _NEAR = {DType.FLOAT32: 2.0**-18, DType.FLOAT64: 2.0**-46}
 
 # Takes a term of the reduction, and a function that moves a value over the step's axes to that term's target.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import mul
 
-from tcjit.lang.builtins import ARITY
+from tcjit.lang.builtins import ARITY, CONSTANTS, SPECIAL_FORMS
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.terms import Factored, Term
@@ -15,7 +15,7 @@ from tcjit.lang.sizes import Range
 
 Axes = Mapping[str, Range]
 
-RESERVED = frozenset({*ARITY, *BY_NAME, "pad", "inf", "def", "where", "in", "exists", "argmax", "argmin"})
+RESERVED = frozenset({*ARITY, *BY_NAME, *SPECIAL_FORMS, *CONSTANTS, "def", "where", "in", "exists", "argmax", "argmin"})
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """The expressions that differentiation works on. Equal terms are one object, and every conversion is explicit."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -72,7 +72,7 @@ def number(value: int | float, dtype: DType) -> Term:
 def cast(value: Term, dtype: DType) -> Term:
     if value.dtype is dtype:
         return value
-    if dtype.is_float and not dtype.is_half:
+    if dtype.is_float and not dtype.is_narrow:
         if value.op == "number" or (value.op == "size" and value.label.constant is not None):
             return number(value.label if value.op == "number" else value.label.constant, dtype)
         if value.op == "select" and all(arm.op == "number" for arm in value.operands[1:]):
@@ -108,6 +108,13 @@ def apply(op: str, *operands: Term) -> Term:
     if op in ("add", "sub") and last.op == "size" and (-last.label).never_negative:
         return apply("sub" if op == "add" else "add", first, size(-last.label))
     return make(op, DType.BOOL if op in COMPARISONS else last.dtype, operands)
+
+
+def same_operation(op: str, dtype: DType, operands: Sequence[Term]) -> Term:
+    """An operation whose type is known, on any operands."""
+    if op == "cast":
+        return cast(operands[0], dtype)
+    return apply(op, *operands) if op in COMPARISONS or dtype is operands[-1].dtype else make(op, dtype, operands)
 
 
 def select(condition: Term | None, chosen: Term, other: Term) -> Term:
@@ -149,9 +156,9 @@ def rewrite(root: Term, rule: Callable[[Term], Term | None]) -> Term:
             return found
         if tuple(operands) == node.operands:
             return node
-        if node.op == "cast":
-            return cast(operands[0], node.dtype)
-        return make(node.op, node.dtype, operands, node.label) if node.is_access else apply(node.op, *operands)
+        if node.is_access:
+            return make(node.op, node.dtype, operands, node.label)
+        return same_operation(node.op, node.dtype, operands)
 
     return fold(root, visit)
 

@@ -182,7 +182,7 @@ class _Evaluator:
                     self._reduce(reducer, self._terms(statement, outer | piece), axes, count, dtype)
                     for piece in (_pieces(inner, _POINTS_AT_ONCE) if count else ())
                 ]
-                identity = Estimate(np.array(reducer.identity(dtype), dtype.numpy))
+                identity = Estimate(np.array(reducer.identity(dtype), dtype.computed_as.numpy))
                 result = self._combine(reducer, [self._gather(name, place) if continues else identity, *parts], dtype)
             self._store(statement, self._slots(name, place), result)
 
@@ -193,7 +193,7 @@ class _Evaluator:
         name, dtype = statement.target, self.bound.dtype(statement.target)
         self.values[name][slots] = stored = numerics.cast(result.value, dtype)
         if self.with_errors:
-            rounds = dtype.is_half or (dtype.is_float and statement.reducer in (Reducer.SUM, Reducer.PRODUCT))
+            rounds = dtype.is_narrow or (dtype.is_float and statement.reducer in (Reducer.SUM, Reducer.PRODUCT))
             error = rounding.operation_error("cast", [result], stored, dtype) if rounds else result.error
             self.errors[name][slots] = 0 if error is None else error
 
@@ -203,7 +203,7 @@ class _Evaluator:
         held = tuple(map(_array, self.held[name]))
         start = Estimate(self.values[name], self.errors.get(name))
         if not self._continues(statement):
-            start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.numpy))
+            start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.computed_as.numpy))
         totals = Totals(reducer, start, _widest(dtype), self.with_errors)
         # One at affine subscripts may become a product on tensor cores.
         is_float_sum = reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32

@@ -10,17 +10,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from tcjit.lang import numerics
-from tcjit.lang.dtypes import Array, DType
-from tcjit.lang.program import Reducer
+from tcjit.lang.dtypes import BY_LABEL, Array, DType
+from tcjit.lang.program import BIT_OPERATIONS, Reducer
 
 # The relative error of one rounding, and the least error of one that underflows.
 _ROUNDING = {
+    DType.FLOAT8_E4M3: (2.0**-4, 2.0**-9),
+    DType.FLOAT8_E5M2: (2.0**-3, 2.0**-16),
     DType.FLOAT16: (2.0**-11, 2.0**-24),
     DType.BFLOAT16: (2.0**-8, 2.0**-126),
     DType.FLOAT32: (2.0**-24, 2.0**-126),
     DType.FLOAT64: (2.0**-53, 2.0**-1022),
 }
-_EXACT = frozenset("neg abs fabs min max fmin fmax relu copysign floor ceil trunc round logb nextafter".split())
+_EXACT = frozenset("neg abs fabs min max fmin fmax relu copysign floor ceil trunc round rint logb nextafter".split())
+_ERRATIC = frozenset({*BIT_OPERATIONS, "bitcast", "random"})  # exact, but any change of an operand may change all
 _BASIC = frozenset("cast add sub mul fma fdim fmod remainder mod".split())
 _WITH_ZEROS = frozenset("j0 j1 y0 y1 lgamma".split())  # only their absolute error is small near a zero
 _LIBRARY_ROUNDINGS = 32
@@ -47,6 +50,9 @@ class Estimate:
 def operation_error(op: str, operands: Sequence[Estimate], result: Array, dtype: DType) -> Array | None:
     if op == "select":
         return _choice_error(*operands)
+    if op in _ERRATIC:
+        doubt = sum((each.slack for each in operands), np.zeros(()))
+        return np.where(doubt > 0, np.inf, 0) if doubt.any() else None
     values = [operand.value for operand in operands]
     error = None
     for position, operand in enumerate(operands):
@@ -108,8 +114,8 @@ def _ends(operand: Estimate) -> list[Array]:
     if value.dtype.kind in "iu":
         step = np.ceil(np.minimum(error, 100)).astype(value.dtype)
         return [value - step, value + step]
-    ends = [(value.astype(np.float64) + sign * error).astype(value.dtype) for sign in (-1, 1)]
-    if value.dtype.itemsize == 2:
+    ends = [numerics.cast(value.astype(np.float64) + sign * error, BY_LABEL[value.dtype.name]) for sign in (-1, 1)]
+    if value.dtype.itemsize <= 2:
         return ends
     return [
         np.where((error > 0) & (end == value) & np.isfinite(value), np.nextafter(value, toward), end)

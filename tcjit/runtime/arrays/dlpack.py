@@ -12,8 +12,9 @@ from tcjit.runtime.cuda.device import gpu
 from tcjit.runtime.cuda.driver import LEGACY_STREAM, driver
 
 CPU, CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_BFLOAT_CODE = 4
+_KINDS = {0: "int", 1: "uint", 2: "float", 5: "complex"}
+_CODES_BEYOND_NUMPY = {DType.BFLOAT16: 4, DType.FLOAT8_E4M3: 10, DType.FLOAT8_E5M2: 12}
+_NAMED = {(6, 8): "bool"} | {(code, dtype.bits): dtype.label for dtype, code in _CODES_BEYOND_NUMPY.items()}
 _READ_ONLY = 1
 _LEGACY_STREAM_CODE, _NO_STREAM_CODE = 1, -1
 
@@ -67,7 +68,7 @@ def view_of(array: Any, library: Library) -> View:
     tensor, flags = _open(capsule)
     kind = _KINDS.get(tensor.code, f"code {tensor.code}, ")
     lanes = "" if tensor.lanes == 1 else f"x{tensor.lanes}"
-    dtype = dtype_named("bool" if kind == "bool" else f"{kind}{tensor.bits}{lanes}")
+    dtype = dtype_named(_NAMED.get((tensor.code, tensor.bits), f"{kind}{tensor.bits}") + lanes)
     shape = tuple(tensor.shape[dim] for dim in range(tensor.rank))
     strides = byte_strides(shape, dtype)
     if tensor.strides:
@@ -79,10 +80,10 @@ def view_of(array: Any, library: Library) -> View:
 
 def export(view: View, max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, since its deleter is C and can run at any time; only the labels are changed."""
-    bits = replace(view, dtype=BY_NAME["uint16"]) if view.dtype is DType.BFLOAT16 else view
+    code = _CODES_BEYOND_NUMPY.get(view.dtype)
+    bits = replace(view, dtype=BY_NAME[f"uint{view.dtype.bits}"]) if code else view
     capsule = bits.as_numpy().__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
     tensor.data, tensor.device_type, tensor.device_id = view.pointer, CUDA, view.gpu
-    if view.dtype is DType.BFLOAT16:
-        tensor.code = _BFLOAT_CODE
+    tensor.code = code or tensor.code
     return capsule

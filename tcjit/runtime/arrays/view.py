@@ -13,7 +13,7 @@ from tcjit.codegen.ir.stage import contiguous_strides
 from tcjit.codegen.planner.variant import Layout
 from tcjit.errors import ArgumentError
 from tcjit.lang.binding import Shape
-from tcjit.lang.dtypes import BY_NAME, Array, DType
+from tcjit.lang.dtypes import BY_LABEL, Array, DType
 
 
 class Library:
@@ -116,6 +116,6 @@ def byte_strides(shape: Sequence[int], dtype: DType) -> tuple[int, ...]:
 
 
 def dtype_named(name: str) -> DType:
-    if name not in BY_NAME:
+    if name not in BY_LABEL:
         raise ArgumentError(f"its dtype is {name}, and tcjit has {', '.join(map(str, DType))}")
-    return BY_NAME[name]
+    return BY_LABEL[name]

@@ -75,7 +75,7 @@ def scalar_value(name: str, value: bool | int | float, dtype: DType) -> int | fl
         if isinstance(value, float) or not dtype.limits[0] <= value <= dtype.limits[1]:
             raise ArgumentError(f"expected type {dtype} for '{name}', but got {value!r}")
         return value
-    if abs(value) < 1e38 and not dtype.is_half:
+    if abs(value) < 1e38 and not dtype.is_narrow:
         return value
     widest = value if isinstance(value, float) or abs(value) < 2**1023 else math.inf if value > 0 else -math.inf
     return float(numerics.cast(np.array(widest, np.float64), dtype))

@@ -87,7 +87,7 @@ def _index_values(bound: Bound, name: str) -> range:
         return all(valid.start <= values.min() and values.max() < valid.stop for values, valid in found)
 
     dtype = bound.dtype(name)
-    most = min(2 ** (8 if dtype.is_half else 24) if dtype.is_float else dtype.limits[1], LONGEST)
+    most = min(2 ** (8 if dtype.is_narrow else 24) if dtype.is_float else dtype.limits[1], LONGEST)
     start = next((value for value in (0, *(2**power for power in range(31))) if value <= most and fits(value)), 0)
     # A subscript such as `x(i) % n` fits any value, so the longest dimension sets the scale.
     candidates = range(start, min(start + 4 * max(lengths, default=1) if uses else min(lengths, default=1), most + 1))

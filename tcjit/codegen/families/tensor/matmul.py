@@ -139,7 +139,7 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         own, is_staged = layout.contraction, shape.parts > 1 or bool(schedule.get(_STAGED))
         shape.check(own.dtype, lag=shape.uses_wgmma and not waits_each_step(own))
         # Rounding the results to 16 bits, or the operands to tf32, loses more than the sums do.
-        is_precise = own.dtype.is_half and not all(each.target.dtype.is_half for each in own.epilogue.writes)
+        is_precise = own.dtype.is_narrow and not all(each.target.dtype.is_narrow for each in own.epilogue.writes)
         in_blocks = is_precise and not own.is_split and own.depth.extent > LONGEST_PLAIN_SUM
         own = replace(own, epilogue=self._first_pass(shape.parts)) if is_staged else own
         order, part = Order(schedule.number(*_BAND), bool(schedule[_PERSISTENT])), part_of(shape.parts)

@@ -173,7 +173,7 @@ class Warps:
             return al.linear([(quarter, 4), (self.in_quad, 1)])
         own = al.linear(zip(al.unflatten(self.in_quad, (2, 2)), (3, 12), strict=True))
         flips = al.linear(zip(al.unflatten(quarter, (2, 2)), (1, 4), strict=True))
-        return al.linear([(al.quotient(quarter, 4), 16), (Op(INDEX, (own, flips), 0, 15, 1, "xor"), 1)])
+        return al.linear([(al.quotient(quarter, 4), 16), (Op(INDEX, (own, flips), 0, 15, 1, "bit_xor"), 1)])
 
     def wait_for_earlier(self) -> None:
         """Waits for every `multiply` but the latest."""

@@ -63,7 +63,7 @@ class SwizzledTile:
     def at(self, slot: Expr, row: Expr, position: Expr) -> Load:
         chunks, number = self.span // self.chunk, al.quotient(position, self.chunk)
         line = al.quotient(al.modulo(row, 8), 8 // chunks)
-        moved = Op(INDEX, (al.modulo(number, chunks), line), 0, chunks - 1, 1, "xor")
+        moved = Op(INDEX, (al.modulo(number, chunks), line), 0, chunks - 1, 1, "bit_xor")
         start = self.corner(slot, row, al.scale(al.quotient(number, chunks), self.span))
         within = al.modulo(position, self.chunk)
         return al.load(self.buffer, al.linear([(start.offset, 1), (moved, self.chunk), (within, 1)]))

@@ -8,11 +8,11 @@ import numpy as np
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Const, Expr, Op
 from tcjit.lang import numerics
-from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.dtypes import FLOAT8, Array, DType
 from tcjit.support.graph import fold, walk
 
 ONE: Expr = al.const(1, DType.FLOAT32)
-_EXACT_OPERATIONS = frozenset("neg fabs min max fmin fmax copysign floor ceil trunc round".split())
+_EXACT_OPERATIONS = frozenset("neg fabs min max fmin fmax copysign floor ceil trunc round rint".split())
 _SIGNIFICANT_BITS = {DType.FLOAT16: 11, DType.BFLOAT16: 8}
 
 
@@ -91,8 +91,8 @@ def is_exact_in(value: Expr, dtype: DType) -> bool:
     def visit(node: Expr, exact: list[bool]) -> bool:
         if not node.dtype.is_float:
             return max(-node.lo, node.hi) <= 1 << _SIGNIFICANT_BITS[dtype]
-        if node.dtype.is_half:
-            return node.dtype is dtype
+        if node.dtype.is_narrow:
+            return node.dtype is dtype or node.dtype in FLOAT8
         if isinstance(node, Const):
             return node.value == 0 or float(numerics.cast(np.array(node.value), dtype)) == node.value
         return isinstance(node, Op) and node.name in ("cast", "select", *_EXACT_OPERATIONS) and all(exact)

@@ -7,7 +7,7 @@ from tcjit.codegen.families.tensor.match.formats import FOR_TF32, Split
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.stage import Sweep
-from tcjit.lang.dtypes import DType
+from tcjit.lang.dtypes import FLOAT8, DType
 from tcjit.support.graph import walk
 
 Typed = tuple[DType, Split | None]  # of an operand's value
@@ -35,7 +35,7 @@ def operand_types(left: Factors, right: Factors, terms: int, tf32: bool) -> tupl
     if not dtype.is_float:
         return _byte_types(product_with_quotients(left), product_with_quotients(right), terms)
     half = exact_type(left, right) if dtype is DType.FLOAT32 else None
-    if half and any(node.dtype is half for node in walk([*left, *right])):
+    if half and any(node.dtype is half or node.dtype in FLOAT8 for node in walk([*left, *right])):
         return (half, None), (half, None)
     first, second = in_pieces(left), in_pieces(right)
     if dtype is DType.FLOAT64 or (tf32 and first[1] and second[1]):
@@ -58,4 +58,4 @@ def _byte_types(left: Expr, right: Expr, terms: int) -> tuple[Typed, Typed] | No
 def needs_two_pieces_only(result: Var, terms: Expr, epilogue: Sweep) -> bool:
     """Whether all that is made of a long sum is rounded to 16 bits, beside which a third piece cannot be seen."""
     writes = [each for each in epilogue.writes if result in al.variables([each.value])]
-    return terms.lo >= _LEAST_TERMS and bool(writes) and all(each.target.dtype.is_half for each in writes)
+    return terms.lo >= _LEAST_TERMS and bool(writes) and all(each.target.dtype.is_narrow for each in writes)

@@ -1,0 +1,5 @@
+"""Small programs for each form of the language, with inputs and their exact results in plain NumPy."""
+
+from tests.harness.forms.bits import BITS
+
+FORMS = BITS
