@@ -40,8 +40,8 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
     require_host_memory(sum(map(bound.nbytes, bound.program.inputs + bound.program.results)), "the inputs and results")
     inputs = random_inputs(bound, host_values(bound, described, bound.program.inputs), rng)
     arguments = [
-        each.value if isinstance(each, Scalar) else array
-        for each, array in zip(described, inputs.values(), strict=True)
+        array.copy() if name in bound.program.updated else each.value if isinstance(each, Scalar) else array
+        for each, (name, array) in zip(described, inputs.items(), strict=True)
     ]
     returned = request.function.run(arguments, options=request.options, device="cpu" if ordinal is None else ordinal)
     results = dict(zip(bound.program.results, returned, strict=True))

@@ -28,6 +28,7 @@ def check(request: Request, as_json: bool) -> None:
         request.compiler.plan(inputs, target_model("cuda"), request.compiler.select(request.options))
     program = bound.program if bound else request.parsed.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
+    roles |= dict.fromkeys(program.updated if program else (), "updated")
     declared = program.tensors if program else {}
     tensors = [
         {

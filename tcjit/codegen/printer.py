@@ -209,7 +209,8 @@ class _PythonPrinter:
             self._line(" = ".join(self._texts(target, source, places=1)))
             return
         primitive = {Space.GLOBAL: "load_global", Space.SHARED: "load_shared"}.get(source.buffer.space, "store_wide")
-        primitive = "prefetch" if move.is_early else primitive
+        may_change = primitive == "load_global" and source.buffer in self.kernel.written
+        primitive = "prefetch" if move.is_early or may_change else primitive
         primitive, conditions = (primitive, []) if move.condition is al.TRUE else (f"{primitive}_if", [move.condition])
         to, origin, *tests = self._texts(target.offset, source.offset, *conditions)
         names = self._name(target.buffer.name), self._name(source.buffer.name)
@@ -218,7 +219,15 @@ class _PythonPrinter:
     def _atomic(self, atomic: statements.Atomic) -> None:
         target, value = atomic.target, atomic.value
         memory = self._name(target.buffer.name)
-        if atomic.lanes > 1 and isinstance(value, Load):
+        if atomic.reducer is Reducer.ANY:
+            self._body(
+                [
+                    statements.Move(target, value, atomic.lanes)
+                    if atomic.lanes > 1 and isinstance(value, Load)
+                    else statements.Store(target, value)
+                ]
+            )
+        elif atomic.lanes > 1 and isinstance(value, Load):
             to, origin = self._texts(target.offset, value.offset)
             self._line(
                 self._call("add_global_wide", memory, to, self._name(value.buffer.name), origin, atomic.lanes)[0]

@@ -70,7 +70,8 @@ class Comprehension:
     def continues(self) -> bool:
         """Whether some first write reduces without `!`, and so would start from `out=`."""
         first_writes = {each.target.text: each.assignment.text for each in self.function.statements[::-1]}
-        return any(symbol != "=" and not symbol.endswith("!") for symbol in first_writes.values())
+        symbols = (symbol for name, symbol in first_writes.items() if name not in self.inputs)
+        return any(symbol != "=" and not symbol.endswith("!") for symbol in symbols)
 
     def with_dynamic(self, names: Sequence[str] | str | None) -> "Comprehension":
         """Makes these sizes launch arguments. It must come before any call."""

@@ -26,7 +26,8 @@ TypesOf = Callable[[Comprehension, Sequence[Any]], Types]
 class DeferredGradient:
     """The gradient of a short form, whose derivation waits for the types of its arguments."""
 
-    continues, backward, backward_function = False, None, None
+    continues, has_new_results, backward, backward_function = False, True, None, None
+    updated: tuple[tuple[int, int], ...] = ()
 
     def __init__(self, forward: "JitFunction | DeferredGradient", wrt: tuple[str, ...]) -> None:
         self.forward, self.wrt = forward, wrt
@@ -116,11 +117,12 @@ class _Derived(Comprehension):
         self._forward, self._of, program = forward, of, forward.program(types)
         self._results = program.results
         function = parse_function(Source(differentiate(program, wrt, of), f"<gradient of {program.name}>"))
-        own = dict(zip([*forward.inputs, *of], (each.name.text for each in function.inputs), strict=True))
+        names = list(zip([*forward.inputs, *of], (each.name.text for each in function.inputs), strict=True))
+        own = dict(names[: len(forward.inputs)])
         super().__init__(function, {own[name]: value for name, value in forward.defaults.items()}, warn=False)
         moving, derived = forward.dynamic(program).sizes, self.program(None)
         dynamic = [own[name] for name in program.scalar_sizes if name in moving]
-        for name, new_name in own.items():
+        for name, new_name in names:
             box = program.tensors[name].box
             dynamic += [f"{new_name}.{dim}" for dim, found in enumerate(box) if found.length.names & moving.keys()]
         self.with_dynamic([name for name in dynamic if "." in name or name in derived.scalar_sizes])

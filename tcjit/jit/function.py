@@ -1,16 +1,13 @@
 """A function that compiles when it is called. `Kernel` is its public face."""
 
-import sys
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tcjit.jit import handles
 from tcjit.jit.compiler import Compiler
 from tcjit.options.options import Options, OptionsLike, call_options
-from tcjit.runtime.arrays.tensors import is_compiling, is_watched
+from tcjit.runtime.arrays.tensors import is_compiling, is_watched, mark_written
 from tcjit.runtime.call import fast_path
 from tcjit.runtime.call.arguments import read_argument, read_outputs
 from tcjit.runtime.call.general import GeneralCall
@@ -34,6 +31,12 @@ class JitFunction:
         self.compiler, self.parsed, self.name = compiler, compiler.parsed, compiler.parsed.function.name
         self.hooks, self.training, self.backward = hooks, training, backward
         self.backward_function = getattr(backward, "__tcjit__", None)  # if that is a kernel
+        results = [each.name.text for each in self.parsed.function.results]
+        # The position among the results, and among the inputs, of each array that is updated in place.
+        self.updated = tuple(
+            (at, self.parsed.inputs.index(x)) for at, x in enumerate(results) if x in self.parsed.inputs
+        )
+        self.has_new_results = len(self.updated) < len(results)
         self.gradients: dict[Hashable, JitFunction] = {}
         pulled_by = backward and (self.backward_function.handle if self.backward_function else uuid.uuid4().hex)
         self.handle = handles.register(self, self.name, self.parsed.function.identity, pulled_by)
@@ -82,10 +85,10 @@ class JitFunction:
         if not (supplied := _listed(out)) and out is not None:
             return None
         key, values = fast_path.signature(arrays := [*inputs, *supplied])
-        if key is not None and all(map(_is_writable, supplied)):
+        if key is not None and all(map(fast_path.is_writable, supplied)):
             for repeat in self.compiler.warm.candidates(key, _asked(supplied, own, device), arrays):
                 if (made := repeat(list(values), arrays)) is not None:
-                    return tuple(made or map(_written, supplied))
+                    return tuple(made or map(mark_written, supplied))
         return None
 
     def execute(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...]:
@@ -96,13 +99,14 @@ class JitFunction:
         arguments = list(map(read_argument, self.parsed.inputs, inputs))
         bound = self.parsed.bind(arguments)
         given = [None] * len(bound.program.results) if out is None else supplied
-        outputs = read_outputs(bound, given)
+        outputs = read_outputs(bound, given, arguments)
         ordinal = choose_device(bound.program, arguments, outputs, device)
         call = GeneralCall(bound, arguments, outputs, ordinal)
         made, executable = call.run(lambda variant: compiler.executable(bound, variant, ordinal, compiler.select(own)))
         if prepared := fast_path.prepare(call, [*inputs, *supplied], executable):
             self.compiler.warm.keep(*prepared, _asked(supplied, own, device), call)
-        return tuple(new if old is None else _written(old) for new, old in zip(made, given, strict=True))
+        written = dict(enumerate(given)) | {place: inputs[at] for place, at in self.updated}
+        return tuple(mark_written(written[at]) if new is None else new for at, new in enumerate(made))
 
 
 def _listed(out: Any) -> Sequence[Any]:
@@ -114,15 +118,3 @@ def _asked(supplied: Sequence[Any], own: Options | None, device: Any) -> Hashabl
     if not supplied and device is None and own is None:
         return None
     return len(supplied), str(device), own.key if own else None
-
-
-def _is_writable(array: Any) -> bool:
-    return not isinstance(array, np.ndarray) or array.flags.writeable
-
-
-def _written(array: Any) -> Any:
-    """Autograd must know when a tensor that it saved has been overwritten."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(array, torch.Tensor):
-        torch._C._increment_version((array,))
-    return array

@@ -81,7 +81,7 @@ def _numpy_dtype(label: str) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class Float8:
-    """The layout of an 8-bit float. Every code above `largest_code` is NaN, or with `has_infinity` the first is that."""
+    """The layout of an 8-bit float. The codes above `largest_code` are NaN, after infinity if it has one."""
 
     mantissa_bits: int
     bias: int

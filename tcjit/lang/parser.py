@@ -77,7 +77,7 @@ def parse_short_form(source: Source, name: str, inputs: Sequence[str], results: 
         return tuple(Parameter(Name(span, each)) for each in names)
 
     result_names = results or [statements[-1].target.text]
-    function = Function(span, name, parameters(inputs), parameters(result_names), statements, short_form=True)
+    function = Function(span, name, parameters(inputs), parameters(result_names), statements, True, bool(results))
     limits.check_function(function)
     return function
 

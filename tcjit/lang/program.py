@@ -71,13 +71,14 @@ class Reducer(Enum):
     PRODUCT = "mul"
     MIN = "min"
     MAX = "max"
+    ANY = "any"  # of a scatter with `=`, which keeps one of the terms
     SOFTMAX = "softmax"  # no statement has it: the compiler makes it of a maximum and a sum of exponentials
 
     def identity(self, dtype: DType) -> int | float:
         if self is Reducer.SOFTMAX:
             return 0xFF80_0000  # the bits of minus infinity, and above them a sum of 0
         lowest, highest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
-        return {"add": 0, "mul": 1, "min": highest, "max": lowest}[self.value]
+        return {"add": 0, "any": 0, "mul": 1, "min": highest, "max": lowest}[self.value]
 
 
 class Start(Enum):
@@ -181,6 +182,15 @@ class Program:
                 reads = reads_in(subscript for access in statement.accesses for subscript in access.operands)
             found.update(read.tensor for read in reads)
         return found
+
+    @cached_property
+    def updated(self) -> tuple[str, ...]:
+        """The inputs that are among the results, and so are updated in place."""
+        return tuple(name for name in self.results if name in self.inputs)
+
+    @cached_property
+    def new_results(self) -> tuple[str, ...]:
+        return tuple(name for name in self.results if name not in self.inputs)
 
     @cached_property
     def continued_results(self) -> frozenset[str]:

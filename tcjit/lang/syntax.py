@@ -97,6 +97,7 @@ class Function:
     results: tuple[Parameter, ...]
     statements: tuple[Statement, ...]
     short_form: bool = False
+    names_results: bool = True  # a short form may leave its result to be the last statement's tensor
 
     @cached_property
     def identity(self) -> tuple[str, tuple[str, ...]]:

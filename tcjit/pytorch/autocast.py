@@ -16,7 +16,7 @@ def widened(kernel: JitFunction, inputs: Sequence[Any]) -> Sequence[Any]:
 
     def one(name: str, value: Any) -> Any:
         is_narrow = isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
-        if not is_narrow or program.tensors[name].dtype is not DType.FLOAT32:
+        if not is_narrow or program.tensors[name].dtype is not DType.FLOAT32 or name in program.updated:
             return value
         require_usable(name, value)
         return value.float() if not value.is_meta and torch.is_autocast_enabled(value.device.type) else value

@@ -15,6 +15,7 @@ from tcjit.jit.function import JitFunction
 from tcjit.lang.check.function import InputType
 from tcjit.options.options import Options, without_pins
 from tcjit.pytorch.batching import each_item
+from tcjit.pytorch.updates import with_copies, written_back
 from tcjit.runtime.arrays.view import dtype_named
 from tcjit.runtime.call.arguments import input_type, read_argument
 from tcjit.support.messages import counted
@@ -63,8 +64,22 @@ def as_argument(value: Any) -> Any:
 def record(
     kernel: JitFunction, inputs: Sequence[Any], options: Options | None, device: Any
 ) -> tuple[torch.Tensor, ...]:
-    run = partial(kernel, **_keywords(options, device))
-    return recorded(run, pull_for(kernel, options, device), list(map(as_argument, inputs)), bool(kernel.backward))
+    run, pull = partial(kernel, **_keywords(options, device)), pull_for(kernel, options, device)
+    if not (updated := kernel.updated):
+        return recorded(run, pull, list(map(as_argument, inputs)), bool(kernel.backward))
+    require_updatable(kernel, inputs)
+    saved = with_copies(list(map(as_argument, inputs)), updated)  # the gradient needs the old values
+    results = recorded(lambda *given: run(*with_copies(given, updated)), pull, saved, bool(kernel.backward))
+    return tuple(written_back(results, inputs, updated))
+
+
+def require_updatable(kernel: JitFunction, inputs: Sequence[Any]) -> None:
+    for _, at in kernel.updated:
+        problem, tensor = f"'{kernel.parsed.inputs[at]}' is updated in place", inputs[at]
+        if not isinstance(tensor, torch.Tensor):
+            raise ArgumentError(f"{problem}, so it must be a tensor in a call that PyTorch records or traces")
+        if any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)):
+            raise ArgumentError(f"{problem}, but is broadcast, so its elements share memory; pass a copy")
 
 
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:

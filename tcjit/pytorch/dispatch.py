@@ -13,7 +13,7 @@ from tcjit.jit.comprehension import outline
 from tcjit.jit.function import JitFunction
 from tcjit.options.options import Options
 from tcjit.pytorch.autocast import widened
-from tcjit.pytorch.autograd import NO_FORWARD_MODE, NUMBERS, Boxed, as_argument, as_tuple, record
+from tcjit.pytorch.autograd import NO_FORWARD_MODE, NUMBERS, Boxed, as_argument, as_tuple, record, require_updatable
 from tcjit.pytorch.batching import each_legacy_item, is_legacy_batch
 from tcjit.pytorch.checks import require_usable
 from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, mode_probe, requires_gradients, tensors_in
@@ -59,6 +59,7 @@ def _through_operator(
 ) -> tuple[Any, ...]:
     from tcjit.pytorch.operator import call_operator  # registering the operator takes a while
 
+    require_updatable(kernel, inputs)
     parsed, outs = kernel.parsed, () if out is None else as_tuple(out)
     inputs = [x.item() if isinstance(x, np.generic) and parsed.declared else as_argument(x) for x in inputs]
     for name, value in [*zip(parsed.inputs, inputs, strict=True), *(("out=", each) for each in tensors_in(outs))]:

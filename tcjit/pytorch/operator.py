@@ -2,6 +2,9 @@
 
 `order` has a letter for each argument: t for a tensor, n for a number, y for a bool among the numbers, b for a float
 that is boxed in a tensor, and o for an out= that a result continues from, or - where it has none.
+
+`run` changes none of its arguments. `run_into` updates in place, where no gradient is needed. Its last argument has
+all the results, and u stands for an input that is among them.
 """
 
 import ctypes
@@ -20,6 +23,7 @@ from tcjit.options.options import Options, OptionsLike, call_options, restored
 from tcjit.pytorch.autocast import widened
 from tcjit.pytorch.autograd import NUMBERS, Boxed, as_tuple, pull_for, types_of
 from tcjit.pytorch.batching import each_item
+from tcjit.pytorch.updates import with_copies, written_back
 from tcjit.runtime.arrays.tensors import is_intercepted, is_plain
 from tcjit.support.files import StrPath
 from tcjit.support.messages import counted
@@ -65,7 +69,11 @@ def call_operator(
     is_boxing = torch.jit.is_tracing() or (any(_changes(x) for x in inputs) and _can_box(kernel.handle))
     if is_boxing or any(isinstance(x, Boxed) for x in inputs):
         inputs, is_boxing = [_boxed(x) for x in inputs], True
-    handle, tensors, numbers, order, options, device = arguments(kernel, *inputs, **keywords)
+    if kernel.updated and not outs and _may_write(inputs):
+        return _call_in_place(kernel, inputs, is_boxing, keywords)
+    handle, tensors, numbers, order, options, device = arguments(
+        kernel, *with_copies(inputs, kernel.updated), **keywords
+    )
     if outs and kernel.continues:
         tensors += [each for each in outs if each is not None]
         order += "".join(["-" if each is None else "o" for each in outs])
@@ -76,6 +84,29 @@ def call_operator(
     if out is not None and len(outs) != len(results):
         raise ArgumentError(f"{kernel.name}: expected {counted(len(results), 'output')}, but got {len(outs)}")
     results = [_delivered(new, outs[at] if outs else None, mesh) for at, new in enumerate(results)]
+    results = written_back(results, inputs, kernel.updated)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _may_write(inputs: Sequence[Any]) -> bool:
+    """Whether nothing is at work that needs a function with no effects."""
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    return not is_recorded and not is_transformed and _mesh_of(tensors) is None
+
+
+def _call_in_place(kernel: AnyFunction, inputs: Sequence[Any], is_boxing: bool, keywords: dict[str, Any]) -> Any:
+    given = arguments(kernel, *inputs, **keywords)
+    results = (new_results_boxed if is_boxing else new_results)(*given) if kernel.has_new_results else []
+    positions = [at for _, at in kernel.updated]
+    for place, at in kernel.updated:
+        results = [*results[:place], inputs[at], *results[place:]]
+    handle, tensors, numbers, _, options, device = arguments(
+        kernel, *[each for at, each in enumerate(inputs) if at not in positions], **keywords
+    )
+    order = "".join(["u" if at in positions else letter for at, letter in enumerate(given[3])])
+    (run_into_boxed if is_boxing else run_into)(handle, tensors, numbers, order, options, device, results)
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -133,7 +164,7 @@ def _unpacked(tensors: Sequence[Any], numbers: Sequence[Any], order: str) -> tup
     """The inputs, and what the results continue from."""
     rest, scalars = iter(tensors), iter(numbers)
     sources: dict[str, Iterator[Any]] = {"t": rest, "n": scalars, "y": map(bool, scalars), "b": map(Boxed, rest)}
-    inputs = [next(sources[kind]) for kind in order.rstrip("o-")]
+    inputs = [None if kind == "u" else next(sources[kind]) for kind in order.rstrip("o-")]
     return inputs, [next(rest) if kind == "o" else None for kind in order[len(inputs) :]]
 
 
@@ -150,11 +181,41 @@ def _run(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options
     found = _kernel_of(kernel, inputs)
     inputs = _unboxed(inputs) if "b" in order else inputs
     outs = [x if x is None else x.clone(memory_format=torch.contiguous_format) for x in earlier] if earlier else None
-    results = found.execute(found.parsed.in_order(inputs, {}), outs, _options(options), device)
+    inputs = with_copies(found.parsed.in_order(inputs, {}), found.updated)
+    results = found.execute(inputs, outs, _options(options), device)
     return [each if isinstance(each, torch.Tensor) else torch.from_numpy(each) for each in results]
 
 
-def _shapes(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options: str, device: Any) -> _Tensors:
+def _run_into(
+    kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options: str, device: str | None, results: _Tensors
+) -> None:
+    inputs, _ = _unpacked(tensors, numbers, order)
+    for place, at in from_handle(kernel).updated:
+        inputs[at] = results[place]
+    found = _kernel_of(kernel, inputs)
+    if found.continues:  # these arrays are new, and hold nothing to continue from
+        made = found.execute(found.parsed.in_order(_unboxed(inputs), {}), None, _options(options), device)
+        for result, new in zip(results, made, strict=True):
+            result.copy_(new)
+    else:
+        outs = results if found.has_new_results else None
+        found.execute(found.parsed.in_order(_unboxed(inputs), {}), outs, _options(options), device)
+
+
+def _new_results(kernel: str, *rest: Any) -> _Tensors:
+    """Uninitialised."""
+    return _shapes(kernel, *rest, skipped=[place for place, _ in from_handle(kernel).updated])
+
+
+def _shapes(
+    kernel: str,
+    tensors: _Tensors,
+    numbers: list[Any],
+    order: str,
+    options: str,
+    device: Any,
+    skipped: Sequence[int] = (),
+) -> _Tensors:
     """Lengths stay symbolic. The real call checks that they fit the program."""
     inputs, earlier = _unpacked(tensors, numbers, order)
     found = _kernel_of(kernel, inputs)
@@ -171,7 +232,7 @@ def _shapes(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, opti
             sizes[name] = value.item() if isinstance(value, torch.Tensor) else value
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor)]
     place = min(devices, key=lambda each: (each.type != "meta", each.type == "cpu"), default="cpu")
-    results = [program.tensors[name] for name in program.results]
+    results = [program.tensors[name] for at, name in enumerate(program.results) if at not in skipped]
     return [
         torch.empty(
             [dim.length.evaluate(sizes) for dim in result.box],
@@ -212,24 +273,36 @@ def _batched(operator: Any, info: Any, dims: tuple[Any, ...], kernel: str, tenso
 def _autocast(operator: Any, key: Any, kernel: str, tensors: _Tensors, numbers: Any, order: str, *rest: Any) -> Any:
     inputs, _ = _unpacked(tensors, numbers, order)
     if isinstance(found := from_handle(kernel), JitFunction):
-        cast = [_as_tensor(x) for x in widened(found, inputs) if not isinstance(x, NUMBERS)]
+        cast = [_as_tensor(x) for x in widened(found, inputs) if x is not None and not isinstance(x, NUMBERS)]
         tensors = [*cast, *tensors[len(cast) :]]
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
         return operator(kernel, tensors, numbers, order, *rest)
 
 
-def _define(name: str, number: str, *tags: Any) -> Any:
-    schema = f"(str kernel, Tensor[] tensors, {number}[] numbers, str order, str options, str? device) -> Tensor[]"
-    operator = torch.library.custom_op(f"tcjit::{name}", _run, mutates_args=(), schema=schema, tags=tags)
-    operator.register_fake(_shapes)
-    operator.register_autograd(_pull, setup_context=_save)
-    operator.register_vmap(partial(_batched, operator))
+def _operator(
+    name: str, function: Any, schema: str, fake: Any, tags: Sequence[Any], written: Sequence[str] = ()
+) -> Any:
+    operator = torch.library.custom_op(f"tcjit::{name}", function, mutates_args=written, schema=schema, tags=tags)
+    operator.register_fake(fake)
     for key in ("AutocastCPU", "AutocastCUDA"):
         _library.impl(name, partial(_autocast, operator, getattr(torch._C.DispatchKey, key)), key)
     return operator
 
 
+def _define(suffix: str, number: str, *tags: Any) -> tuple[Any, Any, Any]:
+    given = f"str kernel, Tensor[] tensors, {number}[] numbers, str order, str options, str? device"
+    pure = _operator(f"run{suffix}", _run, f"({given}) -> Tensor[]", _shapes, tags)
+    pure.register_autograd(_pull, setup_context=_save)
+    pure.register_vmap(partial(_batched, pure))
+    into = f"({given}, Tensor(a!)[] results) -> ()"
+    return (
+        pure,
+        _operator(f"new_results{suffix}", _new_results, f"({given}) -> Tensor[]", _new_results, tags),
+        _operator(f"run_into{suffix}", _run_into, into, lambda *_: None, tags, ["results"]),
+    )
+
+
 _library = torch.library.Library("tcjit", "FRAGMENT")
-run = _define("run", "Scalar")
+run, new_results, run_into = _define("", "Scalar")
 # A CUDA graph would keep the first value of a boxed number. torch.jit.trace cannot record a list of scalars.
-run_boxed = _define("run_boxed", "SymInt", torch.Tag.cudagraph_unsafe)
+run_boxed, new_results_boxed, run_into_boxed = _define("_boxed", "SymInt", torch.Tag.cudagraph_unsafe)

@@ -308,7 +308,7 @@ def interpret(plan, choice, inputs):
     arguments = {STATUS.name: Memory(np.zeros(1, np.int32)), FIRST_FAULT.name: 0, **plan.launch_sizes}
     for name, array in zip(bound.program.inputs, inputs, strict=True):
         arguments[name] = _memory_of(np.asarray(array), stored_type(bound.dtype(name)).numpy)
-    for name in bound.program.results:
+    for name in bound.program.new_results:
         arguments[name] = Memory.blank(prod(bound.shape(name)), stored_type(bound.dtype(name)).numpy)
     for kernel in plan.lower(choice):
         for buffer in kernel.parameters:
@@ -317,11 +317,19 @@ def interpret(plan, choice, inputs):
         run_kernel(kernel, arguments)
     if site := arguments[STATUS.name].values[0]:
         raise tc.IndexOutOfRange(plan.faults[site - 1])
-    require([arguments[name].written.all() for name in bound.program.results], "part of a result is never written")
-    return [
-        arguments[name].values.view(bound.dtype(name).numpy).reshape(bound.shape(name))
-        for name in bound.program.results
-    ]
+    new = bound.program.new_results
+    require([arguments[name].written.all() for name in new], "part of a result is never written")
+
+    def result(name):
+        memory, dtype = arguments[name], bound.dtype(name).numpy
+        if name in new:
+            return memory.values.view(dtype).reshape(bound.shape(name))
+        given = inputs[bound.program.inputs.index(name)]
+        return np.ndarray(
+            given.shape, dtype, memory.values.view(np.uint8), memory.origin * dtype.itemsize, given.strides
+        )
+
+    return list(map(result, bound.program.results))
 
 
 def assert_matches_reference(kernel, inputs, results, most_terms=10**7):

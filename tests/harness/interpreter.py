@@ -14,6 +14,7 @@ from tcjit.codegen.ir import statements
 from tcjit.codegen.ir.expr import Buffer, Const, Load, Space, Sum, Var
 from tcjit.codegen.translate.sizes import as_size
 from tcjit.lang import numerics, philox
+from tcjit.lang.program import Reducer
 from tcjit.support.graph import fold
 
 NOBODY, SEVERAL, ATOMICS = -1, -2, -3
@@ -184,7 +185,10 @@ class _Grid:
         buffer, memory = access.buffer, self.memories[access.buffer]
         positions = self._positions(buffer, offsets, active)
         require(memory.written is None or memory.written[positions], f"read of unwritten {buffer.name}")
-        if buffer in self.writers:
+        if buffer.space is Space.GLOBAL and buffer in self.kernel.written:
+            # An update in place. The last tile may read what its neighbour writes, but must make no use of that.
+            require(self.writers[buffer][positions] == NOBODY, f"read after an update of {buffer.name}")
+        elif buffer in self.writers:
             who, writers, readers = self.ids[active], self.writers[buffer][positions], self.readers[buffer]
             own = (writers == who) & (buffer.space is Space.SHARED)
             require((writers == NOBODY) | own, f"read races with a write of {buffer.name}")
@@ -219,11 +223,15 @@ class _Grid:
         for lane in range(atomic.lanes):
             term = al.load(atomic.value.buffer, al.add(atomic.value.offset, lane)) if lane else atomic.value
             values, positions = self.value(term, active), self._positions(buffer, to + lane, active)
-            require(values.dtype == buffer.dtype.numpy and buffer.dtype.bits >= 32, f"bad atomic on {buffer.name}")
+            is_store = atomic.reducer is Reducer.ANY
+            require(values.dtype == buffer.dtype.numpy and (is_store or buffer.dtype.bits >= 32), "a bad atomic")
             require(memory.written is None or memory.written[positions], f"atomic on unwritten {buffer.name}")
             require(np.isin(self.writers[buffer][positions], (NOBODY, ATOMICS)), f"atomic races on {buffer.name}")
             require(self.readers[buffer][positions] == NOBODY, f"atomic races with a read of {buffer.name}")
             self.writers[buffer][positions] = ATOMICS
+            if is_store:
+                memory.values[positions] = np.broadcast_to(values, active.shape)[active]
+                continue
             with np.errstate(all="ignore"):
                 numerics.UFUNCS[atomic.reducer].at(
                     memory.values, positions, np.broadcast_to(values, active.shape)[active]

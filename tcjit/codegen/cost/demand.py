@@ -12,6 +12,7 @@ from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined
 from tcjit.codegen.ir.instruction_count import instructions_of
 from tcjit.codegen.ir.statements import Assign, Atomic, Barrier, DeviceKernel, For, If, Move, Statement, Store
+from tcjit.lang.program import Reducer
 from tcjit.support.memo import remembered
 
 _Nest = tuple[tuple[Var, int], ...]  # unrolled loops, with their trips
@@ -186,7 +187,7 @@ class _Warp:
         # Only integers have atomic instructions in shared memory. A float takes a loop, of a read and a swap.
         for _ in range(4 if buffer.space is Space.SHARED and buffer.dtype.is_float else 1):
             self._access(done, target, atomic.lanes, is_store=True)
-        if buffer.space is Space.GLOBAL:
+        if buffer.space is Space.GLOBAL and atomic.reducer is not Reducer.ANY:
             sectors = sectors_and_lines(evaluate(target.offset, self.values), buffer.dtype.itemsize, 1)[0]
             done.work.atomic_sectors += sectors
             done.work.crowded_sectors += sectors * LINE_BYTES / max(buffer.nbytes, LINE_BYTES)

@@ -69,7 +69,7 @@ class ScatterFamily:
     def knobs(self) -> list[Knob]:
         knobs = [knob for knob in knobs_of(self.stage, self.device) if knob.path not in [("split",), ("blocks",)]]
         counts = {0, 1, *(ceil_div(self.device.processors * 2**power, 4) for power in range(7))}
-        fits = self._copy.nbytes <= self.device.shared_bytes
+        fits = self._copy.nbytes <= self.device.shared_bytes and self._reducer is not Reducer.ANY
         return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *([_PRIVATE] if fits else [])]
 
     def seeds(self) -> Sequence[Schedule]:
@@ -80,7 +80,8 @@ class ScatterFamily:
         strategies: list[dict[Path, Setting]] = [
             {_PRIVATE.path: True, ("blocks",): count} for count in sorted(counts) if count > 1
         ]
-        strategies.append({("blocks",): 0 if self.device.is_gpu else 1})
+        needs_atomics = self._reducer is not Reducer.ANY
+        strategies = [*strategies * needs_atomics, {("blocks",): int(needs_atomics and not self.device.is_gpu)}]
         tilings = list(seeds_for(self.stage, self.device))
         return list(dict.fromkeys(self.repair(tiling | strategy) for strategy in strategies for tiling in tilings))
 
@@ -97,7 +98,7 @@ class ScatterFamily:
         builder.emit(*map(Comment, self.stage.comments))
         block, thread = launched_block(tiling), al.counter("thread@launch", tiling.threads)
         is_alone = not self.device.is_gpu and (is_private or block.extent == 1)
-        identity = al.const(self._reducer.identity(self._copy.dtype), self._copy.dtype)
+        identity = al.const(self._reducer.identity(self._copy.dtype), self._copy.dtype.computed_as)
         if is_private:
             builder.declare_shared(self._copy)
             with self._each_element(builder, thread) as element:
@@ -135,7 +136,9 @@ class _ScatterLowering(TiledLowering):
         kind = write.reducer, write.target.dtype, write.target.buffer.space
         has_wide_atomics = self._device.compute_capability >= _WIDE_ATOMICS
         may_widen = has_wide_atomics and kind == (Reducer.SUM, DType.FLOAT32, Space.GLOBAL)
-        if self._is_alone:
+        if write.reducer is Reducer.ANY:
+            write, may_widen = write if self._device.is_gpu else replace(write, reducer=None), True
+        elif self._is_alone:
             write = replace(write, value=al.op(write.reducer.value, write.target, write.value), reducer=None)
         root = self.tiling.stage.root
 

@@ -32,9 +32,24 @@ class Group:
 
     @property
     def scatter(self) -> Scatter | None:
-        """A scatter is alone in its group and in its launch group, since all of its target must be ready."""
+        """A scatter is alone in its group, since all of its target must be ready."""
         value = self.outputs[0].value
         return value if isinstance(value, Scatter) else None
+
+    @property
+    def outdates(self) -> frozenset[str]:
+        return frozenset[str]().union(*(output.outdates for output in self.outputs))
+
+    @property
+    def conflicts(self) -> list[Element]:
+        """Its reads of what it overwrites, other than of each point's own element."""
+        own = None if self.scatter else tuple(map(al.add, self.axes))
+        return [x for x in self.reads if x.tensor in self.outdates and tuple(map(al.add, x.operands)) != own]
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it needs a launch to itself."""
+        return bool(self.scatter or self.outdates or self.outputs[0].is_alias)
 
     @property
     def statements(self) -> list[int]:
@@ -71,6 +86,7 @@ def form_groups(definitions: Sequence[Definition], recomputes: bool) -> list[Gro
     writers = {each.written: each for each in definitions}
     sources = {each: _sources(each, definitions, writers) for each in definitions}
     is_read = {source for found in sources.values() for source in found}
+    _put_readers_first(sources)
     waiting, groups, chain = _depth_first(definitions, sources), list[Group](), None
     done: set[Definition] = set()
 
@@ -107,10 +123,19 @@ def _sources(
     return [*fills, *(writers[each.tensor] for each in elements(definition.value) if each.tensor in writers)]
 
 
+def _put_readers_first(sources: Mapping[Definition, list[Definition]]) -> None:
+    """A write in place also waits for the readers of the old values, unless they have to wait for it."""
+    for writer in (each for each in sources if each.outdates):
+        for reader in (each for each in sources if not each.is_alias):
+            reads_old = any(read.tensor in writer.outdates for read in elements(reader.value))
+            if reads_old and writer not in walk([reader], sources.__getitem__):
+                sources[writer].append(reader)
+
+
 def _depth_first(definitions: Sequence[Definition], sources: Mapping[Definition, list[Definition]]) -> list[Definition]:
     """The longest chain of dependences goes first, and of equal ones the least work."""
     ranks: dict[Definition, tuple[int, int]] = {}
-    for each in definitions:
+    for each in walk(definitions, sources.__getitem__):
         ranks[each] = min((ranks[source][0] for source in sources[each]), default=0) - 1, Group((each,)).work
     ordered: dict[Definition, None] = {}
     pending = sorted(definitions, key=ranks.__getitem__)[::-1]
@@ -126,7 +151,7 @@ def _as_sibling(definition: Definition, group: Group, recomputes: bool) -> Defin
     """`definition` over the group's axes, with the group's values in place of reads, if it fits that loop nest."""
     if definition.shape != group.outputs[0].shape or len(group.outputs) == _MAX_OUTPUTS:
         return None
-    if group.scatter or isinstance(definition.value, Scatter):
+    if group.scatter or isinstance(definition.value, Scatter) or definition.is_alias or group.outputs[0].is_alias:
         return None
     own_point = tuple(al.add(axis) for axis in group.axes)
     moved = replace(definition, axes=group.axes, value=definition.at(own_point))
@@ -144,6 +169,8 @@ def _as_sibling(definition: Definition, group: Group, recomputes: bool) -> Defin
         if recomputes and _recomputed(new) != _recomputed(old):
             return None
     merged = expand(moved, members)
+    if (together := Group((*group.outputs, merged))).outdates and (new or old or together.conflicts):
+        return None
     return merged if sum(1 for _ in walk([merged.value])) < 3000 else None
 
 
@@ -174,8 +201,8 @@ def form_launch_groups(groups: Sequence[Group]) -> list[LaunchGroup]:
     launches: list[LaunchGroup] = []
     for launch in chains:
         last = launches[-1] if launches and launch.rows is None and launches[-1].rows is None else None
-        scatters = last and (last.groups[0].scatter or launch.groups[0].scatter)
-        if last and not scatters and len(last.groups) < MAX_PHASES and not _reads_from(launch.groups[0], last):
+        stay_apart = last and (last.groups[0].is_alone or launch.groups[0].is_alone)
+        if last and not stay_apart and len(last.groups) < MAX_PHASES and not _reads_from(launch.groups[0], last):
             launches[-1] = LaunchGroup(last.groups + launch.groups)
         else:
             launches.append(launch)
@@ -190,7 +217,7 @@ def _reads_from(group: Group, launch: LaunchGroup) -> list[tuple[int, Element]]:
 
 def _extend_chain(chain: LaunchGroup, group: Group) -> LaunchGroup | None:
     reads = _reads_from(group, chain)
-    if not reads or len(chain.groups) == MAX_PHASES or group.scatter or chain.groups[0].scatter:
+    if not reads or len(chain.groups) == MAX_PHASES or group.is_alone or chain.groups[0].is_alone:
         return None
     rows = chain.rows or (tuple(axis for axis in chain.groups[0].axes if axis.extent > 1),)
     shared: dict[Var, tuple[Var, ...]] = {}  # this group's axis, and the same row axis in each earlier group

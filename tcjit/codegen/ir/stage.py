@@ -79,6 +79,11 @@ class Sweep:
         placing = [expr for each in self.writes if each.reducer for expr in (each.target.offset, each.condition)]
         return [node for node in al.nodes_of(*self.values, *placing) if isinstance(node, Load)]
 
+    @property
+    def updated(self) -> set[Buffer]:
+        """What it both reads and writes."""
+        return {each.target.buffer for each in self.writes} & {load.buffer for load in self.loads}
+
     def nest(self) -> Iterator["Sweep"]:
         yield self
         for sweep in self.inner:

@@ -61,7 +61,10 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Atomic:
-    """Combines `value` into `target`. With `lanes`, it adds that many neighbouring registers in one access."""
+    """Combines `value` into `target`. With `lanes`, it takes that many neighbouring registers in one access.
+
+    With the reducer ANY it is a plain store, which another thread may make to the same element.
+    """
 
     target: Load
     value: Expr
@@ -182,6 +185,10 @@ class DeviceKernel:
         buffers = [node.buffer for node in nodes if isinstance(node, Load) and node.buffer.space is Space.GLOBAL]
         scalars = [node for node in nodes if isinstance(node, Var) and node not in defined and not node.is_fixed]
         return [*dict.fromkeys([*buffers, *(each.buffer for each in self.tensor_maps)]), *scalars]
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {each.target.buffer for each in statements_in(self.body) if isinstance(each, Store | Move | Atomic)}
 
     @cached_property
     def tensor_maps(self) -> list[TensorMap]:

@@ -13,7 +13,7 @@ class Context:
     device: DeviceModel
     tf32: bool
     layouts: Mapping[str, TensorLayout]
-    results: Sequence[str]
+    results: Sequence[str]  # the tensors that must be written, whoever reads them here
     texts: Sequence[str]  # of every statement
 
     def storing(self, definitions: Sequence[Definition]) -> "Context":

@@ -71,7 +71,9 @@ def _rewrites(groups: Sequence[Group], shapes: Shapes, context: Context) -> Iter
 def _gathering(scatter: Group, groups: Sequence[Group], shapes: Shapes, context: Context) -> Iterator[_Rewrite]:
     """The gather does the work of the target's filling too, and of its only reader if that is an epilogue."""
     target = scatter.outputs[0].written
-    filling, fill = next((group, each) for group in groups for each in group.outputs if each.tensor == target)
+    if not (fills := [(group, each) for group in groups for each in group.outputs if each.tensor == target]):
+        return
+    [(filling, fill)] = fills
     if not (gather := as_gather(fill, scatter.outputs[0])):
         return
     replaced, group = [*[filling] * (len(filling.outputs) == 1), scatter], Group((gather,))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from math import prod
 
 from tcjit.codegen.device import DeviceModel
@@ -20,6 +21,7 @@ from tcjit.codegen.fusion.picks import with_picks
 from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
 from tcjit.codegen.fusion.stages import whole_stage
 from tcjit.codegen.fusion.sweeps import one_long_sweep_each
+from tcjit.codegen.fusion.updates import in_place, with_old_values_saved, with_plain_updates
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
@@ -80,6 +82,7 @@ def make_plan(
     lengths = Lengths(bound)
     data_bytes = _data_bytes(lengths)
     definitions, faults = to_definitions(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
+    definitions, homes = in_place(definitions, bound.program.updated)
     definitions = with_reciprocals(definitions)
     definitions = factored(definitions, data_bytes)
     definitions = with_picks(definitions, data_bytes)
@@ -87,20 +90,35 @@ def make_plan(
     definitions = inline(definitions, data_bytes, largest_stored)
     definitions = with_hoisted_operands(definitions, data_bytes, largest_stored)
     definitions = one_long_sweep_each(definitions) if device.is_gpu else definitions
+    definitions = with_plain_updates(definitions)
     groups = form_groups(definitions, recomputes=largest_stored is not None)
+    groups = with_old_values_saved(groups, {version: lengths.shape(name) for version, name in homes.items()})
     groups = with_repeatable_rounding(groups)
     launch_groups = form_launch_groups(groups)
-    shapes, layouts = _lay_out(groups, lengths, variant, device)
-    context = Context(
-        device, tf32, layouts, bound.program.results, [each.span.text for each in bound.program.statements]
-    )
+    shapes, layouts = _lay_out(groups, lengths, variant, device, homes)
+    texts = [each.span.text for each in bound.program.statements]
+    context = Context(device, tf32, layouts, [*bound.program.results, *homes], texts)
     spare_bytes = data_bytes if largest_stored is None else min(data_bytes, 4 * largest_stored)
-    plain = [_plain_region(each, groups, shapes, spare_bytes, context) for each in launch_groups]
-    regions = with_tensor_cores(plain, launch_groups, context)
-    regions = with_shared_passes(regions, plain, launch_groups, context)
-    regions = with_phases(regions, plain, launch_groups, shapes, context)
+    regions = []
+    for is_update, run in groupby(launch_groups, lambda each: bool(each.groups[0].outdates)):
+        launches = list(run)
+        plain = [_plain_region(each, groups, shapes, spare_bytes, context) for each in launches]
+        regions += plain if is_update else _with_offers(plain, launches, groups, shapes, context)
     launch_sizes = variant.in_bucket(bound)[1]
     return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
+
+
+def _with_offers(
+    plain: Sequence[Region], launches: Sequence[LaunchGroup], groups: Sequence[Group], shapes: Shapes, context: Context
+) -> list[Region]:
+    """An offer may move a read to another launch, so it sees only those between two updates in place."""
+    own = {group for launch in launches for group in launch.groups}
+    outside = [read.tensor for group in groups if group not in own for read in group.reads]
+    outside += [group.scatter.target for group in groups if group not in own and group.scatter]
+    context = replace(context, results=[*context.results, *outside])
+    regions = with_tensor_cores(plain, launches, context)
+    regions = with_shared_passes(regions, plain, launches, context)
+    return with_phases(regions, plain, launches, shapes, context)
 
 
 def storage_limit(bound: Bound, recompute: bool | None = None) -> int | None:
@@ -120,12 +138,12 @@ def _largest(shape: Sequence[Expr]) -> Shape:
 
 def _data_bytes(lengths: Lengths) -> int:
     bound = lengths.bound
-    names = bound.program.inputs + bound.program.results
+    names = bound.program.inputs + bound.program.new_results
     return sum(prod(_largest(lengths.shape(name))) * bound.dtype(name).itemsize for name in names)
 
 
 def _lay_out(
-    groups: Sequence[Group], lengths: Lengths, variant: Variant, device: DeviceModel
+    groups: Sequence[Group], lengths: Lengths, variant: Variant, device: DeviceModel, homes: Mapping[str, str]
 ) -> tuple[Shapes, dict[str, TensorLayout]]:
     """Every array and stored temporary. Its layout is for the largest sizes of the bucket."""
     bound, layouts = lengths.bound, dict[str, TensorLayout]()
@@ -141,6 +159,8 @@ def _lay_out(
         )
         buffer = Buffer(name, stored_type(dtype), Space.GLOBAL, prod(shapes[name]), alignment)
         layouts[name] = TensorLayout(buffer, layout.strides, scales=scales)
+    for version, name in homes.items():
+        arrays[version], layouts[version] = arrays[name], layouts[name]
     return {name: shape for name, (shape, _) in arrays.items()}, layouts
 
 

@@ -21,6 +21,8 @@ class Definition:
     statements: frozenset[int]
     is_result: bool = False
     is_stored: bool = False  # it must not be inlined
+    outdates: frozenset[str] = frozenset()  # the versions of an updated input whose memory it writes
+    is_alias: bool = False  # it only gives a new name to such a version, and so needs no kernel
 
     @property
     def shape(self) -> tuple[Expr, ...]:
@@ -40,7 +42,7 @@ class Definition:
 
 
 def earlier_contents(result: str) -> str:
-    """The name of the extra input that holds a copy of what the caller's `out=` had."""
+    """The name of what a result held before the call: an input that is updated, or a copy of the caller's `out=`."""
     return f"{result}.0"
 
 

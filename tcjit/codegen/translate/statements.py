@@ -6,10 +6,12 @@ from math import prod
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
+from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.summation import BLOCK_TERMS
 from tcjit.codegen.translate import argmax
 from tcjit.codegen.translate.definitions import Definition, earlier_contents, widened
 from tcjit.codegen.translate.expressions import Terms
+from tcjit.codegen.translate.inversion import inverted
 from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang import program as lang
 from tcjit.lang.dtypes import DType
@@ -25,7 +27,7 @@ def to_definitions(
     The last write of a tensor keeps its name, and the earlier ones are `name.1`, `name.2` and so on.
     """
     translator = _Translator(lengths, scalars, copies_halos)
-    translator.current |= {name: earlier_contents(name) for name in continued}
+    translator.current |= {name: earlier_contents(name) for name in (*continued, *translator.program.updated)}
     for number, statement in enumerate(translator.program.statements):
         translator.translate(number, statement)
     return translator.definitions, translator.faults
@@ -65,7 +67,12 @@ class _Translator(Terms):
         part = replace(blank, value=al.cast(value, tensor.dtype))
         if all(map(self._same, covered, tensor.box)):
             return [*made, part]
-        return made + self._overlay(part, statement.target, shifts)
+        place = list(map(al.add, blank.axes, shifts))
+        if statement.target in self.program.updated:
+            return made + self._update(statement, part, place)
+        overlaid = self._overlay(statement, part, place)
+        assert overlaid
+        return made + overlaid
 
     def _same(self, first: Range, second: Range) -> bool:
         if self.lengths.length(second) is al.ZERO:
@@ -78,17 +85,38 @@ class _Translator(Terms):
             return None
         return al.element(self.current[statement.target], self.program.tensors[statement.target].dtype, place)
 
-    def _overlay(self, part: Definition, target: str, shifts: Sequence[Expr]) -> list[Definition]:
-        """The whole tensor after a write that covers only some of it."""
-        dtype, shape = part.value.dtype, self.lengths.shape(target)
-        axes = tuple(al.counter(f"{axis.name}whole", length) for axis, length in zip(part.axes, shape, strict=True))
-        whole = replace(part, axes=axes, value=al.element(self.current[target], dtype, axes))
+    def _whole_axes(self, statement: lang.Statement, blank: Definition) -> tuple[Var, ...]:
+        [number], shape = blank.statements, self.lengths.shape(statement.target)
+        if not statement.scatter:
+            return tuple(al.counter(f"{axis.name}whole", n) for axis, n in zip(blank.axes, shape, strict=True))
+        labels = [label(getattr(each, "name", "slot")) for each in statement.scatter.operands]
+        return tuple(al.counter(f"{labels[dim]}@{number}whole{dim}", length) for dim, length in enumerate(shape))
+
+    def _unwritten(self, statement: lang.Statement, blank: Definition) -> Definition:
+        """The whole tensor, as an assignment to some of it finds it."""
+        axes, dtype = self._whole_axes(statement, blank), self.program.tensors[statement.target].dtype
+        earlier = self.current.get(statement.target)
+        value = al.element(earlier, dtype, axes) if earlier else al.cast(_identity(None, dtype), dtype)
+        return replace(blank, axes=axes, value=value)
+
+    def _overlay(self, statement: lang.Statement, part: Definition, place: Sequence[Expr]) -> list[Definition] | None:
+        """The whole tensor after `part` is written at `place`, if each element can tell which point that was."""
+        whole = self._unwritten(statement, part)
         if al.ZERO in part.shape:
             return [whole]
-        offsets = list(map(al.sub, axes, shifts))
-        inside, safe = al.both(*map(al.inside, offsets, part.shape)), list(map(al.confine, offsets, part.shape))
+        if not (found := inverted(place, part.axes, whole.axes)):
+            return None
         part = replace(part, tensor=f"{part.tensor}.part")
-        return [part, replace(whole, value=al.select(inside, al.element(part.tensor, dtype, safe), whole.value))]
+        written = al.element(part.tensor, part.value.dtype, found.point)
+        return [part, replace(whole, value=al.select(found.exists, written, whole.value))]
+
+    def _update(self, statement: lang.Statement, part: Definition, place: Sequence[Expr]) -> list[Definition]:
+        """The same as a scatter, which touches nothing else."""
+        whole, name = replace(self._unwritten(statement, part), is_stored=True), f"{part.tensor}.part"
+        if al.ZERO in part.shape:
+            return [whole]
+        update = al.scatter(whole.tensor, Reducer.ANY, [al.element(name, part.value.dtype, part.axes), al.TRUE, *place])
+        return [replace(part, tensor=name), whole, replace(part, tensor=f"{part.tensor}.scatter", value=update)]
 
     def _position(
         self, statement: lang.Statement, blank: Definition, value: Expr, axis: Var
@@ -114,13 +142,18 @@ class _Translator(Terms):
         element, reducer = statement.scatter, statement.reducer
         assert element and reducer
         dtype, shape = element.dtype, self.lengths.shape(element.tensor)
-        wide = dtype.computed_as if dtype.is_float or dtype.bits >= 32 else DType.INT32
+        wide = (
+            dtype
+            if reducer is Reducer.ANY
+            else dtype.computed_as
+            if dtype.is_float or dtype.bits >= 32
+            else DType.INT32
+        )
         placing = [axes[index] for index in lang.indices_in(element.operands)]
         is_crowded = al.points(placing) > BLOCK_TERMS * prod(length.hi for length in shape)
         if wide is DType.FLOAT32 and reducer is Reducer.SUM and is_crowded:
             wide = DType.FLOAT64
-        [number], labels = blank.statements, [getattr(each, "name", "slot") for each in element.operands]
-        whole = tuple(al.counter(f"{labels[dim]}@{number}whole{dim}", length) for dim, length in enumerate(shape))
+        whole = self._whole_axes(statement, blank)
         start = al.cast(self._earlier(statement, whole) or _identity(reducer, dtype), wide)
         made = [Definition(blank.tensor if wide is dtype else widened(blank.tensor), whole, start, blank.statements)]
         if all(axis.extent for axis in axes.values()):
@@ -128,6 +161,9 @@ class _Translator(Terms):
             ok, place = self.locate(statement, element, subscripts)
             summed = [axes[index] for index in statement.reduced if axes[index] not in placing]
             term = al.cast(_reduce(reducer, summed, term), wide)
+            if reducer is Reducer.ANY and ok is al.TRUE and element.tensor not in self.program.updated:
+                if overlaid := self._overlay(statement, replace(blank, axes=tuple(placing), value=term), place):
+                    return overlaid
             operands = [self.checked(statement, element, term, ok), ok, *place]
             made[0] = replace(made[0], is_stored=True)
             update = al.scatter(made[0].tensor, _on_bools(reducer) if dtype is DType.BOOL else reducer, operands)
@@ -142,7 +178,7 @@ def _identity(reducer: Reducer | None, dtype: DType) -> Expr:
 
 
 def _on_bools(reducer: Reducer) -> Reducer:
-    return Reducer.MAX if reducer in (Reducer.SUM, Reducer.MAX) else Reducer.MIN
+    return {Reducer.SUM: Reducer.MAX, Reducer.PRODUCT: Reducer.MIN}.get(reducer, reducer)
 
 
 def _reduce(reducer: Reducer, axes: Sequence[Var], term: Expr) -> Expr:

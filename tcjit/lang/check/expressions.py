@@ -31,6 +31,8 @@ class Scope:
     sizes: set[str] = field(default_factory=set)
     numbers: set[str] = field(default_factory=set)  # inputs that promote as literals do
     targets: set[str] = field(default_factory=set)  # written or promised, perhaps further down
+    updated: set[str] = field(default_factory=set)  # inputs that are results too
+    assembled: set[str] = field(default_factory=set)  # results that have their declared lengths from the first write
     scalar_sizes: set[str] = field(default_factory=set)  # integer inputs that are taken as sizes
     bounding: set[str] = field(default_factory=set)  # the sizes that some range or box has depended on
     products: dict[str, tuple[DType, str]] = field(default_factory=dict)  # integer ones that tensors hold, with the fix

@@ -31,7 +31,7 @@ def check(function: syntax.Function, types: Sequence[InputType] | None = None, w
     """Raises at the first mistake. Only the short form takes `types`."""
     scope = _input_scope(function, types)
     scalars = [each for each in scope.tensors.values() if not each.box and not each.dtype.is_float]
-    candidates = {each.name for each in scalars if each.dtype is not DType.BOOL}
+    candidates = {each.name for each in scalars if each.dtype is not DType.BOOL} - scope.targets
     if candidates:  # a trial with all of them as sizes shows which ones bound anything
         trial = replace(_input_scope(function, types), scalar_sizes=candidates)
         _check_body(function, trial, warn=False)
@@ -53,6 +53,8 @@ def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -
 def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     inputs = {parameter.name.text: parameter.name.span for parameter in function.inputs}
     results = _results(function, scope)
+    scope.updated = results.keys() & inputs.keys() if function.names_results else set()
+    scope.assembled = {name for name, result in results.items() if _is_assembled(result, function)}
     statements, deferred, positions = [], list[Rule](), list[tuple[str, Rule]]()
 
     def apply(rule: Rule) -> None:
@@ -64,9 +66,12 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     for written in function.statements:
         target = written.target
         refuse_builtin_name(target)
-        if target.text in inputs or target.text in scope.sizes:
-            kind = "an input" if target.text in inputs else "a size"
-            raise target.span.error(f"'{target.text}' is {kind} and cannot be written", "write to a new name")
+        if target.text in scope.sizes:
+            raise target.span.error(f"'{target.text}' is a size and cannot be written", "write to a new name")
+        if target.text in inputs and target.text not in scope.updated:
+            listed = f"results=['{target.text}']" if function.short_form else f"'-> ({target.text})'"
+            fix = f"write to a new name, or to update it in place, name it among the results: {listed}"
+            raise target.span.error(f"'{target.text}' is an input and cannot be written", fix)
         checker, statement = _check_statement(written, scope, results, function.short_form)
         statements.append(statement)
         for rule in checker.rules:
@@ -79,6 +84,14 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     scalar_sizes = tuple(name for name in inputs if name in scope.scalar_sizes)
     program = Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
     return with_wide_temporaries(program)
+
+
+def _is_assembled(result: syntax.Parameter, function: syntax.Function) -> bool:
+    """Whether a declared length is an expression, or `=` writes at one. Other lengths only serve a scatter."""
+    writes = (each for each in function.statements if each.target.text == result.name.text)
+    subscripts = [subscript for each in writes if each.assignment.text == "=" for subscript in each.subscripts]
+    is_placed = not all(isinstance(each, syntax.Name) for each in subscripts)
+    return bool(result.dims) and (is_placed or any(dim.operands for dim in result.dims or ()))
 
 
 def _check_statement(
@@ -162,7 +175,10 @@ def _results(function: syntax.Function, scope: Scope) -> dict[str, syntax.Parame
     for result in function.results:
         name = result.name
         if result.type:
-            _declared_type(result)
+            dtype, given = _declared_type(result), scope.tensors.get(name.text)
+            if given and given.dtype is not dtype:
+                message = f"'{name.text}' is updated in place, so it stays {given.dtype}"
+                raise result.type.span.error(message, f"list it with no type: '-> ({name.text})'")
             scope.bounding.update(node.text for node in walk(result.dims or ()))
         if name.text in results:
             raise name.span.error(f"the result '{name.text}' is listed twice", "list it once")

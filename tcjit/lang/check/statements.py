@@ -64,9 +64,9 @@ class StatementChecker:
         value = self.expressions.check(self.written.value)
         reduced = tuple(index for index in indices_in([*left, value.expr]) if index not in indices)
         self._check_self_reads(None if scatters else indices, reduced)
-        self._check_reducer(indices, reduced)
+        self._check_reducer((*indices, *indices_in(left)), reduced)
         dtype = self._target_type(_POSITION if self.gives_position else value)
-        if scatters and not self.earlier:
+        if not self.earlier and (scatters or self.name in self.scope.assembled):
             self.scope.tensors[self.name] = Tensor(self.name, dtype, self._declared_box())
         known = self.scope.tensors.get(self.name)
         element = Read(dtype, left, self.name, self.written.target.span)
@@ -81,7 +81,9 @@ class StatementChecker:
         if self.reducer in (Reducer.MIN, Reducer.MAX) and overflow.exceeds(value.type, term):
             value = promotion.arithmetic("min", [value, promotion.of_size(Size.of(term.limits[1]), literal=True)])
         return Statement(
-            *(self.written.span, self.name, indices, reduced, ranges, self.reducer, self._start()),
+            *(self.written.span, self.name, indices, reduced, ranges),
+            reducer=self.reducer or (Reducer.ANY if scatters else None),
+            start=Start.CONTENTS if scatters and self.earlier and not self.reducer else self._start(),
             value=promotion.convert(value.expr, term.computed_as),
             scatter=element if scatters else None,
             gives_position=self.gives_position,
@@ -90,8 +92,7 @@ class StatementChecker:
     def _left_indices(self) -> None:
         """Any other left-hand subscript makes a scatter."""
         rank, is_declared = len(self.written.subscripts), bool(self.result and self.result.type)
-        combines = self.reducer is not None and not self.gives_position
-        may_scatter = combines and (is_declared or self.earlier is not None)
+        may_scatter = not self.gives_position and (is_declared or self.earlier is not None)
         macros = [clause.name.text for clause in self.written.clauses if isinstance(clause, syntax.Macro)]
         for dim, subscript in enumerate(self.written.subscripts):
             is_name, kind = isinstance(subscript, syntax.Name), self.expressions.kind_of(subscript.text)
@@ -102,7 +103,7 @@ class StatementChecker:
             elif is_name:
                 problem = "is repeated on the left" if kind == "index" else f"is a {kind}, not an index"
                 raise subscript.span.error(f"'{subscript.text}' {problem}", "give each dimension its own new name")
-            elif combines:
+            elif not self.gives_position:
                 declared = f"float({', '.join('MNPQ'[:rank])}) {self.name}"
                 raise subscript.span.error(
                     f"a left-hand subscript must be a bare index, unless the lengths of '{self.name}' are known",
@@ -111,7 +112,7 @@ class StatementChecker:
             else:
                 raise subscript.span.error(
                     f"with '{self.written.assignment.text}', a left-hand subscript must be a bare index",
-                    "move the arithmetic to the right-hand side, or scatter with += *= min= or max=",
+                    "move the arithmetic to the right-hand side, or scatter the positions in another statement",
                 )
         if self.earlier and rank != len(self.earlier.box):
             raise self._rank_error("was first written with", len(self.earlier.box))
@@ -220,6 +221,7 @@ class StatementChecker:
 
     def _target_type(self, value: Typed) -> DType:
         declared = BY_NAME[self.result.type.text] if self.result and self.result.type else None
+        declared = self.earlier.dtype if self.earlier and self.name in self.scope.updated else declared
         dtype = declared or (self.earlier.dtype if self.earlier else value.type)
         held = dtype.computed_as if declared and value.type is DType.FLOAT32 else dtype
         plain = replace(value, type=value.promoted or value.type)
@@ -288,7 +290,7 @@ class StatementChecker:
         return {index: inference.ranges[index] for index in indices}
 
     def _overrun_rules(self, earlier: Tensor, box: tuple[Range, ...]) -> Iterator[Rule]:
-        origin = "the first write" if self.earlier else "its declaration"
+        origin = "the first write" if self.earlier and self.name not in self.scope.updated else "its declaration"
         for dim, new in zip(self.bare, box, strict=True):
             subscript, old = self.written.subscripts[dim], earlier.box[dim]
             yield Rule(

@@ -25,7 +25,7 @@ def with_wide_temporaries(program: Program) -> Program:
     wide: set[str] = set()
     for statement in (each for each in program.statements if each.target in hidden):
         follows = any(read.tensor in wide for read in statement.reads) and not _is_rounded(statement.value)
-        if statement.reducer or follows:
+        if statement.reducer not in (None, Reducer.ANY) or follows:
             wide.add(statement.target)
     if not wide:
         return program

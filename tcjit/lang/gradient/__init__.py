@@ -29,8 +29,8 @@ def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] =
     _refuse_the_undifferentiable(program, wrt, of)
     builder = StepList()
     forward = Forward(program, builder)
-    given = {name: builder.claim(f"d{name}") for name in of}
-    wanted = {forward.current[name]: builder.claim(f"d{name}") for name in wrt}
+    given = {name: builder.claim(f"d{name}_after" if name in program.updated else f"d{name}") for name in of}
+    wanted = {forward.inputs[name]: builder.claim(f"d{name}") for name in wrt}
     declared = {name: list(axes.values()) for name, (_, axes) in builder.inputs.items()}
     seeds = []
     for result, name in given.items():

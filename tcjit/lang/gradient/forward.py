@@ -37,7 +37,8 @@ class Forward:
 
     def __init__(self, program: Program, builder: StepList) -> None:
         self.program, self.builder = program, builder
-        self.current = {name: builder.claim(name) for name in program.inputs}
+        self.inputs = {name: builder.claim(name) for name in program.inputs}
+        self.current = dict(self.inputs)
         self.sizes: dict[str, Size] = {name: Size.of(Signed(self.current[name])) for name in program.scalar_sizes}
         self._name_lengths()
         for name in program.inputs:
@@ -98,6 +99,8 @@ class Forward:
 
     def _earlier(self, tensor: str, axes: Axes) -> Term:
         dtype = self.program.tensors[tensor].dtype
+        if tensor not in self.current:
+            return terms.number(0, dtype.computed_as)
         return terms.cast(terms.make("read", dtype, map(terms.index, axes), self.current[tensor]), dtype.computed_as)
 
     def _translate(self, statement: Statement) -> None:

@@ -26,7 +26,7 @@ _INFIX = {
     )
     for op, symbol in zip(pairs.split()[::2], pairs.split()[1::2], strict=True)
 }
-_ASSIGNMENTS = {Reducer.SUM: "+=", Reducer.PRODUCT: "*=", Reducer.MIN: "min=", Reducer.MAX: "max="}
+_ASSIGNMENTS = {Reducer.SUM: "+=", Reducer.PRODUCT: "*=", Reducer.MIN: "min=", Reducer.MAX: "max=", Reducer.ANY: "="}
 _WIDTH, _NO_BREAK = 120, "\N{NO-BREAK SPACE}"
 _LONGEST_REPEATED = 24  # characters; a longer expression that is used twice becomes a macro
 

@@ -32,6 +32,10 @@ def shares(step: Step, flow: Flow, builder: StepList) -> tuple[Flow, Flow | None
         share = _of_extreme(step, flow, builder)
     else:
         share = lambda _, move: Flow(move(flow.value), flow.guard and move(flow.guard))  # noqa: E731
+    if step.reducer is Reducer.ANY:  # as in PyTorch, every term for an element gets its gradient, stored or not
+        none, one = (terms.number(value, DType.INT32) for value in (0, 1))
+        is_written = builder.add(replace(step, name=f"{step.name}_written", value=one, start=none))
+        return share(step.value, step.at_target), flow.where(apply("eq", is_written, none))
     return share(step.value, step.at_target), share(step.start, lambda value: value) if step.start else None
 
 

@@ -15,7 +15,7 @@ from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.program import Expr, Read, Reducer, Start, Statement, indices_in, reads_in
 from tcjit.lang.reference import rounding
 from tcjit.lang.reference.rounding import Estimate
-from tcjit.lang.reference.scatter import Totals
+from tcjit.lang.reference.scatter import Assignments, Totals
 from tcjit.support.graph import fold
 from tcjit.support.host_memory import require_host_memory
 
@@ -137,7 +137,7 @@ class _Evaluator:
             if index:
                 points[index] = _within(_shifted(positions, dim.start), points[index])
         for read in statement.reads:
-            if read.tensor not in self.bound.program.inputs:
+            if read.tensor not in self.bound.program.inputs or read.tensor in self.bound.program.updated:
                 touched = self._touched(read, points)
                 self.held[read.tensor] = tuple(map(_union, touched, self.held.get(read.tensor, touched)))
         return points
@@ -204,7 +204,7 @@ class _Evaluator:
         start = Estimate(self.values[name], self.errors.get(name))
         if not self._continues(statement):
             start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.computed_as.numpy))
-        totals = Totals(reducer, start, _widest(dtype), self.with_errors)
+        totals = (Assignments if reducer is Reducer.ANY else Totals)(reducer, start, _widest(dtype), self.with_errors)
         # One at affine subscripts may become a product on tensor cores.
         is_float_sum = reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32
         may_be_tf32 = self.tf32 and is_float_sum and not any(reads_in(element.operands))
@@ -220,7 +220,10 @@ class _Evaluator:
             if may_be_tf32:
                 terms = Estimate(terms.value, terms.slack + rounding.tf32_error(terms, ()))
             totals.add(terms, slots, hits, [each.slack > 0 for each in subscripts])
-        self._store(statement, np.ix_(*(np.arange(len(kept)) for kept in held)), totals.result(dtype.computed_as))
+        everywhere, before = np.ix_(*(np.arange(len(kept)) for kept in held)), self.values[name].copy()
+        self._store(statement, everywhere, totals.result(dtype.computed_as))
+        if isinstance(totals, Assignments) and self._continues(statement):  # the rest is not even rounded again
+            self.values[name] = np.where(totals.is_written, self.values[name], before)
 
     def _reduce(self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Estimate:
         wide = _widest(dtype)

@@ -43,8 +43,8 @@ class Estimate:
     def mismatches(self, got: Array) -> Array:
         """True for each element of `got` that no correct kernel would give."""
         with np.errstate(all="ignore"):
-            distance = _distance(got, self.value)
-            return np.asarray((distance > 2 * self.slack) | ((self.slack == 0) & (got != self.value) & (got == got)))
+            gap = distance(got, self.value)
+            return np.asarray((gap > 2 * self.slack) | ((self.slack == 0) & (got != self.value) & (got == got)))
 
 
 def operation_error(op: str, operands: Sequence[Estimate], result: Array, dtype: DType) -> Array | None:
@@ -60,7 +60,7 @@ def operation_error(op: str, operands: Sequence[Estimate], result: Array, dtype:
             moved = (
                 numerics.apply(op, [*values[:position], end, *values[position + 1 :]], dtype) for end in _ends(operand)
             )
-            change = np.maximum(*(_distance(each, result) for each in moved))
+            change = np.maximum(*(distance(each, result) for each in moved))
             error = (0 if error is None else error) + np.where(np.isinf(operand.error), np.inf, change)
     widens = op == "cast" and values[0].dtype.itemsize < dtype.itemsize
     if not dtype.is_float or op in _EXACT or widens:
@@ -86,7 +86,7 @@ def reduction_error(reducer: Reducer, terms: Estimate, axes: tuple[int, ...], co
     own = rounding_error(sizes.sum(axes) if reducer is Reducer.SUM else sizes.prod(axes), dtype, roundings_in(count))
     if reducer is Reducer.SUM:
         return np.asarray(slack.sum(axes) + own)
-    return np.asarray(_distance((sizes + slack).prod(axes), sizes.prod(axes)) + own)
+    return np.asarray(distance((sizes + slack).prod(axes), sizes.prod(axes)) + own)
 
 
 def tf32_error(terms: Estimate, axes: tuple[int, ...]) -> Array:
@@ -103,7 +103,7 @@ def may_tie(terms: Estimate, best: Array) -> Array:
     """Which terms rounding could bring level with the one at `best` along the last axis."""
     slack = np.broadcast_to(terms.slack, terms.value.shape)
     room = 2 * (slack + np.take_along_axis(slack, best, -1))
-    return np.asarray((_distance(terms.value, np.take_along_axis(terms.value, best, -1)) <= room) & (room > 0))
+    return np.asarray((distance(terms.value, np.take_along_axis(terms.value, best, -1)) <= room) & (room > 0))
 
 
 def _ends(operand: Estimate) -> list[Array]:
@@ -126,11 +126,11 @@ def _ends(operand: Estimate) -> list[Array]:
 def _choice_error(condition: Estimate, chosen: Estimate, other: Estimate) -> Array | None:
     if condition.error is None and chosen.error is None and other.error is None:
         return None
-    either = _distance(chosen.value, other.value) + chosen.slack + other.slack
+    either = distance(chosen.value, other.value) + chosen.slack + other.slack
     return np.where(condition.slack > 0, either, np.where(condition.value, chosen.slack, other.slack))
 
 
-def _distance(a: Array, b: Array) -> Array:
+def distance(a: Array, b: Array) -> Array:
     a, b = a.astype(np.float64), b.astype(np.float64)
     gap = np.abs(a - b)
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))

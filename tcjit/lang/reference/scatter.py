@@ -58,3 +58,24 @@ class Totals:
             else:
                 error = np.where(error > 0, np.inf, 0)
         return Estimate(values, error.reshape(self.shape) + self.strays)
+
+
+class Assignments(Totals):
+    """Of the terms that land on one element it keeps the last. The error reaches to any of the others."""
+
+    def __init__(self, reducer: Reducer, start: Estimate, wide: np.dtype[np.generic], with_errors: bool) -> None:
+        super().__init__(reducer, start, wide, with_errors)
+        self.is_written = np.zeros(self.shape, bool)
+
+    def add(self, terms: Estimate, slots: Sequence[Array], hits: Sequence[Array], unsure: Sequence[Array]) -> None:
+        kept, is_written = reduce(np.logical_and, hits), self.is_written.reshape(-1)
+        flat, values = np.ravel_multi_index(tuple(slots), self.shape)[kept], terms.value[kept]
+        before = self.values[flat]
+        self.values[flat] = values
+        if self.with_errors:
+            moved = self.slack[flat] + rounding.distance(before, self.values[flat])
+            self.slack[flat] = np.where(is_written[flat], moved, 0)
+            own = np.broadcast_to(terms.slack, kept.shape)[kept]
+            np.maximum.at(self.slack, flat, own + rounding.distance(values, self.values[flat]))
+            self.strays += np.inf if any(each.any() for each in unsure) else 0
+        is_written[flat] = True

@@ -144,6 +144,8 @@ class _Foreign(Library):
 
 
 class _Jax(_Foreign):
+    is_immutable = True
+
     @staticmethod
     def view(array: Any) -> View:
         jax = sys.modules["jax"]

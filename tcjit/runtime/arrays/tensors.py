@@ -27,6 +27,14 @@ def mode_probe() -> Callable[[], Any]:
     )
 
 
+def mark_written(array: Any) -> Any:
+    """Autograd must know when a tensor that it saved has been overwritten."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        torch._C._increment_version((array,))
+    return array
+
+
 def is_opaque(tensor: Any) -> bool:
     """Whether only PyTorch's dispatcher can get at its values, if it has any."""
     torch = sys.modules["torch"]

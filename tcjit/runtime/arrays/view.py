@@ -22,6 +22,7 @@ class Library:
     # Whether its arrays may be dropped while work on their stream still uses them.
     # If not, tcjit works on them from the default stream, with temporaries of its own.
     frees_in_stream_order = True
+    is_immutable = False  # if so, an update in place gives a new array
 
     def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> "View":
         raise NotImplementedError
@@ -87,6 +88,10 @@ class View:
     def may_overlap(self, other: "View") -> bool:
         mine, theirs = self.span, other.span
         return max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
+
+    @property
+    def is_broadcast(self) -> bool:
+        return any(stride == 0 for stride, _ in self._moving)
 
     @property
     def may_overlap_itself(self) -> bool:

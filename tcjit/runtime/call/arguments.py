@@ -81,14 +81,18 @@ def scalar_value(name: str, value: bool | int | float, dtype: DType) -> int | fl
     return float(numerics.cast(np.array(widest, np.float64), dtype))
 
 
-def read_outputs(bound: Bound, given: Sequence[Any]) -> list[View | None]:
-    """One entry for each result: None where the caller left it to be allocated."""
-    results = bound.program.results
+def read_outputs(bound: Bound, given: Sequence[Any], inputs: Sequence[Argument]) -> list[View | None]:
+    """Where each result is to go: into out=, or into the input that it updates. None where it needs a new array."""
+    program, results = bound.program, bound.program.results
     if len(given) != len(results):
         raise ArgumentError(f"expected {counted(len(results), 'output')} ({', '.join(results)}), but got {len(given)}")
     views = [None if array is None else _output(bound, name, array) for name, array in zip(results, given, strict=True)]
+    for name in program.updated:
+        at = results.index(name)
+        views[at] = _updated(name, inputs[program.inputs.index(name)], views[at])
     if len({view.pointer for view in views if view and view.size}) < sum(bool(view and view.size) for view in views):
-        raise ArgumentError("out= has the same memory for two results; give each its own array")
+        source = "the call" if program.updated else "out="
+        raise ArgumentError(f"{source} has the same memory for two results; give each its own array")
     return views
 
 
@@ -100,6 +104,21 @@ def _output(bound: Bound, name: str, array: Any) -> View:
         raise ArgumentError(f"expected type {bound.dtype(name)} in out= for '{name}', but got {view.dtype}")
     if view.shape != bound.shape(name):
         raise ShapeError(f"expected shape {bound.shape(name)} in out= for '{name}', but got {view.shape}")
-    if view.size and any(stride == 0 and length > 1 for stride, length in zip(view.strides, view.shape, strict=True)):
+    if view.is_broadcast:
         raise ArgumentError(f"out= for '{name}' is broadcast, so its elements share memory; pass a copy")
+    return view
+
+
+def _updated(name: str, view: Argument, out: View | None) -> View | None:
+    problem = f"'{name}' is updated in place"
+    if isinstance(view, Scalar):
+        raise ArgumentError(f"{problem}, so it cannot be a number; pass an array of rank 0")
+    if out and (out.pointer, out.strides) != (view.pointer, view.strides):
+        raise ArgumentError(f"{problem}, so out= must have None for it, or that same array")
+    if view.library.is_immutable:
+        return None
+    if view.is_broadcast:
+        raise ArgumentError(f"{problem}, but is broadcast, so its elements share memory; pass a copy")
+    if not view.writable:
+        raise ArgumentError(f"{problem}, but is read-only; pass a writable array")
     return view

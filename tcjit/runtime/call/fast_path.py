@@ -14,6 +14,7 @@ import numpy as np
 from tcjit.codegen.ir.stage import contiguous_strides
 from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import DType
+from tcjit.runtime.arrays.tensors import mark_written
 from tcjit.runtime.arrays.view import View
 from tcjit.runtime.call.arguments import scalar_value
 from tcjit.runtime.call.general import Executable, GeneralCall
@@ -75,6 +76,8 @@ def prepare(call: GeneralCall, arguments: Sequence[Any], executable: Executable)
     if any(type(each) in _tensor_types and each._is_zerotensor() for each in arguments):  # the call saw a copy
         return None
     program = call.bound.program
+    if program.updated and len(arguments) > len(program.inputs):
+        return None
     if any(isinstance(call.inputs[program.inputs.index(name)], View) for name in program.scalar_sizes):
         return None
     return key, Repeater(call, arguments, executable)
@@ -85,7 +88,9 @@ class Repeater:
 
     def __init__(self, call: GeneralCall, arguments: Sequence[Any], executable: Executable) -> None:
         self.executable, bound, program = executable, call.bound, call.bound.program
-        views = {at: each for at, each in enumerate((*call.inputs, *call.outputs)) if isinstance(each, View)}
+        views = call.views(len(arguments))
+        self.arrays = list(views)
+        self._updated = [(program.results.index(name), program.inputs.index(name)) for name in program.updated]
         first = arguments[min(views)] if views else None
         self._allocator: Callable[[Shape, DType], Callable[[], Any]] = _numpy_allocator
         self._address_of = _address
@@ -101,6 +106,7 @@ class Repeater:
         self._scalar_sizes = [(program.inputs.index(name), name) for name in program.scalar_sizes]
         self._stream = _stream_getter(executable.gpu.ordinal) if isinstance(executable, GpuExecutable) else None
         self.pairs = [(out, other) for out in views for other in views if out >= len(program.inputs) and other < out]
+        self.pairs += [(at, other) for _, at in self._updated for other in views if other != at]
         clashes = [_distances_that_overlap(views[out], views[other]) for out, other in self.pairs]
         self.tensors = [at for at in views if type(arguments[at]) in _tensor_types]
         shapes = {name: bound.shape(name) for name in program.results}
@@ -125,12 +131,16 @@ class Repeater:
         clashes = [(*pair, distances) for pair, distances in zip(self.pairs, overlaps, strict=True)]
         scalars, make_workspace, address_of = self._scalars, self._make_workspace, self._address_of
         run: Callable[..., None] = self.executable.run
-        current_stream, has_checks = self._stream, bool(scalars or clashes)
+        current_stream, has_checks = self._stream, bool(scalars or clashes or self._updated)
+        updated = self._updated
 
         def repeat(values: list[Any], arguments: Sequence[Any]) -> list[Any] | None:
             if faults.flag.value:
                 return None
             if has_checks:
+                for _, at in updated:
+                    if not is_writable(arguments[at]):
+                        return None
                 for at, size in fixed:
                     if values[at] != size:
                         return None
@@ -155,9 +165,15 @@ class Repeater:
                 run(values, workspace, current_stream(), None, sizing)
             else:
                 run(values, workspace, None, sizing)
+            for place, at in updated:
+                results.insert(place, mark_written(arguments[at]))
             return results
 
         return repeat
+
+
+def is_writable(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) or array.flags.writeable
 
 
 def _distances_that_overlap(a: View, b: View) -> range:

@@ -66,7 +66,7 @@ class _Resizer:
         self._repeater, self.executable, self._recipe = repeater, repeater.executable, repeater.executable.recipe
         self._names = program.inputs + program.results
         self._itemsizes = [bound.dtype(name).itemsize for name in self._names]
-        self._arrays = [at for at, each in enumerate((*call.inputs, *call.outputs)) if isinstance(each, View)]
+        self._arrays = repeater.arrays
         self._lengths = {name: [dim.length for dim in program.tensors[name].box] for name in self._names}
         self._rules = [rule.excess for rule in program.rules if rule.is_error and bound.bucket.moves(rule.excess)]
         self._dynamic = [(size_argument(name), name) for name in bound.bucket.ranges]

@@ -1,6 +1,6 @@
 """One call, in full generality: bring the arrays to the device, launch, and deliver the results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,15 +63,21 @@ class GeneralCall:
         made = [None if out else result_of(final) for out, final in zip(self.outputs, finals, strict=True)]
         return made, executable
 
+    def views(self, count: int) -> dict[int, View]:
+        """The arrays among the first so many of its inputs and outputs, by their positions."""
+        return {at: each for at, each in enumerate((*self.inputs, *self.outputs)[:count]) if isinstance(each, View)}
+
     def _fill(self, finals: Sequence[View], executable_for: Callable[[Variant], Executable]) -> Executable:
         program = self.bound.program
-        placed = {name: self._usable(each) for name, each in zip(program.inputs, self.inputs, strict=True)}
+        given = dict(zip(program.inputs, self.inputs, strict=True))
+        updated = self._updated(given, dict(zip(program.results, finals, strict=True)))
+        placed = {name: updated.get(name) or self._usable(each, updated.values()) for name, each in given.items()}
         continued = {name: out for name, out in zip(program.results, self.outputs, strict=True) if out}
         continued = {name: continued[name] for name in sorted(program.continued_results & continued.keys())}
         earlier = [self._copy_of(out) for out in continued.values()]
         arrays = {name: each for name, each in placed.items() if isinstance(each, View)}
         targets = {
-            name: self._target(final, [*arrays.values(), *finals[:at]])
+            name: updated.get(name) or self._target(final, [*arrays.values(), *finals[:at]])
             for at, (name, final) in enumerate(zip(program.results, finals, strict=True))
         }
         variant = variant_of(placed | targets, self.gpu is not None, frozenset(continued))
@@ -83,7 +89,7 @@ class GeneralCall:
         arguments = [
             each.pointer if isinstance(each, View) else scalar_value(name, each.value, self.bound.dtype(name))
             for name, each in placed.items()
-        ] + [view.pointer for view in (*earlier, *targets.values())]
+        ] + [view.pointer for view in (*earlier, *map(targets.__getitem__, program.new_results))]
         if isinstance(executable, GpuExecutable):
             executable.run(arguments, workspace.pointer if workspace else 0, self.stream, sizing=self.sizing)
         else:
@@ -120,10 +126,21 @@ class GeneralCall:
         copy(fresh, self._on_our_stream(view))
         return fresh
 
-    def _usable(self, argument: Argument) -> Argument:
-        if isinstance(argument, View) and not (argument.gpu == self.ordinal and argument.is_aligned):
-            return self._copy_of(argument)
-        return argument
+    def _usable(self, argument: Argument, updated: Iterable[View]) -> Argument:
+        if not isinstance(argument, View):
+            return argument
+        is_usable = argument.gpu == self.ordinal and argument.is_aligned and not any(map(argument.may_overlap, updated))
+        return argument if is_usable else self._copy_of(argument)
+
+    def _updated(self, inputs: Mapping[str, Argument], finals: Mapping[str, View]) -> dict[str, View]:
+        """Where kernels find each input that they update."""
+        found: dict[str, View] = {}
+        for name in self.bound.program.updated:
+            found[name] = target = self._target(finals[name], list(found.values()))
+            if target is not (view := inputs[name]) and isinstance(view, View):
+                self.copied = True
+                copy(target, self._on_our_stream(view))
+        return found
 
     def _target(self, final: View, others: Sequence[View]) -> View:
         """Where kernels write a result: in its final place, unless that is elsewhere or in their way."""

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class Fixture:
 
     cases: Sequence[Case]  # candidates are timed on the first, and checked on all
     results: Mapping[str, tuple[Shape, DType]]
+    updated: Mapping[str, int] = field(default_factory=dict)  # the position among the inputs of some results
 
     @property
     def has_reference(self) -> bool:
@@ -63,7 +64,7 @@ def make_fixture(
     people tune on zeros and ones, which hide bugs, so another case keeps only the caller's indices and scalars.
     """
     bound, program, rng = plan.bound, plan.bound.program, np.random.default_rng(seed)
-    on_host = program.inputs + (() if plan.device.is_gpu else program.results)
+    on_host = program.inputs + (() if plan.device.is_gpu else program.new_results)
     require_host_memory(sum(map(bound.nbytes, on_host)), "the data to tune on")
     kept: dict[str, Array] = {}
     values: dict[str, Array] = {}
@@ -95,7 +96,8 @@ def make_fixture(
         if not keep_too(program.inputs):
             raise
         cases.insert(0, case())
-    return Fixture(cases, {name: (bound.shape(name), bound.dtype(name)) for name in program.results}), kept
+    results = {name: (bound.shape(name), bound.dtype(name)) for name in program.results}
+    return Fixture(cases, results, {name: program.inputs.index(name) for name in program.updated}), kept
 
 
 class _TooSlow(Exception):

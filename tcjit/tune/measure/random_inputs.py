@@ -25,6 +25,7 @@ class Stored:
 
     memory: Array
     first: int
+    strides: tuple[int, ...] | None = None  # in bytes, unless it is contiguous
 
 
 def lay_out(values: Array, layout: Layout | None) -> tuple[Array, Stored]:
@@ -38,7 +39,7 @@ def lay_out(values: Array, layout: Layout | None) -> tuple[Array, Stored]:
     memory = np.zeros(first + sum(reach for reach in reaches if reach > 0) + values.itemsize, np.uint8)
     view: Array = np.ndarray(values.shape, values.dtype, memory, first, strides)
     view[...] = values
-    return view, Stored(memory, first)
+    return view, Stored(memory, first, tuple(strides))
 
 
 def random_inputs(bound: Bound, given: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:

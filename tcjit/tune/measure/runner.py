@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -49,7 +49,8 @@ class Runner:
 
     def load(self, fixture: Fixture) -> None:
         self.fixture = fixture
-        self.nbytes = {name: prod(shape) * dtype.itemsize for name, (shape, dtype) in fixture.results.items()}
+        new = {name: each for name, each in fixture.results.items() if name not in fixture.updated}
+        self.nbytes = {name: prod(shape) * dtype.itemsize for name, (shape, dtype) in new.items()}
         self.addresses = {name: self.backend.allocate(nbytes) for name, nbytes in self.nbytes.items()}
         stored = {id(each): each for case in fixture.cases for each in case.inputs if isinstance(each, Stored)}
         self._copies = {key: self._own_copy(each) for key, each in stored.items()}
@@ -65,6 +66,24 @@ class Runner:
         self.backend.write(address, stored.memory)
         return address + stored.first
 
+    def _updated(self, case: Case) -> dict[str, Stored]:
+        inputs = {name: case.inputs[at] for name, at in self.fixture.updated.items()}
+        return {name: each for name, each in inputs.items() if isinstance(each, Stored)}
+
+    def _restore(self, case: Case) -> None:
+        """Undoes all updates in place. Timing does without, and so runs on what earlier runs have left."""
+        for stored in self._updated(case).values():
+            self.backend.write(self._copies[id(stored)] - stored.first, stored.memory)
+
+    def _timed(self, run: Callable[..., None], launches: slice) -> Callable[[], None]:
+        """An index that is updated again and again may leave its range, which does a kernel no harm."""
+
+        def forgiving() -> None:
+            with suppress(IndexOutOfRange):
+                run(launches)
+
+        return forgiving if self.fixture.updated else partial(run, launches)
+
     def _reserve(self, recipes: Sequence[Recipe]) -> None:
         if (needed := max(recipe.workspace_bytes for recipe in recipes)) > self._workspace_bytes:
             larger = self.backend.allocate(needed)
@@ -75,13 +94,13 @@ class Runner:
         """The time, and whether the trial was checked, as it always is if it beats `best_us`. Raises WrongAnswer."""
         self._reserve([trial.recipe])
         with self._loaded(trial.recipe) as run:
-            run(slice(trial.timed.start))
-            once_us = self.backend.once_us(lambda: run(trial.timed))
+            self._timed(run, slice(trial.timed.start))()
+            once_us = self.backend.once_us(timed := self._timed(run, trial.timed))
             if once_us < _BRIEF_US:  # a first launch, or a busy host, can add milliseconds
-                once_us = min(once_us, self.backend.once_us(lambda: run(trial.timed)))
+                once_us = min(once_us, self.backend.once_us(timed))
             if once_us > _HOPELESS * best_us + _BRIEF_US / 10:
                 return once_us, False
-            with self.backend.timer(lambda: run(trial.timed), once_us) as timer:
+            with self.backend.timer(timed, once_us) as timer:
                 time_us = statistics.median(timer() for _ in range(3 if once_us < _BRIEF_US else 1))
         now = time.monotonic()
         if time_us > best_us and self._checking_s > _CHECKING_START_S + _CHECKING_SHARE * (now - self._opened):
@@ -102,8 +121,8 @@ class Runner:
 
     def _timer(self, stack: ExitStack, trial: Trial) -> Timer:
         run = stack.enter_context(self._loaded(trial.recipe))
-        run()
-        timed = partial(run, trial.timed)
+        self._timed(run, slice(None))()
+        timed = self._timed(run, trial.timed)
         return stack.enter_context(self.backend.timer(timed, self.backend.once_us(timed)))
 
     def stand_in(self, default: Recipe) -> StandIn:
@@ -116,9 +135,10 @@ class Runner:
         for number, case in enumerate(self.fixture.cases):
             try:
                 with self._loaded(default, case) as run:
+                    self._restore(case)
                     run()
                     sample = {
-                        name: np.array(evaluator.take(self._result(name), at)) for name, at in case.wanted.items()
+                        name: np.array(evaluator.take(self._result(name, case), at)) for name, at in case.wanted.items()
                     }
             except IndexOutOfRange:
                 if not number:
@@ -145,6 +165,7 @@ class Runner:
                 self.backend.fill(self._workspace, poison, recipe.workspace_bytes)
                 for name, address in self.addresses.items():
                     self.backend.fill(address, poison, self.nbytes[name])
+                self._restore(case)
                 run()
                 suspects = {name: self._inspect(name, poison, case, suspects[name]) for name in suspects}
                 suspects = {name: found for name, found in suspects.items() if found is not None and found.size}
@@ -152,19 +173,24 @@ class Runner:
                     return
         raise WrongAnswer(f"it leaves elements of '{next(iter(suspects))}' unwritten")
 
-    def _result(self, name: str) -> Array:
+    def _result(self, name: str, case: Case) -> Array:
         shape, dtype = self.fixture.results[name]
+        if stored := self._updated(case).get(name):
+            memory = self.backend.read(self._copies[id(stored)] - stored.first, stored.memory.size)
+            return np.ndarray(shape, dtype.numpy, memory, stored.first, stored.strides)
         return self.backend.read(self.addresses[name], self.nbytes[name]).view(dtype.numpy).reshape(shape)
 
     def _inspect(self, name: str, poison: int, case: Case, among: Array | None) -> Array:
         """Compares the sample, and gives the flat positions that still hold the poison."""
         assert case.expected
-        result, selection, want = self._result(name), case.wanted[name], case.expected[name]
+        result, selection, want = self._result(name, case), case.wanted[name], case.expected[name]
         got = evaluator.take(result, selection)
         if (wrong := want.mismatches(got)).any():
             at = tuple(np.argwhere(wrong)[0])
             place = ", ".join(str(positions[each]) for positions, each in zip(selection, at, strict=True))
             raise WrongAnswer(f"{name}({place}) is {got[at]}, and should be {want.value[at]}")
+        if name in self.fixture.updated:
+            return np.zeros(0, np.int64)
         words = result.reshape(-1).view(f"u{result.itemsize}")
         pattern = int.from_bytes(bytes([poison]) * result.itemsize)
         if among is not None:

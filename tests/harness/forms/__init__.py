@@ -1,5 +1,6 @@
 """Small programs for each form of the language, with inputs and their exact results in plain NumPy."""
 
 from tests.harness.forms.bits import BITS
+from tests.harness.forms.updates import ASSIGNMENTS, UPDATES
 
-FORMS = BITS
+FORMS = BITS | ASSIGNMENTS | UPDATES

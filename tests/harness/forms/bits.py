@@ -11,7 +11,7 @@ BYTES = np.arange(256, dtype=np.uint8)
 PACKED, X = rng.integers(0, 256, (5, 12), np.uint8), rng.integers(-4, 5, (3, 24)).astype(np.float32)
 NIBBLES = np.stack([PACKED & 15, PACKED >> 4], -1).reshape(5, 24).astype(np.float32) - 8
 FLOATS = np.float32([0, -0.0, 1, -2.5, np.inf, 1e-40, 3e38, 7])
-I, J = np.ogrid[:5, :19]
+ROW, COLUMN = np.ogrid[:5, :19]
 
 
 def _operators(dtype):
@@ -85,7 +85,7 @@ BITS = {
     "random": (
         """(int64 seed, bool(N, M) x) -> (a, b, c) { a(i, j) = random(seed, i, j) where exists x(i, j)
             b(j) = random(seed, j - 7) where j in 0:M  c(i, j) = random(seed, j, 3, i) where exists x(i, j) }""",
-        [np.array(-(2**40)), I < J],
-        (_uniform(-(2**40), I, J), _uniform(-(2**40), J[0] - 7), _uniform(-(2**40), J, 3, I)),
+        [np.array(-(2**40)), ROW < COLUMN],
+        (_uniform(-(2**40), ROW, COLUMN), _uniform(-(2**40), COLUMN[0] - 7), _uniform(-(2**40), COLUMN, 3, ROW)),
     ),
 }

@@ -281,22 +281,30 @@ class TiledLowering:
         with builder.when(self._leads(root.inner)):
             parts = [expr for write in root.writes for expr in (write.value, write.target.offset, write.condition)]
             parts = self._for_thread([*parts, root.fault], scope, tiles)
-            *parts, fault = register_tiles.load_fragments(builder, parts, counters)
+            *parts, fault = register_tiles.load_fragments(builder, parts, counters, root.updated)
             for at, write in enumerate(root.writes):
                 value, offset, condition = parts[3 * at : 3 * at + 3]
                 target = al.load(write.target.buffer, offset)
                 self._store(replace(write, target=target, value=value, condition=condition), indices)
-            self._note_fault(fault, al.TRUE, scope, counters)
+            # A repeated point may have read what its owner has already updated.
+            is_new = [self.axes[axis].is_new(indices[axis]) for axis in scope if root.updated]
+            self._note_fault(fault, al.both(*is_new), scope, counters)
         if tiles and builder.repeats > 1:
             builder.emit(Barrier())
 
     def _store(self, write: Write, indices: Mapping[Var, Expr]) -> None:
-        scope = self.tiling.stage.root.axes
-        # Repeated points get the same values again, and on the CPU a mask would stop the stores from vectorising.
-        is_new = (self.axes[axis].is_new(indices[axis]) for axis in scope if not self.builder.simd)
-        register_tiles.store(
-            self.builder, replace(write, condition=al.both(*is_new, write.condition)), self._counters(scope)
-        )
+        root = self.tiling.stage.root
+
+        def store(is_new: Expr) -> None:
+            masked = replace(write, condition=al.both(is_new, write.condition))
+            register_tiles.store(self.builder, masked, self._counters(root.axes))
+
+        if not self.builder.simd:
+            store(al.both(*(self.axes[axis].is_new(indices[axis]) for axis in root.axes)))
+        elif root.updated:
+            self._each_point_once(root, indices, store)
+        else:  # repeated points get the same values again, and a mask would stop the stores from vectorising
+            store(al.TRUE)
 
     def _note_fault(self, fault: Expr, has_totals: Expr, scope: Sequence[Var], counters: Sequence[Var]) -> None:
         """Only real points can be at fault: not padding, and not threads that are left with partial results."""

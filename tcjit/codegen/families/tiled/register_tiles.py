@@ -1,23 +1,26 @@
 """Moving a thread's elements between memory and registers, as widely as alignment allows."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from math import gcd
 
 from tcjit.codegen.families.tiled.padding import is_padded, load_piece
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Load, Op, Space, Var
+from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import Footprint, footprint
 from tcjit.codegen.ir.stage import Write, label
 from tcjit.codegen.ir.statements import Atomic, KernelBuilder, Move, Store
 
 
-def load_fragments(builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var]) -> list[Expr]:
+def load_fragments(
+    builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var], updated: Container[Buffer] = ()
+) -> list[Expr]:
     """Loads all that `values` read while `moving` run, and returns them as reads of those registers."""
 
     def to_registers(_: Expr, node: Expr) -> Expr:
         if not isinstance(node, Load) or node.buffer.space is Space.REGISTERS:
             return node
-        if builder.simd and not is_padded(node):  # a CPU's cache is as quick as a copy, and its compiler merges loads
+        # A CPU's cache is as quick as a copy, and its compiler merges loads.
+        if builder.simd and not is_padded(node) and node.buffer not in updated:
             return node
         return _load_box(builder, footprint(node, moving, join_rows=True).widened)
 

@@ -1,0 +1,70 @@
+"""Updates in place, as PyTorch sees them."""
+
+import pytest
+
+import tcjit as tc
+
+torch = pytest.importorskip("torch")
+
+SCALE = tc.define("def scale(float(N) x, float(N) w) -> (total, x) { x(i) = x(i) * w(i)  total +=! x(i) }")
+APPEND = tc.define(
+    "def append(float(S, D) c, int64(B) at, float(B, D) new, float by) -> c { c(at(b), d) = new(b, d) * by }"
+)
+
+
+def in_pytorch(x, w):
+    return x.mul_(w).sum(), x
+
+
+def loss(scale, base, w):
+    whole = base * 2
+    total, _ = scale(whole[1:], w)
+    return total + (whole * whole).sum()
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_gradients_through_a_view(backend, device):
+    base, w = (torch.rand(length, device=device, requires_grad=True) for length in (6, 5))
+    ours = torch.compile(loss, backend=backend, fullgraph=True) if backend else loss
+    got, want = (torch.autograd.grad(each, (base, w)) for each in (ours(SCALE, base, w), loss(in_pytorch, base, w)))
+    torch.testing.assert_close(got, want)
+
+
+def test_a_leaf_is_refused_unless_gradients_are_off(device):
+    x, w = torch.ones(4, device=device, requires_grad=True), torch.full((4,), 3.0, device=device)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        SCALE(x, w)
+    with torch.no_grad():
+        assert SCALE(x, w)[1] is x
+    assert x.tolist() == [3] * 4
+
+
+def test_autograd_notices_that_a_saved_tensor_has_changed(device):
+    for _ in range(2):
+        x, w = torch.ones(4, device=device), torch.ones(4, device=device, requires_grad=True)
+        product = (x * w).sum()
+        SCALE(x, w.detach())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
+
+
+def test_compiled_code_updates_its_argument_with_no_copy(device):
+    from torch._inductor.utils import run_and_get_code
+
+    def step(cache, at, new, by):
+        return APPEND(cache, at, new, by).sum(), SCALE(cache[0], new[0])[0]
+
+    compiled, cache = torch.compile(step, fullgraph=True), torch.ones(5, 2, device=device)
+    at, new = torch.tensor([3], device=device), torch.full((1, 2), 4.0, device=device)
+    results, [code] = run_and_get_code(compiled, cache, at, new, 1.0)
+    assert [each.item() for each in results] == [16, 8]
+    assert "clone" not in code and "copy_" not in code
+    for by in (2.0, 3.0):
+        compiled(cache, at, new, by)
+    assert cache[:, 0].tolist() == [64, 1, 1, 12, 1]
+
+
+def test_vmap():
+    x, w = torch.ones(3, 4), torch.arange(4.0)
+    assert torch.vmap(lambda row: SCALE(row, w)[0])(x).tolist() == [6] * 3
+    assert x.tolist() == [[0, 1, 2, 3]] * 3
