@@ -20,7 +20,7 @@ from tcjit.runtime.call.placement import parse_device
 from tcjit.runtime.cuda.device import gpu, gpu_count
 from tcjit.support.files import write_atomically
 from tcjit.support.host_memory import require_host_memory
-from tcjit.tune.measure.random_inputs import random_inputs
+from tcjit.tune.measure.random_inputs import blaming_random_inputs, random_inputs
 
 _MAX_TERMS = 30_000_000  # a few seconds of the reference evaluator
 
@@ -38,12 +38,13 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
     described = request.parsed.describe(given)
     bound, rng = request.parsed.bind(described), np.random.default_rng(seed)
     require_host_memory(sum(map(bound.nbytes, bound.program.inputs + bound.program.results)), "the inputs and results")
-    inputs = random_inputs(bound, host_values(bound, described, bound.program.inputs), rng)
+    inputs = random_inputs(bound, known := host_values(bound, described, bound.program.inputs), rng)
     arguments = [
         array.copy() if name in bound.program.updated else each.value if isinstance(each, Scalar) else array
         for each, (name, array) in zip(described, inputs.items(), strict=True)
     ]
-    returned = request.function.run(arguments, options=request.options, device="cpu" if ordinal is None else ordinal)
+    with blaming_random_inputs(bound, known):
+        returned = request.function.run(arguments, options=request.options, device="cpu" if ordinal is None else ordinal)
     results = dict(zip(bound.program.results, returned, strict=True))
 
     report: dict[str, Any] = {"name": request.kernel.name, "device": place}

@@ -119,6 +119,12 @@ def extremes_of(expr: Expr, ranges: Mapping[str, Range]) -> tuple[Size, Size] | 
     return form.extremes(ranges) if form else None
 
 
+def direction(form: Form, index: str) -> int | None:
+    """1 if the value certainly grows with the index, and -1 if it falls."""
+    found = _directions(form, index)
+    return next((sign for sign in (1, -1) if found == {sign}), None)
+
+
 def _directions(form: Form, index: str) -> set[int | Size]:
     """Which ways the parts move as `index` grows: 1, -1, or a size whose sign decides."""
     found: set[int | Size] = set()

@@ -115,6 +115,7 @@ def bind(
                 raise statement.span.error(message, "split it into two indices", ShapeError)
         if all(ranges.values()):
             _check_sizes_fit(bound, statement)
+        if all(ranges.values()) and not statement.bounds:
             _check_reads(bound, statement, ranges)
     return bound
 
@@ -148,7 +149,7 @@ def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
 
 def _check_sizes_fit(bound: Bound, statement: Statement) -> None:
     """Only a conversion to a float can take a value beyond 64 bits."""
-    for node in walk(statement.roots):
+    for node in walk([*statement.roots, *statement.ends]):
         sizes = [each for each in node.operands if isinstance(each, lang.SizeValue)]
         if not node.dtype.is_float and any(bound.constant(each).dtype.kind == "f" for each in sizes):
             message = "arithmetic on sizes goes beyond 64 bits here"

@@ -196,6 +196,13 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     def in_clause(self, index: Token, lo: Expr, hi: Expr) -> syntax.InClause:
         return syntax.InClause(self.name(index), lo, hi)
 
+    def ranks_clause(self, index: Token, word: Token, lo: Expr, hi: Expr) -> syntax.RanksClause:
+        if word != "ranks":
+            raise self._span(word).error(
+                f"expected in, ranks or = but found {brief(word)}", f"write '{index} in lo:hi'"
+            )
+        return syntax.RanksClause(self.name(index), lo, hi)
+
     def macro(self, name: Token, value: Expr) -> syntax.Macro:
         return syntax.Macro(self.name(name), value)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from tcjit.errors import ProgramError, ProgramWarning, ShapeError
@@ -66,6 +66,9 @@ class Apply(Expr):
     op: str
 
 
+Bounds = tuple[Expr, Expr]  # from, and up to but not including
+
+
 class Reducer(Enum):
     SUM = "add"
     PRODUCT = "mul"
@@ -105,6 +108,10 @@ class Statement:
 
     A scatter has the element that it writes in `scatter`, and its `start` applies to the whole target.
     With `gives_position`, the target gets the value of the one reduced index at which the `reducer` finds its extreme.
+    With a `rank`, that left-hand index counts the best terms, from the extreme on.
+
+    A *ragged* index has `bounds`, which may use the indices before it there, and those that are not ragged. Its entry
+    in `ranges` is then its *hull*: a range that leaves the hull, and is not empty, is at fault.
     """
 
     span: Span
@@ -117,6 +124,8 @@ class Statement:
     value: Expr
     scatter: Read | None = None
     gives_position: bool = False
+    bounds: Mapping[str, Bounds] = field(default_factory=dict)
+    rank: str | None = None
 
     @property
     def roots(self) -> list[Expr]:
@@ -125,7 +134,16 @@ class Statement:
 
     @property
     def reads(self) -> list[Read]:
-        return reads_in(self.roots)
+        return reads_in([*self.roots, *self.ends])
+
+    @property
+    def ends(self) -> list[Expr]:
+        return [end for bounds in self.bounds.values() for end in bounds]
+
+    @property
+    def placing(self) -> list[str]:
+        """The indices that decide which element of a scatter's target a point is for."""
+        return with_those_in_bounds(indices_in(self.scatter.operands if self.scatter else ()), self.bounds)
 
     @property
     def accesses(self) -> list[Read]:
@@ -179,7 +197,8 @@ class Program:
         for statement in reversed(self.statements):
             reads = statement.reads
             if statement.target not in found or statement.gives_position:  # any data gives a valid position
-                reads = reads_in(subscript for access in statement.accesses for subscript in access.operands)
+                subscripts = [subscript for access in statement.accesses for subscript in access.operands]
+                reads = reads_in([*subscripts, *statement.ends])
             found.update(read.tensor for read in reads)
         return found
 
@@ -206,6 +225,11 @@ def indices_in(roots: Iterable[Expr]) -> list[str]:
     return list(dict.fromkeys(node.name for node in walk(roots) if isinstance(node, Index)))
 
 
+def with_those_in_bounds(indices: Iterable[str], bounds: Mapping[str, Bounds]) -> list[str]:
+    """The indices, each after all that its range depends on."""
+    return list(walk(indices, lambda index: indices_in(bounds.get(index, ()))))
+
+
 def is_guard(node: Expr) -> bool:
     """Whether the first operand decides if the others are evaluated."""
     return isinstance(node, Apply) and node.op in ("select", "and", "or")
@@ -223,4 +247,12 @@ def out_of_range_message(statement: Statement, read: Read) -> str:
         "error",
         f"a subscript of '{read.tensor}' is out of range in the statement '{statement.span.text}'",
         f"subscripts never wrap: keep the index data within the tensor's length{guard}",
+    )
+
+
+def leaves_hull_message(statement: Statement, index: str) -> str:
+    return statement.span.describe(
+        "error",
+        f"the range of '{index}' is out of range of a tensor in the statement '{statement.span.text}'",
+        "keep offsets and lengths within the tensors that they point into",
     )

@@ -53,6 +53,10 @@ class InClause:
     hi: Expr
 
 
+class RanksClause(InClause):
+    """`r ranks 0:K`."""
+
+
 @dataclass(frozen=True)
 class Macro:
     name: Name

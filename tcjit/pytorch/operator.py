@@ -202,9 +202,9 @@ def _run_into(
         found.execute(found.parsed.in_order(_unboxed(inputs), {}), outs, _options(options), device)
 
 
-def _new_results(kernel: str, *rest: Any) -> _Tensors:
+def _new_results(kernel: str, tensors: _Tensors, numbers: list[Any], order: str, options: str, device: Any) -> _Tensors:
     """Uninitialised."""
-    return _shapes(kernel, *rest, skipped=[place for place, _ in from_handle(kernel).updated])
+    return _shapes(kernel, tensors, numbers, order, options, device, [at for at, _ in from_handle(kernel).updated])
 
 
 def _shapes(

@@ -1,7 +1,7 @@
 """Walking expression graphs without recursion, visiting a shared node once."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, overload
 
 
 class Node(Protocol):
@@ -13,9 +13,13 @@ N = TypeVar("N", bound=Node)
 T = TypeVar("T")
 
 
-def walk(roots: Iterable[N], follow: Callable[[N], Sequence[N]] | None = None, known: Container[N] = ()) -> Iterator[N]:
+@overload
+def walk(roots: Iterable[N], follow: None = None, known: Container[N] = ()) -> Iterator[N]: ...
+@overload
+def walk(roots: Iterable[T], follow: Callable[[T], Sequence[T]], known: Container[T] = ()) -> Iterator[T]: ...
+def walk(roots: Iterable[Any], follow: Any = None, known: Container[Any] = ()) -> Iterator[Any]:
     """Every node under `roots`, operands before their users. `follow` narrows the operands, and `known` are skipped."""
-    seen: set[N] = set()
+    seen: set[Any] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, expanded = stack.pop()

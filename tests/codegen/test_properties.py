@@ -65,7 +65,7 @@ def test_gpu_code_under_default_schedules_fused_and_not(source, fuse):
 @given(randoms)
 def test_cpu_code_under_random_schedules(source):
     case, kernel, _, choice = draw(source, cpu_model())
-    assert_matches_reference(kernel, case.inputs, kernel(*case.inputs, options=as_options(choice)))
+    assert_matches_reference(kernel, case.inputs, kernel(*case.copies, options=as_options(choice)))
 
 
 @settings(max_examples=10)
@@ -84,8 +84,7 @@ def test_on_a_gpu_under_random_schedules(seed):
     case = random_case(source)
     kernel = case.kernel
     options = as_options(random_choice(source, plan_for(kernel, case.inputs, gpu(0).model)))
-    inputs = [on_gpu(array) for array in case.inputs]
-    first, again = (kernel.__tcjit__.run(inputs, options=options, device=0) for _ in range(2))
+    first, again = (kernel.__tcjit__.run(list(map(on_gpu, case.inputs)), options=options, device=0) for _ in range(2))
     assert_matches_reference(kernel, case.inputs, first)
     if not any(statement.scatter for statement in kernel.__tcjit__.parsed.declared.statements):
         assert [tc.to_numpy(each).tobytes() for each in first] == [tc.to_numpy(each).tobytes() for each in again]

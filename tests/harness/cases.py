@@ -29,6 +29,7 @@ H100 = replace(GPU_MODELS["H100"], name="an H100")
 
 _EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 40, 64, 67, 130, 256)
 _TYPES = ("float",) * 8 + ("double", "half", "bfloat16", "int32", "int64", "int8", "uint8", "uint16", "bool")
+_TYPES += ("float8_e4m3",)
 _MAX_POINTS = 6000
 
 
@@ -41,6 +42,11 @@ class Case:
     @property
     def kernel(self):
         return define_quietly(self.text, dynamic=self.dynamic)
+
+    @property
+    def copies(self):
+        """Of the inputs, in the same layouts, for a call that may update some."""
+        return list(map(copy_of, self.inputs))
 
     def __repr__(self):
         return f"{self.text}\nstrides: {[array.strides for array in self.inputs]}, dynamic: {self.dynamic}"
@@ -73,12 +79,21 @@ def in_random_layout(random, array):
     return view
 
 
-def on_gpu(array):
-    """A copy on GPU 0 with the same strides and alignment."""
+def _laid_out_alike(array):
     view = numpy_view(array)
     first = view.span.start % 16 + view.pointer - view.span.start
     memory = np.zeros(view.span.start % 16 + len(view.span), np.uint8)
-    np.ndarray(array.shape, array.dtype, memory, first, array.strides)[...] = array
+    (copied := np.ndarray(array.shape, array.dtype, memory, first, array.strides))[...] = array
+    return copied, memory, first
+
+
+def copy_of(array):
+    return _laid_out_alike(array)[0]
+
+
+def on_gpu(array):
+    """A copy on GPU 0 with the same strides and alignment."""
+    view, (_, memory, first) = numpy_view(array), _laid_out_alike(array)
     copied = tc.to_device(memory)._view
     return tc.DeviceArray(
         replace(copied, pointer=copied.pointer + first, shape=view.shape, strides=view.strides, dtype=view.dtype)
@@ -128,7 +143,10 @@ class _Writer:
             name = random.choice(readable[-3:])
             return f"{name}({', '.join(self.written[name][1])})"
         if choice > 0.95:
-            return random.choice(["2", "0.5", *scope])
+            first, second = random.choice(scope), random.choice(scope)
+            bits = self.new_input([first], [self.extents[first]], random.choice(("int8", "uint16", "int64")))
+            forms = [f"random(7, {first}, {second})", f"({bits} >> ({second} & 3) ^ {second} & 5)"]
+            return random.choice(["2", "0.5", *scope, *forms])
         used = random.sample(scope, random.randint(max(len(scope) - 2, 0), len(scope)))
         if used and choice < 0.65 and random.random() < 0.3:
             return self.padded(used, scope, readable)
@@ -157,6 +175,24 @@ class _Writer:
             return self.new_input([other], ids.shape, "int64", ids)
         return self.random.choice([index, f"({index} + {other}) % {n}", f"{n - 1} - {index}", f"{index} / 2", "0"])
 
+    def permuted(self, index):
+        """A left-hand subscript that gives each value of `index` an element of its own."""
+        n = self.extents[index]
+        shuffled = self.new_input([index], (n,), "int64", self.rng.permutation(n))
+        return self.random.choice([shuffled, f"{n - 1} - {index}", f"({index} + 1) % {n}"])
+
+    def ragged(self, index, scope):
+        """A range within the extent of `index`, which may depend on one of the others."""
+        n, others = self.extents[index], self.random.sample(scope, min(len(scope), 1))
+        shape = [self.extents[other] for other in others] or [1]
+
+        def data():
+            return self.new_input(others or ["0"], shape, "int32", self.rng.integers(0, n + 1, shape, np.int32))
+
+        lo = self.random.choice(["0", data, *(f"max({other} - 2, 0)" for other in others)])
+        hi = self.random.choice([data, *(f"min({other} + 1, n{n})" for other in others)])
+        return ":".join(each() if callable(each) else each for each in (lo, hi))
+
     def expression(self, scope, target, depth):
         if depth == 0 or self.random.random() < 0.2:
             return self.leaf(scope, target)
@@ -164,6 +200,7 @@ class _Writer:
             ["{} * {}"] * 5
             + ["({} + {})", "({} - {})", "min({}, {})", "max({}, {})", "({} < {} ? {} : 1)", "-{}", "abs({})"]
             + ["tanh({})", "{} / (2 + fabs({}))", "sigmoid({})", "(int32(3 * {}) % 3)"]
+            + ["silu({})", "clamp({}, -0.5, 0.5)"]
         )
         return form.format(*(self.expression(scope, target, depth - 1) for _ in range(form.count("{}"))))
 
@@ -172,8 +209,11 @@ class _Writer:
         name, ranges, rewrites = f"t{len(self.statements)}", {}, bool(self.written) and random.random() < 0.35
         dtype, indices = random.choice(_TYPES), random.sample("ijkl", random.choice((0, 1, 1, 2, 2, 2, 3, 3)))
         last = list(self.written.values())[-1][1] if self.written else []
+        if updates := not rewrites and random.random() < 0.15:
+            name = self.new_input(indices, [self.extents[index] for index in indices], dtype).partition("(")[0]
+            self.written[name], rewrites = (dtype, indices), True
         if rewrites:
-            name = random.choice(list(self.written))
+            name = name if updates else random.choice(list(self.written))
             dtype, indices = self.written[name]
             if indices and random.random() < 0.3:
                 ranges[indices[0]] = (
@@ -198,7 +238,19 @@ class _Writer:
             left = [self.scattered(index, [*indices, *reduced]) for index in indices]
         elif not rewrites and len(reduced) == 1 and re.search(rf"\b{reduced[0]}\b", value) and random.random() < 0.15:
             assignment = random.choice(("argmax=!", "argmin=!"))
-        clauses = [f"{index} in {ranges.get(index, f'0:n{self.extents[index]}')}" for index in (*indices, *reduced)]
+        elif rewrites and assignment == "=" and indices and random.random() < 0.5:
+            value, turned = value.partition(" + ")[2], random.randrange(len(indices))
+            left = [self.permuted(index) if at == turned else index for at, index in enumerate(indices)]
+        ranks = [index for index in indices if not re.search(rf"\b{index}\b", value)]
+        is_best = assignment.endswith(("max=!", "min=!")) and left is indices and len(reduced) == 1
+        is_ranked = is_best and ranks and re.search(rf"\b{reduced[0]}\b", value) and not ranges
+        rank = ranks[0] if is_ranked and self.extents[ranks[0]] <= self.extents[reduced[0]] else None
+        scope = [index for index in (*indices, *reduced) if index != rank]
+        for index in random.sample(scope, len(scope)):
+            scope.remove(index)
+            if random.random() < 0.12 and (index in reduced or (rewrites and f"{name}(" not in value)):
+                ranges[index] = self.ragged(index, scope)
+        clauses = [f"{index} {'ranks' if index == rank else 'in'} {ranges.get(index, f'0:n{self.extents[index]}')}" for index in (*indices, *reduced)]
         where = " where " + ", ".join(clauses) if clauses else ""
         self.statements.append(f"{name}({', '.join(left)}) {assignment} {dtype}({value}){where}")
         dtype = "int64" if assignment.startswith("arg") else dtype
@@ -215,6 +267,8 @@ def random_case(random):
     for extent in sorted(set(writer.extents.values())):
         writer.new_input([], (extent,), "bool")
     inputs = [f"{dtype}({', '.join(f'n{n}' for n in x.shape)}) {name}" for name, (dtype, x) in writer.inputs.items()]
+    written = [name for name, (_, x) in writer.inputs.items() if name in writer.written]
+    results += [name for name in written if name not in results]
     lengths, share = sorted({n for _, x in writer.inputs.values() for n in x.shape}), random.choice((0, 0, 0, 0.4, 1))
     dynamic = tuple(f"n{length}" for length in lengths if random.random() < share)
     body = "".join(f"    {statement}\n" for statement in writer.statements)

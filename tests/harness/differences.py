@@ -53,8 +53,8 @@ def differentiable_case(random, in_double):
         if in_double:
             rng = np.random.default_rng(random.getrandbits(32))
             inputs = [np.asarray(rng.uniform(-1, 1, x.shape)) if is_real(x) else x for x in case.inputs]
-            text = re.sub(r"\b(float|half|bfloat16)\b", "double", case.text)
-            case = Case(re.sub(r"\b(tanh|fabs|sigmoid)\(", r"\1(double(0) + ", text), inputs)
+            text = re.sub(r"\b(float|half|bfloat16|float8_e4m3)\b", "double", case.text)
+            case = Case(re.sub(r"\b(tanh|fabs|sigmoid|silu|clamp)\(", r"\1(double(0) + ", text), inputs)
         try:
             case.kernel.grad()
         except tc.ArgumentError:

@@ -113,6 +113,7 @@ class _Grid:
                     self._atomic(statement, active)
                 case statements.For(var, start, stop, trips, _, inner):
                     first, end = self.value(start, active), self.value(stop, active)
+                    trips = np.where(active, end - first, 0).max() if statement.is_ragged else trips
                     require(~active | (end - first <= trips), "a loop makes more trips than it says")
                     for trip in range(trips):
                         running = active & (first + trip < end)

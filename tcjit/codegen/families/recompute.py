@@ -179,6 +179,9 @@ class _RecomputingLowering(TiledLowering):
         for load, buffer in zip(found.values, producer.buffers, strict=True):
             self.results[load] = al.load(builder.declare_shared(buffer), offset)
 
+    def _meets_inside(self, sweep: Sweep) -> bool:
+        return True
+
     def _nested(self, sweep: Sweep, scope: Sequence[Var], follows_barrier: bool) -> None:
         builder = self.builder
         builder.emit(*[Barrier()] * (not follows_barrier), Comment("Compute this step's tile of the temporary."))

@@ -20,6 +20,7 @@ from tcjit.codegen.fusion.grouping import Group
 from tcjit.codegen.fusion.stages import separate, with_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Load, Space, Var
+from tcjit.codegen.ir.intervals import typical, windows_of_writes
 from tcjit.codegen.ir.stage import Stage, Sweep, TensorLayout, Write, contiguous_strides, label
 from tcjit.codegen.ir.statements import Atomic, Barrier, Comment, DeviceKernel, KernelBuilder, Store
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
@@ -70,20 +71,30 @@ class ScatterFamily:
         knobs = [knob for knob in knobs_of(self.stage, self.device) if knob.path not in [("split",), ("blocks",)]]
         counts = {0, 1, *(ceil_div(self.device.processors * 2**power, 4) for power in range(7))}
         fits = self._copy.nbytes <= self.device.shared_bytes and self._reducer is not Reducer.ANY
+        knobs += [Knob(("split",), tuple(2**power for power in range(10)))] * bool(windows_of_writes(self.stage.root))
         return [*knobs, Knob(("blocks",), tuple(sorted(counts))), *([_PRIVATE] if fits else [])]
 
     def seeds(self) -> Sequence[Schedule]:
         """On the CPU one block goes first, because it needs no atomics, and they cost more than a few cores gain."""
         processors, room = self.device.processors, self.device.shared_bytes // self._copy.nbytes
-        worthwhile = al.points(self.stage.root.axes) // (_TERMS_WORTH_A_COPY * self._copy.size + 4096)
+        worthwhile = al.points(typical(self.stage).root.axes) // (_TERMS_WORTH_A_COPY * self._copy.size + 4096)
         counts = {min(processors * min(room, each), worthwhile) for each in ((2, 8) if self.device.is_gpu else (1,))}
         strategies: list[dict[Path, Setting]] = [
             {_PRIVATE.path: True, ("blocks",): count} for count in sorted(counts) if count > 1
         ]
         needs_atomics = self._reducer is not Reducer.ANY
         strategies = [*strategies * needs_atomics, {("blocks",): int(needs_atomics and not self.device.is_gpu)}]
-        tilings = list(seeds_for(self.stage, self.device))
+        tilings = [each for seed in seeds_for(self.stage, self.device) for each in self._with_splits(seed)]
         return list(dict.fromkeys(self.repair(tiling | strategy) for strategy in strategies for tiling in tilings))
+
+    def _with_splits(self, seed: Schedule) -> list[Schedule]:
+        """The blocks that share a ragged range get about one of its tiles each, or as many as fill the device."""
+        tiling = Tiling(self.stage, seed := seed | {("split",): 1})
+        if not tiling.looped or not self.device.is_gpu:
+            return [seed]
+        window, filling = tiling.looped[0], ceil_div(8 * self.device.processors, tiling.blocks.hi)
+        tiles = ceil_div(window.typical_length({}), tiling.tiles[window.axis].span)
+        return [seed | {("split",): count} for count in {min(tiles, filling), min(tiles, 8 * filling)}]
 
     def repair(self, schedule: Schedule) -> Schedule:
         known = schedule.only(self.knobs)

@@ -49,7 +49,7 @@ class Group:
     @property
     def is_alone(self) -> bool:
         """Whether it needs a launch to itself."""
-        return bool(self.scatter or self.outdates or self.outputs[0].is_alias)
+        return bool(self.scatter or self.outdates or self.outputs[0].is_alias or self.outputs[0].ranks)
 
     @property
     def statements(self) -> list[int]:
@@ -151,7 +151,7 @@ def _as_sibling(definition: Definition, group: Group, recomputes: bool) -> Defin
     """`definition` over the group's axes, with the group's values in place of reads, if it fits that loop nest."""
     if definition.shape != group.outputs[0].shape or len(group.outputs) == _MAX_OUTPUTS:
         return None
-    if group.scatter or isinstance(definition.value, Scatter) or definition.is_alias or group.outputs[0].is_alias:
+    if any(isinstance(each.value, Scatter) or each.is_alias or each.ranks for each in (definition, group.outputs[0])):
         return None
     own_point = tuple(al.add(axis) for axis in group.axes)
     moved = replace(definition, axes=group.axes, value=definition.at(own_point))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import WIDEST_ACCESS_BYTES, Buffer, Const, Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import Footprint
+from tcjit.codegen.ir.stage import label
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 from tcjit.support.forking import cached_property
@@ -80,6 +81,7 @@ class For:
     trips: int  # the most that any block makes
     unrolled: bool
     body: tuple["Statement", ...]
+    is_ragged: bool = False  # then `trips` is only what is typical
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ Statement = Comment | Declare | Assign | Store | Move | Prefetch | Atomic | For 
 # A kernel reports a bad index by writing FIRST_FAULT plus the number of the read to STATUS.
 STATUS = Buffer("!status", DType.INT32, Space.GLOBAL, 1)
 FIRST_FAULT = al.variable("!first_fault", DType.INT32)
+
+REACH = "!reach"  # the name of a register in which a ragged loop's bound is found
 
 
 class Traffic:
@@ -212,19 +216,32 @@ def expressions_of(statement: Statement) -> list[Expr]:
     return [field for field in vars(statement).values() if isinstance(field, Expr)]
 
 
+def _has_barrier(statement: Statement) -> bool:
+    return any(isinstance(each, Barrier) for each in statements_in([statement]))
+
+
 def only_if(condition: Expr, body: Sequence[Statement]) -> list[Statement]:
     """Lets only some threads run `body`, while all of them still reach its barriers."""
     if condition is al.TRUE:
         return list(body)
+    meets_raggedly = any(isinstance(x, For) and x.is_ragged and _has_barrier(x) for x in statements_in(body))
+
+    def finds_bounds(statement: Statement) -> bool:
+        """All threads have to know how often a ragged loop meets."""
+        inner = (each for each in statements_in([statement]) if not isinstance(each, For))
+        return all(
+            isinstance(x, Assign) or (isinstance(x, Store) and label(x.target.buffer.name) == REACH) for x in inner
+        )
+
     guarded: list[Statement] = []
     run: list[Statement] = []
     for statement in (*body, None):
-        if statement and not any(isinstance(each, Barrier) for each in statements_in([statement])):
+        if statement and not _has_barrier(statement) and not (meets_raggedly and finds_bounds(statement)):
             (guarded if isinstance(statement, Declare) else run).append(statement)
             continue
         guarded += [If(condition, tuple(run))] if run else []
         run = []
-        if isinstance(statement, For):
+        if isinstance(statement, For) and _has_barrier(statement):
             guarded.append(replace(statement, body=tuple(only_if(condition, statement.body))))
         elif statement:
             guarded.append(statement)
@@ -311,6 +328,15 @@ class KernelBuilder:
         self.repeats //= count.hi
         stop = al.minimum(al.add(start, trips), al.length(var)) if trips else count
         self.emit(For(var, start, stop, count.hi, unrolled, tuple(body)))
+
+    @contextmanager
+    def ragged_loop(self, var: Var, start: Expr, stop: Expr, typical: int) -> Iterator[None]:
+        """Any number of trips, which may differ from thread to thread."""
+        before, self.repeats = self.repeats, self.repeats * max(typical, 2)
+        with self.capture() as body:
+            yield
+        self.repeats = before
+        self.emit(For(var, start, stop, typical, False, tuple(body), is_ragged=True))
 
     @contextmanager
     def loops(self, counters: Iterable[Var], unrolled: bool = True) -> Iterator[None]:

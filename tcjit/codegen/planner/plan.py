@@ -8,6 +8,7 @@ from math import prod
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.fused.family import FusedFamily
 from tcjit.codegen.families.fused.row_view import RowView
+from tcjit.codegen.families.ranking.sorting import ranking_family
 from tcjit.codegen.families.recompute import RecomputingFamily, cut
 from tcjit.codegen.families.scatter import ScatterFamily
 from tcjit.codegen.families.tiled.family import TiledFamily
@@ -100,10 +101,10 @@ def make_plan(
     context = Context(device, tf32, layouts, [*bound.program.results, *homes], texts)
     spare_bytes = data_bytes if largest_stored is None else min(data_bytes, 4 * largest_stored)
     regions = []
-    for is_update, run in groupby(launch_groups, lambda each: bool(each.groups[0].outdates)):
+    for is_special, run in groupby(launch_groups, lambda x: bool(x.groups[0].outdates or x.groups[0].outputs[0].ranks)):
         launches = list(run)
         plain = [_plain_region(each, groups, shapes, spare_bytes, context) for each in launches]
-        regions += plain if is_update else _with_offers(plain, launches, groups, shapes, context)
+        regions += plain if is_special else _with_offers(plain, launches, groups, shapes, context)
     launch_sizes = variant.in_bucket(bound)[1]
     return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
 
@@ -172,6 +173,8 @@ def _plain_region(
     if scatter := launch.groups[0].scatter:
         family = ScatterFamily(launch.groups[0], texts, layouts, _largest(shapes[scatter.target]), device)
         return Region((Alternative((family,)),))
+    if launch.groups[0].outputs[0].ranks:
+        return Region((Alternative((ranking_family(launch.groups[0], texts, layouts, device),)),))
     stages = [whole_stage(group, texts, layouts) for group in launch.groups]
     found = [Alternative(tuple(TiledFamily(stage, device) for stage in stages))]
     if len(stages) > 1:

@@ -11,6 +11,7 @@ from tcjit.codegen.families.tensor.match.contraction import Contraction, as_cont
 from tcjit.codegen.families.tensor.matmul import MatmulFamily
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.intervals import has_sparse_window
 from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.schedule import Family
@@ -33,7 +34,7 @@ class Offer:
 
 def offer_for(whole: Stage, context: Context) -> Offer | None:
     device = context.device
-    if not has_tensor_cores(device):
+    if not has_tensor_cores(device) or has_sparse_window(whole.root):
         return None
     stages = {stage: as_contraction(stage, context.tf32) for stage in _one_contraction_each(whole, context.tf32)}
     families = tuple(

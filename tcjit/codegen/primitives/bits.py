@@ -1,6 +1,6 @@
 """The primitives that work on a number's bits, on both targets: `bitcast`, 8-bit floats and Philox."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -88,7 +88,7 @@ def _bitcast(builder: ir.IRBuilder, signature: Any, _: ir.Value, value: ir.Value
     return builder.bitcast(value, llvm_type(signature.return_type))
 
 
-_DEFINITIONS = [
+_DEFINITIONS: list[tuple[str, int, Callable[..., Any], Emit]] = [
     ("bitcast", 2, lambda dtype, x: dtype.dtype(dtype, types.unliteral(x)), _bitcast),
     ("philox_key", 3, same_type, _philox_key),
     ("philox_word", 3, same_type, _philox_word),

@@ -1,4 +1,4 @@
-"""`argmax` and `argmin` as ordinary maxima of unsigned keys, which tile, split and fuse as any other does."""
+"""Terms as unsigned keys, whose maximum tiles, splits and fuses as any other does. That gives `argmax` and `argmin`."""
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Var
@@ -19,6 +19,20 @@ def order_key(reducer: Reducer, value: Expr) -> Expr:
     return key if reducer is Reducer.MAX else al.op("sub", al.const(dtype.limits[1], dtype), key)
 
 
+def value_of(reducer: Reducer, key: Expr, dtype: DType) -> Expr:
+    """The inverse of `order_key`."""
+    middle, none = al.const(2 ** (key.dtype.bits - 1), key.dtype), al.const(0, key.dtype)
+    if dtype.is_float:
+        bits = al.select(al.compare("ge", key, middle), al.op("sub", key, middle), al.op("sub", none, key))
+        return (
+            al.bitcast(bits, dtype)
+            if reducer is Reducer.MAX
+            else al.op("sub", al.const(0, dtype), al.bitcast(bits, dtype))
+        )
+    key = key if reducer is Reducer.MAX else al.op("sub", al.const(key.dtype.limits[1], key.dtype), key)
+    return al.cast(key if dtype.is_unsigned else al.op("sub", key, middle), dtype)
+
+
 def key_near(key: Expr, top: Expr) -> Expr:
     """32 bits that tell the largest of some 64-bit keys from all the others.
 
@@ -28,8 +42,15 @@ def key_near(key: Expr, top: Expr) -> Expr:
     return al.op("order_key", al.select(al.compare("ge", key, top), above, al.op("neg", below)))
 
 
-def position_of_largest(key: Expr, axis: Var) -> Expr:
-    """The position rides in the low half of the key, counted down, so that the first of equals wins."""
+def with_position(key: Expr, axis: Var) -> Expr:
+    """The position rides in the low half, counted down so that the first of equals wins, and never down to 0."""
     high = al.op("mul", al.cast(key, _WIDE), al.const(2**32, _WIDE))
-    best = al.reduction(Reducer.MAX, [axis], al.op("add", high, al.cast(al.sub(axis.hi, axis), _WIDE)))
-    return al.sub(axis.hi, al.cast(al.cast(best, _NARROW), INDEX))
+    return al.op("add", high, al.cast(al.sub(axis.extent, axis), _WIDE))
+
+
+def position_in(packed: Expr, axis: Var) -> Expr:
+    return al.sub(axis.extent, al.cast(al.cast(packed, _NARROW), INDEX))
+
+
+def key_in(packed: Expr) -> Expr:
+    return al.cast(al.op("shift_right", packed, al.const(32, _WIDE)), _NARROW)

@@ -21,16 +21,17 @@ class Definition:
     statements: frozenset[int]
     is_result: bool = False
     is_stored: bool = False  # it must not be inlined
+    ranks: int = 0  # it has a last dimension too, with so many of the largest terms of its one maximum
     outdates: frozenset[str] = frozenset()  # the versions of an updated input whose memory it writes
     is_alias: bool = False  # it only gives a new name to such a version, and so needs no kernel
 
     @property
     def shape(self) -> tuple[Expr, ...]:
-        return tuple(map(al.length, self.axes))
+        return (*map(al.length, self.axes), *[al.const(self.ranks)] * bool(self.ranks))
 
     @property
     def nbytes(self) -> int:
-        return al.points(self.axes) * self.value.dtype.itemsize
+        return al.points(self.axes) * max(self.ranks, 1) * self.value.dtype.itemsize
 
     @property
     def written(self) -> str:

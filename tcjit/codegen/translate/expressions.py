@@ -48,7 +48,11 @@ class Terms:
                 case lang.Pad():
                     ok, place = located[node.read]
                     uses = al.points(axes.values())
-                    copied = self.copies_halos and self._halo(statement, node, ok, place, operands[1], uses)
+                    copied = (
+                        self.copies_halos
+                        and not statement.bounds
+                        and self._halo(statement, node, ok, place, operands[1], uses)
+                    )
                     return copied or al.select(ok, *operands)
                 case lang.Apply(op="cast"):
                     return al.cast(operands[0], node.dtype)

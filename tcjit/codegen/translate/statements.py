@@ -1,6 +1,6 @@
 """A program's statements as definitions: reductions, partial writes, positions and scatters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
@@ -8,10 +8,12 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.summation import BLOCK_TERMS
-from tcjit.codegen.translate import argmax
 from tcjit.codegen.translate.definitions import Definition, earlier_contents, widened
+from tcjit.codegen.translate.domains import Domain, on_bools, with_narrow_hulls
 from tcjit.codegen.translate.expressions import Terms
 from tcjit.codegen.translate.inversion import inverted
+from tcjit.codegen.translate.ranking import Ranking
+from tcjit.codegen.translate.selections import Selection
 from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang import program as lang
 from tcjit.lang.dtypes import DType
@@ -37,6 +39,7 @@ class _Translator(Terms):
     def __init__(self, lengths: Lengths, scalars: frozenset[str], copies_halos: bool) -> None:
         super().__init__(lengths, scalars, copies_halos)
         self.writes: dict[str, int] = {}
+        self.rankings: dict[Hashable, Ranking] = {}
         self.last_write = {statement.target: statement for statement in self.program.statements}
 
     def translate(self, number: int, statement: lang.Statement) -> None:
@@ -44,6 +47,10 @@ class _Translator(Terms):
         self.writes[target] = self.writes.get(target, 0) + 1
         is_last = statement is self.last_write[target]
         name = target if is_last else f"{target}.{self.writes[target]}"
+        statement = with_narrow_hulls(statement, self)
+        bounding = {self.current[read.tensor] for read in lang.reads_in(statement.ends)}
+        if bounding:  # a loop's bounds have to be known before it starts
+            self.definitions = [replace(x, is_stored=True) if x.tensor in bounding else x for x in self.definitions]
         axes = {index: al.counter(f"{index}@{number}", self.lengths.length(r)) for index, r in statement.ranges.items()}
         blank = Definition(name, tuple(axes[index] for index in statement.indices), al.ZERO, frozenset([number]))
         made = self._scatter(statement, blank, axes) if statement.scatter else self._assign(statement, blank, axes)
@@ -54,20 +61,24 @@ class _Translator(Terms):
     def _assign(self, statement: lang.Statement, blank: Definition, axes: Mapping[str, Var]) -> list[Definition]:
         tensor, reducer, made = self.program.tensors[statement.target], statement.reducer, list[Definition]()
         covered = [statement.ranges[index] for index in statement.indices]
-        value = _identity(reducer, tensor.dtype)
-        if all(axis.extent for axis in axes.values()):
-            [value] = self.expressions(statement, [statement.value], axes)
-            if statement.gives_position:
-                value, made = self._position(statement, blank, value, axes[statement.reduced[0]])
-            elif reducer:
-                value = _reduce(reducer, [axes[index] for index in statement.reduced], value)
+        value = al.const(-1) if statement.gives_position else _identity(reducer, tensor.dtype)
         shifts = [self.lengths.value(own.lo - dim.lo) for own, dim in zip(covered, tensor.box, strict=True)]
-        if reducer and (earlier := self._earlier(statement, list(map(al.add, blank.axes, shifts)))):
+        place = list(map(al.add, blank.axes, shifts))
+        if statement.bounds and not reducer and statement.target in self.current:
+            value = al.cast(al.element(self.current[statement.target], tensor.dtype, place), value.dtype)
+        if all(axis.extent for axis in axes.values()):
+            [term], domain = self.expressions(statement, [statement.value], axes), Domain(statement, self, axes)
+            if statement.gives_position or statement.rank:
+                selection = Selection(statement, blank, axes, domain, self.rankings)
+                value = selection.value(term, self.lengths.value(statement.ranges[statement.reduced[0]].lo))
+                made = selection.made
+            else:
+                value = domain.reduce(reducer, statement.reduced, term, None if reducer else value)
+        if reducer and (earlier := self._earlier(statement, place)):
             value = _combine(reducer, al.cast(earlier, value.dtype), value)
         part = replace(blank, value=al.cast(value, tensor.dtype))
         if all(map(self._same, covered, tensor.box)):
             return [*made, part]
-        place = list(map(al.add, blank.axes, shifts))
         if statement.target in self.program.updated:
             return made + self._update(statement, part, place)
         overlaid = self._overlay(statement, part, place)
@@ -118,22 +129,6 @@ class _Translator(Terms):
         update = al.scatter(whole.tensor, Reducer.ANY, [al.element(name, part.value.dtype, part.axes), al.TRUE, *place])
         return [replace(part, tensor=name), whole, replace(part, tensor=f"{part.tensor}.scatter", value=update)]
 
-    def _position(
-        self, statement: lang.Statement, blank: Definition, value: Expr, axis: Var
-    ) -> tuple[Expr, list[Definition]]:
-        """Keys of 64 bits leave no room for a position, so a first pass finds the largest."""
-        assert statement.reducer
-        first = self.lengths.value(statement.ranges[statement.reduced[0]].lo)
-        key, made = argmax.order_key(statement.reducer, value), []
-        if axis.extent == 1:
-            return first, []
-        if key.dtype.bits == 64:
-            own = al.counter(f"{axis.name}top", al.length(axis))  # inlining may nest this pass in the other
-            top = al.reduction(Reducer.MAX, [own], al.substitute(key, {axis: own}))
-            made.append(replace(blank, tensor=f"{blank.tensor}.top", value=top))
-            key = argmax.key_near(key, al.element(made[0].tensor, key.dtype, blank.axes))
-        return al.add(argmax.position_of_largest(key, axis), first), made
-
     def _scatter(self, statement: lang.Statement, blank: Definition, axes: Mapping[str, Var]) -> list[Definition]:
         """Fills the target and then updates it. If that takes a wider type, the target is a copy at the end.
 
@@ -149,8 +144,8 @@ class _Translator(Terms):
             if dtype.is_float or dtype.bits >= 32
             else DType.INT32
         )
-        placing = [axes[index] for index in lang.indices_in(element.operands)]
-        is_crowded = al.points(placing) > BLOCK_TERMS * prod(length.hi for length in shape)
+        placing = [axes[index] for index in statement.placing]
+        is_crowded = not statement.bounds and al.points(placing) > BLOCK_TERMS * prod(length.hi for length in shape)
         if wide is DType.FLOAT32 and reducer is Reducer.SUM and is_crowded:
             wide = DType.FLOAT64
         whole = self._whole_axes(statement, blank)
@@ -158,15 +153,25 @@ class _Translator(Terms):
         made = [Definition(blank.tensor if wide is dtype else widened(blank.tensor), whole, start, blank.statements)]
         if all(axis.extent for axis in axes.values()):
             term, *subscripts = self.expressions(statement, statement.roots, axes)
-            ok, place = self.locate(statement, element, subscripts)
-            summed = [axes[index] for index in statement.reduced if axes[index] not in placing]
-            term = al.cast(_reduce(reducer, summed, term), wide)
-            if reducer is Reducer.ANY and ok is al.TRUE and element.tensor not in self.program.updated:
-                if overlaid := self._overlay(statement, replace(blank, axes=tuple(placing), value=term), place):
-                    return overlaid
-            operands = [self.checked(statement, element, term, ok), ok, *place]
+            (ok, place), domain = self.locate(statement, element, subscripts), Domain(statement, self, axes)
+            summed = [index for index in statement.reduced if index not in statement.placing]
+            if statement.bounds:  # only a point that exists is at fault
+                term = al.cast(domain.reduce(reducer, summed, self.checked(statement, element, term, ok)), wide)
+            else:
+                term = self.checked(statement, element, al.cast(domain.reduce(reducer, summed, term), wide), ok)
+            ok, is_new = al.both(domain.mask(statement.placing), ok), element.tensor not in self.program.updated
+            part = replace(blank, axes=tuple(placing), value=term)
+            if (
+                reducer is Reducer.ANY
+                and ok is al.TRUE
+                and is_new
+                and (whole_write := self._overlay(statement, part, place))
+            ):
+                return whole_write
             made[0] = replace(made[0], is_stored=True)
-            update = al.scatter(made[0].tensor, _on_bools(reducer) if dtype is DType.BOOL else reducer, operands)
+            update = al.scatter(
+                made[0].tensor, on_bools(reducer) if dtype is DType.BOOL else reducer, [term, ok, *place]
+            )
             made.append(Definition(f"{blank.tensor}.scatter", tuple(placing), update, blank.statements))
         if wide is not dtype:
             made.append(replace(blank, axes=whole, value=al.cast(al.element(made[0].tensor, wide, whole), dtype)))
@@ -175,17 +180,6 @@ class _Translator(Terms):
 
 def _identity(reducer: Reducer | None, dtype: DType) -> Expr:
     return al.const(reducer.identity(dtype) if reducer else 0, dtype.computed_as)
-
-
-def _on_bools(reducer: Reducer) -> Reducer:
-    return {Reducer.SUM: Reducer.MAX, Reducer.PRODUCT: Reducer.MIN}.get(reducer, reducer)
-
-
-def _reduce(reducer: Reducer, axes: Sequence[Var], term: Expr) -> Expr:
-    axes = [axis for axis in axes if axis.extent > 1]
-    if term.dtype is DType.BOOL:
-        return al.cast(al.reduction(_on_bools(reducer), axes, al.cast(term, DType.INT32)), DType.BOOL)
-    return al.reduction(reducer, axes, term)
 
 
 def _combine(reducer: Reducer, earlier: Expr, value: Expr) -> Expr:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from tcjit.lang.affine import Form, form_of
-from tcjit.lang.program import Expr, Index, Read, Rule, Tensor, indices_in, is_guard, reads_in
+from tcjit.lang.check.ragged import passed_on, reach, sides_from, widest
+from tcjit.lang.program import Bounds, Expr, Index, Read, Rule, Tensor, indices_in, is_guard, reads_in
 from tcjit.lang.sizes import Range, Signed, Size
 from tcjit.support.graph import walk
 
@@ -16,6 +17,16 @@ class _Subscript:
     valid: Range
     read: Read
     guarded: bool
+    expr: Expr
+
+
+@dataclass(frozen=True)
+class Given:
+    """The ranges that a statement's clauses give, and its left-hand indices."""
+
+    fixed: Mapping[str, Range]
+    ragged: Mapping[str, Bounds]
+    left: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -29,35 +40,65 @@ def infer_ranges(
     evaluated: Sequence[Expr],
     witnesses: Sequence[Expr],
     target: Read | None,
-    fixed: Mapping[str, Range],
+    given: Given,
     tensors: Mapping[str, Tensor],
     equal_lengths: bool,
 ) -> Inference:
     """Resolves indices in rounds, from the subscripts of every read, and the bare ones of a `target` with a box."""
-    roots = [*evaluated, *witnesses]
+    ends = [end for bounds in given.ragged.values() for end in bounds]
+    roots, fixed = [*evaluated, *ends, *witnesses], given.fixed
     unguarded = set(walk(roots, lambda node: node.operands[:1] if is_guard(node) else node.operands))
     reads = reads_in(roots) + ([target] if target else [])
     candidates = [
-        _Subscript(form, valid, read, read not in unguarded and read is not target)
+        _Subscript(form, valid, read, read not in unguarded and read is not target, subscript)
         for read in reads
         for subscript, valid in zip(read.operands, tensors[read.tensor].box, strict=True)
         if (isinstance(subscript, Index) or not (read.is_padded or read is target))
         and (form := form_of(subscript)) is not None
     ]
-    subscripts = [each for each in candidates if not each.read.is_padded]
-    last_resort = [replace(each, guarded=False) for each in candidates if each.read.is_padded]
+    plain = [each for each in candidates if each.form.indices.isdisjoint(given.ragged)]
+    subscripts = [each for each in plain if not each.read.is_padded]
+    last_resort = [replace(each, guarded=False) for each in plain if each.read.is_padded]
+    ragged = [each for each in candidates if each not in plain]
+    limits = [
+        limit for each in ragged if not each.read.is_padded for limit in passed_on(each.expr, each.valid, given.ragged)
+    ]
     tested = set(indices_in(node.operands[0] for node in walk(roots) if is_guard(node)))
     ranges, rules, bounding = dict(fixed), list[Rule](), list[_Subscript]()
-    while bounds := _round(subscripts, ranges) or _round(last_resort, ranges):
+    while True:
+        sides = sides_from(limits, ranges)
+        bounds = _round(subscripts, ranges) or ({} if sides else _round(last_resort, ranges))
+        if not bounds and not sides:
+            break
         for index, found in bounds.items():
             ranges[index] = reduce(Range.intersect, found.values())
             rules += [*_stride_rules(index, found), *_narrowing_rules(index, found, index in tested)]
             bounding += found
+        ranges |= {index: each.applied_to(ranges.get(index)) for index, each in sides.items()}
+    for index in given.ragged:
+        ranges |= _hull(index, given, ragged, target, ranges)
     if equal_lengths:
         counted = [*subscripts, *(each for each in bounding if each.read.is_padded)]
         written = [each for each in counted if each.read is not target and each.read not in witnesses]
+        written = [each for each in written if each.read not in reads_in(ends)]
         rules += _equal_length_rules(written, [index for index in ranges if index not in fixed])
-    return Inference(ranges, rules, {name for each in bounding for name in each.form.size_names})
+    return Inference(ranges, rules, {name for each in (*bounding, *ragged) for name in each.form.size_names})
+
+
+def _hull(
+    index: str, given: Given, subscripts: Sequence[_Subscript], target: Read | None, ranges: Mapping[str, Range]
+) -> dict[str, Range]:
+    """On the left, it is the target's extent. Elsewhere it only leaves out points that would be at fault."""
+    own = [each for each in subscripts if index in each.form.indices]
+    unpadded = [each for each in own if not each.read.is_padded]
+    choices = [[each for each in own if each.read is target], unpadded, own]
+    if index not in given.left:
+        choices = [[each for each in unpadded if not each.guarded and each.form.indices == {index}]]
+    if found := next(filter(None, (_round(each, ranges).get(index) for each in choices)), None):
+        hull = reduce(Range.intersect, found.values())
+        return {index: Range(hull.lo, hull.hi.max(hull.lo))}
+    hull_of_bounds = reach(given.ragged[index], ranges) if index in given.left else widest(given.ragged[index])
+    return {index: hull_of_bounds} if hull_of_bounds else {}
 
 
 def _round(subscripts: Sequence[_Subscript], resolved: Mapping[str, Range]) -> dict[str, dict[_Subscript, Range]]:

@@ -5,14 +5,27 @@ from dataclasses import replace
 
 from tcjit.errors import TypeMismatch
 from tcjit.lang import syntax
-from tcjit.lang.affine import form_of
-from tcjit.lang.builtins import ARITY, KEEP_INTEGERS
 from tcjit.lang.check import expressions, overflow, promotion
+from tcjit.lang.check.clauses import Clauses
 from tcjit.lang.check.expressions import ExpressionChecker, Scope
 from tcjit.lang.check.promotion import Typed
-from tcjit.lang.check.ranges import infer_ranges
+from tcjit.lang.check.ranges import Given, infer_ranges
 from tcjit.lang.dtypes import BY_NAME, DType
-from tcjit.lang.program import Expr, Index, Literal, Read, Reducer, Rule, Start, Statement, Tensor, indices_in, reads_in
+from tcjit.lang.program import (
+    Bounds,
+    Expr,
+    Index,
+    Literal,
+    Read,
+    Reducer,
+    Rule,
+    Start,
+    Statement,
+    Tensor,
+    indices_in,
+    reads_in,
+    with_those_in_bounds,
+)
 from tcjit.lang.sizes import LONGEST, Range, Size
 from tcjit.lang.source import Span
 from tcjit.support.graph import walk
@@ -42,39 +55,44 @@ class StatementChecker:
         symbol, _, bang = written.assignment.text.partition("=")
         self.reducer = _REDUCERS.get(symbol.removeprefix("arg"))
         self.gives_position = symbol.startswith("arg")
+        self.selects = self.gives_position or any(isinstance(each, syntax.RanksClause) for each in written.clauses)
         self.refills = bool(bang)
         self.expressions = ExpressionChecker(scope, constants)
-        self.fixed: dict[str, Range] = {}
-        self.witnesses: list[Expr] = []
+        self.clauses = Clauses(self.expressions)
         self.bare: dict[int, Expr] = {}  # the left-hand indices, by dimension
         self.rules: list[Rule] = []
         self.needs_points: Rule | None = None  # of argmax and argmin; it only applies if the position is used
 
     def check(self) -> Statement:
         self._left_indices()
-        indices, scatters = tuple(indices_in(self.bare.values())), len(self.bare) < len(self.written.subscripts)
+        indices, is_placed = tuple(indices_in(self.bare.values())), len(self.bare) < len(self.written.subscripts)
         if self.earlier and self.reducer and self.refills:
             dtype = self.earlier.dtype
             filled = Literal(dtype.computed_as, (), self.reducer.identity(dtype))
             self.expressions.stand_ins[self.name] = Typed(filled, dtype)
         for clause in self.written.clauses:
-            self._clause(clause)
+            self.clauses.add(clause)
         subscripts = enumerate(self.written.subscripts)
         left = tuple(self.bare.get(dim) or self.expressions.subscript(each) for dim, each in subscripts)
-        value = self.expressions.check(self.written.value)
-        reduced = tuple(index for index in indices_in([*left, value.expr]) if index not in indices)
+        value, bounds = self.expressions.check(self.written.value), self.clauses.in_order(indices)
+        used = dict.fromkeys([*indices_in([*left, value.expr]), *with_those_in_bounds(bounds, bounds)])
+        reduced = tuple(index for index in used if index not in indices)
+        scatters = is_placed or self._is_spread(indices, bounds)
         self._check_self_reads(None if scatters else indices, reduced)
-        self._check_reducer((*indices, *indices_in(left)), reduced)
+        self._check_reducer(tuple(with_those_in_bounds(indices_in(left), bounds)), reduced)
+        rank = self._rank(indices, value.expr, bounds)
         dtype = self._target_type(_POSITION if self.gives_position else value)
-        if not self.earlier and (scatters or self.name in self.scope.assembled):
+        if not self.earlier and (is_placed or self._has_declared_lengths(not bounds.keys().isdisjoint(indices))):
             self.scope.tensors[self.name] = Tensor(self.name, dtype, self._declared_box())
         known = self.scope.tensors.get(self.name)
         element = Read(dtype, left, self.name, self.written.target.span)
-        ranges = self._ranges([value.expr, *left], element if known else None, indices + reduced)
+        ranges = self._ranges([value.expr, *left], element if known else None, indices, reduced, bounds)
         box = tuple(ranges[index] for index in indices)
         self.rules += self._overrun_rules(known, box) if known else self._origin_rules(indices, box)
         self.scope.tensors.setdefault(self.name, Tensor(self.name, dtype, box))
-        if self.gives_position:
+        if rank and reduced[0] not in bounds:
+            self.rules.append(self._ranks_rule(rank, reduced[0], ranges))
+        elif self.gives_position and reduced[0] not in bounds:
             self.needs_points = self._points_rule(reduced[0], ranges[reduced[0]])
         term = value.type if self.gives_position else dtype
         self._warn_of_overflow(value, term)
@@ -87,12 +105,43 @@ class StatementChecker:
             value=promotion.convert(value.expr, term.computed_as),
             scatter=element if scatters else None,
             gives_position=self.gives_position,
+            bounds=bounds,
+            rank=rank,
         )
+
+    def _is_spread(self, indices: tuple[str, ...], bounds: Mapping[str, Bounds]) -> bool:
+        """Whether only a scatter can find the points for an element, since data on another index bounds it."""
+        placing = with_those_in_bounds(indices, bounds)
+        reads_data = any(reads_in(bounds.get(index, ())) for index in placing)
+        return len(placing) > len(indices) and not self.selects and (reads_data or not self.reducer)
+
+    def _has_declared_lengths(self, is_ragged: bool) -> bool:
+        if not self.result or not self.result.dims:
+            return False
+        names = {node.text for node in walk(self.result.dims) if isinstance(node, syntax.Name)}
+        return self.name in self.scope.assembled or (is_ragged and names <= self.scope.sizes | self.scope.scalar_sizes)
+
+    def _rank(self, indices: tuple[str, ...], value: Expr, bounds: Mapping[str, Bounds]) -> str | None:
+        if not self.clauses.ranks:
+            return None
+        index = self.clauses.ranks.index
+        if self.reducer not in (Reducer.MIN, Reducer.MAX) or not self.refills:
+            message = f"'{self.written.assignment.text}' has no best terms for '{index.text}' to rank"
+            raise self.written.assignment.span.error(message, "write max=!, min=!, argmax=! or argmin=!")
+        if index.text not in indices or index.text in indices_in([value, *(x for xs in bounds.values() for x in xs)]):
+            message = f"'{index.text}' ranks the terms, so it must stand bare on the left, and nowhere else"
+            raise index.span.error(message, f"write {self.name}(..., {index.text}), and use it in a later statement")
+        return index.text
+
+    def _ranks_rule(self, rank: str, index: str, ranges: Mapping[str, Range]) -> Rule:
+        counts, span = (ranges[rank].length, ranges[index].length), self.expressions.indices[rank]
+        message = f"'{rank}' ranks {{}} terms, but '{index}' gives only {{}}"
+        return Rule(counts[0] - counts[1], span, message, counts, "rank fewer, or pass longer inputs")
 
     def _left_indices(self) -> None:
         """Any other left-hand subscript makes a scatter."""
         rank, is_declared = len(self.written.subscripts), bool(self.result and self.result.type)
-        may_scatter = not self.gives_position and (is_declared or self.earlier is not None)
+        may_scatter = not self.selects and (is_declared or self.earlier is not None)
         macros = [clause.name.text for clause in self.written.clauses if isinstance(clause, syntax.Macro)]
         for dim, subscript in enumerate(self.written.subscripts):
             is_name, kind = isinstance(subscript, syntax.Name), self.expressions.kind_of(subscript.text)
@@ -103,7 +152,7 @@ class StatementChecker:
             elif is_name:
                 problem = "is repeated on the left" if kind == "index" else f"is a {kind}, not an index"
                 raise subscript.span.error(f"'{subscript.text}' {problem}", "give each dimension its own new name")
-            elif not self.gives_position:
+            elif not self.selects:
                 declared = f"float({', '.join('MNPQ'[:rank])}) {self.name}"
                 raise subscript.span.error(
                     f"a left-hand subscript must be a bare index, unless the lengths of '{self.name}' are known",
@@ -112,7 +161,7 @@ class StatementChecker:
             else:
                 raise subscript.span.error(
                     f"with '{self.written.assignment.text}', a left-hand subscript must be a bare index",
-                    "move the arithmetic to the right-hand side, or scatter the positions in another statement",
+                    "move the arithmetic to the right-hand side, or scatter in another statement",
                 )
         if self.earlier and rank != len(self.earlier.box):
             raise self._rank_error("was first written with", len(self.earlier.box))
@@ -128,7 +177,7 @@ class StatementChecker:
                     f"undefined variable '{name.text}': a scatter needs this length of '{self.name}'",
                     suggest(name.text, known) or f"use an input's size, or add the input 'int {name.text}'",
                 )
-            box.append(Range(Size.of(0), length := self._bound(dim)))
+            box.append(Range(Size.of(0), length := self.clauses.length(dim)))
             for excess in (-length, length - LONGEST):
                 message = f"'{self.name}' cannot have a dimension of length {{}}"
                 self.rules.append(Rule(excess, dim.span, message, (length,), f"pass a length from 0 to {LONGEST}"))
@@ -142,45 +191,9 @@ class StatementChecker:
             TypeMismatch,
         )
 
-    def _clause(self, clause: syntax.Clause) -> None:
-        match clause:
-            case syntax.Exists(value):
-                self.witnesses.append(self.expressions.check(value).expr)
-            case syntax.Macro(name, value):
-                expressions.refuse_builtin_name(name)
-                typed = self.expressions.macro(value)
-                if kind := self.expressions.kind_of(name.text):
-                    raise name.span.error(f"'{name.text}' is already defined, as a {kind}", "choose another name")
-                self.expressions.macros[name.text] = typed
-            case syntax.InClause(index, lo, hi):
-                kind = self.expressions.kind_of(index.text)
-                if kind not in (None, "index"):
-                    message = f"undefined variable '{index.text}': 'in' needs an index, and this is a {kind}"
-                    raise index.span.error(message, "give the index a name of its own")
-                if index.text in self.fixed:
-                    raise index.span.error(f"'{index.text}' already has a range", "keep one 'in' clause")
-                self.expressions.index(index)
-                self.fixed[index.text] = Range(self._bound(lo), self._bound(hi))
-
-    def _bound(self, written: syntax.Expr) -> Size:
-        value = self.expressions.check(written, is_position=True)
-        fix = "a bound is an integer expression of literals, sizes and integer scalars"
-        if reads := reads_in([value.expr]):
-            raise reads[0].span.error("tensor accesses cannot be used in this context", fix)
-        if indices := indices_in([value.expr]):
-            raise written.span.error(f"a bound cannot depend on the index '{indices[0]}'", fix)
-        for node in walk([written]):
-            if isinstance(node, syntax.Call) and node.text in ARITY.keys() - KEEP_INTEGERS:
-                raise node.span.error(f"a bound cannot call '{node.text}'", fix)
-        expressions.require_integer(value, written.span)
-        if (form := form_of(value.expr)) is None:
-            raise written.span.error("expected integral type throughout this bound", fix)
-        self.scope.bounding |= {*form.offset.names, *(node.text for node in walk([written]))}
-        return form.offset
-
     def _check_self_reads(self, indices: tuple[str, ...] | None, reduced: tuple[str, ...]) -> None:
         """A scatter has no `indices` at which it could read its target."""
-        unevaluated = reads_in(self.witnesses)
+        unevaluated = reads_in(self.clauses.witnesses)
         for read in self.expressions.reads:
             if read.tensor != self.name or read in unevaluated:
                 continue
@@ -197,7 +210,7 @@ class StatementChecker:
                 raise read.span.error(message, "write the result to another tensor")
 
     def _check_reducer(self, indices: tuple[str, ...], reduced: tuple[str, ...]) -> None:
-        if self.gives_position and len(reduced) != 1:
+        if self.selects and len(reduced) != 1:
             found = f"has {', '.join(map(repr, reduced))}" if reduced else "has none"
             raise self.written.assignment.span.error(
                 f"'{self.written.assignment.text}' needs exactly one reduction variable, but this statement {found}",
@@ -205,7 +218,7 @@ class StatementChecker:
             )
         if self.reducer:
             return
-        for index in (*reduced, *self.fixed, *indices_in(self.witnesses)):
+        for index in (*reduced, *self.clauses.fixed, *indices_in(self.clauses.witnesses)):
             if index not in indices:
                 raise self._first_use(index).error(
                     f"this statement has the reduction variable '{index}' but does not specify a reduction",
@@ -274,13 +287,23 @@ class StatementChecker:
         fix = "pass at least one element"
         return Rule(Size.of(1) - found.length, self.expressions.indices[index], message, (), fix)
 
-    def _ranges(self, evaluated: Sequence[Expr], target: Read | None, indices: tuple[str, ...]) -> dict[str, Range]:
-        inference = infer_ranges(evaluated, self.witnesses, target, self.fixed, self.scope.tensors, self.short_form)
+    def _ranges(
+        self,
+        evaluated: Sequence[Expr],
+        target: Read | None,
+        left: tuple[str, ...],
+        reduced: tuple[str, ...],
+        bounds: Mapping[str, Bounds],
+    ) -> dict[str, Range]:
+        given, indices = Given(self.clauses.fixed, bounds, left), left + reduced
+        inference = infer_ranges(evaluated, self.clauses.witnesses, target, given, self.scope.tensors, self.short_form)
         self.scope.bounding |= inference.sizes
         if unresolved := [index for index in indices if index not in inference.ranges]:
             raise self._first_use(unresolved[0]).error(
                 f"cannot infer the range of {', '.join(map(repr, unresolved))}: it is ambiguous or unbounded",
-                f"give one with 'where {unresolved[-1]} in lo:hi'",
+                f"declare the lengths of '{self.name}', or write all of it first"
+                if bounds.keys() >= set(unresolved)
+                else f"give one with 'where {unresolved[-1]} in lo:hi'",
             )
         self.rules += inference.rules
         for index, found in inference.ranges.items():

@@ -69,7 +69,7 @@ def _matrix_operands(statement: Statement) -> Iterator[Read]:
 
 def _widened(statement: Statement, wide: set[str]) -> Statement:
     done: dict[Expr, Expr] = {}
-    for node in walk([statement.value, *([statement.scatter] if statement.scatter else [])]):
+    for node in walk([statement.value, *statement.ends, *([statement.scatter] if statement.scatter else [])]):
         new = replace(node, operands=tuple(done[each] for each in node.operands))
         if isinstance(new, Read) and new.tensor in wide:
             new = replace(new, dtype=DType.FLOAT32)
@@ -79,4 +79,5 @@ def _widened(statement: Statement, wide: set[str]) -> Statement:
             new = new.operands[0]
         done[node] = new
     scatter = statement.scatter and cast(Read, done[statement.scatter])
-    return replace(statement, value=done[statement.value], scatter=scatter)
+    bounds = {index: (done[lo], done[hi]) for index, (lo, hi) in statement.bounds.items()}
+    return replace(statement, value=done[statement.value], scatter=scatter, bounds=bounds)

@@ -55,6 +55,7 @@ class Backward:
             # The guard is passed on where it is cheap, so that an infinite slope further back cannot spoil the 0.
             flow = Flow(self._named(step, flow.term), None if step.reducer else flow.guard)
         of_value, of_start = shares(step, flow, self.builder)
+        of_value = Flow(of_value.value, terms.both(step.domain, of_value.guard))
         stored = None if step.reducer or step.dtype.is_narrow else step.element
         reads = list(pull_back(step.value, of_value, self.dtypes, self.builder, stored))
         summed_first = _common_sum([access for access, _ in reads], step.points)
@@ -70,7 +71,7 @@ class Backward:
 
     def _matrix_type(self, step: Step) -> DType | None:
         """The type of the factors, if the step multiplies two 16-bit matrices."""
-        if step.reducer is not Reducer.SUM or step.start or step.dtype is not DType.FLOAT32:
+        if step.reducer is not Reducer.SUM or step.start or step.domain or step.dtype is not DType.FLOAT32:
             return None
         product, _ = Factored.of(step.value).split(step.reduced)
         if len(product.factors) != 2 or product.divisors:
@@ -99,7 +100,7 @@ class Backward:
         if gather := inverter.invert(access):
             flow, summed = gather.flow, gather.summed
             if summed:
-                first = [name for name in summed if name in summed_first]
+                first = [name for name in summed if name in summed_first and not terms.ragged_indices(flow.guard)]
                 order = gather.points if first else {**primed(builder.axes_of(tensor)), **gather.points}
                 stages = first, [name for name in summed if name not in first]
                 total = builder.total(f"d{tensor}_sum", flow.term, order, *stages)

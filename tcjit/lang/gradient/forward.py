@@ -1,6 +1,7 @@
 """A checked program as steps, under names that cannot hide a built-in."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from tcjit.lang import program as lang
 from tcjit.lang.dtypes import DType
@@ -121,14 +122,36 @@ class Forward:
         if statement.start is Start.CONTENTS:
             start = self._earlier(statement.target, box)
         points, place = self._ranges(statement.ranges, list(statement.ranges)), tuple(map(self._term, element.operands))
-        return self.builder.add(Step(statement.target, box, value, statement.reducer, points, place=place, start=start))
+        step = Step(statement.target, box, value, statement.reducer, points, place=place, start=start)
+        return self.builder.add(replace(step, domain=self._domain(statement)))
+
+    def _domain(self, statement: Statement) -> Term | None:
+        ranges = ([terms.index(index), *map(self._term, bounds)] for index, bounds in statement.bounds.items())
+        return terms.both(*(terms.make("between", DType.BOOL, each) for each in ranges))
+
+    def _ranked(self, statement: Statement, step: Step) -> Term:
+        """The best terms are those at the best positions, and so only they get a gradient."""
+        assert step.reducer and step.rank
+        [index], count = step.reduced, None
+        position = self.builder.add(replace(step, name=f"{step.name}_at", gives_position=True))
+        if index in statement.bounds:
+            lo, hi = map(self._term, statement.bounds[index])
+            count = terms.apply("lt", terms.index(step.rank), terms.apply("sub", hi, lo))
+        exists = step.domain and terms.substitute(step.domain, {index: position})
+        missing = terms.number(step.reducer.identity(step.dtype), step.dtype)
+        return terms.select(terms.both(exists, count), terms.substitute(step.value, {index: position}), missing)
 
     def _assignment(self, statement: Statement, box: Axes, value: Term) -> Term:
         name, reducer = statement.target, statement.reducer
         axes, reduced = (self._ranges(statement.ranges, names) for names in (statement.indices, statement.reduced))
+        domain, dtype = self._domain(statement), self.program.tensors[name].dtype
+        step = Step(name, axes, value, reducer, reduced, statement.gives_position, domain=domain, rank=statement.rank)
         if reduced:
-            value = self.builder.add(Step(name, axes, value, reducer, reduced, statement.gives_position))
-            value = terms.cast(value, self.program.tensors[name].dtype.computed_as)
+            value = self._ranked(statement, step) if step.rank and not step.gives_position else self.builder.add(step)
+            value = terms.cast(value, dtype.computed_as)
+        elif domain:
+            otherwise = terms.number(reducer.identity(dtype), value.dtype) if reducer else self._earlier(name, box)
+            value = terms.select(domain, value, otherwise)
         if reducer and statement.start is Start.CONTENTS:
             wide = DType.INT32 if value.dtype is DType.BOOL else value.dtype
             pair = (terms.cast(each, wide) for each in (self._earlier(name, box), value))

@@ -60,6 +60,9 @@ class Inverter:
 
     def invert(self, access: Term) -> Gather | None:
         """None if only a scatter will do."""
+        ragged = terms.ragged_indices(self.flow.guard)
+        if any(each.op != "index" and not ragged.isdisjoint(each.indices) for each in access.subscripts):
+            return None  # the range would become a test at every point of its hull
         self._axes = primed(self.builder.axes_of(access.label))
         self._pending = dict(zip(self._axes, access.subscripts, strict=True))
         self.points = {**self.points, **self._axes}

@@ -10,13 +10,14 @@ import numpy as np
 
 from tcjit.lang.dtypes import DType
 from tcjit.lang.gradient import terms
+from tcjit.lang.gradient.domains import as_ranges
 from tcjit.lang.gradient.steps import Axes, Step, StepList, unused_name
 from tcjit.lang.gradient.terms import Term
 from tcjit.lang.program import Reducer
 from tcjit.lang.sizes import Range
 from tcjit.support.graph import walk
 
-_CHOICE, _SUM, _PREFIX, _ATOM = 1, 9, 11, 12
+_CHOICE, _COMPARISON, _SUM, _PREFIX, _ATOM = 1, 4, 9, 11, 12
 _INFIX = {
     op: (symbol, level)
     for level, pairs in enumerate(
@@ -70,17 +71,35 @@ class Printer:
         for name in {**step.axes, **step.reduced}:
             indices[name] = unused_name(name, {*self.builder.names, *indices.values()})
         step = step.renamed(indices)
-        if step.start and step.reducer:
-            target = step.at_target(step.element)
-            return [
-                self._statement(step.element, "=", step.start, step.axes),
-                self._statement(target, _ASSIGNMENTS[step.reducer], step.value, step.reduced, is_written=True),
-            ]
-        assignment = f"{'arg' if step.gives_position else ''}{_ASSIGNMENTS[step.reducer]}!" if step.reducer else "="
-        return [self._statement(step.element, assignment, step.value, step.points)]
+        ragged, test = as_ranges(step)
+        value = step.value
+        if step.reducer and test and step.reducer is not Reducer.ANY and not step.gives_position:
+            value = terms.select(test, value, terms.number(step.reducer.identity(value.dtype), value.dtype))
+        assignment = f"{'arg' if step.gives_position else ''}{_ASSIGNMENTS[step.reducer]}" if step.reducer else "="
+        start = step.start
+        if step.reducer and not start and not ragged.keys().isdisjoint(step.axes):  # that gives the tensor its extent
+            start = terms.number(-1 if step.gives_position else step.reducer.identity(step.dtype), step.dtype)
+        assignment += "!" * bool(step.reducer and (not start or step.gives_position))
+        place = (
+            each.operands[1] if each.op == "select" and each.operands[0] is step.domain and not test else each
+            for each in step.place
+        )
+        target = replace(step, place=tuple(place)).at_target(step.element)
+        first = [self._statement(step.element, "=", start, step.axes)] if start else []
+        return [*first, self._statement(target, assignment, value, step.points, bool(start), ragged, step.rank)]
 
-    def _statement(self, target: Term, assignment: str, value: Term, points: Axes, is_written: bool = False) -> str:
-        nodes = list(walk([value, *target.operands]))
+    def _statement(
+        self,
+        target: Term,
+        assignment: str,
+        value: Term,
+        points: Axes,
+        is_written: bool = False,
+        ragged: Mapping[str, Sequence[Term]] = {},
+        rank: str | None = None,
+    ) -> str:
+        ends = [end for bounds in ragged.values() for end in bounds]
+        nodes = list(walk([value, *target.operands, *ends]))
         uses = Counter(operand for node in [*nodes, target] for operand in node.operands)
         texts: dict[Term, _Text] = {}
         macros: dict[str, str] = {}
@@ -89,13 +108,15 @@ class Printer:
             if uses[node] > 1 and len(text.text) > _LONGEST_REPEATED and node.operands:
                 name = unused_name(f"t{len(macros) + 1}", {*self.builder.names, *points, *macros})
                 macros[name], texts[node] = text.text, _Text(name, is_weak=text.is_weak)
-        inferred = self._inferred([*nodes, target] if is_written else nodes, points)
+        inferred = set() if ragged else self._inferred([*nodes, target] if is_written else nodes, points)
         clauses = [
-            _unbroken(f"{name} in {r.lo.as_source()}:{r.hi.as_source()}")
+            _unbroken(f"{name} {'ranks' if name == rank else 'in'} {r.lo.as_source()}:{r.hi.as_source()}")
             for name, r in points.items()
-            if name not in inferred
+            if name not in inferred and name not in ragged
         ]
         clauses += [f"{name} = {text}" for name, text in macros.items()]
+        for name, bounds in ragged.items():
+            clauses.append(_unbroken(f"{name} in {':'.join(texts[_unwidened(end)].at(_CHOICE + 1) for end in bounds)}"))
         line = f"{self._read(target, texts)} {assignment} {texts[value].typed(value.dtype).text}"
         return _wrapped("    ", line, f"where {', '.join(clauses)}" if clauses else "")
 
@@ -133,6 +154,9 @@ class Printer:
                 return _Text(f"{node.dtype.keyword}({text})" if stored.is_narrow else text)
             case "cast":
                 return _Text(f"{node.dtype.keyword}({texts[node.operands[0]].text})")
+            case "between":
+                at, lo, hi = (texts[_unwidened(each)].at(_COMPARISON + 1) for each in node.operands)
+                return _Text(f"{at} >= {lo} && {at} < {hi}", _INFIX["and"][1])
             case "bitcast":
                 bits = texts[node.operands[0]]
                 typed = f"{node.operands[0].dtype.keyword}({bits.text})" if bits.is_weak else bits.text

@@ -71,7 +71,7 @@ def _of_extreme(step: Step, flow: Flow, builder: StepList) -> _Share:
     is_repeatable = _is_repeatable(step, builder)
     hit = partial(apply, "eq") if is_repeatable else _near
     wins = hit(step.value, step.at_target(step.element))
-    if not (is_repeatable or step.start):
+    if not (is_repeatable or step.start or step.domain):
         wins = builder.add(Step(f"{step.name}_hit", step.points, _by_position(step, wins, builder)))
     start = step.start and terms.cast(hit(step.start, step.element), DType.INT32)
     if step.start and step.start.op == "number" and abs(step.start.label) == float("inf"):

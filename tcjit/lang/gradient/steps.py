@@ -23,6 +23,7 @@ class Step:
     """The tensor `name`, over `axes`: `value`, combined over `reduced` if there is a `reducer`.
 
     A scatter instead fills the tensor with `start`, and combines `value` into its `place` at each point of `reduced`.
+    Only the points in the `domain` count. With a `rank`, that axis counts the best terms.
     """
 
     name: str
@@ -33,6 +34,8 @@ class Step:
     gives_position: bool = False
     place: tuple[Term, ...] = ()
     start: Term | None = None
+    domain: Term | None = None
+    rank: str | None = None
 
     @property
     def dtype(self) -> DType:
@@ -49,7 +52,7 @@ class Step:
 
     @property
     def roots(self) -> list[Term]:
-        return [*([self.start] if self.start else []), self.value, *self.place]
+        return [*([self.start] if self.start else []), self.value, *self.place, *([self.domain] if self.domain else [])]
 
     @property
     def sources(self) -> list[str]:
@@ -59,7 +62,14 @@ class Step:
     def key(self) -> Hashable:
         """The same for steps that differ only in their names."""
         alike = self.renamed({name: str(at) for at, name in enumerate({**self.axes, **self.reduced})})
-        return *alike.roots, self.reducer, self.gives_position, tuple(alike.axes.items()), tuple(alike.reduced.items())
+        return (
+            *alike.roots,
+            self.reducer,
+            self.gives_position,
+            alike.rank,
+            tuple(alike.axes.items()),
+            tuple(alike.reduced.items()),
+        )
 
     def at(self, value: Term, subscripts: Sequence[Term]) -> Term:
         """`value`, which is over this step's axes, at other subscripts."""
@@ -77,6 +87,8 @@ class Step:
             value=terms.rename(self.value, names),
             place=tuple(terms.rename(each, names) for each in self.place),
             start=self.start and terms.rename(self.start, names),
+            domain=self.domain and terms.rename(self.domain, names),
+            rank=self.rank and names[self.rank],
         )
 
 
@@ -112,6 +124,10 @@ class StepList:
 
     def add(self, step: Step) -> Term:
         """Its element at its own axes. The step's name is only a wish."""
+        value = step.value
+        is_masked_sum = step.reducer is Reducer.SUM and value.op == "select" and value.operands[2].equals(0)
+        if is_masked_sum and terms.ragged_indices(value.operands[0]):
+            step = replace(step, value=value.operands[1], domain=terms.both(step.domain, value.operands[0]))
         if (key := step.key) not in self._known:
             self._known[key] = name = self.claim(step.name)
             plain: dict[str, str] = {}

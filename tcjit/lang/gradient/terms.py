@@ -22,6 +22,7 @@ class Term:
 
     number (a float), size (a Size), index (its name), read (the tensor; the operands are the subscripts),
     and pad (a read with one more operand, which is its value out of range).
+    `between` tests that its first operand lies in the ragged range that the other two bound.
     """
 
     op: str
@@ -128,9 +129,18 @@ def masked(condition: Term | None, value: Term) -> Term:
 
 def both(*conditions: Term | None) -> Term | None:
     """Each is evaluated only where those before it hold."""
-    nodes = walk(filter(None, conditions), lambda node: node.operands if node.op == "and" else ())
-    parts = [node for node in nodes if node.op != "and"]
+    parts = list(dict.fromkeys(part for each in conditions for part in conjuncts(each)))
     return reduce(lambda a, b: apply("and", a, b), parts) if parts else None
+
+
+def conjuncts(condition: Term | None) -> list[Term]:
+    nodes = walk(filter(None, [condition]), lambda node: node.operands if node.op == "and" else ())
+    return [node for node in nodes if node.op != "and"]
+
+
+def ragged_indices(condition: Term | None) -> frozenset[str]:
+    """Those that take part in its ragged ranges."""
+    return frozenset[str]().union(*(each.indices for each in conjuncts(condition) if each.op == "between"))
 
 
 def either(*conditions: Term | None) -> Term | None:

@@ -1,7 +1,7 @@
 """The reference evaluator: a program's meaning in plain NumPy, sharing nothing with code generation."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import reduce
 from math import prod
 
@@ -13,7 +13,8 @@ from tcjit.lang import program as lang
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.program import Expr, Read, Reducer, Start, Statement, indices_in, reads_in
-from tcjit.lang.reference import rounding
+from tcjit.lang.reference import ranking, rounding
+from tcjit.lang.reference.ragged import Points, likely_points, ragged_points
 from tcjit.lang.reference.rounding import Estimate
 from tcjit.lang.reference.scatter import Assignments, Totals
 from tcjit.support.graph import fold
@@ -102,7 +103,7 @@ class _Evaluator:
         for statement in reversed(bound.program.statements):
             if statement.target in self.held:
                 self.steps.insert(0, (statement, self._needed_points(statement)))
-        self.terms = sum(prod(map(len, points.values())) for _, points in self.steps)
+        self.terms = sum(self._cost(*step) for step in self.steps)
         self.terms_done = 0
         self.given: set[str] = set()
         self.values: dict[str, Array] = {}
@@ -121,10 +122,20 @@ class _Evaluator:
         with np.errstate(all="ignore"):
             for statement, points in self.steps:
                 if statement.scatter:
-                    self._scatter(statement, statement.scatter, points)
+                    self._scatter(statement, points)
                 elif all(len(points[index]) for index in statement.indices):
-                    self._execute(statement, points)
+                    is_selection = statement.gives_position or statement.rank
+                    (self._select if is_selection else self._scatter if statement.bounds else self._execute)(
+                        statement, points
+                    )
         return {name: self._gather(name, np.ix_(*selection)) for name, selection in self.wanted.items()}
+
+    def _cost(self, statement: Statement, points: _Points) -> int:
+        searched = {index: each for index, each in points.items() if index != statement.rank}
+        if not statement.bounds:
+            return prod(map(len, searched.values()))
+        held = prod(map(len, self.held[statement.target]))
+        return likely_points(statement, self.bound.ranges(statement), searched) + held
 
     def _needed_points(self, statement: Statement) -> _Points:
         """The index values at which a statement must run. What it reads there is needed from earlier ones."""
@@ -168,14 +179,10 @@ class _Evaluator:
         inner = {index: points[index] for index in statement.reduced}
         count = prod(map(len, inner.values()))
         continues = self._continues(statement)
-        origins = [dim.start for dim in self.bound.box(name)]
         for outer in _pieces({index: points[index] for index in statement.indices}, _POINTS_AT_ONCE // max(count, 1)):
-            place = _grid(*(_shifted(each, -origin) for each, origin in zip(outer.values(), origins, strict=True)))
+            place = self._place(statement, outer)
             if reducer is None:
                 result = self._terms(statement, outer)
-            elif statement.gives_position and count:
-                terms = _joined([self._terms(statement, outer | piece) for piece in _pieces(inner, _POINTS_AT_ONCE)])
-                result = _position(reducer, terms, _array(inner[statement.reduced[0]]))
             else:
                 axes = tuple(range(len(outer), len(outer) + len(inner)))
                 parts = [
@@ -185,6 +192,49 @@ class _Evaluator:
                 identity = Estimate(np.array(reducer.identity(dtype), dtype.computed_as.numpy))
                 result = self._combine(reducer, [self._gather(name, place) if continues else identity, *parts], dtype)
             self._store(statement, self._slots(name, place), result)
+
+    def _place(self, statement: Statement, points: _Points) -> tuple[Array, ...]:
+        """Of every combination of the left-hand indices' points, in the target."""
+        dims = zip(statement.indices, self.bound.box(statement.target), strict=True)
+        return _grid(*(_shifted(points[index], -dim.start) for index, dim in dims))
+
+    def _select(self, statement: Statement, points: _Points) -> None:
+        """`argmax`, `argmin` or the best K. Ragged ranges are taken one element at a time."""
+        [index], rank = statement.reduced, statement.rank
+        ranks = _array(points[rank]) if rank else np.array(0)
+        rows = {each: points[each] for each in statement.indices if each != rank}
+        for outer in _pieces(rows, 1 if statement.bounds else _POINTS_AT_ONCE // max(len(points[index]), 1)):
+            terms, positions = self._row(statement, outer, index, points[index])
+            found = ranking.best(statement, terms, positions, int(ranks.max()) + 1)
+            shape, parts = (*map(len, outer.values()), *ranks.shape), (found.value, found.slack)
+            value, error = (each[..., ranks].reshape(shape) for each in parts)
+            if rank:
+                value, error = (np.moveaxis(each, -1, statement.indices.index(rank)) for each in (value, error))
+            place = self._place(statement, {**points, **outer})
+            self._store(statement, self._slots(statement.target, place), Estimate(value, error))
+
+    def _row(self, statement: Statement, outer: _Points, index: str, points: _Positions) -> tuple[Estimate, Array]:
+        """The terms, with those of one element along the last axis, and their values of the reduced index."""
+        shape = () if statement.bounds else tuple(map(len, outer.values()))
+        terms, positions = [Estimate(np.zeros((*shape, 0), statement.value.dtype.numpy))], [np.zeros(0, np.int64)]
+        for grid in self._grids(statement, outer | {index: points}, whole=outer):
+            terms.append(self._evaluate(statement, [statement.value], grid)[0])
+            positions.append(grid[index].ravel())
+        return ranking.joined(terms), np.concatenate(positions)
+
+    def _grids(self, statement: Statement, points: _Points, whole: Container[str] = ()) -> Iterator[Points]:
+        """The points in pieces, whose arrays broadcast together. Unless it is ragged, no piece splits the `whole`."""
+        if statement.bounds:
+
+            def ends(bounds: Sequence[Expr], grid: Points) -> list[Array]:
+                return [each.value for each in self._evaluate(statement, bounds, grid)]
+
+            yield from ragged_points(statement, self.bound.ranges(statement), points, ends, _POINTS_AT_ONCE)
+        elif all(map(len, points.values())):
+            for piece in _pieces(
+                {index: each for index, each in points.items() if index not in whole}, _POINTS_AT_ONCE
+            ):
+                yield _named_grid(points | piece)
 
     def _continues(self, statement: Statement) -> bool:
         return statement.start is Start.CONTENTS or (statement.start is Start.CALLER and statement.target in self.given)
@@ -197,33 +247,38 @@ class _Evaluator:
             error = rounding.operation_error("cast", [result], stored, dtype) if rounds else result.error
             self.errors[name][slots] = 0 if error is None else error
 
-    def _scatter(self, statement: Statement, element: Read, points: _Points) -> None:
-        name, reducer, dtype = statement.target, statement.reducer, element.dtype
-        assert reducer
+    def _scatter(self, statement: Statement, points: _Points) -> None:
+        """Also takes a statement with ragged ranges, whose points come as a list."""
+        name, reducer, dtype = statement.target, statement.reducer or Reducer.ANY, self.bound.dtype(statement.target)
+        bare = tuple(lang.Index(DType.INT64, (), index) for index in statement.indices)
+        element = statement.scatter or Read(dtype, bare, name, statement.span)
         held = tuple(map(_array, self.held[name]))
-        start = Estimate(self.values[name], self.errors.get(name))
-        if not self._continues(statement):
-            start = Estimate(np.full(start.value.shape, reducer.identity(dtype), dtype.computed_as.numpy))
+        everywhere = np.ix_(*(np.arange(len(kept)) for kept in held))
+        if statement.reducer and not self._continues(statement):
+            cleared = everywhere if statement.scatter else self._slots(name, self._place(statement, points))
+            self._store(statement, cleared, Estimate(np.array(reducer.identity(dtype), dtype.computed_as.numpy)))
+        before = self.values[name].copy()
+        start = Estimate(before[None], self.errors[name][None] if self.with_errors else None)  # of rank 1 at least
         totals = (Assignments if reducer is Reducer.ANY else Totals)(reducer, start, _widest(dtype), self.with_errors)
         # One at affine subscripts may become a product on tensor cores.
         is_float_sum = reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32
         may_be_tf32 = self.tf32 and is_float_sum and not any(reads_in(element.operands))
-        for piece in _pieces(points, _POINTS_AT_ONCE) if all(map(len, points.values())) else ():
-            terms, *subscripts = self._evaluate(statement, statement.roots, piece)
+        for grid in self._grids(statement, points):
+            terms, *subscripts = self._evaluate(statement, [statement.value, *element.operands], grid)
             outside, place = self._outside(name, subscripts)
             if outside.any():
                 raise IndexOutOfRange(lang.out_of_range_message(statement, element))
-            if not start.value.size:
+            if not before.size:
                 continue
-            slots = self._slots(name, place)
+            slots, zeros = self._slots(name, place), np.zeros(terms.value.shape, np.int64)
             hits = [kept[slot] == at for kept, slot, at in zip(held, slots, place, strict=True)]
             if may_be_tf32:
                 terms = Estimate(terms.value, terms.slack + rounding.tf32_error(terms, ()))
-            totals.add(terms, slots, hits, [each.slack > 0 for each in subscripts])
-        everywhere, before = np.ix_(*(np.arange(len(kept)) for kept in held)), self.values[name].copy()
-        self._store(statement, everywhere, totals.result(dtype.computed_as))
-        if isinstance(totals, Assignments) and self._continues(statement):  # the rest is not even rounded again
-            self.values[name] = np.where(totals.is_written, self.values[name], before)
+            totals.add(terms, [zeros, *slots], [zeros == 0, *hits], [np.array(False), *(x.slack > 0 for x in subscripts)])
+        result = totals.result(dtype.computed_as)
+        self._store(statement, everywhere, Estimate(result.value[0], None if result.error is None else result.error[0]))
+        if isinstance(totals, Assignments):  # the rest is not even rounded again
+            self.values[name] = np.where(totals.is_written[0], self.values[name], before)
 
     def _reduce(self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Estimate:
         wide = _widest(dtype)
@@ -242,10 +297,9 @@ class _Evaluator:
 
     def _terms(self, statement: Statement, points: _Points) -> Estimate:
         """The right-hand side at every combination of the points."""
-        return self._evaluate(statement, [statement.value], points)[0]
+        return self._evaluate(statement, [statement.value], _named_grid(points))[0]
 
-    def _evaluate(self, statement: Statement, roots: Sequence[Expr], points: _Points) -> list[Estimate]:
-        grid = dict(zip(points, _grid(*points.values()), strict=True))
+    def _evaluate(self, statement: Statement, roots: Sequence[Expr], grid: Points) -> list[Estimate]:
         reads, padding = statement.reads, dict[Read, Estimate]()
 
         def visit(node: Expr, operands: list[_Value]) -> _Value:
@@ -279,7 +333,7 @@ class _Evaluator:
         fault = _any_fault([fault for _, fault in values])
         if fault is not None and fault.any():
             raise IndexOutOfRange(lang.out_of_range_message(statement, reads[int(fault.max()) - 1]))
-        shape = tuple(map(len, points.values()))
+        shape = _shape_of(grid)
         self.terms_done += prod(shape)
         self.progress(self.terms_done / max(self.terms, 1))
         return [Estimate(np.broadcast_to(each.value, shape), each.error) for each, _ in values]
@@ -318,23 +372,6 @@ def _bare_indices(statement: Statement) -> Sequence[str | None]:
     return [each.name if isinstance(each, lang.Index) else None for each in statement.scatter.operands]
 
 
-def _joined(parts: Sequence[Estimate]) -> Estimate:
-    """The parts, concatenated along the last axis."""
-    values = np.concatenate([part.value for part in parts], -1)
-    if all(part.error is None for part in parts):
-        return Estimate(values)
-    return Estimate(values, np.concatenate([np.broadcast_to(part.slack, part.value.shape) for part in parts], -1))
-
-
-def _position(reducer: Reducer, terms: Estimate, points: Array) -> Estimate:
-    """The position of the extreme along the last axis. Any term may win that comes within its error of that."""
-    best = (np.argmax if reducer is Reducer.MAX else np.argmin)(terms.value, -1, keepdims=True)
-    if terms.error is None:
-        return Estimate(points[best[..., 0]])
-    rivals = rounding.may_tie(terms, best)
-    return Estimate(points[best[..., 0]], np.where(rivals, np.abs(points - points[best]), 0.0).max(-1))
-
-
 def _widest(dtype: DType) -> np.dtype[np.generic]:
     return np.dtype(np.float64) if dtype.is_float else dtype.numpy
 
@@ -361,6 +398,15 @@ def _array(positions: _Positions) -> Array:
 
 def _grid(*dims: _Positions) -> tuple[Array, ...]:
     return np.ix_(*map(_array, dims))
+
+
+def _named_grid(points: _Points) -> Points:
+    return dict(zip(points, _grid(*points.values()), strict=True))
+
+
+def _shape_of(grid: Points) -> tuple[int, ...]:
+    """np.broadcast_shapes takes only 32 dimensions."""
+    return tuple(map(max, zip(*(each.shape for each in grid.values()), strict=True)))
 
 
 def _shifted(positions: _Positions, by: int) -> _Positions:

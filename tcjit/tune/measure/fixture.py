@@ -15,7 +15,7 @@ from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.reference import evaluator
 from tcjit.lang.reference.rounding import Estimate
 from tcjit.support.host_memory import require_host_memory
-from tcjit.tune.measure.random_inputs import Stored, lay_out, random_inputs
+from tcjit.tune.measure.random_inputs import Stored, blaming_random_inputs, lay_out, random_inputs
 
 UsersInputs = Callable[[Container[str]], dict[str, Array]]  # those of the named ones that have values
 
@@ -93,9 +93,11 @@ def make_fixture(
         if keep_too(name for name in program.inputs if not bound.dtype(name).is_float) or not cases:
             cases.insert(0, case())
     except IndexOutOfRange:
-        if not keep_too(program.inputs):
-            raise
-        cases.insert(0, case())
+        has_more = keep_too(program.inputs)
+        with blaming_random_inputs(bound, kept):
+            if not has_more:
+                raise
+            cases.insert(0, case())
     results = {name: (bound.shape(name), bound.dtype(name)) for name in program.results}
     return Fixture(cases, results, {name: program.inputs.index(name) for name in program.updated}), kept
 

@@ -1,17 +1,19 @@
 """Random inputs on which a program stays in range."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from tcjit.codegen.ir.expr import WIDEST_ACCESS_BYTES
 from tcjit.codegen.planner.variant import Layout
+from tcjit.errors import IndexOutOfRange
 from tcjit.lang import numerics
-from tcjit.lang.binding import Bound
+from tcjit.lang.binding import Bound, Shape
 from tcjit.lang.dtypes import Array, DType
-from tcjit.lang.program import indices_in, reads_in
+from tcjit.lang.program import Program, indices_in, reads_in
 from tcjit.lang.sizes import LONGEST
 from tcjit.runtime.arrays.memory import host_empty
 
@@ -53,12 +55,41 @@ def _random(bound: Bound, name: str, rng: np.random.Generator) -> Array:
     flat, count = values.reshape(-1), min(values.size, _PERIOD)
     if name in bound.program.index_tensors:
         allowed = _index_values(bound, name)
+        if values.size and _holds_offsets(bound.program, name):
+            values[...] = _offsets(shape, allowed, rng)
+            return values
         flat[:count] = numerics.cast(rng.integers(allowed.start, allowed.stop, count), dtype)
     else:
         flat[:count] = _uniform(count, dtype, rng)
     for start in range(_PERIOD, flat.size, _PERIOD):
         flat[start : start + _PERIOD] = flat[: min(_PERIOD, flat.size - start)]
     return values
+
+
+def _holds_offsets(program: Program, name: str) -> bool:
+    """Whether one of its elements starts a range, and another ends it."""
+    ranges = (bounds for statement in program.statements for bounds in statement.bounds.values())
+    return any(all(any(read.tensor == name and read.operands for read in reads_in([end])) for end in each) for each in ranges)
+
+
+def _offsets(shape: Shape, allowed: range, rng: np.random.Generator) -> Array:
+    """They rise along the last dimension, from the least that is allowed to the most."""
+    offsets = np.sort(rng.integers(allowed.start, allowed.stop, shape))
+    offsets[..., -1], offsets[..., 0] = allowed[-1], allowed[0]
+    return offsets
+
+
+@contextmanager
+def blaming_random_inputs(bound: Bound, given: Container[str]) -> Iterator[None]:
+    """Some programs need indices of a kind that cannot be guessed."""
+    try:
+        yield
+    except IndexOutOfRange as fault:
+        program = bound.program
+        if not (guessed := [name for name in program.inputs if name in program.index_tensors and name not in given]):
+            raise
+        names = ", ".join(map(repr, guessed))
+        raise IndexOutOfRange(f"{fault}\nnote: {names} had random values; give real ones, as with --input {guessed[0]}=FILE.npy") from None
 
 
 def _uniform(count: int, dtype: DType, rng: np.random.Generator) -> Array:
@@ -76,12 +107,15 @@ def _index_values(bound: Bound, name: str) -> range:
     uses, lengths = [], []
     for statement in bound.program.statements:
         corners = {index: np.array([r.start, r.stop - 1]) for index, r in bound.ranges(statement).items()}
-        for read in statement.accesses:
-            for subscript, valid in zip(read.operands, bound.box(read.tensor), strict=True):
-                direct = {inner.tensor for inner in reads_in([subscript])}
-                lengths += [len(valid)] if direct else []
-                if name in direct:
-                    uses.append((subscript, {index: corners[index] for index in indices_in([subscript])}, valid))
+        limited = [pair for read in statement.accesses for pair in zip(read.operands, bound.box(read.tensor), strict=True)]
+        for index, bounds in statement.bounds.items():
+            hull = bound.ranges(statement)[index]
+            limited += [(end, range(hull.start, hull.stop + 1)) for end in bounds]
+        for subscript, valid in limited:
+            direct = {inner.tensor for inner in reads_in([subscript])}
+            lengths += [_LARGEST_INTEGER if len(valid) > LONGEST else len(valid)] if direct else []
+            if name in direct:
+                uses.append((subscript, {index: corners[index] for index in indices_in([subscript])}, valid))
 
     def fits(value: int) -> bool:
         found = [(bound.subscript_values(subscript, corners, value), valid) for subscript, corners, valid in uses]

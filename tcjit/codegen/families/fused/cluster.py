@@ -13,8 +13,10 @@ from tcjit.codegen.families.tiled.accumulators import Accumulator
 from tcjit.codegen.families.tiled.block_reduce import ThreadGroup
 from tcjit.codegen.families.tiled.lowering import TiledLowering, lower_all_in_block, lower_in_block
 from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling
+from tcjit.codegen.families.tiled.windows import Steps
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Space, Var
+from tcjit.codegen.ir.intervals import Window
 from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.stage import Stage, Sweep, Write
 from tcjit.codegen.ir.statements import Assign, Barrier, Comment, KernelBuilder, Move, Store
@@ -82,6 +84,9 @@ class _InCluster(TiledLowering):
         is_short = self.tiling.points_per_thread(sweep.axes) <= 2 * BLOCK_TERMS
         return self._is_cut(sweep) and self.tiling.steps(sweep).hi <= self.parts and is_short
 
+    def _window(self, sweep: Sweep) -> Window | None:
+        return None if self._is_one_step(sweep) else super()._window(sweep)
+
     def _store(self, write: Write, indices: Mapping[Var, Expr]) -> None:
         stores = self.stores if write.target.buffer.space is Space.GLOBAL else al.TRUE
         super()._store(replace(write, condition=al.both(write.condition, stores)), indices)
@@ -91,9 +96,11 @@ class _InCluster(TiledLowering):
 
     @contextmanager
     def _each_step(
-        self, sweep: Sweep, step: Var, first: Expr, trips: Expr, accumulators: Sequence[Accumulator], lanes: int
+        self, sweep: Sweep, step: Var, first: Expr | Steps, trips: Expr, accumulators: Sequence[Accumulator], lanes: int
     ) -> Iterator[None]:
-        if self._is_one_step(sweep):  # spare blocks repeat the last step, and nobody reads their results
+        if self._is_one_step(sweep) and isinstance(
+            first, Expr
+        ):  # spare blocks repeat the last step, and nobody reads their results
             self.builder.emit(Assign(step, al.minimum(first, al.sub(al.length(step), 1))))
             yield
         else:

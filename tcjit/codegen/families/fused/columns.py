@@ -202,6 +202,9 @@ class _AroundPhases(TiledLowering):
         super()._reduce(sweep, outer, part)
         self.origins = origins
 
+    def _window(self, sweep: Sweep) -> None:
+        """Every row has its stages to run."""
+
     def _nested(self, sweep: Sweep, scope: Sequence[Var], follows_barrier: bool) -> None:
         number: Expr = al.ZERO
         for axis in self.rows:

@@ -8,7 +8,7 @@ and accesses to global memory coalesce.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -20,9 +20,11 @@ from tcjit.codegen.families.tiled.block_reduce import ThreadGroup, block_reduce
 from tcjit.codegen.families.tiled.cpu_panels import Panel
 from tcjit.codegen.families.tiled.shared_tiles import SharedLayout, SharedTile
 from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling, staging_axes
+from tcjit.codegen.families.tiled.windows import Spread, Steps, steps_in
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import Footprint, footprint, unconfined
+from tcjit.codegen.ir.intervals import Window, window_of
 from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.stage import NO_FAULT, Reduction, Sweep, Write, label
 from tcjit.codegen.ir.statements import Barrier, Comment, If, KernelBuilder, Store, only_if
@@ -138,7 +140,7 @@ class TiledLowering:
     def lower(self, block: Expr, partials: Sweep | None = None) -> None:
         """With a split reduction, `partials` has the writes that take the place of the stage's own."""
         root, tiling = self.tiling.stage.root, self.tiling
-        others = [axis for axis in root.axes if axis not in tiling.sharing]
+        others = tiling.grid_axes
         groups = al.ceil_quotient(tiling.sharing_tiles, tiling.tiles_per_block)
         count = al.product(self.axes[axis].tile.count for axis in others)
         group, tile, part = al.unflatten(block, [groups, count, tiling.split])
@@ -148,8 +150,13 @@ class TiledLowering:
             self._pack(load, sweep, part if partials and sweep is root.inner[0] else None)
         if partials:
             root = replace(partials.map(lambda at: al.substitute(at, {part_of(tiling.split): part})), inner=root.inner)
-        with self._sharing_tiles(group) as number:
+        with self._sharing_tiles(group) as number, ExitStack() as loops:
             indices |= self._enter_tile(tiling.sharing, number)
+            for window in tiling.looped:
+                step = self.builder.counter("step", tiling.tiles[window.axis].count)
+                own = self._steps_in(window, root, root.axes, al.const(1), part if window is tiling.looped[0] else None)
+                loops.enter_context(self.builder.ragged_loop(step, own.first, own.stop, own.typical))
+                indices |= self._enter_tile([window.axis], al.add(step))
             for sweep in root.inner:
                 self._reduce(sweep, root.axes, part if partials else None)
             self._write(root, indices)
@@ -168,6 +175,35 @@ class TiledLowering:
         step = self.builder.counter("step", self.tiling.steps(sweep))
         trips = al.length(step) if part is None else al.ceil_quotient(al.length(step), self.parts)
         return step, al.ZERO if part is None else al.op("mul", part, trips), trips
+
+    def _window(self, sweep: Sweep) -> Window | None:
+        window = window_of(sweep)
+        if not window or self.tiling.steps(sweep).hi < 2:
+            return None
+        # What a subclass puts in the place of a load is only there once a step has begun.
+        return window if self.results.keys().isdisjoint(al.nodes_of(*window.parts)) else None
+
+    def _steps_in(self, window: Window, sweep: Sweep, outer: Sequence[Var], per_tile: Expr, part: Expr | None) -> Steps:
+        """Each thread finds its own, unless the block meets inside the loop."""
+        tiling, spreads, meets = self.tiling, {}, self._meets_inside(sweep)
+        for axis in (each for each in outer if each in al.variables(window.parts)):
+            own, origin = self.axes[axis], self.origins[self.axes[axis].origin]
+            last = al.add(origin, al.sub(own.tile.reach, 1))
+            if meets:
+                spreads[axis] = Spread(al.minimum(al.add(origin, own.inside), last), (own.inside,), origin, last, False)
+            else:
+                point = al.add(origin, own.local)
+                ends = (al.substitute(point, {x: al.const(x.hi * end) for x in own.counters}) for end in (0, 1))
+                first, last = ends if own.tile.repeat == 1 or own.tile.width == 1 else (origin, last)
+                spreads[axis] = Spread(point, tuple(own.counters), first, last, True)
+        share = None if part is None or self.parts == 1 else (part, self.parts)
+        return steps_in(self.builder, window, tiling.tiles[window.axis], spreads, per_tile, share)
+
+    def _meets_inside(self, sweep: Sweep) -> bool:
+        """Whether a step has a barrier or a shuffle."""
+        nested = [axis for inner in sweep.inner for each in inner.nest() for axis in each.axes]
+        stages = any(load in self.tiling.shared for each in sweep.nest() for load in each.loads)
+        return stages or any(self.tiling.tiles[axis].threads > 1 for axis in nested)
 
     def _pack(self, load: Load, sweep: Sweep, part: Expr | None) -> None:
         builder, (step, first, trips) = self.builder, self._steps(sweep, part)
@@ -320,17 +356,22 @@ class TiledLowering:
         builder.emit(Comment(f"Reduce over {', '.join(self.axes[axis].name for axis in sweep.axes)}."))
         # SIMD needs a partial result for each lane.
         lanes = self.axes[tiling.lanes].lane if builder.simd and tiling.lanes in sweep.axes else None
-        lanes = None if sweep.is_ordered else lanes
+        lanes = None if self._takes_terms_singly(sweep) else lanes
         accumulators = [self._accumulator(each, sweep, outer, lanes) for each in sweep.reductions]
 
         step, first, trips = self._steps(sweep, part)
         steps, self.steps_taken[sweep] = al.length(step), al.sub(step, first)
-        self._count_reads(sweep.loads, scope, trips.hi)
+        ragged = None
+        if window := self._window(sweep):
+            per_tile = al.product(tiling.tiles[axis].count for axis in sweep.axes[1:])
+            ragged = self._steps_in(window, sweep, outer, per_tile, part)
+            first = ragged.first
+        self._count_reads(sweep.loads, scope, ragged.typical if ragged else trips.hi)
         overlapped = tiling.double_buffer and trips.hi > 1 and any(load in tiling.shared for load in sweep.loads)
         tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
         if overlapped:
             self._prefetch(sweep, tiles, al.minimum(first, al.sub(steps, 1)), "_first")
-        with self._each_step(sweep, step, first, trips, accumulators, lanes.extent if lanes else 1):
+        with self._each_step(sweep, step, ragged or first, trips, accumulators, lanes.extent if lanes else 1):
             indices = self._enter_tile(sweep.axes, al.add(step))
             slot = builder.let("slot", al.modulo(step, 2)) if overlapped else al.ZERO
             if overlapped:
@@ -359,6 +400,9 @@ class TiledLowering:
         self._combine(sweep, group, accumulators)
         self.results |= {each.reduction.result: each.current for each in accumulators}
 
+    def _takes_terms_singly(self, sweep: Sweep) -> bool:
+        return sweep.is_ordered
+
     def _combine(self, sweep: Sweep, group: ThreadGroup, accumulators: Sequence[Accumulator]) -> None:
         block_reduce(self.builder, group, [(each.reduction.reducer, each.registers) for each in accumulators])
 
@@ -376,12 +420,16 @@ class TiledLowering:
 
     @contextmanager
     def _each_step(
-        self, sweep: Sweep, step: Var, first: Expr, trips: Expr, accumulators: Sequence[Accumulator], lanes: int
+        self, sweep: Sweep, step: Var, first: Expr | Steps, trips: Expr, accumulators: Sequence[Accumulator], lanes: int
     ) -> Iterator[None]:
         """The loop of a reduction, in blocks if its sums would drift."""
-        tiling = self.tiling
-        if not tiling.sums_in_blocks(sweep, lanes, is_gpu=not self.builder.simd):
-            with self.builder.loop(step, False, first, None if trips is al.length(step) else trips):
+        tiling, builder = self.tiling, self.builder
+        if isinstance(first, Steps):
+            plain = builder.ragged_loop(step, first.first, first.stop, first.typical)
+        else:
+            plain = builder.loop(step, False, first, None if trips is al.length(step) else trips)
+        if not tiling.sums_in_blocks(sweep, lanes, is_gpu=not builder.simd):
+            with plain:
                 yield
             return
         sums, terms = [each for each in accumulators if each.reduction.drifts], tiling.points_per_thread(sweep.axes)
@@ -393,8 +441,15 @@ class TiledLowering:
             for each in sums:
                 each.carry()
 
-        with loop_in_blocks(self.builder, step, first, trips, max(BLOCK_TERMS * lanes // terms, 1), carry):
-            yield
+        period = max(BLOCK_TERMS * lanes // terms, 1)
+        if isinstance(first, Steps):
+            with plain:
+                yield
+                with builder.when(al.compare("eq", al.modulo(step, period), period - 1)):
+                    carry()
+        else:
+            with loop_in_blocks(builder, step, first, trips, period, carry):
+                yield
         for each in sums:
             each.add_total()
 

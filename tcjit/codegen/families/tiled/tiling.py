@@ -9,6 +9,7 @@ from tcjit.codegen.families.tiled.padding import is_padded
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Const, DynamicCounter, Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import footprint, split_offset
+from tcjit.codegen.ir.intervals import window_of, windows_of_writes
 from tcjit.codegen.ir.stage import Stage, Sweep
 from tcjit.codegen.ir.summation import BLOCK_TERMS, LONGEST_PLAIN_SUM
 from tcjit.codegen.schedule import Knob, Path, Schedule, Setting
@@ -80,9 +81,13 @@ class Tiling:
         self._most_blocks = schedule.number("blocks", default=0)
         steps = self.steps(stage.root.inner[0]).hi if len(stage.root.inner) == 1 else 1
         may_split = not any(sweep.is_ordered for sweep in stage.root.inner)
+        # A block loops over the tiles of these axes of a scatter, and `split` blocks share the outermost loop.
+        self.looped = [each for each in windows_of_writes(stage.root) if self.tiles[each.axis].count.hi > 1]
+        if any(write.reducer for write in stage.root.writes):
+            steps, may_split = self.tiles[self.looped[0].axis].count.hi if self.looped else 1, True
         self.split = even_parts(steps, schedule.number("split")) if may_split else 1
         self.shared_totals = bool(schedule.get(SHARED_TOTALS.path)) and any(map(self.sums_in_blocks, stage.root.inner))
-        self.reuse = stage.operands.get(str(schedule.get(("reuse",))))
+        self.reuse = None if self.looped else stage.operands.get(str(schedule.get(("reuse",))))
         # Tiles that differ only along these axes read the same part of that operand, so they follow one another.
         self.sharing = [axis for axis in stage.root.axes if self.reuse and axis not in al.variables([self.reuse])]
         self.packed = self._packable() if self.reuse and schedule.get(("pack",)) else {}
@@ -103,7 +108,7 @@ class Tiling:
 
     def sums_in_blocks(self, sweep: Sweep, lanes: int = 1, is_gpu: bool = True) -> bool:
         """Whether one accumulator takes so many terms that it would drift. A CPU shares them among `lanes`."""
-        steps = ceil_div(self.steps(sweep).hi, self.split if sweep in self.stage.root.inner else 1)
+        steps = ceil_div(self.steps(sweep).hi, self.split if sweep in self.stage.root.inner and not self.looped else 1)
         if steps * self.points_per_thread(sweep.axes) <= 2 * BLOCK_TERMS * lanes or sweep.is_ordered:
             return False
         path = next(path for path in paths(self.stage.root) if sweep in path)
@@ -118,7 +123,12 @@ class Tiling:
         for sweep in list(root.nest())[1:] if self.lanes in steady else ():
             for load in sweep.loads:
                 used = set(staging_axes(self.stage, load))
-                if self.lanes in used and set() < used - steady <= set(sweep.axes) and not is_padded(load):
+                if (
+                    self.lanes in used
+                    and set() < used - steady <= set(sweep.axes)
+                    and not is_padded(load)
+                    and not window_of(sweep)
+                ):
                     found[load] = sweep
         return found
 
@@ -142,8 +152,14 @@ class Tiling:
         return all(split_offset(dim.coordinate)[axis] > 0 for dim in dims)
 
     @property
+    def grid_axes(self) -> list[Var]:
+        """Those along which each block has one tile."""
+        looped = [each.axis for each in self.looped]
+        return [axis for axis in self.stage.root.axes if axis not in self.sharing and axis not in looped]
+
+    @property
     def blocks(self) -> Expr:
-        others = (self.tiles[axis].count for axis in self.stage.root.axes if axis not in self.sharing)
+        others = (self.tiles[axis].count for axis in self.grid_axes)
         return al.product([*others, al.ceil_quotient(self.sharing_tiles, self.tiles_per_block), self.split])
 
     @property

@@ -12,6 +12,7 @@ from tcjit.codegen.families.tiled.tiling import LARGE_TILE, SHARED_TOTALS, Tilin
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Load, Var
 from tcjit.codegen.ir.footprint import footprint, split_offset
+from tcjit.codegen.ir.intervals import typical
 from tcjit.codegen.ir.stage import Stage
 from tcjit.codegen.schedule import Schedule
 from tcjit.support.integers import ceil_div, next_power_of_two, round_up
@@ -21,7 +22,7 @@ _THREADS = 256
 
 def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = None) -> Iterator[Schedule]:
     """With `block_threads`, the whole stage is for one block of that many threads."""
-    structure = AccessPattern(stage)
+    structure = AccessPattern(stage := typical(stage))
     if device.is_gpu:
         kinds = (_along_outputs, _along_reduction, _transposed, _register_tiles, _window_of_sums, _shared_tiles)
         drafts = [draft for kind in (*kinds, reuse_drafts) for draft in kind(stage, structure, block_threads)]

@@ -1,0 +1,1 @@
+"""The families for the largest keys of each row."""
