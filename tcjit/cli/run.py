@@ -44,7 +44,9 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
         for each, (name, array) in zip(described, inputs.items(), strict=True)
     ]
     with blaming_random_inputs(bound, known):
-        returned = request.function.run(arguments, options=request.options, device="cpu" if ordinal is None else ordinal)
+        returned = request.function.run(
+            arguments, options=request.options, device="cpu" if ordinal is None else ordinal
+        )
     results = dict(zip(bound.program.results, returned, strict=True))
 
     report: dict[str, Any] = {"name": request.kernel.name, "device": place}

@@ -250,7 +250,8 @@ class _Writer:
             scope.remove(index)
             if random.random() < 0.12 and (index in reduced or (rewrites and f"{name}(" not in value)):
                 ranges[index] = self.ragged(index, scope)
-        clauses = [f"{index} {'ranks' if index == rank else 'in'} {ranges.get(index, f'0:n{self.extents[index]}')}" for index in (*indices, *reduced)]
+        ranges = {index: ranges.get(index, f"0:n{self.extents[index]}") for index in (*indices, *reduced)}
+        clauses = [f"{index} {'ranks' if index == rank else 'in'} {bounds}" for index, bounds in ranges.items()]
         where = " where " + ", ".join(clauses) if clauses else ""
         self.statements.append(f"{name}({', '.join(left)}) {assignment} {dtype}({value}){where}")
         dtype = "int64" if assignment.startswith("arg") else dtype

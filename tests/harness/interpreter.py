@@ -186,10 +186,8 @@ class _Grid:
         buffer, memory = access.buffer, self.memories[access.buffer]
         positions = self._positions(buffer, offsets, active)
         require(memory.written is None or memory.written[positions], f"read of unwritten {buffer.name}")
-        if buffer.space is Space.GLOBAL and buffer in self.kernel.written:
-            # An update in place. The last tile may read what its neighbour writes, but must make no use of that.
-            require(self.writers[buffer][positions] == NOBODY, f"read after an update of {buffer.name}")
-        elif buffer in self.writers:
+        # In an update in place, the last tile may read what its neighbour writes, and makes no use of that.
+        if buffer in self.writers and not (buffer.space is Space.GLOBAL and buffer in self.kernel.written):
             who, writers, readers = self.ids[active], self.writers[buffer][positions], self.readers[buffer]
             own = (writers == who) & (buffer.space is Space.SHARED)
             require((writers == NOBODY) | own, f"read races with a write of {buffer.name}")

@@ -1,5 +1,6 @@
 """The `where` clauses of one statement."""
 
+from collections.abc import Container
 from graphlib import CycleError, TopologicalSorter
 
 from tcjit.lang import syntax
@@ -83,7 +84,7 @@ class Clauses:
             raise written.span.error("expected integral type throughout this bound", fix)
         return SizeValue(DType.INT64, (), form.offset)
 
-    def in_order(self, left: tuple[str, ...]) -> dict[str, Bounds]:
+    def in_order(self, left: Container[str]) -> dict[str, Bounds]:
         """The ragged ranges, each after those that it depends on, and otherwise those on the `left` first."""
         needs = {index: indices_in(bounds) for index, bounds in self.ragged.items()}
         try:

@@ -74,7 +74,7 @@ class StatementChecker:
             self.clauses.add(clause)
         subscripts = enumerate(self.written.subscripts)
         left = tuple(self.bare.get(dim) or self.expressions.subscript(each) for dim, each in subscripts)
-        value, bounds = self.expressions.check(self.written.value), self.clauses.in_order(indices)
+        value, bounds = self.expressions.check(self.written.value), self.clauses.in_order(indices_in(left))
         used = dict.fromkeys([*indices_in([*left, value.expr]), *with_those_in_bounds(bounds, bounds)])
         reduced = tuple(index for index in used if index not in indices)
         scatters = is_placed or self._is_spread(indices, bounds)

@@ -110,6 +110,8 @@ class Backward:
         flow = flow.where(in_range(access, builder)) if access.op == "pad" else flow
         place = safe_place(access, flow.guard, points, builder)
         placing = {name: found for name, found in points.items() if any(name in each.indices for each in place)}
+        if terms.ragged_indices(flow.guard):  # a sum of its own would be stored for the whole hull
+            placing |= {name: found for name, found in points.items() if name in flow.term.indices}
         total = builder.total(f"d{tensor}_sum", flow.term, points, [name for name in points if name not in placing])
         scatter = Step(f"d{tensor}", builder.axes_of(tensor), total, Reducer.SUM, placing, place=place)
         self.scatters[tensor].append(scatter)

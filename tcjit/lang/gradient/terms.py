@@ -145,6 +145,9 @@ def ragged_indices(condition: Term | None) -> frozenset[str]:
 
 def either(*conditions: Term | None) -> Term | None:
     parts = [each for each in dict.fromkeys(conditions) if each]
+    shared = [test for test in conjuncts(conditions[0]) if all(test in conjuncts(each) for each in conditions)]
+    if ragged_indices(common := both(*shared)):  # a range has to stay in sight, so that the work can follow it
+        return both(common, either(*(both(*(x for x in conjuncts(each) if x not in shared)) for each in parts)))
     if None in conditions or any(each.op == "not" and each.operands[0] in parts for each in parts):
         return None
     return reduce(lambda a, b: apply("or", a, b), parts)

@@ -274,7 +274,9 @@ class _Evaluator:
             hits = [kept[slot] == at for kept, slot, at in zip(held, slots, place, strict=True)]
             if may_be_tf32:
                 terms = Estimate(terms.value, terms.slack + rounding.tf32_error(terms, ()))
-            totals.add(terms, [zeros, *slots], [zeros == 0, *hits], [np.array(False), *(x.slack > 0 for x in subscripts)])
+            totals.add(
+                terms, [zeros, *slots], [zeros == 0, *hits], [np.array(False), *(x.slack > 0 for x in subscripts)]
+            )
         result = totals.result(dtype.computed_as)
         self._store(statement, everywhere, Estimate(result.value[0], None if result.error is None else result.error[0]))
         if isinstance(totals, Assignments):  # the rest is not even rounded again

@@ -69,7 +69,9 @@ def _random(bound: Bound, name: str, rng: np.random.Generator) -> Array:
 def _holds_offsets(program: Program, name: str) -> bool:
     """Whether one of its elements starts a range, and another ends it."""
     ranges = (bounds for statement in program.statements for bounds in statement.bounds.values())
-    return any(all(any(read.tensor == name and read.operands for read in reads_in([end])) for end in each) for each in ranges)
+    return any(
+        all(any(read.tensor == name and read.operands for read in reads_in([end])) for end in each) for each in ranges
+    )
 
 
 def _offsets(shape: Shape, allowed: range, rng: np.random.Generator) -> Array:
@@ -89,7 +91,8 @@ def blaming_random_inputs(bound: Bound, given: Container[str]) -> Iterator[None]
         if not (guessed := [name for name in program.inputs if name in program.index_tensors and name not in given]):
             raise
         names = ", ".join(map(repr, guessed))
-        raise IndexOutOfRange(f"{fault}\nnote: {names} had random values; give real ones, as with --input {guessed[0]}=FILE.npy") from None
+        note = f"note: {names} had random values; give real ones, as with --input {guessed[0]}=FILE.npy"
+        raise IndexOutOfRange(f"{fault}\n{note}") from None
 
 
 def _uniform(count: int, dtype: DType, rng: np.random.Generator) -> Array:
@@ -107,7 +110,9 @@ def _index_values(bound: Bound, name: str) -> range:
     uses, lengths = [], []
     for statement in bound.program.statements:
         corners = {index: np.array([r.start, r.stop - 1]) for index, r in bound.ranges(statement).items()}
-        limited = [pair for read in statement.accesses for pair in zip(read.operands, bound.box(read.tensor), strict=True)]
+        limited = [
+            pair for read in statement.accesses for pair in zip(read.operands, bound.box(read.tensor), strict=True)
+        ]
         for index, bounds in statement.bounds.items():
             hull = bound.ranges(statement)[index]
             limited += [(end, range(hull.start, hull.stop + 1)) for end in bounds]

@@ -23,7 +23,7 @@ from tcjit.codegen.families.tiled.tiling import Tiling
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
 from tcjit.codegen.ir.intervals import typical
-from tcjit.codegen.ir.stage import Reduction, Stage, Sweep, Temporary, Write
+from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write
 from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder, Store
 from tcjit.codegen.schedule import Schedule
 from tcjit.codegen.translate.ranking import NO_KEY
@@ -72,11 +72,10 @@ class RankingFamily(TiledFamily):
             _MOST_UNROLLED, self.count
         ):
             raise ScheduleError(f"it unrolls {places} places in lists, and the limit is {_MOST_UNROLLED}")
-        part, rank = part_of(tiling.split), al.counter("rank@split", self.count)
-        lists = Temporary.over(f"{self.name}.parts", NO_KEY.dtype, (*root.axes, part, rank)).element
-        target = (
-            al.load(lists.buffer, al.substitute(lists.offset, {rank: al.ZERO})) if tiling.split > 1 else write.target
-        )
+        keys = al.counter("key@parts", tiling.split * self.count)
+        lists = Temporary.over(f"{self.name}.parts", NO_KEY.dtype, (*root.axes, keys)).element
+        own = al.substitute(lists.offset, {keys: al.scale(part_of(tiling.split), self.count)})
+        target = al.load(lists.buffer, own) if tiling.split > 1 else write.target
         ranked = [al.variable(f"best{at}@ranked", NO_KEY.dtype) for at in range(self.count)]
         writes = tuple(Write(al.load(target.buffer, al.add(target.offset, at)), each) for at, each in enumerate(ranked))
 
@@ -87,15 +86,12 @@ class RankingFamily(TiledFamily):
             _RankingLowering(builder, tiling, al.add(thread), ranked).lower(tile, replace(root, writes=writes))
         kernel = builder.finish(self.name, self.stage.comments, block, thread, tiling.resident_blocks)
         check_kernel(kernel, self.device)
-        return [kernel, *(self._second_pass(lists, part, rank) if tiling.split > 1 else ())]
+        return [kernel, *(self._second_pass(lists, keys) if tiling.split > 1 else ())]
 
-    def _second_pass(self, lists: Load, part: Var, rank: Var) -> list[DeviceKernel]:
-        root, key = self.stage.root, al.counter("key@parts", part.extent * rank.extent)
-        [result] = (each.result for each in root.inner[0].reductions)
-        sweep = Sweep(
-            (key,), reductions=(Reduction(result, Reducer.MAX, al.substitute(lists, {part: al.ZERO, rank: key})),)
-        )
-        comment = f"Merge the lists of {part.extent} parts."
+    def _second_pass(self, lists: Load, keys: Var) -> list[DeviceKernel]:
+        root, comment = self.stage.root, f"Merge the lists of {keys.extent // self.count} parts."
+        [reduction] = root.inner[0].reductions
+        sweep = Sweep((keys,), reductions=(replace(reduction, term=lists),))
         stage = Stage(f"{self.name}.combine", (comment,), Sweep(root.axes, (sweep,), writes=root.writes))
         family = RankingFamily(stage, self.device, self.count, may_split=False)
         return family.lower(default_schedule(family))
