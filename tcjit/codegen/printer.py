@@ -289,7 +289,7 @@ class _PythonPrinter:
                 return self._cast(node.operands[0].dtype, node.dtype, operands[0][0])
             case Op(name="bitcast"):
                 return self._call("bitcast", self._type(node.dtype), operands[0][0])
-            case Op(name="rounded"):
+            case Op(name="rounded" | "expected"):
                 return operands[0]
             case Op(name=name) if (at := al.fused_product(node)) is not None:
                 negated = {0: 2, 1: 0}[at] if name == "sub" else None

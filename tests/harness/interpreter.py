@@ -267,7 +267,7 @@ class _Grid:
             if node.name in ("pair_first", "pair_second"):
                 shift = np.uint64(32 * (node.name == "pair_second"))
                 return np.asarray(operands[0] >> shift).astype(np.uint32).view(np.float32)
-            if node.name == "rounded":
+            if node.name in ("rounded", "expected"):
                 return operands[0]
             if node.name in ("shift_left", "shift_right"):
                 require(~active | ((operands[1] >= 0) & (operands[1] < node.dtype.bits)), "a shift by too much")

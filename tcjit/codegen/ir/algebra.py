@@ -86,6 +86,11 @@ def unrounded(value: Expr) -> Expr:
     return value.operands[0] if isinstance(value, Op) and value.name == "rounded" else value
 
 
+def expected(test: Expr, answer: bool) -> Expr:
+    """The test itself. A schedule is to suit the case in which it gives that answer."""
+    return op("expected", test, TRUE if answer else FALSE)
+
+
 def fused_product(node: Expr) -> int | None:
     """Which operand of an addition or a subtraction it takes unrounded, as one multiply-add."""
     if not isinstance(node, Op) or not node.dtype.is_float or node.name not in ("add", "sub"):
@@ -324,6 +329,8 @@ def op(name: str, *operands: Expr) -> Expr:
     if name == "order_key":
         key = DType.UINT32 if dtype is DType.FLOAT32 else DType.UINT64
         return Op(key, operands, *_unknown(key), name)
+    if name == "expected":
+        return operands[0] if isinstance(operands[0], Const) else Op(dtype, operands, 0, 1, 1, name)
     if dtype is DType.BOOL:
         return _logic(name, operands)
     if name in BIT_OPERATIONS:

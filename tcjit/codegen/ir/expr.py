@@ -102,7 +102,7 @@ class Sum(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """An operation of the language, `shuffle_xor`, or `rounded`: a product that no addition is fused with."""
+    """An operation of the language, a primitive, `expected`, or `rounded`: a product that no addition is fused with."""
 
     name: str
 

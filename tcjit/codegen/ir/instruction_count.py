@@ -13,7 +13,9 @@ _INSTRUCTIONS |= dict.fromkeys(BIT_OPERATIONS, 1) | {
     "philox_key": 40,
     "philox_word": 14,
 }  # four words share their rounds
-_INSTRUCTIONS |= dict.fromkeys(("neg", "fabs", "bitcast", "rounded", "pair", "pair_first", "pair_second"), 0)
+_INSTRUCTIONS |= dict.fromkeys(
+    ("neg", "fabs", "bitcast", "expected", "rounded", "pair", "pair_first", "pair_second"), 0
+)
 _LIBRARY_INSTRUCTIONS = 24
 
 

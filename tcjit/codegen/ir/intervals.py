@@ -44,7 +44,9 @@ class Window:
         extent = _USUAL_LENGTH if self.axis.extent == LONGEST else self.axis.extent
         lengths = []
         for each in self.intervals:
-            if sharing := _axes_of([start for start in each.starts if _reads_data([start])]):
+            if hints := [test.operands[1] for test in each.tests if isinstance(test, Op) and test.name == "expected"]:
+                lengths.append(extent * (al.FALSE not in hints))
+            elif sharing := _axes_of([start for start in each.starts if _reads_data([start])]):
                 share = extent if self.axis.extent == LONGEST else extent / al.points(sharing)
                 lengths.append(int(share * al.points(al.counter(x.name, spans.get(x, 1)) for x in sharing)))
             elif _reads_data(each.parts):
@@ -75,12 +77,12 @@ def window_of(sweep: Sweep) -> Window | None:
         return None
     late = {*sweep.axes, *(each.result for inner in sweep.inner for each in inner.reductions)}
     guards = [
-        _guard(each.term, al.const(each.reducer.identity(each.term.dtype), each.term.dtype))
+        guard_of(each.term, al.const(each.reducer.identity(each.term.dtype), each.term.dtype))
         for each in sweep.reductions
     ]
     faults = list(_sources(sweep.fault))
-    guards += [_guard(each, NO_FAULT) for each in faults if not late.isdisjoint(al.variables([each]))]
-    intervals = tuple(dict.fromkeys(_interval(each, sweep.axes[0], late) for each in guards))
+    guards += [guard_of(each, NO_FAULT) for each in faults if not late.isdisjoint(al.variables([each]))]
+    intervals = tuple(dict.fromkeys(interval_of(each, sweep.axes[0], late) for each in guards))
     window = Window(sweep.axes[0], intervals, len(guards) < len(sweep.reductions) + len(faults))
     is_worthwhile = _reads_data(window.parts) or al.points(sweep.axes) >= _LEAST_EXTENT
     return window if is_worthwhile and all(each.parts for each in intervals) else None
@@ -98,7 +100,7 @@ def windows_of_writes(root: Sweep) -> Sequence[Window]:
     )
     results = {each.result for sweep in root.inner for each in sweep.reductions}
     for at, axis in enumerate(ragged):
-        interval = replace(_interval(tests, axis, {*ragged[at:], *results}), tests=())
+        interval = replace(interval_of(tests, axis, {*ragged[at:], *results}), tests=())
         found += [Window(axis, (interval,), is_never_empty=root.fault is not NO_FAULT)] * bool(interval.parts)
     return found
 
@@ -111,7 +113,7 @@ def _sources(fault: Expr) -> Iterator[Expr]:
         yield fault
 
 
-def _guard(term: Expr, idle: Expr) -> list[Expr]:
+def guard_of(term: Expr, idle: Expr) -> list[Expr]:
     """Tests that all hold wherever the term is not `idle`."""
     tests: list[Expr] = []
     while isinstance(term, Op) and term.name == "select" and idle in term.operands[1:]:
@@ -121,7 +123,7 @@ def _guard(term: Expr, idle: Expr) -> list[Expr]:
     return tests
 
 
-def _interval(tests: Sequence[Expr], axis: Var, late: set[Var]) -> Interval:
+def interval_of(tests: Sequence[Expr], axis: Var, late: set[Var]) -> Interval:
     """From the tests that use none of the `late` variables but this axis."""
     starts, stops, others = list[Expr](), list[Expr](), list[Expr]()
     for test in dict.fromkeys(tests):

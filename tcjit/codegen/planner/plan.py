@@ -12,6 +12,7 @@ from tcjit.codegen.families.ranking.sorting import ranking_family
 from tcjit.codegen.families.recompute import RecomputingFamily, cut
 from tcjit.codegen.families.scatter import ScatterFamily
 from tcjit.codegen.families.tiled.family import TiledFamily
+from tcjit.codegen.fusion.balancing import balanced
 from tcjit.codegen.fusion.factoring import factored
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_launch_groups
 from tcjit.codegen.fusion.hoisting import with_hoisted_operands
@@ -91,6 +92,7 @@ def make_plan(
     definitions = inline(definitions, data_bytes, largest_stored)
     definitions = with_hoisted_operands(definitions, data_bytes, largest_stored)
     definitions = one_long_sweep_each(definitions) if device.is_gpu else definitions
+    definitions = balanced(definitions) if device.is_gpu else definitions
     definitions = with_plain_updates(definitions)
     groups = form_groups(definitions, recomputes=largest_stored is not None)
     groups = with_old_values_saved(groups, {version: lengths.shape(name) for version, name in homes.items()})

@@ -1,0 +1,97 @@
+"""The work of ragged ranges: that it follows them, balances, and stays inside the tensors."""
+
+import random
+
+import numpy as np
+import pytest
+
+import tcjit as tc
+from tcjit.codegen.cost.gpu import estimate_us
+from tcjit.codegen.fusion import balancing
+from tcjit.codegen.ir.statements import For, statements_in
+from tcjit.codegen.planner.workspace import workspace
+from tests.harness.cases import H100, SMALL_GPU, assert_matches_reference, choose, interpret, plan_for
+from tests.harness.forms.ragged import IN_ROW, RAGGED, SEGMENTS
+
+SPMM = tc.define(f"def f{RAGGED['sparse product'][0]}")
+SOFTMAX = tc.define(f"""def f{SEGMENTS} -> y {{ top(r) max=! v(e) {IN_ROW}  p(r, e) = exp(v(e) - top(r)) {IN_ROW}
+    total(r) +=! p(r, e) {IN_ROW}  y(e) = p(r, e) / total(r) {IN_ROW} }}""")
+rng = np.random.default_rng(0)
+
+
+def offsets(rows, entries):
+    """A few rows have most of the entries."""
+    ends = np.cumsum(rng.pareto(0.6, rows))
+    return np.int32([0, *np.round(ends / ends[-1] * entries)])
+
+
+def sparse_inputs(ptr, entries, width=4):
+    return [
+        ptr,
+        rng.integers(0, 9, entries, np.int32),
+        rng.random(entries, np.float32),
+        rng.random((9, width), np.float32),
+    ]
+
+
+@pytest.mark.parametrize("is_gradient", [False, True])
+@pytest.mark.parametrize("name", ["product", "softmax"])
+def test_time_and_memory_follow_the_entries(name, is_gradient):
+    rows, entries = 200_000, 1_000_000
+    if name == "product":
+        kernel, shapes, result = SPMM, [(rows + 1,), (entries,), (entries,), (rows, 32)], (rows, 32)
+    else:
+        kernel, shapes, result = SOFTMAX, [(rows + 1,), (entries,)], (entries,)
+    plan = plan_for(kernel.grad(), [*shapes, result], H100) if is_gradient else plan_for(kernel, shapes, H100)
+    kernels = plan.lower(choose(plan))
+    assert estimate_us(kernels, H100) < 2000  # rows times entries would take seconds
+    assert workspace(plan, kernels)[1] < 64 << 20
+
+
+@pytest.mark.parametrize("disorder", [False, True])
+@pytest.mark.parametrize("name", ["product", "gradient", "softmax"])
+def test_long_rows_are_cut_into_pieces(name, disorder, monkeypatch):
+    monkeypatch.setattr(balancing, "LEAST_HULL", 0)
+    monkeypatch.setattr(balancing, "_LEAST_CHUNKS", 2)
+    inputs = sparse_inputs(ptr := offsets(70, 301), 301)
+    ptr[-3] = 100 if disorder and name != "softmax" else ptr[-3]
+    kernel = {"product": SPMM, "gradient": SPMM.grad(), "softmax": SOFTMAX}[name]
+    inputs = inputs[::2] if name == "softmax" else inputs + [rng.random((70, 4), np.float32)] * (name == "gradient")
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    assert any("chunks" in each for each in plan.families)
+    default = choose(plan)
+    for choice in (default, {each: random.Random(1).choice(plan.families[each].seeds()) for each in default}):
+        assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+def test_one_huge_row_among_short_ones(device):
+    ptr = np.int32([*range(0, 60_000, 3), *range(1_060_000, 1_070_001, 5)])
+    inputs = sparse_inputs(ptr, 1_070_000)
+    assert_matches_reference(SPMM, inputs, SPMM(*inputs, device=device))
+
+
+def test_a_mask_that_is_written_out_skips_its_terms_too():
+    kernel = tc.define("def f(float(N, N) a, float(N) x) -> y { y(i) +=! k <= i ? a(i, k) * x(k) : 0 }")
+    plan = plan_for(kernel, [(8192, 8192), (8192,)], H100)
+    assert any(isinstance(each, For) and each.is_ragged for each in statements_in(plan.lower(choose(plan))[0].body))
+
+
+@pytest.mark.parametrize("ptr", [[0, 132], [-1, 5], [200, 300], [0, 2**62], [-(2**63), 2**63 - 1]])
+@pytest.mark.parametrize("body", ["y(r) +=! v(e)", "y(e) = v(e)", "y(r, j) argmax=! v(e)"])
+def test_a_range_that_leaves_its_tensor(body, ptr, device):
+    ranks = ", j ranks 0:2" * ("j" in body)
+    kernel = tc.define(f"def f(int64(R) ptr, float(E) v) -> y {{ {body} {IN_ROW}{ranks} }}")
+    inputs = [np.int64(ptr), np.ones(131, np.float32)]
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    for run in (kernel.reference, lambda *x: kernel(*x, device=device), lambda *x: interpret(plan, choose(plan), x)):
+        with pytest.raises(tc.IndexOutOfRange, match="the range of 'e'"):
+            run(*inputs)
+
+
+def test_a_bad_index_counts_only_inside_a_range(device):
+    inputs = sparse_inputs(np.int32([0, 2, 5]), 8)
+    inputs[1][5] = -1
+    assert_matches_reference(SPMM, inputs, SPMM(*inputs, device=device))
+    inputs[1][4] = 9
+    with pytest.raises(tc.IndexOutOfRange, match="a subscript of 'x'"):
+        SPMM(*inputs, device=device)
