@@ -11,9 +11,10 @@ from tcjit.codegen.families.tiled.tiling import AxisTile
 from tcjit.codegen.fusion.grouping import Group
 from tcjit.codegen.fusion.inlining import expand, reductions, terms
 from tcjit.codegen.fusion.rounding import before_steps
-from tcjit.codegen.fusion.stages import with_loads
+from tcjit.codegen.fusion.stages import whole_stage, with_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Load, Op, Reduce
+from tcjit.codegen.ir.intervals import has_sparse_window
 from tcjit.codegen.ir.stage import Sweep, Write, label, stored_type
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.products import can_run
@@ -141,6 +142,8 @@ def chain_family(group: Group, context: Context, is_nested: bool) -> ChainFamily
         return None
     texts = [context.texts[at] for at in group.statements]
     family = ChainFamily(f"{group.name}.chain", texts, chain, context.device)
+    if not family.skips and has_sparse_window(whole_stage(group, context.texts, context.layouts).root):
+        return None
     return family if can_run(family) else None
 
 

@@ -30,6 +30,7 @@ from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.columns import with_shared_passes
 from tcjit.codegen.planner.context import Context
+from tcjit.codegen.planner.grouped import with_grouped_products
 from tcjit.codegen.planner.phases import with_phases
 from tcjit.codegen.planner.regions import Alternative, Region
 from tcjit.codegen.planner.stored import storing_its_product
@@ -121,7 +122,8 @@ def _with_offers(
     context = replace(context, results=[*context.results, *outside])
     regions = with_tensor_cores(plain, launches, context)
     regions = with_shared_passes(regions, plain, launches, context)
-    return with_phases(regions, plain, launches, shapes, context)
+    regions = with_phases(regions, plain, launches, shapes, context)
+    return with_grouped_products(regions, plain, launches, context)
 
 
 def storage_limit(bound: Bound, recompute: bool | None = None) -> int | None:

@@ -49,6 +49,7 @@ class ChainFamily(TensorCoreFamily[Chain]):
         split = SplitReduction(name, chain.epilogue, partials, chain.epilogue.axes)
         super().__init__(split, comments, chain, chain.columns.extent, device)
         self._mask = mask_of(name, chain)
+        self.skips = bool(self._mask and self._mask.margins)
 
     @property
     def saves_memory(self) -> bool:
@@ -73,12 +74,12 @@ class ChainFamily(TensorCoreFamily[Chain]):
 
     @cached_property
     def knobs(self) -> list[Knob]:
-        skipping = [Knob(_SKIP, (True, False))] if self._mask else []
+        skipping = [Knob(_SKIP, (True, False))] if self.skips else []
         return self._common_knobs(self._depths) + skipping + ([Knob(PACK, (False, True))] if self._layouts[1:] else [])
 
     @cached_property
     def _seeds(self) -> list[Schedule]:
-        choices = product(self._blocks(), self._layouts, (True, False) if self._mask else (False,))
+        choices = product(self._blocks(), self._layouts, (True, False) if self.skips else (False,))
         return list(
             dict.fromkeys(self.repair(seed | layout.settings | {_SKIP: skip}) for seed, layout, skip in choices)
         )
@@ -117,7 +118,9 @@ class ChainFamily(TensorCoreFamily[Chain]):
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
-        chain, mask = layout.contraction, self._mask if schedule.get(_SKIP) else None
+        chain, mask = layout.contraction, self._mask
+        if mask and not schedule.get(_SKIP):
+            mask = replace(mask, margins=()) if chain.has_guard and not chain.checks_each_turn else None
         shape.check(chain.dtype, LAG)
         chain = replace(chain, epilogue=self._first_pass(shape.parts)) if shape.parts > 1 else chain
         kernel = ChainLowering(chain, shape, part_of(shape.parts), mask, self.device).lower(self.name, self.comments)

@@ -11,7 +11,7 @@ from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, write_resu
 from tcjit.codegen.families.tensor.emit.mma import Fragments, Multiplication, warps_for
 from tcjit.codegen.families.tensor.emit.online_softmax import RowState, RowUpdate
 from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
-from tcjit.codegen.families.tensor.emit.recovery import recover_second_sums, recover_sums
+from tcjit.codegen.families.tensor.emit.recovery import add_second_sums, recover_second_sums, recover_sums
 from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.chain import Chain, SecondProduct
@@ -22,7 +22,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.ir.stage import label
-from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, Instruction, KernelBuilder
+from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, Instruction, KernelBuilder, Store
 from tcjit.lang.dtypes import DType
 from tcjit.support.integers import ceil_div, next_power_of_two, round_up
 
@@ -71,11 +71,20 @@ class ChainLowering:
         first = al.product([part, self.turns])
         stop = al.minimum(al.add(first, self.turns), self.all_turns)
         if self.mask:
-            first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows)
+            first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows, self._greatest)
             first = al.maximum(first, al.quotient(first_column, shape.columns))
             stop = al.minimum(stop, al.add(al.quotient(last_column, shape.columns), 1))
         self.first_turn = let("first_turn", first)
         self.own_turns = let("turns", al.clamp(al.sub(stop, self.first_turn), 0, self.turns.hi))
+
+    def _greatest(self, value: Expr) -> Expr:
+        builder, row = self.builder, self.builder.counter("row", self.shape.rows)
+        found = al.load(builder.registers("reach", value.dtype, 1), 0)
+        builder.emit(Store(found, al.const(value.lo)))
+        with builder.loop(row, unrolled=False):
+            point = self.chain.rows.confined(al.add(self.first_row, row))[0]
+            builder.emit(Store(found, al.maximum(found, al.substitute(value, point))))
+        return builder.let("reach", al.clamp(found, value.lo, value.hi))
 
     @property
     def _band(self) -> int:
@@ -137,7 +146,14 @@ class ChainLowering:
         self._reduce_tile(first_column, lefts)
         if chain.seconds:
             slot = self.pipeline.slot(self.trip, al.linear([(turn, self.depths)], self.depths - 1))
-            self._second_products(window, lefts, builder.let("slot", slot))
+            slot, may_spoil = builder.let("slot", slot), chain.has_guard and not chain.checks_each_turn
+            is_safe = self.mask.is_safe(self.batch) if self.mask and may_spoil else al.TRUE
+            with builder.when(is_safe):
+                self._second_products(window, lefts, slot)
+            if is_safe is not al.TRUE:
+                with builder.when(al.op("not", is_safe)):
+                    for one in chain.seconds:
+                        add_second_sums(window, self.state.sums[one.result], lefts[one.result], one, chain.outputs)
 
     def _first_products(self, turn: Expr) -> None:
         """Split ones are added up after each step of the depth. After just one, that needs no further registers."""
@@ -170,23 +186,22 @@ class ChainLowering:
             finish()
 
     def _second_products(self, window: FragmentView, lefts: Mapping[Var, Fragments], slot: Expr) -> None:
-        """Split ones start afresh at each turn."""
         warps, seconds, totals = self.warps, self.chain.seconds, self.state.sums
         self.builder.emit(Comment("Multiply what the rows weigh by the second operands."))
         sums, work = totals, list[Multiplication]()
-        if is_split := any(each.scale != 1 for each in seconds):
+        if restarts := self.chain.checks_each_turn:
             sums = {result: warps.fragments("turn_sums", self.width) for result in totals}
             warps.reset(list(sums.values()))
         for each in seconds:
             rights = [(self.seconds[right], slot) for right in each.rights]
             work += piece_products(sums[each.result], self._words(each, lefts[each.result].buffer), rights, each.pairs)
-        warps.multiply(work, adds=al.FALSE if is_split else al.TRUE)
+        warps.multiply(work, adds=al.FALSE if restarts else al.TRUE)
         # The assembler waits after every single product if sums are in flight from one turn to the next.
         warps.wait(list(sums.values()))
-        for each in seconds if is_split else ():
+        for each in seconds if restarts else ():
             own = sums[each.result]
             add_up(warps, own, own, each.scale, starts=True)
-            recover_second_sums(window, own, lefts[each.result], each.factor, self.chain.outputs)
+            recover_second_sums(window, own, lefts[each.result], each, self.chain.outputs)
             add_up(warps, totals[each.result], own, 1)
 
     def _words(self, second: SecondProduct, floats: Buffer) -> list[Buffer]:

@@ -5,12 +5,13 @@ a guard. So every sum that could differ from the program's is one of these.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
 from tcjit.codegen.families.tensor.emit.epilogue import FragmentView
 from tcjit.codegen.families.tensor.emit.mma import Fragments
+from tcjit.codegen.families.tensor.match.chain import SecondProduct
 from tcjit.codegen.families.tensor.match.factors import zero
 from tcjit.codegen.families.tensor.match.operands import Side, Term
 from tcjit.codegen.ir import algebra as al
@@ -40,27 +41,50 @@ def recover_sums(window: FragmentView, sums: Fragments, term: Term, first: Expr,
                 builder.emit(Store(place, al.op("add", place, partial)))
 
 
-def recover_second_sums(window: FragmentView, sums: Fragments, lefts: Fragments, factor: Expr, outputs: Side) -> None:
-    """`lefts` are the window's, and multiply `factor`. Four lanes share a row of them, so they work together."""
+def recover_second_sums(
+    window: FragmentView, sums: Fragments, lefts: Fragments, second: SecondProduct, outputs: Side
+) -> None:
+    builder = window.warps.builder
+    with builder.when(al.op("any_in_warp", _any_not_finite(builder, sums))):
+        _second_sums(window, sums, lefts, second, outputs, lambda old, new: al.select(_is_not_finite(old), new, old))
+
+
+def add_second_sums(
+    window: FragmentView, sums: Fragments, lefts: Fragments, second: SecondProduct, outputs: Side
+) -> None:
+    window.warps.builder.emit(Comment("The second operand is not finite somewhere, so add only the terms that count."))
+    _second_sums(window, sums, lefts, second, outputs, lambda old, new: al.op("add", old, new))
+
+
+def _second_sums(
+    window: FragmentView,
+    sums: Fragments,
+    lefts: Fragments,
+    second: SecondProduct,
+    outputs: Side,
+    merge: Callable[[Expr, Expr], Expr],
+) -> None:
+    """`lefts` are the window's. Four lanes share a row of them, so they work together."""
     warps, builder = window.warps, window.warps.builder
-    is_needed = al.op("any_in_warp", _any_not_finite(builder, sums))
-    with builder.when(is_needed), _each_element(builder, sums) as (own, piece, lane, place):
+    with _each_element(builder, sums) as (own, piece, lane, place):
         owner, source = builder.counter("owner", _QUAD), builder.counter("i", 2 * lefts.pieces)
         output = outputs.confined(al.linear([(piece, 8), (owner, 2), (lane, 1)]))[0]
         at = al.quotient(source, 2), al.modulo(source, 2)
         column, is_inside = window.columns.confined(al.add(window.first_column, warps.column(at[0]), at[1]))
+        counts = al.both(is_inside, al.substitute(second.guard, window.row_point(own)[0] | column))
         left: Expr = lefts.at(al.ZERO, *at)
         for row in range(1, warps.rows):
             left = al.select(al.compare("eq", own, row), lefts.at(al.const(row), *at), left)
         with builder.loop(owner, unrolled=False):
-            total = _start(builder, "total", zero(place.dtype))
+            total, factor = (
+                _start(builder, "total", zero(place.dtype)),
+                al.substitute(second.factor, window.batch | output | column),
+            )
             with builder.loop(source, unrolled=True):
-                grown = al.op("add", total, al.op("mul", left, al.substitute(factor, window.batch | output | column)))
-                builder.emit(Store(total, al.select(is_inside, grown, total)))
+                builder.emit(Store(total, al.select(counts, al.op("add", total, al.op("mul", left, factor)), total)))
             for distance in (1, 2):
                 builder.emit(Store(total, al.op("add", total, al.op("shuffle_xor", total, al.const(distance)))))
-            is_own = al.both(al.compare("eq", warps.in_quad, owner), _is_not_finite(place))
-            builder.emit(Store(place, al.select(is_own, total, place)))
+            builder.emit(Store(place, al.select(al.compare("eq", warps.in_quad, owner), merge(place, total), place)))
 
 
 def _start(builder: KernelBuilder, name: str, value: Expr) -> Load:

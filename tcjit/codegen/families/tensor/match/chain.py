@@ -22,12 +22,14 @@ from tcjit.codegen.fusion.stages import separate
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir import pairs
 from tcjit.codegen.ir.expr import Expr, Op, Reduce, Var
+from tcjit.codegen.ir.guards import guarded, unguarded
 from tcjit.codegen.ir.stage import Reduction, Sweep, label
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 from tcjit.support.graph import walk
 
 _MAX_REDUCTIONS, _MAX_SECOND_PRODUCTS = 8, 2
+_FEW_ROWS = 256
 _F32 = DType.FLOAT32
 _LOWEST = al.const(-math.inf, _F32)
 
@@ -47,7 +49,10 @@ class Weight:
 
 @dataclass(frozen=True)
 class SecondProduct:
-    """The sum along the row of `left` times `factor`, which `rights` hold. `left` is `split`, or else rounded."""
+    """The sum along the row of `left` times `factor`, which `rights` hold. `left` is `split`, or else rounded.
+
+    Where `guard` fails, `left` is 0 and the term does not count, even if `factor` is not finite.
+    """
 
     result: Var
     left: Expr
@@ -55,6 +60,7 @@ class SecondProduct:
     factor: Expr
     rights: tuple[Operand, ...]
     scale: float  # undoes those of the splits
+    guard: Expr = al.TRUE
 
     @property
     def right(self) -> Operand:
@@ -89,6 +95,18 @@ class Chain(Contraction):
     @property
     def has_pieces(self) -> bool:
         return self.is_split or any(each.scale != 1 for each in self.seconds)
+
+    @property
+    def has_guard(self) -> bool:
+        return any(each.guard is not al.TRUE for each in self.seconds)
+
+    @property
+    def checks_each_turn(self) -> bool:
+        """Whether the second products start afresh at each turn, and are taken again if they are not finite.
+
+        That takes more registers. But with few rows, a pass that looks at the operand first would double the traffic.
+        """
+        return any(each.scale != 1 for each in self.seconds) or (self.has_guard and self.rows.extent <= _FEW_ROWS)
 
     @property
     def terms(self) -> dict[Var, Expr]:
@@ -142,6 +160,7 @@ class _Finder:
         self.reductions: dict[tuple[Reducer, Expr], Reduction] = {}
         self.weights: dict[tuple[Reduction, Expr], Weight] = {}
         self.wide: dict[Expr, Var] = {}  # the terms of sums that have axes of their own
+        self.guards: dict[Var, Expr] = {}  # of those sums
         self.faults: list[Expr] = []
         self.exponentials = 0  # in the term at hand
 
@@ -222,10 +241,18 @@ class _Finder:
         _require(self.exponentials <= 1)  # rescaling takes the sum to be linear in its weight
         if axes_in([term]).isdisjoint(set(self.epilogue.axes) - self.products.axes):
             return product([self._add(reducer, term).result, *outside])
+        term, tests = unguarded(term)
+        if tests:  # they can only zero the left factor
+            left, right = self._second_factors(term)
+            _require(axes_in(tests).isdisjoint(set(self.epilogue.axes) - self.products.axes))
+            _require(not any(map(self._has_products, tests)))
+            term = product([guarded(tests, product(left)), *right])
         if not exact_type(*self._second_factors(term)):  # a scale must not make an operand of 16 bits wider
             outside += [each for each in factors(term) if not self._varies(each)]
             term = product(each for each in factors(term) if self._varies(each))
-        return product([self.wide.setdefault(term, al.variable(f"sum@wide{len(self.wide)}", _F32)), *outside])
+        result = self.wide.setdefault(term, al.variable(f"sum@wide{len(self.wide)}", _F32))
+        _require(self.guards.setdefault(result, al.both(*tests)) is al.both(*tests))
+        return product([result, *outside])
 
     def _split(self, term: Expr, guard: Expr) -> tuple[list[Expr], list[Expr]]:
         """The factors that the pass can compute, and those that wait for its end. They count where `guard` holds."""
@@ -250,7 +277,8 @@ class _Finder:
                     early, late = self._split(chosen, al.both(guard, test))
                     inside.append(al.select(test, product(early), other))
                     # A row that chooses nothing sums to 0, even if the late factors are NaN.
-                    is_chosen = al.cast(self._add(Reducer.MAX, al.cast(test, DType.INT32)).result, DType.BOOL)
+                    chosen = self._add(Reducer.MAX, al.cast(test, DType.INT32)).result
+                    is_chosen = al.compare("gt", chosen, al.const(0, DType.INT32))
                     _require(axes_in([test]).isdisjoint(set(self.epilogue.axes) - self.products.axes))
                     outside.append(al.select(is_chosen, product(late), ONE))
                 case _:
@@ -315,7 +343,9 @@ class _Finder:
         if not split and not right_split:  # packing the fragments rounds it
             rounded = al.cast(value, dtype)
             value = rounded.operands[0] if isinstance(rounded, Op) and rounded.name == "cast" else value
-        return SecondProduct(result, value, split, product(right), (operand,), scale_of(split, right_split))
+        return SecondProduct(
+            result, value, split, product(right), (operand,), scale_of(split, right_split), self.guards[result]
+        )
 
     def _second_types(
         self, result: Var, left: Sequence[Expr], right: Sequence[Expr], columns: Side, epilogue: Sweep

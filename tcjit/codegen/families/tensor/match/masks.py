@@ -1,16 +1,17 @@
 """Finding the columns that a chain's mask, such as `t <= s ? x : -inf`, hides from all the rows of a block.
 
 Their weights are zero, so they can be skipped, unless a second operand is not finite there: zero times that is NaN.
-A pass before the chain looks for such values, and where it finds one nothing is skipped.
+A pass before the chain looks for such values, and where it finds one nothing is skipped. If the program leaves those
+terms out, as a ragged range does, they are skipped in any case, and the others are then summed one by one.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tcjit.codegen.families.tensor.match.chain import Chain
 from tcjit.codegen.families.tensor.match.factors import constant_value, total
-from tcjit.codegen.families.tensor.match.operands import Point, axes_in
+from tcjit.codegen.families.tensor.match.operands import Point, axes_in, global_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Op, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset
@@ -22,10 +23,12 @@ _ZERO = al.const(0, DType.FLOAT32)
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _LARGEST = 2**60
 
+Greatest = Callable[[Expr], Expr]  # of a value, over the rows of a block
+
 
 @dataclass(frozen=True)
 class Mask:
-    """Only points where every one of `margins` is at least 0 count. Each is linear in the column and the rows."""
+    """Only points where every one of `margins` is at least 0 count. Each is linear in the column."""
 
     chain: Chain
     margins: tuple[Expr, ...]
@@ -35,7 +38,10 @@ class Mask:
     def column(self) -> Var:
         return self.chain.columns.axes[0]
 
-    def visible(self, batch: Point, first_row: Expr, rows: int) -> tuple[Expr, Expr]:
+    def is_safe(self, batch: Point) -> Expr:
+        return al.compare("eq", al.substitute(self.poison.element, batch), _ZERO) if self.poison else al.TRUE
+
+    def visible(self, batch: Point, first_row: Expr, rows: int, greatest: Greatest) -> tuple[Expr, Expr]:
         """The first and the last column that may count for a block. They need not lie within the matrix."""
         side = self.chain.rows
         if len(side.axes) == 1 or side.run(rows) == rows:
@@ -47,21 +53,23 @@ class Mask:
             slopes = split_offset(margin)
             widest = {axis: (highest if slopes.get(axis, 0) > 0 else lowest)[axis] for axis in side.axes}
             slope = slopes[self.column]
-            reach = al.quotient(al.substitute(margin, batch | widest | {self.column: al.ZERO}), abs(slope))
+            rest = al.substitute(margin, batch | {self.column: al.ZERO})
+            is_linear = irregular_variables(margin).isdisjoint(side.axes)
+            reach = al.quotient(al.substitute(rest, widest) if is_linear else greatest(rest), abs(slope))
             first, last = (
                 (al.maximum(first, al.scale(reach, -1)), last) if slope > 0 else (first, al.minimum(last, reach))
             )
-        if not self.poison:
-            return first, last
-        is_safe = al.compare("eq", al.substitute(self.poison.element, batch), _ZERO)
+        is_safe = self.is_safe(batch) if any(each.guard is al.TRUE for each in self.chain.seconds) else al.TRUE
         return al.select(is_safe, first, al.ZERO), al.select(is_safe, last, al.const(self.column.hi))
 
     @property
     def share(self) -> float:
-        """Roughly how much of the matrix is visible: that of the middle row, if no data decides it."""
+        """Roughly how much of the matrix is visible: that of the middle row, or less if data decides it."""
         middle = al.const(self.chain.rows.extent // 2)
-        first, last = Mask(self.chain, self.margins, None).visible(self.chain.batch.point(al.ZERO), middle, 1)
-        return min(max(last.hi - first.lo + 1, 1) / self.column.extent, 1)
+        linear = tuple(each for each in self.margins if irregular_variables(each).isdisjoint(self.chain.rows.axes))
+        first, last = Mask(self.chain, linear, None).visible(self.chain.batch.point(al.ZERO), middle, 1, al.add)
+        hidden = 4 if linear != self.margins else 2 if global_loads(linear) else 1
+        return min(max(last.hi - first.lo + 1, 1) / self.column.extent, 1) / hidden
 
     def check(self) -> Stage | None:
         if not self.poison:
@@ -75,46 +83,55 @@ class Mask:
 
 
 def mask_of(name: str, chain: Chain) -> Mask | None:
-    if len(chain.weights) != 1 or len(chain.columns.axes) != 1:
-        return None
-    [weight], [column] = chain.weights, chain.columns.axes
-    others = (term for result, term in chain.terms.items() if result is not weight.top.result)
-    if any(constant_value(al.substitute(term, {weight.value: _ZERO})) != 0 for term in others):
-        return None
-    margins = tuple(
-        margin
-        for margin in _margins(weight.top.term)
-        if column in split_offset(margin) and irregular_variables(margin).isdisjoint([column, *chain.rows.axes])
-        if al.variables([margin]).isdisjoint(each.result for each in chain.products)
-    )
-    if not margins or not constant_value(weight.rate):
+    margins = _margins(chain)
+    may_spoil = chain.has_guard and not chain.checks_each_turn
+    if not margins and not may_spoil:
         return None
     used = axes_in(each.right.value for each in chain.seconds)
     poison = Temporary.over(f"{name}.poison", DType.FLOAT32, [axis for axis in chain.batch.axes if axis in used])
-    return Mask(chain, margins, poison if chain.seconds else None)
+    return Mask(chain, margins, poison if may_spoil or any(each.guard is al.TRUE for each in chain.seconds) else None)
 
 
-def _margins(score: Expr) -> Iterator[Expr]:
+def _margins(chain: Chain) -> tuple[Expr, ...]:
+    if len(chain.weights) != 1 or len(chain.columns.axes) != 1 or not constant_value(chain.weights[0].rate):
+        return ()
+    [weight], [column], found = chain.weights, chain.columns.axes, []
+    others = [term for result, term in chain.terms.items() if result is not weight.top.result]
+    for test, holds in _hiding(weight.top.term):
+        hidden: dict[Expr, Expr] = {weight.value: _ZERO, test: al.FALSE if holds else al.TRUE}
+        margin = _margin(test, holds)
+        is_linear = column in split_offset(margin) and column not in irregular_variables(margin)
+        is_early = al.variables([margin]).isdisjoint(each.result for each in chain.products)
+        if is_linear and is_early and all(constant_value(al.substitute(term, hidden)) == 0 for term in others):
+            found.append(margin)
+    return tuple(dict.fromkeys(found))
+
+
+def _hiding(score: Expr) -> Iterator[tuple[Op, bool]]:
+    """Comparisons of indices, each with the answer without which the score is minus infinity."""
     match score:
         case Op(name="cast", operands=(inner,)) if inner.dtype.is_float:
-            yield from _margins(inner)
+            yield from _hiding(inner)
         case Op(name="select", operands=(test, chosen, other)):
             for hidden, shown, holds in ((other, chosen, True), (chosen, other, False)):
                 if constant_value(hidden) == -math.inf:
                     yield from _required(test, holds)
-                    yield from _margins(shown)
+                    yield from _hiding(shown)
 
 
-def _required(test: Expr, holds: bool) -> Iterator[Expr]:
-    """What is at least 0 wherever `test` is as `holds` says."""
+def _required(test: Expr, holds: bool) -> Iterator[tuple[Op, bool]]:
     match test:
         case Op(name="not", operands=(inner,)):
             yield from _required(inner, not holds)
         case Op(name=name, operands=operands) if name == ("and" if holds else "or"):
             for operand in operands:
                 yield from _required(operand, holds)
-        case Op(name=name, operands=(left, right)) if name in _OPPOSITES and left.dtype is INDEX:
-            name = name if holds else _OPPOSITES[name]
-            larger, smaller = (left, right) if name in ("gt", "ge") else (right, left)
-            if max(-left.lo, left.hi, -right.lo, right.hi) < _LARGEST:
-                yield al.add(al.sub(larger, smaller), -(name in ("gt", "lt")))
+        case Op(name=name, operands=(left, _)) if name in _OPPOSITES and left.dtype is INDEX:
+            yield test, holds
+
+
+def _margin(test: Op, holds: bool) -> Expr:
+    """What is at least 0 wherever `test` is as `holds` says."""
+    name = test.name if holds else _OPPOSITES[test.name]
+    larger, smaller = (al.clamp(x, -_LARGEST, _LARGEST) for x in test.operands[:: 1 if name in ("gt", "ge") else -1])
+    return al.add(al.sub(larger, smaller), -(name in ("gt", "lt")))

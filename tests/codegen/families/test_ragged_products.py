@@ -1,0 +1,86 @@
+"""Ragged ranges on the tensor cores: grouped products, and attention over packed sequences."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tcjit as tc
+from tcjit.codegen.families.tensor.match import chain
+from tcjit.codegen.schedule import Schedule
+from tcjit.runtime.binaries import build, toolchain
+from tests.harness.cases import H100, SMALL_GPU, assert_matches_reference, choose, interpret, plan_for, random_values
+
+DEVICES = {"hopper": replace(H100, processors=2), "ampere": replace(SMALL_GPU, processors=2)}
+PINS = {"tensor_cores": True, "fuse": True}
+GROUPED = """def f({0}(T, K) x, {0}(G, N, K) w, int32(B) start) -> (y) {{
+    s(t, n) +=! x(t, k) * w(g, n, k) where t in start(g):start(g + 1)
+    y(t, n) = relu(s(t, n)) + 1 }}"""
+PACKED = """def f({0}(H, T, D) q, {0}(H, T, D) k, {0}(H, T, D) v, int32(T) start) -> (o) {{
+    z(h, s, t) +=! float(q(h, s, d)) * float(k(h, t, d))
+    top(h, s) max=! z(h, s, t) where t in start(s):s + 1
+    p(h, s, t) = exp(z(h, s, t) - top(h, s))
+    total(h, s) +=! p(h, s, t) where t in start(s):s + 1
+    acc(h, s, d) +=! float({0}(p(h, s, t))) * float(v(h, t, d)) where t in start(s):s + 1
+    o(h, s, d) = {0}(acc(h, s, d) / total(h, s)) }}"""
+STARTS = {
+    "in order": [0, 70, 70, 150],
+    "with gaps": [9, 20, 100, 141],
+    "overlapping": [0, 90, 30, 140],
+    "too many tiles": [0, 150, 0, 150],
+}
+rng = np.random.default_rng(0)
+
+
+def run(kernel, inputs, where, suffix):
+    if where == "cuda":
+        return kernel(*inputs, device=0, options={"schedule": PINS})
+    plan = plan_for(kernel, inputs, DEVICES[where])
+    choice = choose(plan, Schedule.from_nested(PINS))
+    assert [name.endswith(suffix) for name in choice] == [True]
+    return interpret(plan, choice, inputs)
+
+
+WHERE = [*DEVICES, pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("where", WHERE)
+@pytest.mark.parametrize("starts", STARTS)
+def test_a_grouped_product(starts, where):
+    dtype, dynamic = random.Random(starts + where).choice([("half", ()), ("bfloat16", ("T",)), ("float", ())])
+    inputs = [random_values(rng, (150, 32), dtype), random_values(rng, (3, 24, 32), dtype), np.int32(STARTS[starts])]
+    kernel = tc.define(GROUPED.format(dtype), dynamic=dynamic)
+    assert_matches_reference(kernel, inputs, run(kernel, inputs, where, ".grouped.mma"))
+
+
+@pytest.mark.parametrize("where", WHERE)
+def test_a_group_that_ends_past_the_rows(where):
+    inputs = [np.ones((150, 32), np.float16), np.ones((3, 24, 32), np.float16), np.int32([0, 9, 70, 151])]
+    with pytest.raises(tc.IndexOutOfRange):
+        run(tc.define(GROUPED.format("half")), inputs, where, ".grouped.mma")
+
+
+@pytest.mark.parametrize("where", WHERE)
+@pytest.mark.parametrize(("dtype", "has_nan"), [("half", False), ("half", True), ("float", True)])
+@pytest.mark.parametrize("few_rows", [0, 256])
+def test_a_sequence_sees_nothing_of_the_others(dtype, has_nan, few_rows, where, monkeypatch, own_cache):
+    monkeypatch.setattr(chain, "_FEW_ROWS", few_rows)
+    inputs = [*(random_values(rng, (1, 100, 16), dtype) for _ in range(3)), np.int32([0] * 30 + [30] * 45 + [75] * 25)]
+    inputs[1][0, 31, 1] = inputs[2][0, 28, 3] = np.nan if has_nan else 0
+    kernel = tc.define(PACKED.format(dtype))
+    assert_matches_reference(kernel, inputs, run(kernel, inputs, where, ".chain"))
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "name"),
+    [
+        (GROUPED, [(32768, 2048), (64, 1536, 2048), (65,)], "y.grouped.mma"),
+        (PACKED, [*[(16, 16384, 128)] * 3, (16384,)], "o.chain"),
+    ],
+)
+def test_large_ones_take_the_tensor_cores_by_default(text, shapes, name):
+    pytest.importorskip("numba_cuda")
+    plan = plan_for(tc.define(text.format("bfloat16")), shapes, H100)
+    assert list(choice := choose(plan)) == [name]
+    assert all(toolchain.build(build.job_for(each, plan, False)).code for each in plan.lower(choice))
