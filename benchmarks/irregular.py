@@ -77,7 +77,7 @@ def packed_attention(q, k, v, start):
         cuts = [*start.unique().tolist(), len(start)]
         parts = ([x[:, lo:hi] for x in (q, k, v)] for lo, hi in pairwise(cuts))
         return torch.cat([F.scaled_dot_product_attention(*each, is_causal=True) for each in parts], 1)
-    if (key := start.data_ptr()) not in _block_masks:
+    if (key := len(start)) not in _block_masks:
         _block_masks[key] = flex.create_block_mask(
             lambda b, h, s, t: (t >= start[s]) & (t <= s), 1, 1, len(start), len(start)
         )

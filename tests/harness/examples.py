@@ -17,7 +17,7 @@ def small_example(path):
     kernel = tc.load(path)
     program = kernel.__tcjit__.parsed.declared
     lengths = {
-        name: 2 if name in ("KH", "KW", "stride", "padding") else (5, 3, 7, 6, 4)[at % 5]
+        name: 2 if name in ("KH", "KW", "stride", "padding", "count") else (5, 3, 7, 6, 4)[at % 5]
         for at, name in enumerate(program.size_names)
     }
     shapes = [tuple(dim.hi.evaluate(lengths) for dim in program.tensors[name].box) for name in program.inputs]

@@ -189,7 +189,7 @@ class _Finder:
         _require(not any(self._is_late(each) or self._has_products(each) for each in self.faults))
         epilogue, checking, unplaced = operands.place_faults(self.faults, chain.epilogue, chain.operands)
         _require(axes_in(unplaced).isdisjoint([*self.depth, *chain.outputs.axes]))
-        fault = reduce(al.maximum, (self._add(Reducer.MAX, each).result for each in unplaced), epilogue.fault)
+        fault = reduce(al.maximum, (al.cast(self._greatest(each), DType.INT32) for each in unplaced), epilogue.fault)
         chain = chain.map(lambda each: [checking[each]])
         return replace(chain, reductions=tuple(self.reductions.values()), epilogue=replace(epilogue, fault=fault))
 
@@ -224,6 +224,10 @@ class _Finder:
         _require(not self._is_late(term))
         result = al.variable(f"{reducer.name.lower()}@row{len(self.reductions)}", term.dtype)
         return self.reductions.setdefault((reducer, term), Reduction(result, reducer, term))
+
+    def _greatest(self, natural: Expr) -> Expr:
+        """Unsigned, so that a term of 0 changes nothing and can be skipped."""
+        return self._add(Reducer.MAX, al.cast(natural, DType.UINT32)).result
 
     def _reduction(self, reducer: Reducer, term: Expr) -> Expr:
         if reducer is Reducer.SOFTMAX:
@@ -274,11 +278,10 @@ class _Finder:
                     inside.append(weight.value)
                     outside.append(correction)
                 case Op(name="select", operands=(test, chosen, other)) if constant_value(other) == 0:
-                    early, late = self._split(chosen, al.both(guard, test))
+                    early, late = self._split(chosen, guard if test is guard else al.both(guard, test))
                     inside.append(al.select(test, product(early), other))
                     # A row that chooses nothing sums to 0, even if the late factors are NaN.
-                    chosen = self._add(Reducer.MAX, al.cast(test, DType.INT32)).result
-                    is_chosen = al.compare("gt", chosen, al.const(0, DType.INT32))
+                    is_chosen = al.cast(self._greatest(test), DType.BOOL)
                     _require(axes_in([test]).isdisjoint(set(self.epilogue.axes) - self.products.axes))
                     outside.append(al.select(is_chosen, product(late), ONE))
                 case _:

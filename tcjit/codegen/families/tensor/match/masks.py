@@ -96,13 +96,14 @@ def _margins(chain: Chain) -> tuple[Expr, ...]:
     if len(chain.weights) != 1 or len(chain.columns.axes) != 1 or not constant_value(chain.weights[0].rate):
         return ()
     [weight], [column], found = chain.weights, chain.columns.axes, []
-    others = [term for result, term in chain.terms.items() if result is not weight.top.result]
+    others = [(each.term, each.reducer.identity(each.term.dtype)) for each in chain.reductions if each != weight.top]
+    others += [(each.left, 0) for each in chain.seconds]
     for test, holds in _hiding(weight.top.term):
         hidden: dict[Expr, Expr] = {weight.value: _ZERO, test: al.FALSE if holds else al.TRUE}
         margin = _margin(test, holds)
         is_linear = column in split_offset(margin) and column not in irregular_variables(margin)
         is_early = al.variables([margin]).isdisjoint(each.result for each in chain.products)
-        if is_linear and is_early and all(constant_value(al.substitute(term, hidden)) == 0 for term in others):
+        if is_linear and is_early and all(constant_value(al.substitute(x, hidden)) == idle for x, idle in others):
             found.append(margin)
     return tuple(dict.fromkeys(found))
 
