@@ -103,7 +103,7 @@ def bind(
     program: Program, shapes: Sequence[Shape], scalars: Sequence[int] = (), dynamic: Dynamic | None = None
 ) -> Bound:
     """Raises unless inputs of these shapes, and these values of its `scalar_sizes`, fit the program."""
-    sizes = _read_sizes(program, shapes) | dict(zip(program.scalar_sizes, scalars, strict=True))
+    sizes = _read_sizes(program, shapes, dict(zip(program.scalar_sizes, scalars, strict=True)))
     bound = Bound(program, FixedSizes(sizes), dynamic.bucket(sizes) if dynamic else Bucket())
     for rule in program.rules:
         rule.enforce(bound.sizes)
@@ -120,7 +120,7 @@ def bind(
     return bound
 
 
-def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
+def _read_sizes(program: Program, shapes: Sequence[Shape], scalars: Mapping[str, int]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     origins: dict[str, str] = {}
     for name, shape in zip(program.inputs, shapes, strict=True):
@@ -139,6 +139,7 @@ def _read_sizes(program: Program, shapes: Sequence[Shape]) -> dict[str, int]:
                 message = f"size {size} is {sizes[size]} in {origins[size]}, but {length} in {place}"
                 raise span.error(message, "pass equal lengths, or give the two sizes different names", ShapeError)
             origins.setdefault(size, place)
+    sizes |= scalars
     for name, shape in zip(program.inputs, shapes, strict=True):
         for dim, (length, declared) in enumerate(zip(shape, program.tensors[name].box, strict=True)):
             if (wanted := declared.hi.evaluate(sizes)) != length:

@@ -91,9 +91,9 @@ class Size:
 
     @property
     def name(self) -> str | None:
-        """If it is just one named size."""
+        """If it is just one length, and no integer input."""
         match self.terms:
-            case [((str() as name,), 1)]:
+            case [((str() as name,), 1)] if not isinstance(name, Signed):
                 return name
         return None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Checked, Confined, Element, Expr, Reduce, Scatter, Var
+from tcjit.codegen.ir.expr import INDEX, Checked, Confined, Element, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.support.forking import cached_property
@@ -17,6 +17,7 @@ _DEEPEST_NESTING = 3
 _DEEPEST_GATHER = 16  # lowering x(p(p(...))) takes time that grows with the square of its depth
 _USES_IN_A_BLOCK = 128  # of a recomputed element; further uses compute it again
 _NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
+_SPARSE_EXCESS = 4  # from which a temporary that counts only within ragged ranges is never stored
 _FEW_ELEMENTS, _MANY_TERMS = 1 << 18, 1 << 10
 _FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
 _CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
@@ -56,7 +57,7 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int, largest_stor
     """
     uses: dict[str, list[_Use]] = defaultdict(list)
     sizes = {definition.tensor: al.points(definition.axes) for definition in definitions}
-    live, only_reduced, sweeps = [], set(), dict[str, set[int]]()
+    live, only_reduced, sparse, sweeps = [], set(), set(), dict[str, set[int]]()
     waits: dict[str, int] = {}  # for how many reductions, one after another
     for definition in definitions:
         earlier = max((waits.get(each.tensor, 0) for each in elements(definition.value)), default=0)
@@ -71,6 +72,11 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int, largest_stor
                 uses[use.element.tensor].append(use)
             if not definition.is_result and all(use.is_reduced or use.reader.tensor in only_reduced for use in own):
                 only_reduced.add(definition.tensor)
+            if definition.nbytes > _SPARSE_EXCESS * footprint_bytes and not definition.is_result:
+                is_read_sparsely = all(x.reader.tensor in sparse or _has_offsets(x.reader, [x.element]) for x in own)
+                sparse |= (
+                    {definition.tensor} if is_read_sparsely or _has_offsets(definition, definition.axes) else set()
+                )
 
     stored, inlined = [], dict[str, Definition]()
     for definition in reversed(live):
@@ -81,11 +87,22 @@ def inline(definitions: Sequence[Definition], footprint_bytes: int, largest_stor
                 expanded, list(walk([expanded.value])), uses[name], name in only_reduced, len(sweeps[name])
             )
             is_better_stored = _is_better_stored(found, sizes, footprint_bytes)
-            if not is_better_stored and _should_inline(found, footprint_bytes, largest_stored):
+            is_mostly_unused = name in sparse and len(found.nodes) < _MAX_NODES
+            if is_mostly_unused or (not is_better_stored and _should_inline(found, footprint_bytes, largest_stored)):
                 inlined[name] = expanded
                 continue
         stored.append(expand(definition, inlined))
     return stored
+
+
+def _has_offsets(definition: Definition, values: Sequence[Expr]) -> bool:
+    """Whether, among the axes of the values, data at one tells where another starts."""
+    axes = al.variables(values)
+    starts = (node.operands for node in walk([definition.value]) if isinstance(node, Op) and node.name == "ge")
+    return any(
+        at.dtype is INDEX and not elements(at) and al.variables([at]) & axes and al.variables(elements(lo)) & axes
+        for at, lo in starts
+    )
 
 
 def _over_producers_axes(definition: Definition, producers: Mapping[str, Definition]) -> Definition:

@@ -18,8 +18,11 @@ from tcjit.codegen.ir.guards import conjuncts, is_zero, unguarded
 from tcjit.codegen.ir.intervals import interval_of
 from tcjit.codegen.ir.stage import Stage, Write
 from tcjit.codegen.planner.context import Context
+from tcjit.codegen.planner.epilogues import sole_reader
 from tcjit.codegen.planner.products import Offer, offer_for
 from tcjit.codegen.planner.regions import Alternative, Region, beside, joined
+from tcjit.codegen.planner.tensor_cores import group_offer
+from tcjit.codegen.schedule import Family
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
@@ -135,45 +138,48 @@ class _Rewrite:
 def with_grouped_products(
     regions: Sequence[Region], plain: Sequence[Region], launches: Sequence[LaunchGroup], context: Context
 ) -> list[Region]:
-    """Each of `plain` computes the launch group beside it. The filling, the scatter and its epilogue become one."""
-    found, groups = list(regions), [group for launch in launches for group in launch.groups]
-    families = dict(zip(groups, (each for region in plain for each in region.alternatives[0].families), strict=True))
+    """Each of `plain` computes the launch group beside it. The regions from the first product to the last become one."""
+    groups = [group for launch in launches for group in launch.groups]
+    replaced: dict[Group, Offer | None] = {}
     for scatter in (each for each in groups if each.scatter and each.scatter.reducer is Reducer.SUM):
-        replaced, offer = _offer(scatter, groups, context) or ((), None)
-        places = [at for at, each in enumerate(found) if any(families[group] in each.families for group in replaced)]
-        if offer and places:
-            parts = found[places[0] : places[-1] + 1]
-            members = [group for group in groups if any(families[group] in part.families for part in parts)]
-            kept = dict.fromkeys(replaced, ()) | {replaced[-1]: offer.families}
-            own = tuple(each for group in members for each in kept.get(group, (families[group],)))
-            new = Alternative(own, uses_tensor_cores=True, is_fallback=not offer.is_worthwhile, may_overlap=True)
-            found[places[0] : places[-1] + 1] = [beside(new, joined(parts), is_decisive=False)]
-    return found
+        replaced |= _offer(scatter, groups, context)
+    if not replaced:
+        return list(regions)
+    families = dict(zip(groups, (each for region in plain for each in region.alternatives[0].families), strict=True))
+    places = [at for at, each in enumerate(regions) if any(families[group] in each.families for group in replaced)]
+    parts, known = regions[places[0] : places[-1] + 1], {x.name: x for region in regions for x in region.families}
+    own: list[Family] = []
+    for group in (each for each in groups if any(families[each] in part.families for part in parts)):
+        if group in replaced:
+            own += offer.families if (offer := replaced[group]) else ()
+        elif (offer := group_offer(group, context)) and offer.is_worthwhile:
+            own += (known.get(each.name, each) for each in offer.families)
+        else:
+            own.append(families[group])
+    pays = any(each.is_worthwhile for each in replaced.values() if each)
+    new = Alternative(tuple(own), uses_tensor_cores=True, is_fallback=not pays, may_overlap=True)
+    return [*regions[: places[0]], beside(new, joined(parts), is_decisive=False), *regions[places[-1] + 1 :]]
 
 
-def _offer(scatter: Group, groups: Sequence[Group], context: Context) -> tuple[Sequence[Group], Offer | None] | None:
+def _offer(scatter: Group, groups: Sequence[Group], context: Context) -> dict[Group, Offer | None]:
+    """What takes the place of the filling, the scatter and its epilogue."""
     target = scatter.outputs[0].written
-    filling = next((each for each in groups if each.name == target and len(each.outputs) == 1), None)
-    if not filling or not is_zero(filling.outputs[0].value):
-        return None
-    [fill] = filling.outputs
-    if not (found := _as_grouped(scatter.outputs[0], fill)):
-        return None
+    fills = [(group, each) for group in groups for each in group.outputs if each.tensor == target]
+    if not fills or not is_zero(fills[0][1].value) or not (found := _as_grouped(scatter.outputs[0], fills[0][1])):
+        return {}
+    [(filling, fill)] = fills
     sums = al.variable(f"sums@{target}", fill.value.dtype)
     whole = replace(fill, axes=found.axes, value=sums, statements=scatter.outputs[0].statements)
-    replaced, epilogue = [filling, scatter], Group((whole,))
-    if reader := _epilogue(fill, groups, context):
+    dropped, last, epilogue = [filling] * (len(filling.outputs) == 1), scatter, Group((whole,))
+    if (reader := sole_reader(target, groups, context)) and _is_pointwise(reader, fill):
         outputs = (replace(each, axes=found.axes, value=each.at(found.axes)) for each in reader.outputs)
-        replaced, epilogue = [*replaced, reader], Group(tuple(expand(each, {target: whole}) for each in outputs))
-    return replaced, _Rewrite(found, epilogue, sums, context).offer()
+        dropped, last, epilogue = [*dropped, scatter], reader, Group(tuple(expand(x, {target: whole}) for x in outputs))
+    offer = _Rewrite(found, epilogue, sums, context).offer()
+    return {**dict.fromkeys(dropped), last: offer} if offer else {}
 
 
-def _epilogue(target: Definition, groups: Sequence[Group], context: Context) -> Group | None:
-    """The only reader, if it takes each element at its own point, and reduces nothing."""
-    readers = [each for each in groups if any(read.tensor == target.tensor for read in each.reads)]
-    if len(readers) != 1 or target.tensor in context.results or readers[0].outputs[0].shape != target.shape:
-        return None
-    [reader], filled = readers, {each.scatter.target for each in groups if each.scatter}
-    is_pointwise = all(x.operands == tuple(map(al.add, reader.axes)) for x in reader.reads if x.tensor == target.tensor)
-    is_plain = not any(reductions(x.value) or has_range_check(x.value) or x.tensor in filled for x in reader.outputs)
-    return reader if is_pointwise and is_plain and not reader.scatter else None
+def _is_pointwise(reader: Group, target: Definition) -> bool:
+    own = tuple(map(al.add, reader.axes))
+    is_aligned = all(each.operands == own for each in reader.reads if each.tensor == target.tensor)
+    is_plain = not any(reductions(each.value) or has_range_check(each.value) for each in reader.outputs)
+    return is_aligned and is_plain and not reader.scatter and reader.outputs[0].shape == target.shape

@@ -11,6 +11,7 @@ from tcjit.codegen.fusion.grouping import Group, LaunchGroup
 from tcjit.codegen.fusion.phases import Phased, Shapes, in_phases
 from tcjit.codegen.ir.stage import Stage
 from tcjit.codegen.planner.context import Context
+from tcjit.codegen.planner.epilogues import sole_reader
 from tcjit.codegen.planner.products import Offer, offer_for
 from tcjit.codegen.planner.regions import Alternative, Region, comparable, joined
 from tcjit.codegen.planner.tensor_cores import group_offer
@@ -77,12 +78,8 @@ def _gathering(scatter: Group, groups: Sequence[Group], shapes: Shapes, context:
     if not (gather := as_gather(fill, scatter.outputs[0])):
         return
     replaced, group = [*[filling] * (len(filling.outputs) == 1), scatter], Group((gather,))
-    readers = [each for each in groups if any(read.tensor == target for read in each.reads)]
-    targets = {each.scatter.target for each in groups if each.scatter}
-    is_private = len(readers) == 1 and target not in context.results
-    may_fuse = is_private and targets.isdisjoint(each.tensor for each in readers[0].outputs)
-    if may_fuse and (fused := as_epilogue(readers[0], gather)):
-        replaced, group = [*replaced, *readers], fused
+    if (reader := sole_reader(target, groups, context)) and (fused := as_epilogue(reader, gather)):
+        replaced, group = [*replaced, reader], fused
     name = f"{group.name}.gather"
     yield _Rewrite(tuple(replaced), in_phases(name, group, shapes) or Phased.unsplit(name, group))
 

@@ -14,9 +14,11 @@ from tcjit.lang.sizes import LONGEST, Range, Size
 
 
 def with_narrow_hulls(statement: lang.Statement, terms: Terms) -> lang.Statement:
-    """Where no tensor limits an index, its bounds often do."""
+    """Where no tensor limits an index, its bounds often do. An empty tensor leaves one point, to be found at fault."""
     for index, bounds in statement.bounds.items():
-        if statement.ranges[index].length.constant == LONGEST:
+        if index in statement.reduced and terms.lengths.length(hull := statement.ranges[index]) is al.ZERO:
+            statement = replace(statement, ranges={**statement.ranges, index: Range(hull.lo, hull.lo + 1)})
+        elif statement.ranges[index].length.constant == LONGEST:
             axes = {each: al.counter(each, terms.lengths.length(found)) for each, found in statement.ranges.items()}
             if all(axis.extent for axis in axes.values()):
                 lo, hi = map(_unchecked, terms.expressions(statement, bounds, axes))

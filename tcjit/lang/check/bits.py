@@ -17,6 +17,7 @@ SYMBOLS = frozenset({*_BY_SYMBOL, "~"})
 def bit_operation(symbol: str, values: Sequence[Typed], span: Span) -> Typed:
     if wrong := next((each.type for each in values if each.type.is_float), None):
         fix = "for a power, write pow(x, y)" if symbol == "^" else "convert it, or take its bits with bitcast"
+        fix += "; to join comparisons, write && or ||" * (symbol in "&|")
         raise span.error(f"'{symbol}' takes integers, but has a {wrong}", fix, TypeMismatch)
     if symbol == "~":
         return _inverted(values[0])
@@ -25,7 +26,7 @@ def bit_operation(symbol: str, values: Sequence[Typed], span: Span) -> Typed:
         raise span.error(f"'{symbol}' takes integers, but has a bool", "convert it with int32(...)", TypeMismatch)
     if left.exact and right.exact:
         return _on_indices(op, left, right)
-    left, right = _like(left, right), right if op.startswith("shift") else _like(right, left)
+    left, right = _like(left, right, op), right if op.startswith("shift") else _like(right, left, op)
     if op.startswith("shift"):
         return Typed(Apply(left.type, (convert(left.expr, left.type), convert(right.expr, DType.INT64)), op), left.type)
     return promotion.arithmetic(op, [left, right])
@@ -47,9 +48,10 @@ def _constant(value: Typed) -> int | None:
     return value.expr.size.constant if isinstance(value.expr, SizeValue) else None
 
 
-def _like(value: Typed, other: Typed) -> Typed:
-    """A literal that fits takes the other operand's type."""
+def _like(value: Typed, other: Typed, op: str) -> Typed:
+    """A literal that fits takes the other operand's type, and so does a mask such as `~0xF`."""
     constant, (lowest, highest) = _constant(value), other.type.limits
+    lowest = ~highest if op == "bit_and" else lowest
     fits = value.literal and constant is not None and lowest <= constant <= highest and other.type is not DType.BOOL
     return promotion.cast(value, other.type) if fits else value
 

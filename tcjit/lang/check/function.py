@@ -30,23 +30,23 @@ class InputType:
 def check(function: syntax.Function, types: Sequence[InputType] | None = None, warn: bool = True) -> Program:
     """Raises at the first mistake. Only the short form takes `types`."""
     scope = _input_scope(function, types)
-    scalars = [each for each in scope.tensors.values() if not each.box and not each.dtype.is_float]
-    candidates = {each.name for each in scalars if each.dtype is not DType.BOOL} - scope.targets
-    if candidates:  # a trial with all of them as sizes shows which ones bound anything
-        trial = replace(_input_scope(function, types), scalar_sizes=candidates)
-        _check_body(function, trial, warn=False)
-        scope.scalar_sizes = candidates & trial.bounding
+    if scope.scalar_sizes:  # a trial with all of them as sizes shows which ones bound anything
+        _check_body(function, trial := _input_scope(function, types), warn=False)
+        scope.scalar_sizes &= trial.bounding
     return _check_body(function, scope, warn)
 
 
 def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -> Scope:
+    """With every integer scalar as a size."""
     scope = Scope(targets={statement.target.text for statement in function.statements})
     for position, parameter in enumerate(function.inputs):
         _declare(scope, parameter, types[position] if types is not None else None)
-    for parameter in function.inputs:
-        if dims := parameter.dims:
-            box = tuple(Range(Size.of(0), _length(scope, dim)) for dim in dims)
-            scope.tensors[parameter.name.text] = replace(scope.tensors[parameter.name.text], box=box)
+    declared = {each.name.text: each.dims for each in function.inputs if each.dims}
+    scalars = [each for each in scope.tensors.values() if not each.box and each.name not in {*declared, *scope.targets}]
+    scope.scalar_sizes = {each.name for each in scalars if not each.dtype.is_float and each.dtype is not DType.BOOL}
+    for name, dims in declared.items():
+        box = tuple(Range(Size.of(0), _length(scope, dim)) for dim in dims)
+        scope.tensors[name] = replace(scope.tensors[name], box=box)
     return scope
 
 
@@ -161,10 +161,14 @@ def _declared_type(parameter: syntax.Parameter) -> DType:
 
 
 def _length(scope: Scope, dim: syntax.Expr) -> Size:
-    for name in (node for node in walk([dim]) if isinstance(node, syntax.Name) and node.text not in scope.sizes):
+    """An integer scalar in it acts as a size."""
+    names = [node for node in walk([dim]) if isinstance(node, syntax.Name) and node.text not in scope.sizes]
+    scalars = {each.text: scope.tensors[each.text] for each in names if each.text in scope.scalar_sizes}
+    for name in (each for each in names if each.text not in scalars):
         fix = suggest(name.text, scope.sizes) or f"let '{name.text}' stand alone as a length of some input"
         raise name.span.error(f"no input fixes the size '{name.text}'", fix)
-    length = ExpressionChecker(Scope(sizes=scope.sizes)).check(dim).expr
+    scope.bounding |= scalars.keys()
+    length = ExpressionChecker(Scope(scalars, scope.sizes, scalar_sizes=set(scalars))).check(dim, is_position=True).expr
     if not isinstance(length, SizeValue) or (length.size.constant or 0) < 0:
         raise dim.span.error("expected integral type for a length", "write whole numbers, sizes and + - * / %")
     return length.size

@@ -6,7 +6,7 @@ from functools import reduce
 
 from tcjit.lang.affine import Form, direction, form_of
 from tcjit.lang.dtypes import DType
-from tcjit.lang.program import Apply, Bounds, Expr, Index, SizeValue
+from tcjit.lang.program import Apply, Bounds, Expr, Index, Read, SizeValue, Tensor, indices_in
 from tcjit.lang.sizes import LONGEST, Range, Size
 from tcjit.support.graph import fold
 
@@ -79,6 +79,27 @@ def reach(bounds: Bounds, ranges: Mapping[str, Range]) -> Range | None:
         return None
     first = lo.extremes(ranges)[0]
     return Range(first, hi.extremes(ranges)[1].max(first))
+
+
+def shortened(index: str, bounds: Bounds, reads: Sequence[Read], tensors: Mapping[str, Tensor]) -> Bounds:
+    """A read such as `x(start(r) + k)` is at fault within so many points, so a garbage length need not be walked."""
+    lo, hi = bounds
+    for read in reads:
+        for subscript, dim in zip(read.operands, tensors[read.tensor].box, strict=True):
+            if _only_shifts(subscript, index):
+                most = Apply(DType.INT64, (lo, SizeValue(DType.INT64, (), dim.length + 1)), "add")
+                return lo, Apply(DType.INT64, (hi, most), "min")
+    return bounds
+
+
+def _only_shifts(subscript: Expr, index: str) -> bool:
+    """Whether it is the index, plus or minus what does not depend on it."""
+    while isinstance(subscript, Apply) and subscript.op in ("add", "sub", "cast") and subscript.dtype.bits >= 32:
+        moving = [each for each in subscript.operands if index in indices_in([each])]
+        if len(moving) != 1 or subscript.dtype.is_float:
+            return False
+        subscript = moving[0]
+    return isinstance(subscript, Index) and subscript.name == index
 
 
 def widest(bounds: Bounds) -> Range:

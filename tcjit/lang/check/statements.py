@@ -9,6 +9,7 @@ from tcjit.lang.check import expressions, overflow, promotion
 from tcjit.lang.check.clauses import Clauses
 from tcjit.lang.check.expressions import ExpressionChecker, Scope
 from tcjit.lang.check.promotion import Typed
+from tcjit.lang.check.ragged import shortened
 from tcjit.lang.check.ranges import Given, infer_ranges
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.program import (
@@ -24,6 +25,7 @@ from tcjit.lang.program import (
     Tensor,
     indices_in,
     reads_in,
+    unguarded_reads,
     with_those_in_bounds,
 )
 from tcjit.lang.sizes import LONGEST, Range, Size
@@ -87,6 +89,8 @@ class StatementChecker:
         known = self.scope.tensors.get(self.name)
         element = Read(dtype, left, self.name, self.written.target.span)
         ranges = self._ranges([value.expr, *left], element if known else None, indices, reduced, bounds)
+        for index in (each for each in bounds if ranges[each].length.constant == LONGEST):
+            bounds[index] = shortened(index, bounds[index], unguarded_reads([value.expr]), self.scope.tensors)
         box = tuple(ranges[index] for index in indices)
         self.rules += self._overrun_rules(known, box) if known else self._origin_rules(indices, box)
         self.scope.tensors.setdefault(self.name, Tensor(self.name, dtype, box))
@@ -156,7 +160,8 @@ class StatementChecker:
                 declared = f"float({', '.join('MNPQ'[:rank])}) {self.name}"
                 raise subscript.span.error(
                     f"a left-hand subscript must be a bare index, unless the lengths of '{self.name}' are known",
-                    f"to scatter, write '{self.name}' first, or declare it as a result, such as '-> ({declared})'",
+                    f"to scatter, write all of '{self.name}' first"
+                    + ("" if self.short_form else f", or declare it as a result, such as '-> ({declared})'"),
                 )
             else:
                 raise subscript.span.error(

@@ -43,7 +43,8 @@ def ragged_points(
             own = at + values.start if isinstance(values, range) else values[at]
             yield from extended({name: each[owners] for name, each in points.items()} | {index: own}, len(numbers))
 
-    return extended({}, 1) if all(map(len, wanted.values())) else iter(())
+    fixed = (each for index, each in wanted.items() if index not in statement.bounds)
+    return extended({}, 1) if all(map(len, fixed)) else iter(())
 
 
 def _count_below(values: Array | range, limits: Array) -> Array:

@@ -84,3 +84,18 @@ def test_large_ones_take_the_tensor_cores_by_default(text, shapes, name):
     plan = plan_for(tc.define(text.format("bfloat16")), shapes, H100)
     assert list(choice := choose(plan)) == [name]
     assert all(toolchain.build(build.job_for(each, plan, False)).code for each in plan.lower(choice))
+
+
+def test_two_grouped_products_under_one_gate():
+    kernel = tc.define("""def f(half(T, K) x, half(G, N, K) u, half(G, N, K) v, int32(B) start) -> (y) {
+        a(t, n) +=! x(t, k) * u(g, n, k) where t in start(g):start(g + 1)
+        b(t, n) +=! x(t, k) * v(g, n, k) where t in start(g):start(g + 1)
+        y(t, n) = silu(a(t, n)) * b(t, n) }""")
+    inputs = [
+        *(random_values(rng, shape, "half") for shape in [(150, 32), *[(3, 24, 32)] * 2]),
+        np.int32([3, 9, 70, 150]),
+    ]
+    plan = plan_for(kernel, inputs, DEVICES["hopper"])
+    choice = choose(plan, Schedule.from_nested(PINS))
+    assert {"a.grouped.mma", "b.grouped.mma"} < set(choice)
+    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))

@@ -265,3 +265,14 @@ def test_other_programs_on_a_gpu(body, at_any_waste):
     kernel, inputs = other_program(body)
     choice = rewritten_choice(random.Random(0), plan_for(kernel, inputs, gpu(0).model))
     assert_matches_reference(kernel, inputs, kernel(*map(on_gpu, inputs), options=as_options(choice)))
+
+
+def test_one_reader_of_two_scatters(device):
+    kernel = tc.define("""def f(float(N) x) -> y { a(j) = 0.0 where j in 0:2 * N  a(2 * i) += x(i)
+        b(j) = 0.0 where j in 0:2 * N  b(2 * i + 1) += x(i)  y(j) = a(j) + b(j) }""")
+    x = np.float32([1, 2, 3, 4, 5, 6])
+    assert kernel(x, device=device).tolist() == np.repeat(x, 2).tolist()
+    plan = plan_for(kernel, [x], SMALL_GPU)
+    for each in plan.regions[0].alternatives:
+        choice = choose(plan, {(family.name, "blocks"): 0 for family in each.families})
+        assert interpret(plan, choice, [x])[0].tolist() == np.repeat(x, 2).tolist()

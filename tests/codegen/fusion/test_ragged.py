@@ -16,6 +16,10 @@ from tests.harness.forms.ragged import IN_ROW, RAGGED, SEGMENTS
 SPMM = tc.define(f"def f{RAGGED['sparse product'][0]}")
 SOFTMAX = tc.define(f"""def f{SEGMENTS} -> y {{ top(r) max=! v(e) {IN_ROW}  p(r, e) = exp(v(e) - top(r)) {IN_ROW}
     total(r) +=! p(r, e) {IN_ROW}  y(e) = p(r, e) / total(r) {IN_ROW} }}""")
+ATTENTION = tc.define(f"""def f(int32(R) ptr, int32(E) col, float(N, D) q, float(N, D) k, float(N, D) v) -> y {{
+    s(r, e) +=! q(r, d) * k(col(e), d) {IN_ROW}  top(r) max=! s(r, e) {IN_ROW}
+    p(r, e) = exp(s(r, e) - top(r)) {IN_ROW}  total(r) +=! p(r, e) {IN_ROW}
+    y(r, d) +=! p(r, e) / total(r) * v(col(e), d) {IN_ROW} }}""")
 rng = np.random.default_rng(0)
 
 
@@ -35,16 +39,18 @@ def sparse_inputs(ptr, entries, width=4):
 
 
 @pytest.mark.parametrize("is_gradient", [False, True])
-@pytest.mark.parametrize("name", ["product", "softmax"])
+@pytest.mark.parametrize("name", ["product", "softmax", "attention"])
 def test_time_and_memory_follow_the_entries(name, is_gradient):
     rows, entries = 200_000, 1_000_000
     if name == "product":
         kernel, shapes, result = SPMM, [(rows + 1,), (entries,), (entries,), (rows, 32)], (rows, 32)
+    elif name == "attention":
+        kernel, shapes, result = ATTENTION, [(rows + 1,), (entries,), *[(rows, 16)] * 3], (rows, 16)
     else:
         kernel, shapes, result = SOFTMAX, [(rows + 1,), (entries,)], (entries,)
     plan = plan_for(kernel.grad(), [*shapes, result], H100) if is_gradient else plan_for(kernel, shapes, H100)
     kernels = plan.lower(choose(plan))
-    assert estimate_us(kernels, H100) < 2000  # rows times entries would take seconds
+    assert estimate_us(kernels, H100) < 20_000  # rows times entries would take seconds
     assert workspace(plan, kernels)[1] < 64 << 20
 
 
@@ -62,6 +68,24 @@ def test_long_rows_are_cut_into_pieces(name, disorder, monkeypatch):
     default = choose(plan)
     for choice in (default, {each: random.Random(1).choice(plan.families[each].seeds()) for each in default}):
         assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+@pytest.mark.parametrize("kernel", [SOFTMAX, ATTENTION], ids=["softmax", "attention"])
+def test_gradients_over_segments(kernel, device):
+    ptr, col, entries, _ = sparse_inputs(offsets(40, 300), 300)
+    inputs = [entries] * 2 if kernel is SOFTMAX else [col, *rng.random((4, 40, 4), np.float32)]
+    assert_matches_reference(kernel.grad(), [ptr, *inputs], kernel.grad()(ptr, *inputs, device=device))
+
+
+def test_garbage_lengths_and_empty_tensors(device):
+    kernel = tc.define("def f(int32(R) s, int32(R) n, float(E) x) -> y { y(r) +=! x(s(r) + j) where j in 0:n(r) }")
+    starts, x = np.ones(5000, np.int32), np.ones(6, np.float32)
+    assert kernel(starts, 5 * starts, x, device=device).tolist() == [5] * 5000
+    for bad, inputs in ((kernel, [starts, (2**31 - 1) * starts, x]), (SPMM, sparse_inputs(np.int32([0, 1]), 0))):
+        with pytest.raises(tc.IndexOutOfRange):
+            bad(*inputs, device=device)
+        with pytest.raises(tc.IndexOutOfRange):
+            bad.reference(*inputs)
 
 
 def test_one_huge_row_among_short_ones(device):

@@ -64,6 +64,11 @@ BITS = {
         [PACKED, X],
         X @ NIBBLES.T,
     ),
+    "a mask that is inverted, and groups of a given length": (
+        "(uint8(K) x, uint8(K / g) w, int g) -> y { y(k) = x(k) & ~0xF | w(k / g) }",
+        [BYTES, BYTES[:8], 32],
+        BYTES & 0xF0 | BYTES // 32,
+    ),
     "bitcast": (
         """(float(N) x, uint8(M) b) -> (u, y, e, h) { u(i) = bitcast(uint32, x(i))  h(i) = bitcast(int16, half(x(i)))
             y(i) = bitcast(float, u(i) ^ 0x80000000)  e(i) = float(bitcast(float8_e5m2, b(i))) }""",
