@@ -5,7 +5,7 @@ cd "$(dirname "$0")"
 python=${PYTHON:-python3}
 measure=("$python" measure.py --jobs "${JOBS:-12}" --json results.json)
 
-rm -f timings.jsonl results.json shapes.json tensor_cores.json cpu.json
+rm -f timings.jsonl results.json shapes.json irregular.json tensor_cores.json cpu.json
 "${measure[@]}" --only paper memory custom --budget 12
 "${measure[@]}" --only sgemm --budget 45
 tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
@@ -14,6 +14,7 @@ tensor_cores=("${measure[@]}" --suite tensor_cores --json tensor_cores.json)
 "${measure[@]}" --only paper memory custom sgemm --sizes off_by_one --sides default tuned --budget 8
 "${measure[@]}" --only paper memory custom sgemm --sizes tenfold --sides default
 "${measure[@]}" --suite shapes --sides eager default --json shapes.json
+"${measure[@]}" --suite irregular --json irregular.json
 "$python" operators.py  # prints its table
 "$python" training.py --budget 5  # likewise
 "$python" recomputing.py  # likewise

@@ -34,7 +34,7 @@ from tcjit.runtime.binaries import build, toolchain
 from tcjit.runtime.recipe import Recipe
 from tcjit.tune.measure.backends import GpuBackend
 
-SUITES = ("workloads", "real_ops", "field", "irregular", "shapes", "corpus")
+SUITES = ("workloads", "real_ops", "field", "shapes", "corpus")
 TF32 = "+tf32"  # ends the name of a program that runs with that option
 WORKLOADS = {each.name: each for suite in SUITES for each in importlib.import_module(suite).WORKLOADS}
 WORKLOADS |= {each.name + TF32: replace(each, name=each.name + TF32) for each in convolutions.WORKLOADS}

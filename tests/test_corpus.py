@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 with mock.patch.object(sys, "path", [str(Path(__file__).parents[1] / "benchmarks"), *sys.path]):
     import corpus
     import field
+    import irregular
     import measure
     import real_ops
     import workloads
@@ -24,7 +25,7 @@ def test_the_corpus_has_many_programs_of_many_kinds():
 
 
 def test_no_two_workloads_share_a_name():
-    names = [each.name for suite in (corpus, field, real_ops, workloads) for each in suite.WORKLOADS]
+    names = [each.name for suite in (corpus, field, irregular, real_ops, workloads) for each in suite.WORKLOADS]
     assert len(set(names)) == len(names)
 
 

@@ -92,6 +92,10 @@ def _parse(source: Source, start: str) -> Any:
         raise Span(source, at, at + 1).error(f"stray character {stray.char!r}", fix) from None
     except UnexpectedToken as unexpected:
         raise _explain(source, unexpected) from None
+    for index, word, *_ in (clause.children for clause in tree.find_data("ranks_clause")):
+        if isinstance(word, Token) and word != "ranks":  # which is no reserved word
+            span = Span(source, word.start_pos or 0, word.end_pos or 0)
+            raise span.error(f"expected in, ranks or = but found {brief(str(word))}", f"write '{index} in lo:hi'")
     _warn_of_split_number(source)
     return _TreeBuilder(source).transform(tree)
 
@@ -196,11 +200,7 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     def in_clause(self, index: Token, lo: Expr, hi: Expr) -> syntax.InClause:
         return syntax.InClause(self.name(index), lo, hi)
 
-    def ranks_clause(self, index: Token, word: Token, lo: Expr, hi: Expr) -> syntax.RanksClause:
-        if word != "ranks":
-            raise self._span(word).error(
-                f"expected in, ranks or = but found {brief(word)}", f"write '{index} in lo:hi'"
-            )
+    def ranks_clause(self, index: Token, _word: Token, lo: Expr, hi: Expr) -> syntax.RanksClause:
         return syntax.RanksClause(self.name(index), lo, hi)
 
     def macro(self, name: Token, value: Expr) -> syntax.Macro:

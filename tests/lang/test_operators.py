@@ -19,7 +19,7 @@ def test_the_reference_agrees_with_numpy(name):
     ("text", "words"),
     [
         ("y { y(n(i)) +=! 1 }", "unless the lengths of 'y' are known"),
-        ("(int32(4) y) { y(n(i)) = 1 }", "with '=', a left-hand subscript must be a bare index"),
+        ("(int64(4) y) { y(n(i)) argmax=! x(k) }", "with 'argmax=!', a left-hand subscript must be a bare index"),
         ("(int64(4) y) { y(n(i)) argmax=! m(i, k) }", "must be a bare index"),
         ("(int32(bins) y) { y(n(i)) +=! 1 }", "undefined variable 'bins'"),
         ("(int32(4) y) { y(x(i)) +=! 1 }", "expected integral type"),
@@ -34,7 +34,7 @@ def test_the_reference_agrees_with_numpy(name):
         ("y { y(i) = pad(x(i)) }", "'pad' takes 2 arguments"),
         ("y { y(i) = pad(2 * x(i), 0) }", "must be a read"),
         ("y { y(i) = pad(x(i - 1), 0) }", "cannot infer the range of 'i'"),
-        ("y { y(i) = 1 where i in 0:s }", "tensor accesses cannot be used in this context"),
+        ("y { y(i) = 1 where i in 0:s }", "expected integral type"),
     ],
 )
 def test_mistakes_are_explained(text, words):

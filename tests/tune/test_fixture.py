@@ -54,7 +54,7 @@ def test_timing_runs_on_the_callers_lengths_and_masks():
     source = "def f(int32(N) length, bool(N) on) -> y { y(i) = on(i) ? length(i) : 0 }"
     runner = runner_for(source, [(3,), (3,)], length=np.int32([100, 200, 300]), on=np.array([True, False, True]))
     runner.compare([Trial(recipe_of(source, [(3,), (3,)]), slice(None))])
-    assert runner._result("y").tolist() == [100, 0, 300]
+    assert runner._result("y", runner.fixture.cases[0]).tolist() == [100, 0, 300]
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ class _Rewrite:
 def with_grouped_products(
     regions: Sequence[Region], plain: Sequence[Region], launches: Sequence[LaunchGroup], context: Context
 ) -> list[Region]:
-    """Each of `plain` computes the launch group beside it. The regions from the first product to the last become one."""
+    """Each of `plain` computes the launch group beside it. Those from the first product to the last become one."""
     groups = [group for launch in launches for group in launch.groups]
     replaced: dict[Group, Offer | None] = {}
     for scatter in (each for each in groups if each.scatter and each.scatter.reducer is Reducer.SUM):

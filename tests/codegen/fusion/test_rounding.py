@@ -139,7 +139,7 @@ def test_random_programs_are_right_in_blocks(seed, short_blocks, own_cache):
         if device.is_gpu:
             results = interpret(plan, choice, case.inputs)
         else:
-            results = case.kernel(*case.inputs, options=as_options(choice))
+            results = case.kernel(*case.copies, options=as_options(choice))
         assert_matches_reference(case.kernel, case.inputs, results)
 
 

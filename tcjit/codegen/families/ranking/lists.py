@@ -59,6 +59,8 @@ class RankingFamily(TiledFamily):
             rows = _BLOCK_THREADS // draft.factor("threads", axis) if is_gpu else 1
             draft.fill("threads", stage.root.axes[::-1], rows, whole_warps=True)
             seed = draft.schedule
+            if draft.factor("threads", axis) > 1 and Tiling(stage, seed).threads % WARP:
+                continue
             filling = ceil_div(self.device.processors * (8 if is_gpu else 1), Tiling(stage, seed).blocks.hi)
             parts = max(min(filling, terms // (threads * _LEAST_TERMS * self.count)), 1)
             found.append(self.repair(seed | {("split",): parts}))

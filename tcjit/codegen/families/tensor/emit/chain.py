@@ -254,4 +254,6 @@ class ChainLowering:
         turns = min(self.turns.hi, math.ceil(self.turns.hi * self.mask.share + 0.5)) if self.mask else self.turns.hi
         points = shape.rows * self.width
         ending = points * (instruction_count(chain.epilogue.values) + 3) / WARP, 2 * points
-        return step.finish(kernel, turns * self.depths, self.block.extent, LAG, ending, hides_start=False)
+        return step.finish(
+            kernel, turns * self.depths, self.block.extent, LAG, ending, False, self.mask.used if self.mask else 1
+        )

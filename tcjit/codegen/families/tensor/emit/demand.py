@@ -78,9 +78,19 @@ class StepCounter:
         self.step.arithmetic += times * self.shape.rows * self.shape.columns * instructions_per_element / WARP
 
     def finish(
-        self, kernel: DeviceKernel, steps: int, tiles: int, lag: int, ending: tuple[float, float], hides_start: bool
+        self,
+        kernel: DeviceKernel,
+        steps: int,
+        tiles: int,
+        lag: int,
+        ending: tuple[float, float],
+        hides_start: bool,
+        used: float = 1,
     ) -> DeviceKernel:
-        """The kernel with its demand, if it keeps the device's limits. `ending` is a tile's instructions and bytes."""
+        """The kernel with its demand, if it keeps the device's limits. `ending` is a tile's instructions and bytes.
+
+        `used` is the share of its arrays that it touches.
+        """
         shape, device, epilogue = self.shape, self.device, self.contraction.epilogue
         check_kernel(kernel, device)
         wanted, budget = kernel.live_registers + SPARE_REGISTERS, register_budget(kernel)
@@ -104,6 +114,6 @@ class StepCounter:
             hides_start,
             wanted > budget + 8,
             *ending,
-            sum(each.nbytes for each in buffers),
+            used * sum(each.nbytes for each in buffers),
         )
         return replace(kernel, own_demand=demand)

@@ -63,13 +63,21 @@ class Mask:
         return al.select(is_safe, first, al.ZERO), al.select(is_safe, last, al.const(self.column.hi))
 
     @property
+    def _linear(self) -> tuple[Expr, ...]:
+        return tuple(each for each in self.margins if irregular_variables(each).isdisjoint(self.chain.rows.axes))
+
+    @property
+    def used(self) -> float:
+        """Roughly how many of the columns are read: half if a length is data, unless a pass before reads them all."""
+        return 0.5 if global_loads(self._linear) and not self.poison else 1
+
+    @property
     def share(self) -> float:
         """Roughly how much of the matrix is visible: that of the middle row, or less if data decides it."""
         middle = al.const(self.chain.rows.extent // 2)
-        linear = tuple(each for each in self.margins if irregular_variables(each).isdisjoint(self.chain.rows.axes))
-        first, last = Mask(self.chain, linear, None).visible(self.chain.batch.point(al.ZERO), middle, 1, al.add)
-        hidden = 4 if linear != self.margins else 2 if global_loads(linear) else 1
-        return min(max(last.hi - first.lo + 1, 1) / self.column.extent, 1) / hidden
+        first, last = Mask(self.chain, self._linear, None).visible(self.chain.batch.point(al.ZERO), middle, 1, al.add)
+        by_rows = 1 if self._linear == self.margins else 0.25
+        return min(max(last.hi - first.lo + 1, 1) / self.column.extent, 1) * self.used * by_rows
 
     def check(self) -> Stage | None:
         if not self.poison:
