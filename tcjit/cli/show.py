@@ -13,6 +13,7 @@ from tcjit.jit.compiler import target_model
 from tcjit.jit.comprehension import Placeholder
 from tcjit.jit.derived import derive
 from tcjit.lang.gradient import differentiable
+from tcjit.lang.program import written_name
 from tcjit.options.document import dump
 from tcjit.options.options import without_pins
 from tcjit.runtime.binaries import toolchain
@@ -29,7 +30,7 @@ def check(request: Request, as_json: bool) -> None:
     program = bound.program if bound else request.parsed.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
     roles |= dict.fromkeys(program.updated if program else (), "updated")
-    declared = program.tensors if program else {}
+    declared = {name: each for name, each in program.tensors.items() if name == written_name(name)} if program else {}
     tensors = [
         {
             "name": name,

@@ -115,7 +115,7 @@ def bind(
                 raise statement.span.error(message, "split it into two indices", ShapeError)
         if all(ranges.values()):
             _check_sizes_fit(bound, statement)
-        if all(ranges.values()) and not statement.bounds:
+        if all(ranges.values()) and not statement.bounds and not any(loop.is_dependent for loop in statement.loops):
             _check_reads(bound, statement, ranges)
     return bound
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tcjit.errors import ProgramError
+from tcjit.errors import Error, ProgramError
 from tcjit.lang import syntax
 from tcjit.lang.source import Source, Span
 from tcjit.support.graph import walk
@@ -11,6 +11,7 @@ from tcjit.support.graph import walk
 MAX_CHARACTERS = 1 << 20
 MAX_STATEMENTS = 10_000
 DEEPEST_NESTING = 1000
+DEEPEST_LOOP = 8
 HIGHEST_RANK = 64  # NumPy's
 
 
@@ -20,9 +21,12 @@ def check_text(source: Source) -> None:
         raise ProgramError(
             f"{source.filename} has {len(source.text)} characters, and the limit is {MAX_CHARACTERS}; split it up"
         )
-    depth = 0
-    for match in re.finditer(r"#.*|[()]", source.text):
+    depth = braces = 0
+    for match in re.finditer(r"#.*|[(){}]", source.text):
         depth += (match[0] == "(") - (match[0] == ")")
+        braces += (match[0] == "{") - (match[0] == "}")
+        if braces > DEEPEST_LOOP + 1:
+            raise _too_many_loops(Span(source, *match.span()))
         if depth > DEEPEST_NESTING:
             message = f"parentheses nest too deeply here: the limit is {DEEPEST_NESTING}"
             raise Span(source, *match.span()).error(message, "name a part of it, with 'where t = ...'")
@@ -36,9 +40,16 @@ def check_function(function: syntax.Function) -> None:
     for parameter in function.inputs + function.results:
         _check_rank(parameter.name, parameter.dims or ())
     for statement in statements:
+        if len(statement.loops) > DEEPEST_LOOP:
+            raise _too_many_loops(statement.loops[DEEPEST_LOOP].index.span)
         _check_rank(statement.target, statement.subscripts)
         for node in walk(statement.expressions):
             _check_rank(node, node.operands)
+
+
+def _too_many_loops(span: Span) -> Error:
+    message = f"loops nest too deeply here: the limit is {DEEPEST_LOOP}"
+    return span.error(message, "count with one loop, and take its index apart with / and %")
 
 
 def _check_rank(tensor: syntax.Expr, dims: Sequence[syntax.Expr]) -> None:

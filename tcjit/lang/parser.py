@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedInput, UnexpectedToken, v_args
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken, v_args
 from lark.visitors import Transformer_NonRecursive
 
 from tcjit.errors import Error, ProgramError, ProgramWarning
@@ -32,7 +32,9 @@ _TOKEN_FIXES = {
     r"\barg(min|max)$": "write 'argmax=!' or 'argmin=!', with the '!' and no space",
 }
 _SPLIT_NUMBER = re.compile(r"#.*|(?<![\w.])([1-9]\d{0,2},0\d\d)(?![\w.])")
+_LOOP_FIX = "a loop is written 'for t in 0:T { ... }', or 'for t in reversed(0:T) { ... }'"
 _Arguments = tuple[tuple[Expr, ...], Span]
+_Steps = tuple[Expr, Expr, bool]
 
 
 @cache
@@ -71,7 +73,8 @@ def parse_function(source: Source, name: str | None = None) -> Function:
 
 def parse_short_form(source: Source, name: str, inputs: Sequence[str], results: Sequence[str] | None) -> Function:
     statements: tuple[syntax.Statement, ...] = _parse(source, "short_form")
-    span = statements[0].span.through(statements[-1].span)
+    first, last = (each.loops[0].span if each.loops else each.span for each in (statements[0], statements[-1]))
+    span = first.through(last)
 
     def parameters(names: Sequence[str]) -> tuple[Parameter, ...]:
         return tuple(Parameter(Name(span, each)) for each in names)
@@ -92,12 +95,28 @@ def _parse(source: Source, start: str) -> Any:
         raise Span(source, at, at + 1).error(f"stray character {stray.char!r}", fix) from None
     except UnexpectedToken as unexpected:
         raise _explain(source, unexpected) from None
-    for index, word, *_ in (clause.children for clause in tree.find_data("ranks_clause")):
-        if isinstance(word, Token) and word != "ranks":  # which is no reserved word
-            span = Span(source, word.start_pos or 0, word.end_pos or 0)
-            raise span.error(f"expected in, ranks or = but found {brief(str(word))}", f"write '{index} in lo:hi'")
+    for node in tree.iter_subtrees():
+        _check_words(source, node)
     _warn_of_split_number(source)
     return _TreeBuilder(source).transform(tree)
+
+
+def _check_words(source: Source, node: Tree[Token]) -> None:
+    """`ranks`, `for` and `reversed` are not reserved, so the grammar takes any name for them."""
+
+    def require(word: Any, wanted: str, expected: str, fix: str) -> None:
+        if word != wanted:
+            span = Span(source, word.start_pos, word.end_pos)
+            raise span.error(f"expected {expected} but found {brief(str(word))}", fix)
+
+    if node.data == "ranks_clause":
+        require(node.children[1], "ranks", "in, ranks or =", f"write '{node.children[0]} in lo:hi'")
+    elif node.data == "reversed_steps":
+        require(node.children[0], "reversed", "lo:hi or reversed(lo:hi)", _LOOP_FIX)
+    elif node.data == "loop":
+        require(node.children[0], "for", "for", _LOOP_FIX)
+        if not any(node.find_data("statement")):
+            require(node.children[-1], "", "a statement", "give the loop something to repeat, or remove it")
 
 
 def _warn_of_split_number(source: Source) -> None:
@@ -133,7 +152,8 @@ def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
     before = source.text[max(span.start - 20, 0) : span.end]
     fix = next((fix for habit, fix in _TOKEN_FIXES.items() if re.search(habit, before)), "")
     numerals = re.findall(r"[\d,]*$", before)[0] + re.findall(r"^[\d,]*", source.text[span.end : span.end + 20])[0]
-    fix = fix or typing_slip(numerals)
+    is_in_loop_header = re.search(r"\bfor\s+\w+\b[^{}=]*$", source.text[: span.start].rpartition("\n")[2])
+    fix = fix or typing_slip(numerals) or (_LOOP_FIX if is_in_loop_header else "")
     return span.error(
         f"expected {' or '.join(wanted)} but found {found}", fix or f"put {wanted[-1]} before it, or remove it"
     )
@@ -157,7 +177,24 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
     def _sequence(self, *items: Any) -> tuple[Any, ...]:
         return items
 
-    source = short_form = parameters = dims = statements = clauses = _sequence
+    source = parameters = dims = clauses = _sequence
+
+    def statements(self, *items: syntax.Statement | tuple[syntax.Statement, ...]) -> tuple[syntax.Statement, ...]:
+        return tuple(each for item in items for each in (item if isinstance(item, tuple) else [item]))
+
+    short_form = statements
+
+    def loop(
+        self, keyword: Token, index: Token, steps: _Steps, body: tuple[syntax.Statement, ...], brace: Token
+    ) -> tuple[syntax.Statement, ...]:
+        loop = syntax.Loop(self._span(keyword).through(self._span(brace)), self.name(index), *steps)
+        return tuple(replace(each, loops=(loop, *each.loops)) for each in body)
+
+    def steps(self, lo: Expr, hi: Expr) -> _Steps:
+        return lo, hi, False
+
+    def reversed_steps(self, _word: Token, _opening: Token, lo: Expr, hi: Expr, _closing: Token) -> _Steps:
+        return lo, hi, True
 
     def function(
         self,

@@ -1,8 +1,8 @@
 """A checked program: every conversion is explicit, and every range is an expression in the sizes."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from tcjit.errors import ProgramError, ProgramWarning, ShapeError
@@ -10,7 +10,7 @@ from tcjit.lang.dtypes import DType
 from tcjit.lang.sizes import Range, Size
 from tcjit.lang.source import Span
 from tcjit.support.forking import cached_property
-from tcjit.support.graph import walk
+from tcjit.support.graph import fold, walk
 from tcjit.support.messages import warn
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -103,6 +103,22 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class Loop:
+    """Its statements are the neighbours that name it. `bounds` may use outer loops' indices, and lie in the `hull`."""
+
+    span: Span
+    index: str
+    bounds: Bounds
+    hull: Range
+    is_reversed: bool = False
+
+    @property
+    def is_dependent(self) -> bool:
+        """If not, it runs over its whole hull."""
+        return bool(indices_in(self.bounds))
+
+
+@dataclass(frozen=True, eq=False)
 class Statement:
     """`indices` stand bare on the left, and `reduced` has every other index.
 
@@ -112,6 +128,9 @@ class Statement:
 
     A *ragged* index has `bounds`, which may use the indices before it there, and those that are not ragged. Its entry
     in `ranges` is then its *hull*: a range that leaves the hull, and is not empty, is at fault.
+
+    The indices of the `loops` around it have their hulls in `ranges`, and are neither in `indices` nor `reduced`. They
+    stand on the left only in a *slice write*: a scatter that copies a whole temporary into one slice of its target.
     """
 
     span: Span
@@ -126,6 +145,11 @@ class Statement:
     gives_position: bool = False
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
     rank: str | None = None
+    loops: tuple[Loop, ...] = ()  # the outermost first
+
+    @property
+    def loop_indices(self) -> list[str]:
+        return [loop.index for loop in self.loops]
 
     @property
     def roots(self) -> list[Expr]:
@@ -143,7 +167,8 @@ class Statement:
     @property
     def placing(self) -> list[str]:
         """The indices that decide which element of a scatter's target a point is for."""
-        return with_those_in_bounds(indices_in(self.scatter.operands if self.scatter else ()), self.bounds)
+        found = with_those_in_bounds(indices_in(self.scatter.operands if self.scatter else ()), self.bounds)
+        return [index for index in found if index not in self.loop_indices]
 
     @property
     def accesses(self) -> list[Read]:
@@ -193,13 +218,15 @@ class Program:
     @cached_property
     def index_tensors(self) -> set[str]:
         """The tensors whose values, directly or through other tensors, choose what is read or written."""
-        found: set[str] = set()
-        for statement in reversed(self.statements):
-            reads = statement.reads
-            if statement.target not in found or statement.gives_position:  # any data gives a valid position
-                subscripts = [subscript for access in statement.accesses for subscript in access.operands]
-                reads = reads_in([*subscripts, *statement.ends])
-            found.update(read.tensor for read in reads)
+        found, count = set[str](), -1
+        while len(found) > count:  # in a loop, values also come from later statements
+            count = len(found)
+            for statement in reversed(self.statements):
+                reads = statement.reads
+                if statement.target not in found or statement.gives_position:  # any data gives a valid position
+                    subscripts = [subscript for access in statement.accesses for subscript in access.operands]
+                    reads = reads_in([*subscripts, *statement.ends])
+                found.update(read.tensor for read in reads)
         return found
 
     @cached_property
@@ -230,6 +257,26 @@ def with_those_in_bounds(indices: Iterable[str], bounds: Mapping[str, Bounds]) -
     return list(walk(indices, lambda index: indices_in(bounds.get(index, ()))))
 
 
+def rewritten(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Rebuilds from the leaves up. `rule` gets each node with its operands rewritten, and keeps a padded read one."""
+
+    def visit(node: Expr, operands: list[Expr]) -> Expr:
+        node = replace(node, operands=tuple(operands))
+        return rule(replace(node, read=reads_in(operands[:1])[-1]) if isinstance(node, Pad) else node)
+
+    return fold(root, visit)
+
+
+def substituted(root: Expr, values: Mapping[str, Expr]) -> Expr:
+    """With expressions for some indices."""
+    return rewritten(root, lambda node: values.get(node.name, node) if isinstance(node, Index) else node)
+
+
+def written_name(tensor: str) -> str:
+    """The program's own name for it. What is made from one of its tensors has a dot and a suffix."""
+    return tensor.partition(".")[0]
+
+
 def is_guard(node: Expr) -> bool:
     """Whether the first operand decides if the others are evaluated."""
     return isinstance(node, Apply) and node.op in ("select", "and", "or")
@@ -245,7 +292,7 @@ def out_of_range_message(statement: Statement, read: Read) -> str:
     guard = "" if read is statement.scatter else ", or guard the read with '?:'"
     return read.span.describe(
         "error",
-        f"a subscript of '{read.tensor}' is out of range in the statement '{statement.span.text}'",
+        f"a subscript of '{written_name(read.tensor)}' is out of range in the statement '{statement.span.text}'",
         f"subscripts never wrap: keep the index data within the tensor's length{guard}",
     )
 

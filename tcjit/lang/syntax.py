@@ -71,6 +71,17 @@ class Exists:
 Clause = InClause | Macro | Exists
 
 
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """`for index in lo:hi { ... }`. Its statements are those that name it."""
+
+    span: Span
+    index: Name
+    lo: Expr
+    hi: Expr
+    is_reversed: bool
+
+
 @dataclass(frozen=True)
 class Statement:
     span: Span
@@ -79,10 +90,12 @@ class Statement:
     assignment: Operator
     value: Expr
     clauses: tuple[Clause, ...]
+    loops: tuple[Loop, ...] = ()  # around it, the outermost first
 
     @property
     def expressions(self) -> list[Expr]:
         parts = [part for clause in self.clauses for part in vars(clause).values()]
+        parts += [part for loop in self.loops for part in (loop.index, loop.lo, loop.hi)]
         return [self.target, *self.subscripts, self.assignment, self.value, *parts]
 
 
@@ -119,11 +132,12 @@ class Function:
                 return f"{BY_NAME.get(name, name)}/{len(node.operands)}"
             return f"${numbers.setdefault(name, len(numbers))}{dot}{dim}/{len(node.operands)}"
 
-        words = []
+        words, loops = [], dict[Loop, int]()
         for parameter in self.inputs + self.results:
             words.append(str(BY_NAME.get(parameter.type.text)) if parameter.type else "_")
             words += map(spell, walk([*(parameter.dims or ()), parameter.name]))
         for statement in self.statements:
             words += [";", *(type(clause).__name__ for clause in statement.clauses)]
+            words += [f"for{loops.setdefault(each, len(loops))}/{each.is_reversed}" for each in statement.loops]
             words += map(spell, walk(statement.expressions))
         return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16], tuple(numbers)

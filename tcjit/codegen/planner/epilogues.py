@@ -12,4 +12,5 @@ def sole_reader(target: str, groups: Sequence[Group], context: Context) -> Group
     if len(readers) != 1 or target in context.results:
         return None
     others = {each.scatter.target for each in groups if each.scatter} - {target}
-    return readers[0] if others.isdisjoint(each.tensor for each in (*readers[0].outputs, *readers[0].reads)) else None
+    used = [each.tensor for each in readers[0].outputs] + [each.tensor for each in readers[0].reads]
+    return readers[0] if others.isdisjoint(used) else None

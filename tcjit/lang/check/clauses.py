@@ -19,7 +19,7 @@ class Clauses:
 
     def __init__(self, checker: ExpressionChecker) -> None:
         self.checker = checker
-        self.fixed: dict[str, Range] = {}
+        self.fixed = {loop.index: loop.hull for loop in checker.scope.loops}
         self.ragged: dict[str, Bounds] = {}
         self.witnesses: list[Expr] = []
         self.ranks: syntax.RanksClause | None = None
@@ -46,9 +46,11 @@ class Clauses:
             message = f"undefined variable '{index.text}': 'in' needs an index, and this is a {kind}"
             raise index.span.error(message, "give the index a name of its own")
         if index.text in self.fixed or index.text in self.ragged:
-            raise index.span.error(f"'{index.text}' already has a range", "keep one 'in' clause")
+            is_loops = any(loop.index == index.text for loop in self.checker.scope.loops)
+            fix = "the loop gives it one value in each step: use another name" if is_loops else "keep one 'in' clause"
+            raise index.span.error(f"'{index.text}' already has a range", fix)
         self.checker.index(index)
-        lo, hi = self._bound(clause.lo), self._bound(clause.hi)
+        lo, hi = self.bound(clause.lo), self.bound(clause.hi)
         if isinstance(lo, SizeValue) and isinstance(hi, SizeValue):
             self.fixed[index.text] = Range(lo.size, hi.size)
         else:
@@ -64,11 +66,11 @@ class Clauses:
         self.ranks = clause
 
     def length(self, written: syntax.Expr) -> Size:
-        if not isinstance(found := self._bound(written), SizeValue):
+        if not isinstance(found := self.bound(written), SizeValue):
             raise written.span.error("a length cannot depend on data", "write literals, sizes and integer scalars")
         return found.size
 
-    def _bound(self, written: syntax.Expr) -> Expr:
+    def bound(self, written: syntax.Expr) -> Expr:
         typed, scope = self.checker.check(written, is_position=True), self.checker.scope
         fix = "a bound is an integer expression of literals, sizes, indices and integer tensors"
         for node in walk([written]):

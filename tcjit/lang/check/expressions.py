@@ -1,7 +1,7 @@
 """Resolving the names in one statement's expressions, and giving them types."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from tcjit.errors import Error, TypeMismatch
@@ -11,7 +11,7 @@ from tcjit.lang.check import bits, promotion
 from tcjit.lang.check.promotion import Typed
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.parser import parse_short_form
-from tcjit.lang.program import COMPARISONS, Apply, Expr, Index, Literal, Read, SizeValue, Tensor
+from tcjit.lang.program import COMPARISONS, Apply, Expr, Index, Literal, Loop, Read, SizeValue, Tensor
 from tcjit.lang.sizes import Signed, Size
 from tcjit.lang.source import Source, Span
 from tcjit.support.graph import fold, walk
@@ -36,6 +36,13 @@ class Scope:
     scalar_sizes: set[str] = field(default_factory=set)  # integer inputs that are taken as sizes
     bounding: set[str] = field(default_factory=set)  # the sizes that some range or box has depended on
     products: dict[str, tuple[DType, str]] = field(default_factory=dict)  # integer ones that tensors hold, with the fix
+    loops: tuple[Loop, ...] = ()  # around the statement at hand
+    literals: set[str] = field(default_factory=set)  # tensors that were first written with literals alone
+    widened: dict[str, DType] = field(default_factory=dict)  # the types that loops have given some of those
+
+    def trial(self) -> "Scope":
+        """A copy that a statement may be checked against, and leave no trace."""
+        return replace(self, tensors=dict(self.tensors), products=dict(self.products), literals=set(self.literals))
 
     def kind_of(self, name: str) -> str | None:
         return "tensor" if name in self.tensors else "size" if name in self.sizes else None
@@ -46,10 +53,16 @@ def refuse_builtin_name(name: syntax.Expr) -> None:
         raise name.span.error(f"'{name.text}' is a built-in function and cannot be redefined", "choose another name")
 
 
-def read_before_write(name: str, span: Span) -> Error:
-    return span.error(
-        f"undefined variable '{name}': it is read before its first write", "move the statement that writes it up"
-    )
+def read_before_write(name: str, span: Span, scope: Scope) -> Error:
+    fix = first_value_fix(name, span.text) if scope.loops else "move the statement that writes it up"
+    return span.error(f"undefined variable '{name}': it is read before its first write", fix)
+
+
+def first_value_fix(name: str, element: str) -> str:
+    indices = "ijklmn"[: element.count(",") + ("(" in element)]
+    clauses = ", ".join(f"{index} in 0:{index.upper()}" for index in indices)
+    statement = f"{name}({', '.join(indices)}) = 0.0 where {clauses}" if indices else f"{name} = 0.0"
+    return f"give it a first value before the loop, such as '{statement}'"
 
 
 def require_integer(value: Typed, span: Span) -> None:
@@ -63,7 +76,8 @@ class ExpressionChecker:
         """The names of the `constants` are not taken for indices, unless the left side or a clause makes them so."""
         self.scope, self.constants = scope, constants
         self.macros: dict[str, tuple[Typed, Typed]] = {}  # each as data, and as part of a subscript
-        self.indices: dict[str, Span] = {}  # where each first appears
+        self.indices = {loop.index: loop.span for loop in scope.loops}  # where each first appears
+        self.recurring: str | None = None  # a target with no type yet, whose padded reads give their fills
         self.stand_ins: dict[str, Typed] = {}  # what reads of these tensors give instead
         self.reads: list[Read] = []
         self._positional: set[syntax.Expr] = set()  # inside subscripts and bounds
@@ -115,6 +129,8 @@ class ExpressionChecker:
                 return self._length(node)
             case syntax.Call() if form := self._form(node):
                 return {"pad": self._pad, "bitcast": _bitcast, "random": _random}.get(form, _expanded)(node, operands)
+            case syntax.Call() if node.text == self.recurring and node in self._padded:
+                return promotion.of_size(Size.of(0))
             case syntax.Call():
                 return self._call(node, operands)
         return _limit_size(_operator(node, operands), node.span)
@@ -145,7 +161,7 @@ class ExpressionChecker:
         if kind == "tensor":
             return self._read(node, operands)
         if name in self.scope.targets and kind is None and (name in REDEFINABLE or name not in ARITY):
-            raise read_before_write(name, node.span)
+            raise read_before_write(name, node.span, self.scope)
         if name not in ARITY and name not in BY_NAME:
             if kind:
                 raise node.span.error(f"the {kind} '{name}' takes no subscripts", f"write '{name}' alone")
@@ -159,6 +175,8 @@ class ExpressionChecker:
         fix = "write pad(x(i - 1), 0), and apply any arithmetic to that"
         if len(operands) != 2:
             raise node.span.error(f"'pad' takes 2 arguments, but has {len(operands)}", fix)
+        if isinstance(node.operands[0], syntax.Call) and node.operands[0].text == self.recurring:
+            return operands[1]
         read = self._read_of.get(node.operands[0])
         if read is None or not read.operands:
             raise node.operands[0].span.error("the first argument of 'pad' must be a read with subscripts", fix)

@@ -3,16 +3,17 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from tcjit.errors import ProgramError, TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.builtins import CONSTANTS
 from tcjit.lang.check.expressions import ExpressionChecker, Scope, refuse_builtin_name
-from tcjit.lang.check.statements import StatementChecker
+from tcjit.lang.check.loops import check_in_loops, check_loop
+from tcjit.lang.check.statements import StatementChecker, WiderState
 from tcjit.lang.check.widening import with_wide_temporaries
 from tcjit.lang.dtypes import BY_NAME, DType
-from tcjit.lang.program import Program, Rule, SizeValue, Statement, Tensor
+from tcjit.lang.program import Loop, Program, Rule, SizeValue, Statement, Tensor
 from tcjit.lang.sizes import Range, Size
 from tcjit.support.graph import walk
 from tcjit.support.messages import suggest
@@ -30,10 +31,22 @@ class InputType:
 def check(function: syntax.Function, types: Sequence[InputType] | None = None, warn: bool = True) -> Program:
     """Raises at the first mistake. Only the short form takes `types`."""
     scope = _input_scope(function, types)
-    if scope.scalar_sizes:  # a trial with all of them as sizes shows which ones bound anything
-        _check_body(function, trial := _input_scope(function, types), warn=False)
+    if scope.scalar_sizes or any(each.loops for each in function.statements):
+        trial = _tried(function, types)
         scope.scalar_sizes &= trial.bounding
+        scope.widened = trial.widened
     return _check_body(function, scope, warn)
+
+
+def _tried(function: syntax.Function, types: Sequence[InputType] | None) -> Scope:
+    """Shows which integer scalars bound anything, and which types the states of loops need."""
+    widened: dict[str, DType] = {}
+    while True:
+        try:
+            _check_body(function, trial := replace(_input_scope(function, types), widened=widened), warn=False)
+            return trial
+        except WiderState as state:
+            widened[state.name] = state.dtype
 
 
 def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -> Scope:
@@ -55,7 +68,8 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     results = _results(function, scope)
     scope.updated = results.keys() & inputs.keys() if function.names_results else set()
     scope.assembled = {name for name, result in results.items() if _is_assembled(result, function)}
-    statements, deferred, positions = [], list[Rule](), list[tuple[str, Rule]]()
+    statements, deferred, positions = list[Statement](), list[Rule](), list[tuple[str, Rule]]()
+    loops: dict[syntax.Loop, Loop] = {}
 
     def apply(rule: Rule) -> None:
         if rule.excess.constant is None:
@@ -72,8 +86,11 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
             listed = f"results=['{target.text}']" if function.short_form else f"'-> ({target.text})'"
             fix = f"write to a new name, or to update it in place, name it among the results: {listed}"
             raise target.span.error(f"'{target.text}' is an input and cannot be written", fix)
-        checker, statement = _check_statement(written, scope, results, function.short_form)
-        statements.append(statement)
+        scope.loops = ()
+        for loop in written.loops:
+            scope.loops += (loops.get(loop) or loops.setdefault(loop, check_loop(loop, scope)),)
+        checker, made = _check_statement(written, scope, results, function.short_form)
+        statements += made
         for rule in checker.rules:
             apply(rule)
         if checker.needs_points:
@@ -96,16 +113,15 @@ def _is_assembled(result: syntax.Parameter, function: syntax.Function) -> bool:
 
 def _check_statement(
     written: syntax.Statement, scope: Scope, results: Mapping[str, syntax.Parameter], short_form: bool
-) -> tuple[StatementChecker, Statement]:
+) -> tuple[StatementChecker, list[Statement]]:
     """`pi` is an index wherever it can be one, and otherwise the constant."""
     constants = set(CONSTANTS)
     if any(node.text == "pi" for node in walk(written.expressions)):
         with contextlib.suppress(ProgramError):
-            trial = replace(scope, tensors=dict(scope.tensors), bounding=set(), products=dict(scope.products))
-            StatementChecker(written, trial, results, short_form, constants - {"pi"}).check()
+            trial = replace(scope.trial(), bounding=set())
+            check_in_loops(partial(StatementChecker, written, results, short_form, constants - {"pi"}), trial)
             constants.remove("pi")
-    checker = StatementChecker(written, scope, results, short_form, constants)
-    return checker, checker.check()
+    return check_in_loops(partial(StatementChecker, written, results, short_form, constants), scope)
 
 
 def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rule:

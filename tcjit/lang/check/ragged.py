@@ -1,14 +1,13 @@
 """What the bounds of a ragged index tell range inference."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import reduce
 
 from tcjit.lang.affine import Form, direction, form_of
 from tcjit.lang.dtypes import DType
-from tcjit.lang.program import Apply, Bounds, Expr, Index, Read, SizeValue, Tensor, indices_in
+from tcjit.lang.program import Apply, Bounds, Expr, Index, Read, SizeValue, Tensor, indices_in, substituted
 from tcjit.lang.sizes import LONGEST, Range, Size
-from tcjit.support.graph import fold
 
 _FAR = 2**40  # by which a limit is moved, to see which end of a range it decides
 _ONE = SizeValue(DType.INT64, (), Size.of(1))
@@ -29,19 +28,11 @@ def passed_on(subscript: Expr, valid: Range, bounds: Mapping[str, Bounds]) -> It
         for index, (lo, hi) in reversed(list(bounds.items())):
             if form and index in form.indices:
                 sign = direction(form, index)
-                expr = _substituted(
-                    expr, index, Apply(DType.INT64, (hi, _ONE), "sub") if (sign == 1) is is_upper else lo
-                )
+                end = Apply(DType.INT64, (hi, _ONE), "sub") if (sign == 1) is is_upper else lo
+                expr = substituted(expr, {index: end})
                 form = form_of(expr) if sign else None
         if form:
             yield Limit(form, valid, is_upper)
-
-
-def _substituted(expr: Expr, index: str, value: Expr) -> Expr:
-    def visit(node: Expr, operands: list[Expr]) -> Expr:
-        return value if isinstance(node, Index) and node.name == index else replace(node, operands=tuple(operands))
-
-    return fold(expr, visit)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tcjit.errors import TypeMismatch
 from tcjit.lang import syntax
+from tcjit.lang.affine import extremes_of
 from tcjit.lang.check import expressions, overflow, promotion
 from tcjit.lang.check.clauses import Clauses
 from tcjit.lang.check.expressions import ExpressionChecker, Scope
@@ -37,16 +38,23 @@ _REDUCERS = {"+": Reducer.SUM, "*": Reducer.PRODUCT, "min": Reducer.MIN, "max": 
 _POSITION = Typed(Index(DType.INT64, (), "position"), DType.INT64)  # the type of what argmax and argmin give
 
 
+class WiderState(Exception):
+    """A tensor that starts from literals needs this type, so the function has to be checked again."""
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        self.name, self.dtype = name, dtype
+
+
 class StatementChecker:
     """`check` adds the target to the scope, and leaves the diagnostics that apply to it in `rules`."""
 
     def __init__(
         self,
         written: syntax.Statement,
-        scope: Scope,
         results: Mapping[str, syntax.Parameter],
         short_form: bool,
         constants: Container[str],
+        scope: Scope,
     ) -> None:
         self.written = written
         self.scope = scope
@@ -62,29 +70,38 @@ class StatementChecker:
         self.expressions = ExpressionChecker(scope, constants)
         self.clauses = Clauses(self.expressions)
         self.bare: dict[int, Expr] = {}  # the left-hand indices, by dimension
+        self.sliced: list[int] = []  # the dimensions whose subscripts only the loops decide
+        self.loop_indices = [loop.index for loop in scope.loops]
+        self.is_recurrence = False  # then it may read its target inside `pad`
         self.rules: list[Rule] = []
         self.needs_points: Rule | None = None  # of argmax and argmin; it only applies if the position is used
 
     def check(self) -> Statement:
+        """A statement for one slice still has its loops' subscripts, in `left`."""
         self._left_indices()
-        indices, is_placed = tuple(indices_in(self.bare.values())), len(self.bare) < len(self.written.subscripts)
-        if self.earlier and self.reducer and self.refills:
+        indices = tuple(indices_in(self.bare.values()))
+        is_placed = len(self.bare) + len(self.sliced) < len(self.written.subscripts)
+        if self.earlier and self.reducer and self.refills and not self.sliced:
             dtype = self.earlier.dtype
             filled = Literal(dtype.computed_as, (), self.reducer.identity(dtype))
             self.expressions.stand_ins[self.name] = Typed(filled, dtype)
         for clause in self.written.clauses:
             self.clauses.add(clause)
         subscripts = enumerate(self.written.subscripts)
-        left = tuple(self.bare.get(dim) or self.expressions.subscript(each) for dim, each in subscripts)
+        self.left = left = tuple(self.bare.get(dim) or self.expressions.subscript(each) for dim, each in subscripts)
         value, bounds = self.expressions.check(self.written.value), self.clauses.in_order(indices_in(left))
         used = dict.fromkeys([*indices_in([*left, value.expr]), *with_those_in_bounds(bounds, bounds)])
-        reduced = tuple(index for index in used if index not in indices)
+        reduced = tuple(index for index in used if index not in (*indices, *self.loop_indices))
         scatters = is_placed or self._is_spread(indices, bounds)
-        self._check_self_reads(None if scatters else indices, reduced)
+        if not self.sliced:
+            self._check_self_reads(None if scatters else indices, reduced)
         self._check_reducer(tuple(with_those_in_bounds(indices_in(left), bounds)), reduced)
         rank = self._rank(indices, value.expr, bounds)
         dtype = self._target_type(_POSITION if self.gives_position else value)
-        if not self.earlier and (is_placed or self._has_declared_lengths(not bounds.keys().isdisjoint(indices))):
+        if not self.earlier and value.literal and not (self.result and self.result.type):
+            self.scope.literals.add(self.name)
+        is_partial = not bounds.keys().isdisjoint(indices) or not all(isinstance(left[x], Index) for x in self.sliced)
+        if not self.earlier and (is_placed or self._has_declared_lengths(is_partial)):
             self.scope.tensors[self.name] = Tensor(self.name, dtype, self._declared_box())
         known = self.scope.tensors.get(self.name)
         element = Read(dtype, left, self.name, self.written.target.span)
@@ -92,8 +109,10 @@ class StatementChecker:
         for index in (each for each in bounds if ranges[each].length.constant == LONGEST):
             bounds[index] = shortened(index, bounds[index], unguarded_reads([value.expr]), self.scope.tensors)
         box = tuple(ranges[index] for index in indices)
-        self.rules += self._overrun_rules(known, box) if known else self._origin_rules(indices, box)
-        self.scope.tensors.setdefault(self.name, Tensor(self.name, dtype, box))
+        if not known:
+            whole = tuple(self._extent(dim, subscript, ranges) for dim, subscript in enumerate(left))
+            self.scope.tensors[self.name] = Tensor(self.name, dtype, whole)
+        self.rules += self._overrun_rules(known, box) if known else self._origin_rules(left)
         if rank and reduced[0] not in bounds:
             self.rules.append(self._ranks_rule(rank, reduced[0], ranges))
         elif self.gives_position and reduced[0] not in bounds:
@@ -111,11 +130,21 @@ class StatementChecker:
             gives_position=self.gives_position,
             bounds=bounds,
             rank=rank,
+            loops=self.scope.loops,
         )
+
+    def _extent(self, dim: int, subscript: Expr, ranges: Mapping[str, Range]) -> Range:
+        """What a first write gives a dimension."""
+        if isinstance(subscript, Index):
+            return ranges[subscript.name]
+        if ends := extremes_of(subscript, ranges):
+            return Range(ends[0], (ends[1] + 1).max(ends[0]))
+        message = f"this subscript does not tell how long '{self.name}' is"
+        raise self.written.subscripts[dim].span.error(message, f"write all of '{self.name}' before the loop")
 
     def _is_spread(self, indices: tuple[str, ...], bounds: Mapping[str, Bounds]) -> bool:
         """Whether only a scatter can find the points for an element, since data on another index bounds it."""
-        placing = with_those_in_bounds(indices, bounds)
+        placing = [index for index in with_those_in_bounds(indices, bounds) if index not in self.loop_indices]
         reads_data = any(reads_in(bounds.get(index, ())) for index in placing)
         return len(placing) > len(indices) and not self.selects and (reads_data or not self.reducer)
 
@@ -149,7 +178,9 @@ class StatementChecker:
         macros = [clause.name.text for clause in self.written.clauses if isinstance(clause, syntax.Macro)]
         for dim, subscript in enumerate(self.written.subscripts):
             is_name, kind = isinstance(subscript, syntax.Name), self.expressions.kind_of(subscript.text)
-            if is_name and not kind and not (may_scatter and subscript.text in macros):
+            if self._is_slice(subscript):
+                self.sliced.append(dim)
+            elif is_name and not kind and not (may_scatter and subscript.text in macros):
                 self.bare[dim] = self.expressions.index(subscript).expr
             elif may_scatter:
                 continue
@@ -172,6 +203,12 @@ class StatementChecker:
             raise self._rank_error("was first written with", len(self.earlier.box))
         if self.result and is_declared and rank != len(self.result.dims or ()):
             raise self._rank_error("is declared with", len(self.result.dims or ()))
+
+    def _is_slice(self, subscript: syntax.Expr) -> bool:
+        macros = {each.name.text: each.value for each in self.written.clauses if isinstance(each, syntax.Macro)}
+        nodes = walk([subscript], lambda node: [macros[node.text]] if node.text in macros else node.operands)
+        names = {node.text for node in nodes if isinstance(node, syntax.Name)} - macros.keys()
+        return set() < {name for name in names if not self.scope.kind_of(name)} <= set(self.loop_indices)
 
     def _declared_box(self) -> tuple[Range, ...]:
         assert self.result
@@ -200,15 +237,16 @@ class StatementChecker:
         """A scatter has no `indices` at which it could read its target."""
         unevaluated = reads_in(self.clauses.witnesses)
         for read in self.expressions.reads:
-            if read.tensor != self.name or read in unevaluated:
+            if read.tensor != self.name or read in unevaluated or (self.is_recurrence and read.is_padded):
                 continue
             if indices is None:
-                message = f"a scatter cannot read its target '{self.name}': recurrences are not supported"
+                message = f"a scatter cannot read its target '{self.name}'"
                 raise read.span.error(message, "write the result to another tensor")
             if tuple(each.name if isinstance(each, Index) else None for each in read.operands) != indices:
                 raise read.span.error(
-                    f"'{self.name}' may read itself only at its left-hand subscripts: recurrences are not supported",
-                    "write the result to another tensor",
+                    f"'{self.name}' may read itself only at its left-hand subscripts",
+                    "write the result to another tensor; recurrences take a 'for' loop,"
+                    f" or '=' with the read inside pad: 'pad({read.span.text}, 0)'",
                 )
             if reduced:
                 message = f"'{self.name}' cannot read itself while reducing over '{reduced[0]}'"
@@ -224,7 +262,7 @@ class StatementChecker:
         if self.reducer:
             return
         for index in (*reduced, *self.clauses.fixed, *indices_in(self.clauses.witnesses)):
-            if index not in indices:
+            if index not in (*indices, *self.loop_indices):
                 raise self._first_use(index).error(
                     f"this statement has the reduction variable '{index}' but does not specify a reduction",
                     f"write '+=!' to sum over {index}, starting from zero, or correct the name",
@@ -234,16 +272,18 @@ class StatementChecker:
         """Where a troublesome index first appears, unless it is really a tensor that is not written yet."""
         span = self.expressions.indices[index]
         if index in self.scope.targets and all(index != left.text for left in self.written.subscripts):
-            raise expressions.read_before_write(index, span)
+            raise expressions.read_before_write(index, span, self.scope)
         return span
 
     def _target_type(self, value: Typed) -> DType:
         declared = BY_NAME[self.result.type.text] if self.result and self.result.type else None
         declared = self.earlier.dtype if self.earlier and self.name in self.scope.updated else declared
-        dtype = declared or (self.earlier.dtype if self.earlier else value.type)
+        dtype = declared or (self.earlier.dtype if self.earlier else self.scope.widened.get(self.name, value.type))
         held = dtype.computed_as if declared and value.type is DType.FLOAT32 else dtype
         plain = replace(value, type=value.promoted or value.type)
         if all(promotion.common_type([each, Typed(value.expr, held)]) is not held for each in (value, plain)):
+            if self.scope.loops and self.name in self.scope.literals:
+                raise WiderState(self.name, promotion.common_type([value, Typed(value.expr, held)]))
             raise self.written.value.span.error(
                 f"this value is {value.type}, which is wider than the {dtype} of '{self.name}'",
                 f"convert it with {dtype}(...), or make '{self.name}' {value.type} from its first write",
@@ -277,7 +317,11 @@ class StatementChecker:
             return Start.IDENTITY
         if self.earlier:
             return Start.CONTENTS
-        symbol = self.written.assignment.text
+        symbol, target = self.written.assignment.text, self.written.target
+        if self.scope.loops:
+            fix = expressions.first_value_fix(self.name, "(" * bool(self.left) + "," * (len(self.left) - 1))
+            message = f"'{symbol}' reads '{self.name}' before its first write"
+            raise target.span.error(message, f"{fix}; or write {symbol}! to start afresh in each step")
         self._warn(
             f"'{self.name}' has no earlier write, so this continues from what 'out=' holds, if that is given",
             f"use {symbol}! instead of {symbol} to start afresh",
@@ -300,7 +344,7 @@ class StatementChecker:
         reduced: tuple[str, ...],
         bounds: Mapping[str, Bounds],
     ) -> dict[str, Range]:
-        given, indices = Given(self.clauses.fixed, bounds, left), left + reduced
+        given, indices = Given(self.clauses.fixed, bounds, left), (*self.loop_indices, *left, *reduced)
         inference = infer_ranges(evaluated, self.clauses.witnesses, target, given, self.scope.tensors, self.short_form)
         self.scope.bounding |= inference.sizes
         if unresolved := [index for index in indices if index not in inference.ranges]:
@@ -329,14 +373,14 @@ class StatementChecker:
                 f"widen {origin}, or narrow this one",
             )
 
-    def _origin_rules(self, indices: tuple[str, ...], box: tuple[Range, ...]) -> Iterator[Rule]:
-        for index, found in zip(indices, box, strict=True):
+    def _origin_rules(self, left: Sequence[Expr]) -> Iterator[Rule]:
+        for subscript, written, found in zip(
+            left, self.written.subscripts, self.scope.tensors[self.name].box, strict=True
+        ):
             if self.result:
-                yield Rule(
-                    found.lo.max(-found.lo),
-                    self.expressions.indices[index],
-                    f"'{self.name}' does not start at 0: position 0 holds {index} = {{}}",
-                    (found.lo,),
-                    f"to start at 0, write '{index} + {found.lo}' for {index} on the right".replace("+ -", "- "),
-                    is_error=False,
-                )
+                index = written.span.text
+                fix = f"write '{index} + {found.lo}' for {index} on the right".replace("+ -", "- ")
+                if subscript not in self.bare.values():
+                    fix = f"write the rest of '{self.name}' before the loop"
+                message = f"'{self.name}' does not start at 0: position 0 holds {index} = {{}}"
+                yield Rule(found.lo.max(-found.lo), written.span, message, (found.lo,), f"to start at 0, {fix}", False)

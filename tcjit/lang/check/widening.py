@@ -23,7 +23,8 @@ def with_wide_temporaries(program: Program) -> Program:
         return program
     hidden -= {read.tensor for statement in program.statements for read in _matrix_operands(statement)}
     wide: set[str] = set()
-    for statement in (each for each in program.statements if each.target in hidden):
+    in_loops = [each for each in program.statements if each.loops]  # their values also come from the step before
+    for statement in (each for each in (*program.statements, *in_loops) if each.target in hidden):
         follows = any(read.tensor in wide for read in statement.reads) and not _is_rounded(statement.value)
         if statement.reducer not in (None, Reducer.ANY) or follows:
             wide.add(statement.target)

@@ -1,5 +1,6 @@
 """The reference evaluator: a program's meaning in plain NumPy, sharing nothing with code generation."""
 
+import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import reduce
@@ -12,6 +13,7 @@ from tcjit.lang import numerics
 from tcjit.lang import program as lang
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.loops import Item, Nest, nested, sliced_dims
 from tcjit.lang.program import Expr, Read, Reducer, Start, Statement, indices_in, reads_in
 from tcjit.lang.reference import ranking, rounding
 from tcjit.lang.reference.ragged import Points, likely_points, ragged_points
@@ -28,6 +30,7 @@ _Value = tuple[Estimate, Array | None]  # and where evaluating it reads out of r
 
 _POINTS_AT_ONCE = 1 << 17  # so that intermediate arrays stay in the cache
 _MAX_TRACED = 1 << 20  # points of a subscript; beyond that, it is taken to touch its whole dimension
+_TERMS_IN_A_STEP = 1000  # that take as long as running one statement at all
 _MAX_DIMENSIONS = 63  # NumPy takes no more arrays in one subscript
 
 
@@ -99,16 +102,16 @@ class _Evaluator:
     ) -> None:
         self.bound, self.wanted, self.tf32, self.progress = bound, wanted, tf32, progress
         self.held: dict[str, tuple[_Positions, ...]] = dict(wanted)
-        self.steps: list[tuple[Statement, _Points]] = []
-        for statement in reversed(bound.program.statements):
-            if statement.target in self.held:
-                self.steps.insert(0, (statement, self._needed_points(statement)))
-        self.terms = sum(self._cost(*step) for step in self.steps)
+        self.points: dict[Statement, _Points] = {}  # of the statements that are needed, in all steps of their loops
+        self.items = nested(bound.program.statements)
+        self._trace(self.items)
+        self.terms = sum(self._cost(*each) for each in self.points.items())
         self.terms_done = 0
         self.given: set[str] = set()
         self.values: dict[str, Array] = {}
         self.errors: dict[str, Array] = {}
         self.with_errors = False
+        self._step: dict[str, int] = {}  # the indices of the loops
 
     def run(self, inputs: Mapping[str, Array], with_errors: bool) -> dict[str, Estimate]:
         held_bytes = (prod(map(len, held)) * self.bound.dtype(name).itemsize for name, held in self.held.items())
@@ -120,22 +123,68 @@ class _Evaluator:
             if with_errors:
                 self.errors[name] = np.zeros(shape)
         with np.errstate(all="ignore"):
-            for statement, points in self.steps:
-                if statement.scatter:
-                    self._scatter(statement, points)
-                elif all(len(points[index]) for index in statement.indices):
-                    is_selection = statement.gives_position or statement.rank
-                    (self._select if is_selection else self._scatter if statement.bounds else self._execute)(
-                        statement, points
-                    )
+            self._run(self.items, {})
         return {name: self._gather(name, np.ix_(*selection)) for name, selection in self.wanted.items()}
+
+    def _trace(self, items: Sequence[Item]) -> None:
+        """Finds what is needed. In a loop that can grow with each step, and is then taken to be the whole dimension."""
+        for item in reversed(items):
+            if not isinstance(item, Nest):
+                if item.target in self.held:
+                    self.points[item] = self._needed_points(item)
+                continue
+            for rounds in itertools.count():
+                before = {name: list(map(len, held)) for name, held in self.held.items()}
+                self._trace(item.body)
+                if before == {name: list(map(len, held)) for name, held in self.held.items()}:
+                    break
+                for name, lengths in before.items() if rounds > 1 else ():
+                    dims = zip(self.held[name], lengths, self.bound.shape(name), strict=True)
+                    self.held[name] = tuple(held if len(held) == was else range(whole) for held, was, whole in dims)
+
+    def _run(self, items: Sequence[Item], step: dict[str, Array]) -> None:
+        for item in items:
+            if isinstance(item, Nest):
+                steps = range(*(int(self.bound.subscript_values(end, step).item()) for end in item.loop.bounds))
+                for at in reversed(steps) if item.loop.is_reversed else steps:
+                    self._run(item.body, step | {item.loop.index: np.array([at])})
+            elif item in self.points:
+                self._step = {index: each[0] for index, each in step.items()}
+                self._run_statement(item, {x: each for x, each in self.points[item].items() if x not in step})
+
+    def _run_statement(self, statement: Statement, points: _Points) -> None:
+        if sliced_dims(statement):
+            self._write_slice(statement, points)
+        elif statement.scatter:
+            self._scatter(statement, points)
+        elif all(len(points[index]) for index in statement.indices):
+            is_selection = statement.gives_position or statement.rank
+            (self._select if is_selection else self._scatter if statement.bounds else self._execute)(statement, points)
+
+    def _write_slice(self, statement: Statement, points: _Points) -> None:
+        """A scatter that touches nothing else, so that a step's work does not grow with the number of steps."""
+        assert statement.scatter
+        name, grid = statement.target, _named_grid(points)
+        if not all(len(dim) for dim in self.bound.ranges(statement).values()):
+            return
+        value, *subscripts = self._evaluate(statement, statement.roots, grid)
+        outside, place = self._outside(name, subscripts)
+        if outside.any():
+            raise IndexOutOfRange(lang.out_of_range_message(statement, statement.scatter))
+        sliced = [(self.held[name][dim], place[dim].flat[:1]) for dim in sliced_dims(statement)]
+        if all(len(_within(at, held)) and at.size for held, at in sliced):
+            doubt = np.where(sum(each.slack for each in subscripts) > 0, np.inf, value.slack)
+            self._store(statement, self._slots(name, place), Estimate(value.value, doubt))
 
     def _cost(self, statement: Statement, points: _Points) -> int:
         searched = {index: each for index, each in points.items() if index != statement.rank}
+        steps = prod(len(points[index]) for index in statement.loop_indices) if statement.loops else 0
         if not statement.bounds:
-            return prod(map(len, searched.values()))
+            return prod(map(len, searched.values())) + steps * _TERMS_IN_A_STEP
         held = prod(map(len, self.held[statement.target]))
-        return likely_points(statement, self.bound.ranges(statement), searched) + held
+        return (
+            likely_points(statement, self.bound.ranges(statement), searched) + (held + _TERMS_IN_A_STEP) * steps + held
+        )
 
     def _needed_points(self, statement: Statement) -> _Points:
         """The index values at which a statement must run. What it reads there is needed from earlier ones."""
@@ -145,7 +194,7 @@ class _Evaluator:
         points: _Points = dict(self.bound.ranges(statement))
         box, left = self.bound.box(statement.target), _bare_indices(statement)
         for index, positions, dim in zip(left, self.held[statement.target], box, strict=True):
-            if index:
+            if index and index not in statement.loop_indices:
                 points[index] = _within(_shifted(positions, dim.start), points[index])
         for read in statement.reads:
             if read.tensor not in self.bound.program.inputs or read.tensor in self.bound.program.updated:
@@ -309,7 +358,7 @@ class _Evaluator:
             if isinstance(node, lang.Literal | lang.SizeValue):
                 return Estimate(self.bound.constant(node)), None
             if isinstance(node, lang.Index):
-                return Estimate(grid[node.name]), None
+                return Estimate(grid[node.name] if node.name in grid else np.array(self._step[node.name])), None
             if isinstance(node, Read):
                 found, outside = self._read(node, estimates)
                 if node.is_padded:
@@ -336,8 +385,8 @@ class _Evaluator:
         if fault is not None and fault.any():
             raise IndexOutOfRange(lang.out_of_range_message(statement, reads[int(fault.max()) - 1]))
         shape = _shape_of(grid)
-        self.terms_done += prod(shape)
-        self.progress(self.terms_done / max(self.terms, 1))
+        self.terms_done += prod(shape) + _TERMS_IN_A_STEP * bool(statement.loops)
+        self.progress(min(self.terms_done / max(self.terms, 1), 1))
         return [Estimate(np.broadcast_to(each.value, shape), each.error) for each, _ in values]
 
     def _outside(self, tensor: str, subscripts: Sequence[Estimate]) -> tuple[Array, tuple[Array, ...]]:

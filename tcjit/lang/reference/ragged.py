@@ -24,6 +24,7 @@ def ragged_points(
 ) -> Iterator[Points]:
     """Those with `wanted` values, in lists of at most `at_once`."""
     order = with_those_in_bounds([*statement.bounds, *wanted], statement.bounds)
+    order = [index for index in order if index not in statement.loop_indices]
 
     def extended(points: Points, count: int) -> Iterator[Points]:
         if len(points) == len(order):
