@@ -8,6 +8,10 @@ from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.backward import Backward
 from tcjit.lang.gradient.forward import Forward
 from tcjit.lang.gradient.inversion import primed
+from tcjit.lang.gradient.loops.backward import LoopBackward
+from tcjit.lang.gradient.loops.forward import LoopForward
+from tcjit.lang.gradient.loops.scans import ScopedSteps
+from tcjit.lang.gradient.loops.tidying import finished
 from tcjit.lang.gradient.ordering import in_order
 from tcjit.lang.gradient.printing import Printer
 from tcjit.lang.gradient.steps import Step, StepList
@@ -27,8 +31,9 @@ def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] =
     """
     wrt, of = wrt or differentiable(program, program.inputs), of or differentiable(program, program.results)
     _refuse_the_undifferentiable(program, wrt, of)
-    builder = StepList()
-    forward = Forward(program, builder)
+    has_loops = any(statement.loops for statement in program.statements)
+    forward = LoopForward(program, ScopedSteps()) if has_loops else Forward(program, StepList())
+    builder = forward.builder
     given = {name: builder.claim(f"d{name}_after" if name in program.updated else f"d{name}") for name in of}
     wanted = {forward.inputs[name]: builder.claim(f"d{name}") for name in wrt}
     declared = {name: list(axes.values()) for name, (_, axes) in builder.inputs.items()}
@@ -38,12 +43,11 @@ def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] =
         declared[name] = [
             _declarable(builder, name, dim, found) for dim, found in enumerate(builder.axes_of(name).values())
         ]
-    backward = Backward(forward, seeds, {name: builder.dtype_of(name) for name in wanted})
+    backward = (LoopBackward if has_loops else Backward)(forward, seeds, {x: builder.dtype_of(x) for x in wanted})
 
-    names = _name_results(builder, {name: (tensor, backward.gradient(tensor).term) for tensor, name in wanted.items()})
-
-    printer = Printer(builder, declared, names)
-    return printer.function(f"{program.name}_grad", wanted, in_order(builder, list(names)))
+    gradients = {name: (tensor, backward.gradient(tensor).term) for tensor, name in wanted.items()}
+    names, body = finished(builder, gradients) if isinstance(builder, ScopedSteps) else _ordered(builder, gradients)
+    return Printer(builder, declared, names).function(f"{program.name}_grad", wanted, body)
 
 
 def refuse_unknown_inputs(function: str, inputs: Sequence[str], wrt: Sequence[str]) -> None:
@@ -83,8 +87,8 @@ def _declarable(builder: StepList, tensor: str, dim: int, found: Range) -> Range
     return found if is_plain else Range(found.lo, Size.of(builder.claim(f"{tensor}_{dim}")))
 
 
-def _name_results(builder: StepList, gradients: Mapping[str, tuple[str, terms.Term]]) -> dict[str, str]:
-    """The step that gives each result. It is a new one unless the gradient is some step's whole tensor."""
+def _ordered(builder: StepList, gradients: Mapping[str, tuple[str, terms.Term]]) -> tuple[dict[str, str], list[Step]]:
+    """The step that gives each result, and all steps. That is a new one unless the gradient is some step's tensor."""
     values = [value for _, value in gradients.values()]
     sources = [access.label for value in values for access in terms.accesses([value])]
     readers = Counter(sources + [name for step in builder.needed_for(sources) for name in step.sources])
@@ -96,4 +100,4 @@ def _name_results(builder: StepList, gradients: Mapping[str, tuple[str, terms.Te
             names[value.label] = name
         else:
             builder.steps[name], names[name] = Step(name, axes, value), name
-    return names
+    return names, in_order(builder, list(names))

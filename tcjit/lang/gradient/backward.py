@@ -23,19 +23,23 @@ class Backward:
         self.forward, self.builder = forward, forward.builder
         self.flows: dict[str, list[Flow]] = defaultdict(list)  # over each tensor's primed axes
         self.scatters: dict[str, list[Step]] = defaultdict(list)
-        results = [name for name, _ in seeds]
-        steps = self.builder.needed_for(results)
         self.dtypes = {name: dtype.computed_as for name, dtype in wrt.items()}  # of the tensors that get a gradient
+        for name, seed in seeds:
+            self.flows[name].append(Flow(seed))
+        self._run([name for name, _ in seeds])
+
+    def _run(self, results: Sequence[str]) -> None:
+        steps = self.builder.needed_for(results)
+        self._activate(steps, results)
+        for step in reversed(steps):
+            self._pass_back(step)
+
+    def _activate(self, steps: Sequence[Step], results: Collection[str]) -> None:
         for step in steps:
             is_extreme = step.reducer in (Reducer.MIN, Reducer.MAX)
             varies = step.dtype.is_float and not varying(step.roots, self.dtypes).isdisjoint(step.roots)
             if varies and not (is_extreme and only_shifts(step, steps, results)):
                 self.dtypes[step.name] = step.dtype.computed_as
-        for name, seed in seeds:
-            self.flows[name].append(Flow(seed))
-        for step in reversed(steps):
-            if step.name in self.dtypes and (self.flows[step.name] or self.scatters[step.name]):
-                self._pass_back(step)
 
     def gradient(self, tensor: str) -> Flow:
         """A tensor's whole gradient, over its own axes."""
@@ -48,6 +52,8 @@ class Backward:
         return flow
 
     def _pass_back(self, step: Step) -> None:
+        if step.name not in self.dtypes or not (self.flows[step.name] or self.scatters[step.name]):
+            return
         flow = self.gradient(step.name)
         if narrow := self._matrix_type(step):  # tensor cores need both factors in 16 bits
             flow = Flow(self._named(step, flow.term, narrow))
@@ -64,10 +70,10 @@ class Backward:
             if sharers[1:] and not step.reducer and not _is_lookup(own.value):  # as a product and its bias do
                 narrow = next(filter(None, map(self._matrix_type, filter(None, sharers))), None)
                 own = Flow(self._named(step, own.term, narrow), None if narrow else own.guard)
-            self._add(access, own, step, step.points, summed_first)
+            self.add(access, own, step, step.points, summed_first)
         if step.start and of_start:
             for access, own in pull_back(step.start, of_start, self.dtypes, self.builder):
-                self._add(access, own, step, step.axes, ())
+                self.add(access, own, step, step.axes)
 
     def _matrix_type(self, step: Step) -> DType | None:
         """The type of the factors, if the step multiplies two 16-bit matrices."""
@@ -92,7 +98,7 @@ class Backward:
         read = stored if stored.op == "read" else self.builder.add(Step(f"d{step.name}", step.axes, stored))
         return terms.cast(read, value.dtype)
 
-    def _add(self, access: Term, flow: Flow, step: Step, points: Axes, summed_first: Collection[str]) -> None:
+    def add(self, access: Term, flow: Flow, step: Step, points: Axes, summed_first: Collection[str] = ()) -> None:
         """Gives the tensor that `access` reads at each of the points what flows into it there."""
         tensor, builder = access.label, self.builder
         flow = Flow(terms.cast(flow.value, self.dtypes[tensor]), flow.guard)
@@ -106,15 +112,19 @@ class Backward:
                 total = builder.total(f"d{tensor}_sum", flow.term, order, *stages)
                 flow = Flow(total, flow.guard if flow.guard and flow.guard.indices.isdisjoint(summed) else None)
             self.flows[tensor] += [] if flow.value.equals(0) else [flow]
-            return
+        else:
+            self.scatters[tensor].append(self.scatter(access, flow, points))
+
+    def scatter(self, access: Term, flow: Flow, points: Axes) -> Step:
+        """The step that adds the flow to the elements that `access` reads. It still lacks its start."""
+        tensor, builder = access.label, self.builder
         flow = flow.where(in_range(access, builder)) if access.op == "pad" else flow
         place = safe_place(access, flow.guard, points, builder)
         placing = {name: found for name, found in points.items() if any(name in each.indices for each in place)}
         if terms.ragged_indices(flow.guard):  # a sum of its own would be stored for the whole hull
             placing |= {name: found for name, found in points.items() if name in flow.term.indices}
         total = builder.total(f"d{tensor}_sum", flow.term, points, [name for name in points if name not in placing])
-        scatter = Step(f"d{tensor}", builder.axes_of(tensor), total, Reducer.SUM, placing, place=place)
-        self.scatters[tensor].append(scatter)
+        return Step(f"d{tensor}", builder.axes_of(tensor), total, Reducer.SUM, placing, place=place)
 
 
 def _is_lookup(value: Term) -> bool:

@@ -13,7 +13,14 @@ from tcjit.lang.sizes import Range, Signed, Size
 from tcjit.support.graph import fold
 
 
-def as_term(root: lang.Expr, tensor_name: Callable[[str], str] = str, resize: Callable[[Size], Size] = Size.of) -> Term:
+def as_term(
+    root: lang.Expr,
+    tensor_name: Callable[[str], str] = str,
+    resize: Callable[[Size], Size] = Size.of,
+    resolve: Callable[[lang.Expr, Term], Term] = lambda _, term: term,
+) -> Term:
+    """`resolve` may replace the term of each node."""
+
     def visit(node: lang.Expr, operands: list[Term]) -> Term:
         match node:
             case lang.Literal():
@@ -30,7 +37,7 @@ def as_term(root: lang.Expr, tensor_name: Callable[[str], str] = str, resize: Ca
         assert isinstance(node, lang.Apply)
         return terms.same_operation(node.op, node.dtype, operands)
 
-    return fold(root, visit)
+    return fold(root, lambda node, operands: resolve(node, visit(node, operands)))
 
 
 class Forward:
@@ -45,7 +52,10 @@ class Forward:
         for name in program.inputs:
             builder.inputs[self.current[name]] = program.tensors[name].dtype, self._box(name)
         self._refused = {self.resize(rule.excess) for rule in program.rules if rule.is_error}
-        for statement in program.statements:
+        self._translate_all()
+
+    def _translate_all(self) -> None:
+        for statement in self.program.statements:
             self._translate(statement)
 
     def is_nonzero(self, step: Size) -> bool:
@@ -80,7 +90,7 @@ class Forward:
         labels: list[str] = []
         for dim in range(len(self.program.tensors[tensor].box)):
             found = [
-                (name not in statement.indices, name)
+                (name not in statement.indices, lang.written_name(name))
                 for access, statement in uses
                 if not lang.reads_in([access.operands[dim]])
                 for name in lang.indices_in([access.operands[dim]])
@@ -121,7 +131,8 @@ class Forward:
         start = terms.number(statement.reducer.identity(element.dtype), value.dtype)
         if statement.start is Start.CONTENTS:
             start = self._earlier(statement.target, box)
-        points, place = self._ranges(statement.ranges, list(statement.ranges)), tuple(map(self._term, element.operands))
+        points = self._ranges(statement.ranges, [*statement.indices, *statement.reduced])
+        place = tuple(map(self._term, element.operands))
         step = Step(statement.target, box, value, statement.reducer, points, place=place, start=start)
         return self.builder.add(replace(step, domain=self._domain(statement)))
 

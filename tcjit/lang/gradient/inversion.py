@@ -152,7 +152,7 @@ class Inverter:
     ) -> None:
         """Puts `value` for an index, and drops the points where it is out of the index's range."""
         if not ends and (form := _form(value)):
-            ends = form.extremes(self.points)
+            ends = form.extremes({**self.builder.hulls, **self.points})
         self._restrict(name, terms.within(terms.index(name), self.points[name], ends), condition)
         replacements = {terms.index(name): value} | known
 
@@ -194,7 +194,7 @@ class Inverter:
 
 def safe_place(access: Term, guard: Term | None, points: Axes, builder: StepList) -> tuple[Term, ...]:
     """The subscripts of a scatter. A point that did not read adds its 0 to the first element."""
-    place = []
+    place, points = [], {**builder.hulls, **points}
     for subscript, valid in zip(access.subscripts, builder.axes_of(access.label).values(), strict=True):
         form = _form(subscript)
         is_safe = guard is None or (form and not terms.within(subscript, valid, form.extremes(points)))

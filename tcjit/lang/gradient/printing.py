@@ -10,10 +10,11 @@ import numpy as np
 
 from tcjit.lang.dtypes import DType
 from tcjit.lang.gradient import terms
+from tcjit.lang.gradient.blocks import Item, Repeat
 from tcjit.lang.gradient.domains import as_ranges
 from tcjit.lang.gradient.steps import Axes, Step, StepList, unused_name
 from tcjit.lang.gradient.terms import Term
-from tcjit.lang.program import Reducer
+from tcjit.lang.program import Reducer, written_name
 from tcjit.lang.sizes import Range
 from tcjit.support.graph import walk
 
@@ -52,8 +53,9 @@ class Printer:
 
     def __init__(self, builder: StepList, declared: Mapping[str, Sequence[Range]], names: Mapping[str, str]) -> None:
         self.builder, self.declared, self.names = builder, declared, names
+        self._loops: dict[str, str] = {}  # the printed indices of the loops around the statement at hand
 
-    def function(self, name: str, results: Mapping[str, str], steps: Sequence[Step]) -> str:
+    def function(self, name: str, results: Mapping[str, str], steps: Sequence[Item]) -> str:
         """`results` has the name of the gradient of some inputs."""
 
         def parameter(name: str, like: str) -> str:
@@ -64,12 +66,38 @@ class Printer:
         inputs = ", ".join(parameter(each, each) for each in self.declared)
         outputs = ", ".join(parameter(each, like) for like, each in results.items())
         lines = [_wrapped("", f"def {name}({inputs})", f"-> ({outputs}) {{")]
-        return "\n".join([*lines, *(line for step in steps for line in self._statements(step)), "}"])
+        return "\n".join([*lines, *self._block(steps), "}"])
+
+    @property
+    def _indent(self) -> str:
+        return "    " * (len(self._loops) + 1)
+
+    def _block(self, items: Sequence[Item]) -> list[str]:
+        lines = []
+        for item in items:
+            if isinstance(item, Repeat):
+                lines += self._loop(item)
+            elif isinstance(item, Step):
+                lines += self._statements(item)
+        return lines
+
+    def _loop(self, loop: Repeat) -> list[str]:
+        header, texts = loop.header, dict[Term, _Text]()
+        ends = [terms.rename(_unwidened(end), self._loops) for end in (header.lo, header.hi)]
+        for node in walk(ends):
+            texts[node] = self._text(node, texts)
+        steps = ":".join(texts[end].at(_CHOICE + 1) for end in ends)
+        index = unused_name(written_name(header.index), {*self.builder.names, *self._loops.values()})
+        first = f"{self._indent}for {index} in {f'reversed({steps})' if header.is_reversed else steps} {{"
+        self._loops[header.index] = index
+        body = self._block(loop.body)
+        del self._loops[header.index]
+        return [first, *body, f"{self._indent}}}"]
 
     def _statements(self, step: Step) -> list[str]:
-        indices: dict[str, str] = {}
+        indices = dict(self._loops)
         for name in {**step.axes, **step.reduced}:
-            indices[name] = unused_name(name, {*self.builder.names, *indices.values()})
+            indices[name] = unused_name(written_name(name), {*self.builder.names, *indices.values()})
         step = step.renamed(indices)
         ragged, test = as_ranges(step)
         value = step.value
@@ -85,8 +113,9 @@ class Printer:
             for each in step.place
         )
         target = replace(step, place=tuple(place)).at_target(step.element)
-        first = [self._statement(step.element, "=", start, step.axes)] if start else []
-        return [*first, self._statement(target, assignment, value, step.points, bool(start), ragged, step.rank)]
+        first = [self._statement(step.element, "=", start, step.axes)] if start and not step.is_in_place else []
+        is_written = bool(first) or (step.is_in_place and step.reducer is not Reducer.ANY)
+        return [*first, self._statement(target, assignment, value, step.points, is_written, ragged, step.rank)]
 
     def _statement(
         self,
@@ -106,7 +135,9 @@ class Printer:
         for node in nodes:
             texts[node] = text = self._text(node, texts)
             if uses[node] > 1 and len(text.text) > _LONGEST_REPEATED and node.operands:
-                name = unused_name(f"t{len(macros) + 1}", {*self.builder.names, *points, *macros})
+                name = unused_name(
+                    f"t{len(macros) + 1}", {*self.builder.names, *points, *macros, *self._loops.values()}
+                )
                 macros[name], texts[node] = text.text, _Text(name, is_weak=text.is_weak)
         inferred = set() if ragged else self._inferred([*nodes, target] if is_written else nodes, points)
         clauses = [
@@ -118,7 +149,7 @@ class Printer:
         for name, bounds in ragged.items():
             clauses.append(_unbroken(f"{name} in {':'.join(texts[_unwidened(end)].at(_CHOICE + 1) for end in bounds)}"))
         line = f"{self._read(target, texts)} {assignment} {texts[value].typed(value.dtype).text}"
-        return _wrapped("    ", line, f"where {', '.join(clauses)}" if clauses else "")
+        return _wrapped(self._indent, line, f"where {', '.join(clauses)}" if clauses else "")
 
     def _inferred(self, nodes: Sequence[Term], points: Axes) -> set[str]:
         """The indices that need no `where`, because they stand only bare, in dimensions that have their range."""
@@ -126,7 +157,7 @@ class Printer:
         for read in (node for node in nodes if node.op == "read"):
             box = self.declared.get(read.label) or self.builder.axes_of(read.label).values()
             for subscript, valid in zip(read.operands, box, strict=True):
-                if subscript.op == "index" and points[subscript.label] == valid:
+                if subscript.op == "index" and points.get(subscript.label) == valid:
                     fitting.add(subscript.label)
                 elif not any(access.subscripts for access in terms.accesses([subscript])):
                     others |= subscript.indices
@@ -192,7 +223,8 @@ def _unbroken(text: str) -> str:
 
 def _wrapped(indent: str, head: str, tail: str) -> str:
     """`tail` starts a line if the two do not fit on one."""
-    wrapper = textwrap.TextWrapper(_WIDTH, indent, " " * 8, break_long_words=False, break_on_hyphens=False)
+    further = " " * max(len(indent) + 4, 8)
+    wrapper = textwrap.TextWrapper(_WIDTH, indent, further, break_long_words=False, break_on_hyphens=False)
     lines = wrapper.wrap(f"{head} {tail}")
     if len(lines) > 1:
         lines = wrapper.wrap(head)

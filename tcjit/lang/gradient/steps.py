@@ -1,7 +1,7 @@
 """Programs in which every tensor is defined once."""
 
 import itertools
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import mul
@@ -10,7 +10,7 @@ from tcjit.lang.builtins import ARITY, CONSTANTS, SPECIAL_FORMS
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.terms import Factored, Term
-from tcjit.lang.program import Reducer
+from tcjit.lang.program import Reducer, written_name
 from tcjit.lang.sizes import Range
 
 Axes = Mapping[str, Range]
@@ -24,6 +24,7 @@ class Step:
 
     A scatter instead fills the tensor with `start`, and combines `value` into its `place` at each point of `reduced`.
     Only the points in the `domain` count. With a `rank`, that axis counts the best terms.
+    In a loop, the terms may also use the loops' indices, whose names have a dot.
     """
 
     name: str
@@ -49,6 +50,11 @@ class Step:
     @property
     def element(self) -> Term:
         return terms.make("read", self.dtype, map(terms.index, self.axes), self.name)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it is a scatter that starts from what its tensor holds."""
+        return self.start is self.element
 
     @property
     def roots(self) -> list[Term]:
@@ -79,15 +85,28 @@ class Step:
         """`value`, which is over this step's axes, at the element into which each of its points is combined."""
         return self.at(value, self.place) if self.start else value
 
-    def renamed(self, names: Mapping[str, str]) -> "Step":
+    def with_domain(self) -> "Step":
+        """A sum's ragged mask as its domain, so that the work follows the ranges."""
+        value = self.value
+        is_masked_sum = self.reducer is Reducer.SUM and value.op == "select" and value.operands[2].equals(0)
+        if is_masked_sum and terms.ragged_indices(value.operands[0]):
+            return replace(self, value=value.operands[1], domain=terms.both(self.domain, value.operands[0]))
+        return self
+
+    def mapped(self, change: Callable[[Term], Term]) -> "Step":
         return replace(
             self,
+            value=change(self.value),
+            place=tuple(map(change, self.place)),
+            start=self.start and change(self.start),
+            domain=self.domain and change(self.domain),
+        )
+
+    def renamed(self, names: Mapping[str, str]) -> "Step":
+        return replace(
+            self.mapped(lambda term: terms.rename(term, names)),
             axes={names[name]: found for name, found in self.axes.items()},
             reduced={names[name]: found for name, found in self.reduced.items()},
-            value=terms.rename(self.value, names),
-            place=tuple(terms.rename(each, names) for each in self.place),
-            start=self.start and terms.rename(self.start, names),
-            domain=self.domain and terms.rename(self.domain, names),
             rank=self.rank and names[self.rank],
         )
 
@@ -103,38 +122,51 @@ class StepList:
     def __init__(self) -> None:
         self.steps: dict[str, Step] = {}
         self.inputs: dict[str, tuple[DType, Axes]] = {}
+        self.variables: dict[str, tuple[DType, Axes]] = {}  # the tensors that loops write more than once, or in slices
+        self.hulls: dict[str, Range] = {}  # of the loops' indices
         self.names: set[str] = set()  # of tensors and sizes
         self._known: dict[Hashable, str] = {}
 
     def claim(self, wanted: str) -> str:
-        self.names.add(name := unused_name(wanted, self.names))
+        self.names.add(name := unused_name(written_name(wanted), self.names))
         return name
 
     def axes_of(self, tensor: str) -> Axes:
-        return self.steps[tensor].axes if tensor in self.steps else self.inputs[tensor][1]
+        return (
+            self.steps[tensor].axes if tensor in self.steps else (self.variables.get(tensor) or self.inputs[tensor])[1]
+        )
 
     def dtype_of(self, tensor: str) -> DType:
-        return self.steps[tensor].dtype if tensor in self.steps else self.inputs[tensor][0]
+        return (
+            self.steps[tensor].dtype if tensor in self.steps else (self.variables.get(tensor) or self.inputs[tensor])[0]
+        )
 
     def is_whole_step(self, value: Term, axes: Axes) -> bool:
         """Whether `value` over these axes would only copy some step's tensor."""
-        step = self.steps.get(value.label) if value.op == "read" else None
-        same_box = step is not None and list(step.axes.values()) == list(axes.values())
+        return value.op == "read" and value.label in self.steps and self.is_whole(value, axes)
+
+    def is_whole(self, value: Term, axes: Axes) -> bool:
+        """Whether `value` over these axes would only copy some tensor."""
+        same_box = value.op == "read" and list(self.axes_of(value.label).values()) == list(axes.values())
         return same_box and value.operands == tuple(map(terms.index, axes))
 
     def add(self, step: Step) -> Term:
         """Its element at its own axes. The step's name is only a wish."""
-        value = step.value
-        is_masked_sum = step.reducer is Reducer.SUM and value.op == "select" and value.operands[2].equals(0)
-        if is_masked_sum and terms.ragged_indices(value.operands[0]):
-            step = replace(step, value=value.operands[1], domain=terms.both(step.domain, value.operands[0]))
+        step = step.with_domain()
         if (key := step.key) not in self._known:
             self._known[key] = name = self.claim(step.name)
             plain: dict[str, str] = {}
             for each in {**step.axes, **step.reduced}:  # inverting a subscript marks its new indices with a prime
-                plain[each] = unused_name(each.rstrip("'"), plain.values())
-            self.steps[name] = replace(step.renamed(plain), name=name)
+                plain[each] = unused_name(written_name(each.rstrip("'")), plain.values())
+            self.append(replace(step.renamed(plain), name=name))
         return replace(step, name=self._known[key]).element
+
+    def append(self, step: Step) -> None:
+        self.steps[step.name] = step
+
+    def element(self, tensor: str) -> Term:
+        """A read at the tensor's own axes."""
+        return terms.make("read", self.dtype_of(tensor), map(terms.index, self.axes_of(tensor)), tensor)
 
     def total(self, name: str, value: Term, points: Axes, *stages: Iterable[str]) -> Term:
         """The sum of `value` over the indices of each stage in turn. What stays the same is multiplied in after."""

@@ -165,7 +165,7 @@ class _Evaluator:
         """A scatter that touches nothing else, so that a step's work does not grow with the number of steps."""
         assert statement.scatter
         name, grid = statement.target, _named_grid(points)
-        if not all(len(dim) for dim in self.bound.ranges(statement).values()):
+        if not all(map(len, points.values())):
             return
         value, *subscripts = self._evaluate(statement, statement.roots, grid)
         outside, place = self._outside(name, subscripts)

@@ -1,0 +1,1 @@
+"""Differentiating loops: each becomes a scan, whose gradient is a loop in the other direction."""
