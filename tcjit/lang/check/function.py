@@ -139,9 +139,10 @@ def check_untyped(function: syntax.Function) -> None:
 
 
 def guessed_rank(function: syntax.Function, name: str) -> int:
-    """An input's rank in its first read, or else enough for the lengths that are asked of it."""
+    """An input's rank in its first access, or else enough for the lengths that are asked of it."""
     nodes = list(walk(expr for statement in function.statements for expr in statement.expressions))
-    ranks = [len(node.operands) for node in nodes if node.text == name]
+    written: dict[syntax.Expr, Sequence[syntax.Expr]] = {each.target: each.subscripts for each in function.statements}
+    ranks = [len(written.get(node, node.operands)) for node in nodes if node.text == name]
     selected = [int(node.text.partition(".")[2][:2]) + 1 for node in nodes if node.text.startswith(name + ".")]
     return ranks[0] if ranks else max(selected, default=0)
 
