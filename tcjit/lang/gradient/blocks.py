@@ -17,6 +17,10 @@ class Header:
     is_reversed: bool
 
     @property
+    def is_dependent(self) -> bool:
+        return bool(self.lo.indices | self.hi.indices)
+
+    @property
     def flipped(self) -> "Header":
         return replace(self, is_reversed=not self.is_reversed)
 

@@ -150,8 +150,8 @@ class Outflow:
     def shares(self, tapes: Mapping[str, Stack]) -> Iterator[Share]:
         """What is left to do after the loop, with the loop's index as one more point."""
         scan, header, stacks = self.scan, self.scan.header, {**self._stacks, **tapes}
-        index, is_dependent = terms.index(header.index), bool(header.lo.indices | header.hi.indices)
-        step = terms.apply("add", header.lo, index) if is_dependent else index
+        index = terms.index(header.index)
+        step = terms.apply("add", header.lo, index) if header.is_dependent else index
 
         def visit(node: Term, operands: list[Term]) -> Term:
             if not node.is_access:
@@ -165,7 +165,11 @@ class Outflow:
         yield from self._summed
         for share in (*self._stacked, *self._deferred):
             local, guard = self._locals(share), share.flow.guard
-            guard = terms.both(terms.apply("lt", step, header.hi) if is_dependent else None, guard and moved_out(guard))
+            is_taken = terms.apply("lt", step, header.hi) if header.is_dependent else None
+            if is_taken and terms.ragged_indices(guard):  # past the last step, a range could leave its tensor
+                count = terms.apply("sub", header.hi, header.lo)
+                is_taken = terms.make("between", is_taken.dtype, [index, terms.size(0), count])
+            guard = terms.both(is_taken, guard and moved_out(guard))
             access = share.access
             access = padded(access.label, list(access.subscripts), access) if access.op == "pad" else access
             flow = Flow(moved_out(share.flow.value), guard)

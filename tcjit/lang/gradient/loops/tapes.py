@@ -1,6 +1,6 @@
 """Keeping the forward values that a reversed loop needs: for every step, or at the ends of chunks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcjit.lang.gradient import terms
@@ -37,9 +37,8 @@ def stacked(builder: ScopedSteps, wanted: str, value: Term, axes: Axes, scan: Sc
     box = list(axes.items())
     box.insert(dim, (unused_name(written_name(scan.header.index), axes), scan.axis))
     name = builder.variable(wanted, value.dtype, dict(box))
-    fill, is_covered = builder.copy(name, None), not (scan.header.lo.indices | scan.header.hi.indices)
-    write = builder.slice_write(name, dim, scan.position, value, axes)
-    return Stack(Fresh(fill) if is_covered else fill, write, dim, scan.position)
+    fill, write = builder.copy(name, None), builder.slice_write(name, dim, scan.position, value, axes)
+    return Stack(fill if scan.header.is_dependent else Fresh(fill), write, dim, scan.position)
 
 
 def stack_of(builder: ScopedSteps, tensor: str, scan: Scan, role: str = "steps") -> Stack:
@@ -60,45 +59,45 @@ def fits(builder: ScopedSteps, axes: Axes, scan: Scan) -> bool:
 def reverse(builder: ScopedSteps, scan: Scan, backward: Sequence[Item]) -> tuple[list[Item], dict[str, Stack]]:
     """The loop that runs `backward` after each step's own statements, and the tapes that hold values of all steps."""
     outputs = {step.name for step in steps_in(backward) if step.name in builder.variables}
-    body = _from_histories(builder, scan)
-    _, live = pruned([*body, *backward], outputs)
+    stored = _histories(scan)
+    _, live = pruned([*_replayed(scan, stored), *backward], outputs)
     is_short = scan.axis.length.constant is not None and scan.axis.length.constant <= CHUNK
     if not is_short and not all(fits(builder, builder.axes_of(x.name), scan) for x in scan.states if x.name in live):
-        return _in_chunks(builder, scan, [*body, *backward]), {}
+        return _in_chunks(builder, scan, [*_replayed(scan, stored), *backward]), stored
     states = {state.name: stack_of(builder, state.name, scan) for state in scan.states}
-    sums = {step.name: stack_of(builder, step.name, scan) for step in _sums(scan) if fits(builder, step.axes, scan)}
-    tapes = states | sums
+    costly = (step.name for step in _sums(scan) if step.name not in stored and fits(builder, step.axes, scan))
+    sums = {name: stack_of(builder, name, scan) for name in costly}
     first, last = ([each.write for each in group.values()] for group in (states, sums))
-    scan.taped = [*(each.start for each in tapes.values()), scan.run(scan.header, first, [*last, *scan.records])]
-    body = [sums[x.name].restore(x.name, x.axes) if isinstance(x, Step) and x.name in sums else x for x in body]
-    return [Repeat(scan.header.flipped, [*_restored(builder, states), *body, *backward])], tapes
+    starts = [each.start for each in (states | sums).values()]
+    scan.taped = [*starts, scan.run(scan.header, first, [*last, *scan.records])]
+    body = [*_restored(builder, states), *_replayed(scan, stored | sums), *backward]
+    return [Repeat(scan.header.flipped, body)], stored | states | sums
 
 
-def _restored(builder: ScopedSteps, tapes: dict[str, Stack]) -> list[Step]:
+def _histories(scan: Scan) -> dict[str, Stack]:
+    """Those that the loop reads are stored anyway, and so are tapes of their slices."""
+    pairs = zip(scan.histories, scan.records, strict=True)
+    return {x.slice: Stack(write, write, x.dim, x.place) for x, write in pairs if x.lags or x.is_searched}
+
+
+def _restored(builder: ScopedSteps, tapes: Mapping[str, Stack]) -> list[Step]:
     return [tape.restore(name, builder.axes_of(name)) for name, tape in tapes.items()]
 
 
-def _from_histories(builder: ScopedSteps, scan: Scan) -> list[Item]:
-    """The scan's body, which looks up the slices of the histories that are stored anyway."""
-    stored = {each.slice: each for each in scan.histories if each.lags or each.is_searched}
-    body: list[Item | Scan] = []
-    for item in scan.body:
-        if isinstance(item, Step) and (history := stored.get(item.name)):
-            value = builder.at(history.name, inserted(indices(item.axes), {history.dim: history.place}))
-            item = Step(item.name, item.axes, value)
-        body.append(item)
-    return lowered(body)
+def _replayed(scan: Scan, tapes: Mapping[str, Stack]) -> list[Item]:
+    """The scan's body, which looks up what the tapes hold."""
+    body = (tapes[x.name].restore(x.name, x.axes) if isinstance(x, Step) and x.name in tapes else x for x in scan.body)
+    return lowered(list(body))
 
 
 def _sums(scan: Scan) -> list[Step]:
     """The steps that cost more to compute again than to load: sums, and those that add to one."""
     found: dict[str, Step] = {}
-    stored = {each.slice for each in scan.histories if each.lags or each.is_searched}
     for step in (each for each in scan.body if isinstance(each, Step) and not each.start):
         addends = step.value.operands if step.value.op == "add" and not step.reducer else ()
         if (step.reducer is Reducer.SUM and step.reduced) or any(x.op == "read" and x.label in found for x in addends):
             found[step.name] = step
-    return [step for name, step in found.items() if name not in stored]
+    return list(found.values())
 
 
 def _in_chunks(builder: ScopedSteps, scan: Scan, body: Sequence[Item]) -> list[Item]:
