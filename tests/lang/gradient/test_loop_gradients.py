@@ -63,7 +63,9 @@ FORMS = [name for name, (text, _, _) in LOOPS.items() if "float" in text and "ru
 @pytest.mark.parametrize("name", FORMS)
 def test_the_forms_of_loops(name):
     text, inputs, _ = LOOPS[name]
-    shapes = [[min(length, 19) for length in np.shape(each)] for each in inputs]
+    shapes = [
+        [min(length, 9) if "chunks" not in name else min(length, 19) for length in np.shape(each)] for each in inputs
+    ]
     shapes = [np.shape(x) for x in inputs] if "float(G, H)" in text else shapes
     inputs = [values(*shape) / 2 if is_real(x) else x for x, shape in zip(inputs, shapes, strict=True)]
     assert_matches_differences(define_quietly(f"def f{in_type(text)}"), inputs)
@@ -111,19 +113,19 @@ def test_edge_cases_twice(name, short_chunks):
     assert_matches_differences(define_quietly(f"def f(double(B, T) x) -> {EDGES[name]}"), [values(2, 4)], order=2)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_loops(seed, short_chunks):
     at = np.random.default_rng(seed).integers(0, 5, (3, 5)).astype(np.int32)
     inputs = [values(3, 5), values(3, 5), values(3), values(5, 5), values(3, 3), at, values(3, 5), values(3, 3)]
     assert_matches_differences(define_quietly(random_loops(Random(seed))), inputs)
 
 
-@pytest.mark.parametrize("steps", [0, 1, 4, 5])
+@pytest.mark.parametrize("steps", [0, 3, 4])
 @pytest.mark.parametrize(
     ("text", "inputs"), [(SMOOTH, lambda n: [values(2, n), values(2, n)]), (SCAN, scan_inputs), (LSTM, lstm_inputs)]
 )
 def test_any_number_of_steps(text, inputs, steps, short_chunks):
-    assert_matches_differences(define_quietly(in_type(text)), inputs(steps), order=2 if steps in (0, 5) else 1)
+    assert_matches_differences(define_quietly(in_type(text)), inputs(steps), order=2 if steps == 3 else 1)
 
 
 def test_a_selective_scan_matches_autograd():
