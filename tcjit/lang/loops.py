@@ -4,9 +4,20 @@ from collections.abc import Collection, Iterator, Mapping, MutableMapping, Seque
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 
-from tcjit.lang.check.promotion import convert
 from tcjit.lang.dtypes import DType
-from tcjit.lang.program import Expr, Index, Loop, Read, Reducer, Start, Statement, Tensor, indices_in, written_name
+from tcjit.lang.program import (
+    Apply,
+    Expr,
+    Index,
+    Loop,
+    Read,
+    Reducer,
+    Start,
+    Statement,
+    Tensor,
+    indices_in,
+    written_name,
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,8 @@ def index(name: str) -> Index:
 
 def value_of(tensor: Tensor, subscripts: Sequence[Expr], statement: Statement) -> Expr:
     """A read, in the type that it is computed in."""
-    return convert(Read(tensor.dtype, tuple(subscripts), tensor.name, statement.span), tensor.dtype.computed_as)
+    read, dtype = Read(tensor.dtype, tuple(subscripts), tensor.name, statement.span), tensor.dtype.computed_as
+    return read if dtype is tensor.dtype else Apply(dtype, (read,), "cast")
 
 
 def declare(tensors: MutableMapping[str, Tensor], like: Tensor, role: str) -> Tensor:

@@ -22,6 +22,7 @@ from tcjit.lang import numerics
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.lang.reference import evaluator
 from tcjit.runtime.arrays.memory import numpy_view
+from tcjit.runtime.binaries.build import make_recipe
 from tests.harness.interpreter import Memory, require, run_kernel
 
 SMALL_GPU = DeviceModel("cuda", "a small GPU", 4, (8, 0), 99 * 1024, 2048, 4 << 20, 1400, 400)
@@ -365,11 +366,14 @@ def interpret(plan, choice, inputs):
         arguments[name] = _memory_of(np.asarray(array), stored_type(bound.dtype(name)).numpy)
     for name in bound.program.new_results:
         arguments[name] = Memory.blank(prod(bound.shape(name)), stored_type(bound.dtype(name)).numpy)
-    for kernel in plan.lower(choice):
-        for buffer in kernel.parameters:
+    kernels = plan.lower(choice)
+    recipe = make_recipe(plan, kernels, [None] * len(kernels))
+    steps = [0] * len(recipe.steps)
+    for at in recipe.order(recipe.sizing(plan.launch_sizes), None, steps):
+        for buffer in kernels[at].parameters:
             if isinstance(buffer, Buffer) and buffer.name not in arguments:
                 arguments[buffer.name] = Memory.blank(buffer.size, buffer.dtype.numpy)
-        run_kernel(kernel, arguments)
+        run_kernel(kernels[at], arguments | dict(zip(recipe.steps, steps, strict=True)))
     if site := arguments[STATUS.name].values[0]:
         raise tc.IndexOutOfRange(plan.faults[site - 1])
     new = bound.program.new_results

@@ -18,6 +18,7 @@ from tcjit.lang.program import Reducer
 from tcjit.support.graph import fold
 
 NOBODY, SEVERAL, ATOMICS = -1, -2, -3
+FIRST_BLOCK = -4  # and on down: one of a block's threads wrote a global element before a barrier
 
 
 class KernelFault(AssertionError):
@@ -152,6 +153,9 @@ class _Grid:
         for buffer in self.shared_extents:
             for accessors in (self.writers, self.readers):
                 accessors[buffer].reshape(len(by_block), -1)[by_block.all(1)] = NOBODY
+        for writers in (self.writers[each] for each in self.kernel.written if each.space is Space.GLOBAL):
+            has_met = (writers >= 0) & active[np.maximum(writers, 0)]
+            writers[has_met] = FIRST_BLOCK - self.block[writers[has_met]]
 
     def _cluster_barrier(self, active):
         require(active.all(), "only some threads reach a cluster's barrier")
@@ -205,7 +209,8 @@ class _Grid:
         if buffer in self.writers and buffer != statements.STATUS:
             who = self.ids[active]
             for others in (self.writers[buffer][positions], self.readers[buffer][positions]):
-                require((others == NOBODY) | (others == who), f"write races on {buffer.name}")
+                is_own = (others == who) | (others == FIRST_BLOCK - self.block[who])
+                require((others == NOBODY) | is_own, f"write races on {buffer.name}")
             self.writers[buffer][positions] = who
             require(self.writers[buffer][positions] == who, f"two threads write one element of {buffer.name}")
         if buffer in self.lent:
@@ -224,6 +229,8 @@ class _Grid:
             values, positions = self.value(term, active), self._positions(buffer, to + lane, active)
             is_store = atomic.reducer is Reducer.ANY
             require(values.dtype == buffer.dtype.numpy and (is_store or buffer.dtype.bits >= 32), "a bad atomic")
+            if is_store and memory.written is not None:
+                memory.written[positions] = True
             require(memory.written is None or memory.written[positions], f"atomic on unwritten {buffer.name}")
             require(np.isin(self.writers[buffer][positions], (NOBODY, ATOMICS)), f"atomic races on {buffer.name}")
             require(self.readers[buffer][positions] == NOBODY, f"atomic races with a read of {buffer.name}")

@@ -18,6 +18,7 @@ from tcjit.codegen.ir.footprint import SECTOR_BYTES
 from tcjit.codegen.ir.statements import DeviceKernel
 
 LAUNCH_US = 1.2
+HOST_LAUNCH_US = 3.0  # assumed; a loop of launches goes no faster than the host issues them
 _MOST_RESIDENT_BLOCKS = 32
 
 
@@ -74,7 +75,8 @@ FITTED = Constants()
 
 
 def estimate_us(kernels: Sequence[DeviceKernel], device: DeviceModel) -> float:
-    return sum(LAUNCH_US + _cycles(kernel, device) / device.clock_mhz for kernel in kernels)
+    once = ((each, LAUNCH_US + _cycles(each, device) / device.clock_mhz) for each in kernels)
+    return sum(each.launches * max(time_us, HOST_LAUNCH_US) if each.repetitions else time_us for each, time_us in once)
 
 
 def issuing_us(instructions: int, device: DeviceModel) -> float:

@@ -5,17 +5,35 @@ version before the write that outdates it. Where a reader has to come later, it 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tcjit.codegen.fusion.grouping import Group
 from tcjit.codegen.fusion.inlining import elements, reductions
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Element, Expr, Scatter
 from tcjit.codegen.translate.definitions import Definition, earlier_contents
+from tcjit.codegen.translate.statements import Translator
+from tcjit.codegen.translate.stretches import Stretch
 
 
-def in_place(definitions: Sequence[Definition], updated: Sequence[str]) -> tuple[list[Definition], dict[str, str]]:
-    """Also gives the input in whose memory each such version lies."""
+@dataclass(frozen=True)
+class Translated:
+    """A stretch's definitions, and of some versions the tensor in whose memory each lies, and its shape."""
+
+    definitions: Sequence[Definition]
+    homes: Mapping[str, str]
+    shapes: Mapping[str, Sequence[Expr]]
+
+
+def translated(stretch: Stretch, translator: Translator) -> Translated:
+    targets = {stretch.names[target]: target for target in stretch.in_place}
+    definitions, last_versions = _in_place(translator.to_definitions(stretch), list(targets))
+    homes = {version: targets[last] for version, last in last_versions.items()}
+    return Translated(definitions, homes, {version: translator.lengths.shape(name) for version, name in homes.items()})
+
+
+def _in_place(definitions: Sequence[Definition], updated: Sequence[str]) -> tuple[list[Definition], dict[str, str]]:
+    """Also gives, for each version that shares memory with the last, the name of that."""
     found, homes = {each.tensor: each for each in definitions}, dict[str, str]()
     for name in updated:
         original, versions = earlier_contents(name), [name]
@@ -40,7 +58,7 @@ def _copied(definition: Definition, name: str) -> str | None:
     value = definition.value
     if not isinstance(value, Element) or tuple(map(al.add, value.operands)) != tuple(map(al.add, definition.axes)):
         return None
-    stem, _, number = value.tensor.partition(".")
+    stem, _, number = value.tensor.rpartition(".")
     return value.tensor if stem == name and number.isdigit() else None
 
 

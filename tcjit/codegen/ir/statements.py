@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import WIDEST_ACCESS_BYTES, Buffer, Const, Expr, Load, Space, Var
@@ -160,6 +161,22 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Repetition:
+    """A loop of the program. Its limits are made of dynamic sizes and the steps of outer loops."""
+
+    step: Var
+    start: Expr
+    stop: Expr
+
+    @property
+    def trips(self) -> int:
+        """With the outer loops half way through."""
+        count = al.sub(self.stop, self.start)
+        halves = {each: al.const(each.hi // 2) for each in al.variables([count]) if each.dtype is self.step.dtype}
+        return max(al.substitute(count, halves).hi, 1)
+
+
+@dataclass(frozen=True)
 class DeviceKernel:
     """`body` runs for every value of `block` and `thread`. On the CPU there is one thread to a block."""
 
@@ -174,6 +191,11 @@ class DeviceKernel:
     resident_blocks: int = 0  # asks the compiler to leave room for this many on a multiprocessor
     spillable_registers: int = 0  # those of the live ones that are seldom used, and so count against no limit
     own_demand: object = None  # the family's own count of its work, where the cost model cannot follow the code
+    repetitions: tuple[Repetition, ...] = ()  # it is launched in each step of these, with their steps as parameters
+
+    @property
+    def launches(self) -> int:
+        return prod(each.trips for each in self.repetitions)
 
     @property
     def has_register_tile(self) -> bool:
@@ -259,7 +281,7 @@ class KernelBuilder:
         self._registers = 0
         self._peak_registers = 0
         self._spillable_registers = 0
-        self._shared_bytes = 0
+        self.shared_bytes = 0
         self._fault: Load | None = None
         self.repeats = 1  # how often a thread runs the statements being added
         self.traffic = Traffic()
@@ -294,9 +316,9 @@ class KernelBuilder:
         return self.declare_shared(Buffer(self.unique(name), dtype, Space.SHARED, size))
 
     def declare_shared(self, buffer: Buffer) -> Buffer:
-        start = round_up(self._shared_bytes, buffer.alignment_bytes)
+        start = round_up(self.shared_bytes, buffer.alignment_bytes)
         self.emit(Declare(buffer, start))
-        self._shared_bytes = start + round_up(buffer.nbytes, WIDEST_ACCESS_BYTES)
+        self.shared_bytes = start + round_up(buffer.nbytes, WIDEST_ACCESS_BYTES)
         return buffer
 
     @contextmanager
@@ -377,5 +399,5 @@ class KernelBuilder:
             none = al.const(0, DType.INT32)
             report = Store(al.load(STATUS, 0), al.op("add", FIRST_FAULT, fault))
             body = [Declare(fault.buffer), Store(fault, none), *body, If(al.compare("ne", fault, none), (report,))]
-        resources = self._shared_bytes, self._peak_registers, self.traffic, resident_blocks, self._spillable_registers
+        resources = self.shared_bytes, self._peak_registers, self.traffic, resident_blocks, self._spillable_registers
         return DeviceKernel(name, tuple(dict.fromkeys(statements)), block, thread, tuple(body), *resources)

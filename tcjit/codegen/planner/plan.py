@@ -23,14 +23,16 @@ from tcjit.codegen.fusion.picks import with_picks
 from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
 from tcjit.codegen.fusion.stages import whole_stage
 from tcjit.codegen.fusion.sweeps import one_long_sweep_each
-from tcjit.codegen.fusion.updates import in_place, with_old_values_saved, with_plain_updates
+from tcjit.codegen.fusion.updates import Translated, translated, with_old_values_saved, with_plain_updates
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.ir.statements import DeviceKernel
+from tcjit.codegen.loops.normal_form import with_plain_loops
 from tcjit.codegen.planner.columns import with_shared_passes
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.grouped import with_grouped_products
+from tcjit.codegen.planner.loops import loop_region
 from tcjit.codegen.planner.phases import with_phases
 from tcjit.codegen.planner.regions import Alternative, Region
 from tcjit.codegen.planner.stored import storing_its_product
@@ -38,7 +40,8 @@ from tcjit.codegen.planner.tensor_cores import with_tensor_cores
 from tcjit.codegen.planner.variant import Layout, Variant, stride_argument
 from tcjit.codegen.schedule import Family, Schedule
 from tcjit.codegen.translate.sizes import Guards, Lengths
-from tcjit.codegen.translate.statements import to_definitions
+from tcjit.codegen.translate.statements import Translator
+from tcjit.codegen.translate.stretches import Part, Repeated, parts_of
 from tcjit.lang.binding import Bound, Shape
 from tcjit.support.forking import cached_property
 
@@ -82,11 +85,38 @@ def make_plan(
     bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False, largest_stored: int | None = None
 ) -> Plan:
     """The passes, in order. Choosing schedules, lowering and printing follow, in `Compiler.lower`."""
-    lengths = Lengths(bound)
-    data_bytes = _data_bytes(lengths)
-    definitions, faults = to_definitions(lengths, variant.scalars, variant.continued, copies_halos=not device.is_gpu)
-    definitions, homes = in_place(definitions, bound.program.updated)
-    definitions = with_reciprocals(definitions)
+    data_bytes = _data_bytes(lengths := Lengths(bound))
+    lengths, parts = _in_parts(lengths, variant.continued)
+    translator = Translator(lengths, variant.scalars, copies_halos=not device.is_gpu)
+    stretches = {each: translated(each, translator) for part in parts for each in part.stretches}
+    groups = {each: _grouped(found, device, data_bytes, largest_stored) for each, found in stretches.items()}
+    homes = {version: name for each in stretches.values() for version, name in each.homes.items()}
+    shapes, layouts = _lay_out([x for each in groups.values() for x in each], lengths, variant, device, homes)
+    texts = [each.span.text for each in lengths.bound.program.statements]
+    context = Context(device, tf32, layouts, list(homes), texts)
+    spare_bytes = data_bytes if largest_stored is None else min(data_bytes, 4 * largest_stored)
+    regions: list[Region] = []
+    for part in parts:
+        own = {
+            each: _regions(groups[each], shapes, spare_bytes, replace(context, results=[*sorted(each.kept), *homes]))
+            for each in part.stretches
+        }
+        is_loop = isinstance(part.items[-1], Repeated)
+        regions += (
+            [loop_region(part, own, stretches, translator, context, regions)] if is_loop else own[part.stretches[0]]
+        )
+    faults, launch_sizes = translator.faults, variant.in_bucket(bound)[1]
+    return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
+
+
+def _in_parts(lengths: Lengths, continued: Collection[str]) -> tuple[Lengths, list[Part]]:
+    """The lengths are those of the program with its loops rewritten."""
+    program, starters = with_plain_loops(lengths, _data_bytes(lengths))
+    return lengths.of(program), parts_of(program, continued, starters)
+
+
+def _grouped(stretch: Translated, device: DeviceModel, data_bytes: int, largest_stored: int | None) -> list[Group]:
+    definitions = with_reciprocals(stretch.definitions)
     definitions = factored(definitions, data_bytes)
     definitions = with_picks(definitions, data_bytes)
     definitions = in_one_pass(definitions, data_bytes) if device.is_gpu else definitions
@@ -96,20 +126,16 @@ def make_plan(
     definitions = balanced(definitions) if device.is_gpu else definitions
     definitions = with_plain_updates(definitions)
     groups = form_groups(definitions, recomputes=largest_stored is not None)
-    groups = with_old_values_saved(groups, {version: lengths.shape(name) for version, name in homes.items()})
-    groups = with_repeatable_rounding(groups)
-    launch_groups = form_launch_groups(groups)
-    shapes, layouts = _lay_out(groups, lengths, variant, device, homes)
-    texts = [each.span.text for each in bound.program.statements]
-    context = Context(device, tf32, layouts, [*bound.program.results, *homes], texts)
-    spare_bytes = data_bytes if largest_stored is None else min(data_bytes, 4 * largest_stored)
-    regions = []
+    return with_repeatable_rounding(with_old_values_saved(groups, stretch.shapes))
+
+
+def _regions(groups: Sequence[Group], shapes: Shapes, spare_bytes: int, context: Context) -> list[Region]:
+    regions, launch_groups = [], form_launch_groups(groups)
     for is_special, run in groupby(launch_groups, lambda x: bool(x.groups[0].outdates or x.groups[0].outputs[0].ranks)):
         launches = list(run)
         plain = [_plain_region(each, groups, shapes, spare_bytes, context) for each in launches]
         regions += plain if is_special else _with_offers(plain, launches, groups, shapes, context)
-    launch_sizes = variant.in_bucket(bound)[1]
-    return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
+    return regions
 
 
 def _with_offers(
@@ -131,9 +157,12 @@ def storage_limit(bound: Bound, recompute: bool | None = None) -> int | None:
     recompute = bool(bound.forward) if recompute is None else recompute
     if not recompute or not bound.forward:
         return 0 if recompute else None
-    lengths = Lengths(bound.forward)
-    definitions = with_reciprocals(to_definitions(lengths, frozenset(), frozenset(), copies_halos=False)[0])
-    stored = inline(with_picks(definitions, _data_bytes(lengths)), _data_bytes(lengths), storage_limit(bound.forward))
+    lengths, parts = _in_parts(Lengths(bound.forward), ())
+    translator, data_bytes = Translator(lengths, frozenset(), copies_halos=False), _data_bytes(lengths)
+    stretches = (with_reciprocals(translator.to_definitions(each)) for part in parts for each in part.stretches)
+    stored = (
+        x for each in stretches for x in inline(with_picks(each, data_bytes), data_bytes, storage_limit(bound.forward))
+    )
     return max((al.points(each.axes) for each in stored if each.tensor == each.written), default=0)
 
 
@@ -153,6 +182,7 @@ def _lay_out(
     """Every array and stored temporary. Its layout is for the largest sizes of the bucket."""
     bound, layouts = lengths.bound, dict[str, TensorLayout]()
     arrays = {array: (lengths.shape(name), bound.dtype(name)) for array, name in variant.arrays(bound).items()}
+    arrays |= {name: (lengths.shape(name), bound.dtype(name)) for name in homes.values()}
     for output in (output for group in groups if not group.scatter for output in group.outputs):
         arrays.setdefault(output.tensor, (output.shape, output.value.dtype))
     shapes, given = {name: _largest(shape) for name, (shape, _) in arrays.items()}, variant.in_bucket(bound)[0].layouts

@@ -1,6 +1,7 @@
 """Placing a call's temporaries in one allocation."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from tcjit.codegen.ir.expr import Buffer
 from tcjit.codegen.ir.statements import STATUS, DeviceKernel
@@ -16,8 +17,12 @@ def temporaries(plan: Plan, kernel: DeviceKernel) -> list[Buffer]:
 
 
 def workspace(plan: Plan, kernels: Sequence[DeviceKernel]) -> tuple[dict[str, int], int]:
-    """The byte offset of each temporary in one allocation, and its size. Dead temporaries are overwritten."""
-    used = [temporaries(plan, kernel) for kernel in kernels]
+    """The byte offset of each temporary in one allocation, and its size. Dead temporaries are overwritten.
+
+    Those of a loop's kernels all live as long as the loop does.
+    """
+    loops = groupby(enumerate(kernels), lambda each: each[1].repetitions[:1] or each[0])
+    used = [[buffer for _, kernel in run for buffer in temporaries(plan, kernel)] for _, run in loops]
     last_use = {buffer.name: at for at, buffers in enumerate(used) for buffer in buffers}
     extents: dict[str, range] = {}
     for at, buffers in enumerate(used):

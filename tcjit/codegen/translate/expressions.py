@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Confined, Const, Expr, Var
+from tcjit.codegen.ir.statements import Repetition
 from tcjit.codegen.translate.definitions import Definition, scalar_type
 from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang import philox
@@ -23,20 +24,50 @@ class Terms:
     def __init__(self, lengths: Lengths, scalars: frozenset[str], copies_halos: bool) -> None:
         self.lengths, self.program = lengths, lengths.bound.program
         self.scalars, self.copies_halos = scalars, copies_halos
-        self.current = {name: name for name in self.program.inputs}
+        self.current: dict[str, str] = {}
+        self.repetitions: dict[lang.Loop, Repetition] = {}
+        self._steps: dict[str, Expr] = {}  # the indices of the loops around the statement at hand
         self.definitions: list[Definition] = []
         self.faults: list[str] = []
+
+    def enter(self, loops: Sequence[lang.Loop]) -> None:
+        """Each has a counter, which always rises, and starts at 0 where the loop's hull does."""
+        self._steps = {}
+        for loop in loops:
+            first, last = self.lengths.value(loop.hull.lo), self.lengths.value(loop.hull.hi)
+            if loop not in self.repetitions:
+                (lo, hi), length = (fold(end, self._evaluated) for end in loop.bounds), self.lengths.length(loop.hull)
+                start, stop = (
+                    (al.sub(last, hi), al.sub(last, lo)) if loop.is_reversed else (al.sub(lo, first), al.sub(hi, first))
+                )
+                step = al.counter(f"{loop.index}@loop{len(self.repetitions)}", length.hi)
+                limits = (al.maximum(start, 0), al.minimum(stop, length)) if loop.is_dependent else (al.ZERO, length)
+                self.repetitions[loop] = Repetition(step, *limits)
+            step = self.repetitions[loop].step
+            self._steps[loop.index] = al.sub(al.sub(last, 1), step) if loop.is_reversed else al.add(first, step)
+
+    def _evaluated(self, node: lang.Expr, operands: list[Expr]) -> Expr:
+        """A node that is the same at every point of a step."""
+        match node:
+            case lang.Literal():
+                return al.const(node.value, node.dtype)
+            case lang.SizeValue():
+                return self.lengths.value(node.size)
+            case lang.Index():
+                return self._steps[node.name]
+            case lang.Apply(op="cast"):
+                return al.cast(operands[0], node.dtype)
+            case lang.Apply(op="bitcast"):
+                return al.bitcast(operands[0], node.dtype)
+        assert isinstance(node, lang.Apply)
+        return _apply(node.op, operands)
 
     def expressions(self, statement: lang.Statement, roots: Sequence[lang.Expr], axes: Mapping[str, Var]) -> list[Expr]:
         located: dict[lang.Read, tuple[Expr, list[Expr]]] = {}
 
         def visit(node: lang.Expr, operands: list[Expr]) -> Expr:
             match node:
-                case lang.Literal():
-                    return al.const(node.value, node.dtype)
-                case lang.SizeValue():
-                    return self.lengths.value(node.size)
-                case lang.Index():
+                case lang.Index() if node.name not in self._steps:
                     return al.add(axes[node.name], self.lengths.value(statement.ranges[node.name].lo))
                 case lang.Read() if node.tensor in self.scalars:
                     return al.cast(al.variable(node.tensor, scalar_type(node.dtype)), node.dtype)
@@ -50,16 +81,11 @@ class Terms:
                     uses = al.points(axes.values())
                     copied = (
                         self.copies_halos
-                        and not statement.bounds
+                        and not (statement.bounds or statement.loops)
                         and self._halo(statement, node, ok, place, operands[1], uses)
                     )
                     return copied or al.select(ok, *operands)
-                case lang.Apply(op="cast"):
-                    return al.cast(operands[0], node.dtype)
-                case lang.Apply(op="bitcast"):
-                    return al.bitcast(operands[0], node.dtype)
-            assert isinstance(node, lang.Apply)
-            return _apply(node.op, operands)
+            return self._evaluated(node, operands)
 
         return [fold(root, visit) for root in roots]
 

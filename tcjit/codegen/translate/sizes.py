@@ -1,11 +1,14 @@
 """A program's sizes as expressions of the loop IR, and the other way round."""
 
+from copy import copy
+from dataclasses import replace
 from functools import reduce
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Const, Expr, Op, Sum, Var
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Program
 from tcjit.lang.sizes import LONGEST, SIZE_OPERATIONS, Memo, Range, Size
 from tcjit.support.graph import fold, walk
 
@@ -35,6 +38,12 @@ class Lengths:
             name: al.cast(Var(DType.UINT32, (), span[0], span[-1], 1, size_argument(name)), INDEX)
             for name, span in bound.bucket.ranges.items()
         }
+
+    def of(self, program: Program) -> "Lengths":
+        """For a rewritten program. The guards are shared."""
+        other = copy(self)
+        other.bound = replace(self.bound, program=program)
+        return other
 
     def value(self, size: Size) -> Expr:
         actual = size.evaluate(self.bound.sizes)

@@ -8,53 +8,53 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.summation import BLOCK_TERMS
-from tcjit.codegen.translate.definitions import Definition, earlier_contents, widened
+from tcjit.codegen.translate.definitions import Definition, widened
 from tcjit.codegen.translate.domains import Domain, on_bools, with_narrow_hulls
 from tcjit.codegen.translate.expressions import Terms
 from tcjit.codegen.translate.inversion import inverted
 from tcjit.codegen.translate.ranking import Ranking
 from tcjit.codegen.translate.selections import Selection
 from tcjit.codegen.translate.sizes import Lengths
+from tcjit.codegen.translate.stretches import Stretch
 from tcjit.lang import program as lang
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer, Start
 from tcjit.lang.sizes import Range
 
 
-def to_definitions(
-    lengths: Lengths, scalars: frozenset[str], continued: frozenset[str], copies_halos: bool
-) -> tuple[list[Definition], list[str]]:
-    """The definitions in order, and the message for each fault site, counted from 1.
+class Translator(Terms):
+    """Takes a program's stretches one by one."""
 
-    The last write of a tensor keeps its name, and the earlier ones are `name.1`, `name.2` and so on.
-    """
-    translator = _Translator(lengths, scalars, copies_halos)
-    translator.current |= {name: earlier_contents(name) for name in (*continued, *translator.program.updated)}
-    for number, statement in enumerate(translator.program.statements):
-        translator.translate(number, statement)
-    return translator.definitions, translator.faults
-
-
-class _Translator(Terms):
     def __init__(self, lengths: Lengths, scalars: frozenset[str], copies_halos: bool) -> None:
         super().__init__(lengths, scalars, copies_halos)
+        self.numbers = {statement: number for number, statement in enumerate(self.program.statements)}
+
+    def to_definitions(self, stretch: Stretch) -> list[Definition]:
+        """The last write of a tensor has its name in the stretch, and the earlier ones add `.1`, `.2` and so on."""
+        self.stretch, self.definitions = stretch, []
+        self.current = {name: name for name in self.program.tensors if name not in stretch.names} | {**stretch.contents}
         self.writes: dict[str, int] = {}
         self.rankings: dict[Hashable, Ranking] = {}
-        self.last_write = {statement.target: statement for statement in self.program.statements}
+        self.last_write = {statement.target: statement for statement in stretch.statements}
+        for statement in stretch.statements:
+            self._translate(self.numbers[statement], statement)
+        return self.definitions
 
-    def translate(self, number: int, statement: lang.Statement) -> None:
+    def _translate(self, number: int, statement: lang.Statement) -> None:
         target = statement.target
         self.writes[target] = self.writes.get(target, 0) + 1
         is_last = statement is self.last_write[target]
-        name = target if is_last else f"{target}.{self.writes[target]}"
+        name = self.stretch.names[target] + ("" if is_last else f".{self.writes[target]}")
+        self.enter(statement.loops)
         statement = with_narrow_hulls(statement, self)
         bounding = {self.current[read.tensor] for read in lang.reads_in(statement.ends)}
         if bounding:  # a loop's bounds have to be known before it starts
             self.definitions = [replace(x, is_stored=True) if x.tensor in bounding else x for x in self.definitions]
-        axes = {index: al.counter(f"{index}@{number}", self.lengths.length(r)) for index, r in statement.ranges.items()}
+        ranges = {index: each for index, each in statement.ranges.items() if index not in statement.loop_indices}
+        axes = {index: al.counter(f"{index}@{number}", self.lengths.length(each)) for index, each in ranges.items()}
         blank = Definition(name, tuple(axes[index] for index in statement.indices), al.ZERO, frozenset([number]))
         made = self._scatter(statement, blank, axes) if statement.scatter else self._assign(statement, blank, axes)
-        is_result = is_last and target in self.program.results
+        is_result = is_last and target in self.stretch.kept
         self.definitions += [replace(each, is_result=is_result and each.written == name) for each in made]
         self.current[target] = name
 
@@ -79,7 +79,7 @@ class _Translator(Terms):
         part = replace(blank, value=al.cast(value, tensor.dtype))
         if all(map(self._same, covered, tensor.box)):
             return [*made, part]
-        if statement.target in self.program.updated:
+        if statement.target in self.stretch.in_place:
             return made + self._update(statement, part, place)
         overlaid = self._overlay(statement, part, place)
         assert overlaid
@@ -159,7 +159,7 @@ class _Translator(Terms):
                 term = al.cast(domain.reduce(reducer, summed, self.checked(statement, element, term, ok)), wide)
             else:
                 term = self.checked(statement, element, al.cast(domain.reduce(reducer, summed, term), wide), ok)
-            ok, is_new = al.both(domain.mask(statement.placing), ok), element.tensor not in self.program.updated
+            ok, is_new = al.both(domain.mask(statement.placing), ok), element.tensor not in self.stretch.in_place
             part = replace(blank, axes=tuple(placing), value=term)
             if (
                 reducer is Reducer.ANY

@@ -23,7 +23,7 @@ from tcjit.runtime.binaries import cache as disk
 from tcjit.runtime.binaries import toolchain
 from tcjit.runtime.binaries.toolchain import Job
 from tcjit.runtime.cuda.device import Gpu
-from tcjit.runtime.recipe import Binary, Launch, Recipe
+from tcjit.runtime.recipe import Binary, HostLoop, Launch, Recipe
 from tcjit.support.cgroups import usable_cores
 from tcjit.support.threads import side_by_side
 
@@ -52,6 +52,7 @@ def make_recipe(plan: Plan, kernels: Sequence[DeviceKernel], binaries: Sequence[
             0 if plan.device.is_gpu else worthwhile_threads(kernel, plan.device),
             tuple(kernel.tensor_maps),
             as_size(al.length(kernel.block)) if plan.launch_sizes else None,
+            tuple(HostLoop(each.step.name, as_size(each.start), as_size(each.stop)) for each in kernel.repetitions),
         )
         for kernel, binary in zip(kernels, binaries, strict=True)
     )
@@ -94,7 +95,8 @@ def _key(job: Job, gpu: Gpu | None) -> str:
 def remembered_choice(plan: Plan, pins: Schedule, choose: Callable[[], Choice]) -> Choice:
     """Ranking seeds lowers dozens of kernels, so a later process reads the outcome instead."""
     program = plan.bound.program
-    text = [statement.span.text for statement in program.statements], list(map(str, program.tensors.values()))
+    loops = [[(x.index, str(x.hull), x.is_reversed) for x in statement.loops] for statement in program.statements]
+    text = [statement.span.text for statement in program.statements], loops, list(map(str, program.tensors.values()))
     key = disk.key_of(text, program.results, plan.key, plan.device, pins, _digest("codegen", "lang"))
     if stored := disk.get(key):
         return {name: Schedule.from_nested(nested) for name, nested in json.loads(stored).items()}

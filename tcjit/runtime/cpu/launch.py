@@ -72,7 +72,7 @@ class CpuExecutable:
         self.workspace_bytes, self._faults = recipe.workspace_bytes, recipe.faults
         self.recipe, self._offsets = recipe, list(recipe.temporaries.values())
         self._planned = recipe.sizing(recipe.sizes) if recipe.sizes else None
-        names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, STATUS.name, FIRST_FAULT.name]
+        names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, STATUS.name, FIRST_FAULT.name, *recipe.steps]
         self._launches = [
             (
                 _EntryPoint(launch),
@@ -95,11 +95,15 @@ class CpuExecutable:
                 (function, slots, blocks, min(threads, blocks))
                 for (function, slots, _, threads), blocks in zip(launches, sizing.blocks, strict=True)
             ]
-        if self._faults:
+        steps, order = [0] * len(self.recipe.steps), iter(launches[only] if only else launches)
+        if self._faults or steps:
             status = ctypes.c_int32()
             arguments = [*arguments, ctypes.addressof(status), 0]
-        for function, slots, blocks, threads in launches[only] if only else launches:
-            own = ctypes.byref(function.pack(*[arguments[slot] for slot in slots]))
+        if steps:
+            order = map(launches.__getitem__, self.recipe.order(sizing, only, steps))
+        for function, slots, blocks, threads in order:
+            values = [*arguments, *steps] if steps else arguments
+            own = ctypes.byref(function.pack(*[values[slot] for slot in slots]))
             if threads > 1:
                 run_in_parallel(function.address, own, blocks, threads)
             else:

@@ -2,8 +2,9 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from ctypes import byref, c_void_p
+from typing import Any
 
 from tcjit.codegen.ir.statements import FIRST_FAULT, STATUS
 from tcjit.runtime.cuda.device import Gpu
@@ -28,7 +29,7 @@ class GpuExecutable:
         self.gpu, self.workspace_bytes = gpu, recipe.workspace_bytes
         self.recipe, self._offsets = recipe, list(recipe.temporaries.values())
         self._planned = recipe.sizing(recipe.sizes) if recipe.sizes else None
-        names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, STATUS.name, FIRST_FAULT.name]
+        names = [*recipe.arguments, *recipe.temporaries, *recipe.sizes, *recipe.steps, STATUS.name, FIRST_FAULT.name]
         self._slots = (ctypes.c_uint64 * len(names))()
         formats = [
             f"{dtype.numpy.char}{_SLOT_BYTES - dtype.itemsize}x" if dtype else "Q"
@@ -39,6 +40,7 @@ class GpuExecutable:
         if recipe.faults:
             self._slots[-2:] = list(faults.register(gpu, recipe.faults))
         addresses = {name: ctypes.addressof(self._slots) + _SLOT_BYTES * at for at, name in enumerate(names)}
+        self._steps: Any = (ctypes.c_int64 * len(recipe.steps)).from_buffer(self._slots, len(formats) * _SLOT_BYTES)
         self._modules: list[int] = []
         self._maps: list[EncodedMap] = []
         with gpu.current():
@@ -80,7 +82,10 @@ class GpuExecutable:
             if self._current.value == self._context:
                 for tensor_map in self._maps:
                     tensor_map.refresh()
-                for config, parameters in self._launches[only] if only else self._launches:
+                launches: Iterable[tuple[LaunchConfig, Any]] = self._launches[only] if only else self._launches
+                if self._steps:  # the driver copies the parameters as it launches
+                    launches = map(self._launches.__getitem__, self.recipe.order(sizing, only, self._steps))
+                for config, parameters in launches:
                     config.stream = stream
                     if status := self._launch(*parameters):
                         self.gpu.driver.check(status, f"a launch on {self.gpu}")

@@ -13,7 +13,9 @@ from tcjit.runtime.cuda.driver import EVERY_STREAM
 from tests.harness.cases import assert_matches_reference
 from tests.harness.examples import EXAMPLES, ROOT, small_example
 
-STEMS = "conv_relu embedding_bag embedding_grad histogram matmul nearest softmax spmm transpose".split()  # one new result
+STEMS = (
+    "conv_relu embedding_bag embedding_grad histogram matmul nearest softmax spmm transpose".split()
+)  # one new result
 PLACED = [path for path in EXAMPLES if path.stem in STEMS]
 GPU_OF = {"host": None, "pinned": None, "managed": 0, "this": 0, "other": 1, None: None}
 

@@ -1,0 +1,176 @@
+"""A parallel scan. Each thread summarises a few steps, learns its first state from the others, and then takes them.
+
+Where several blocks share a row's steps, a first kernel leaves the summary of each block's part in the workspace.
+The order of everything is fixed, so results repeat.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from tcjit.codegen.device import WARP, DeviceModel
+from tcjit.codegen.families.loop.composition import Composition, Summary
+from tcjit.codegen.families.loop.lowering import LoopLowering
+from tcjit.codegen.families.loop.nest import LoopNest, Steps
+from tcjit.codegen.families.loop.placement import BlockShape
+from tcjit.codegen.families.tiled.register_tiles import load_fragments
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Buffer, Expr, Load, Space, Var
+from tcjit.codegen.ir.stage import stored_type
+from tcjit.codegen.ir.statements import Barrier, Comment, DeviceKernel, Store
+
+K = TypeVar("K")
+
+_FACTORS_IN_RANGE = 8  # so many of 32 bits cannot overflow 64
+
+
+class ScanLowering(LoopLowering):
+    def __init__(self, nest: LoopNest, shape: BlockShape, device: DeviceModel, composition: Composition) -> None:
+        super().__init__(nest, shape, device)
+        self.composition = composition
+        self.loop = next(each for each in nest.items if isinstance(each, Steps))
+        tile, stop = shape.step_threads * shape.unroll, self.loop.repetition.stop
+        share = al.scale(al.ceil_quotient(stop, tile * shape.split), tile)
+        self.start = self.builder.let("first_step", al.op("mul", self.part, share))
+        self.count = stop if shape.split == 1 else al.maximum(al.minimum(al.sub(stop, self.start), share), 0)
+        self.count, self.typical = share if stop is al.scale(share, shape.split) else self.count, min(share.hi, stop.hi)
+
+    def summarising_kernel(self) -> DeviceKernel:
+        self.builder.emit(Comment("Summarise this block's part of the steps."))
+        self.run(self.nest.items[: self.nest.items.index(self.loop)])
+        part = self._new("part", self.composition.identity)
+        for step, exists in self._tiles():
+            _, total = self._in_warp(self._summary(step, exists))
+            with self._each_warp(total) as (_, summary):
+                self._set(part, self.composition.composed(self._values(part), summary))
+        with self.builder.when(al.both(self.is_real, al.compare("eq", self.member, 0))):
+            self._set(self._stored(self.part), self._values(part))
+        return self.finish(f"{self.nest.name}.parts")
+
+    def repeat(self, loop: Steps, start: Expr, stop: Expr, typical: int) -> None:
+        builder, composition = self.builder, self.composition
+        states = {name: self.placement.element(each, each.operands) for name, each in composition.states.items()}
+        wide = {name: al.cast(each, composition.rings[name].dtype) for name, each in states.items()}
+        carried = self._new("carried", wide)
+        if self.shape.split > 1:
+            builder.emit(Comment("Pass over the parts before this one."))
+            with self.rolled("earlier", self.part, self.shape.split // 2) as earlier:
+                stored = self._values(self._stored(earlier))
+                self._set(
+                    carried,
+                    composition.applied(
+                        dict(zip(stored, load_fragments(builder, list(stored.values()), []), strict=True)), carried
+                    ),
+                )
+        if self.shape.step_threads == 1:
+            self._set(states, carried)
+            super().repeat(loop, self.start, al.add(self.start, self.count), self.typical)
+        else:
+            for step, exists in self._tiles():
+                before, total = self._in_warp(self._summary(step, exists))
+                with self._each_warp(total) as (is_own, summary):
+                    with builder.when(is_own):
+                        self._set(states, composition.applied(before, carried))
+                    self._set(carried, composition.applied(summary, carried))
+                with builder.when(exists):
+                    self.take_steps(loop, step)
+            self._set(states, carried)
+        is_last = al.both(al.compare("eq", self.member, 0), al.compare("eq", self.part, self.shape.split - 1))
+        self.may_store = al.both(self.is_real, is_last)
+
+    def _tiles(self) -> Iterator[tuple[Var, Expr]]:
+        """Loops over whole tiles, and over the rest with one step to a thread. It gives whether a thread's exist."""
+        threads, unroll = self.shape.step_threads, self.shape.unroll
+        whole, rest = al.quotient(self.count, threads * unroll), al.modulo(self.count, threads * unroll)
+        if whole.hi:
+            with self.rolled("tile", whole, self.typical // (threads * unroll)) as tile:
+                first = al.linear([(self.start, 1), (tile, threads * unroll), (self.member, unroll)])
+                with self.fetched(self.loop, first, unroll) as step:
+                    yield step, al.TRUE
+        if rest.hi:
+            with self.rolled(
+                "tile", al.ceil_quotient(rest, threads), -(-(self.typical % (threads * unroll)) // threads)
+            ) as tile:
+                at = al.linear([(whole, threads * unroll), (tile, threads), (self.member, 1)])
+                last = al.sub(self.loop.repetition.stop, 1)
+                with self.fetched(self.loop, al.minimum(al.add(self.start, at), last), 1) as step:
+                    yield step, al.compare("lt", at, self.count)
+
+    def _summary(self, step: Var, exists: Expr) -> Summary:
+        builder, composition = self.builder, self.composition
+        own = self._new("own", composition.identity)
+        is_short = step.extent <= _FACTORS_IN_RANGE and all(x.dtype.bits <= 32 for x in composition.states.values())
+        with builder.when(exists), builder.loops([step]):
+            for update in composition.preparing:
+                self.update(update, self.placed[update])
+            values = load_fragments(builder, self.now(self.placement.with_loads(list(composition.step.values()))), [])
+            new = dict(zip(composition.step, values, strict=True))
+            self._set(own, composition.composed(self._values(own), new, is_short))
+        return self._values(own)
+
+    def _in_warp(self, own: Summary) -> tuple[Summary, Summary]:
+        """The summaries of the steps before this thread's in its warp, and of all the warp's."""
+        builder, composed, threads = self.builder, self.composition.composed, min(self.shape.step_threads, WARP)
+        before, total = self._new("before", self.composition.identity), self._new("total", own)
+        level = al.counter("level@loop", max(threads.bit_length() - 1, 1))
+        if threads > 1:
+            with builder.loops([level]):
+                distance = al.op("shift_left", al.const(1), al.add(level))
+                other = self._values(
+                    self._new("other", {key: al.op("shuffle_xor", x, distance) for key, x in total.items()})
+                )
+                other, mine = {key: al.cast(x, own[key].dtype) for key, x in other.items()}, self._values(total)
+                is_later = al.compare("ne", al.op("bit_and", self.member, distance), 0)
+                with builder.when(is_later):
+                    self._set(before, composed(other, self._values(before)))
+                first, second = (
+                    {key: al.select(is_later, a[key], b[key]) for key in own} for a, b in ((other, mine), (mine, other))
+                )
+                self._set(total, composed(first, second))
+        return self._values(before), self._values(total)
+
+    @contextmanager
+    def _each_warp(self, total: Summary) -> Iterator[tuple[Expr, Summary]]:
+        """A loop over the warps of a row. It gives whether each is the thread's own, and its summary."""
+        builder, warp = self.builder, al.counter("warp@loop", max(self.shape.step_threads // WARP, 1))
+        if warp.extent == 1:
+            yield al.TRUE, total
+            return
+        own, size = al.quotient(self.member, WARP), warp.extent * self.shape.groups
+        shared = {key: builder.shared("summaries", stored_type(each.dtype), size) for key, each in total.items()}
+
+        def of(at: Expr) -> dict[tuple[str, str], Load]:
+            return {key: al.load(each, al.linear([(self.group, warp.extent), (at, 1)])) for key, each in shared.items()}
+
+        with builder.when(al.compare("eq", al.modulo(self.member, WARP), 0)):
+            self._set(of(own), total)
+        builder.emit(Barrier())
+        with builder.loops([warp]):
+            yield al.compare("eq", warp, own), self._values(of(warp))
+        builder.emit(Barrier())
+
+    def _stored(self, part: Expr) -> dict[tuple[str, str], Load]:
+        rows, at = al.points(self.nest.rows), self.row
+        names = (f"{self.nest.name}.summary{number}" for number in range(len(self.composition.step)))
+        buffers = (
+            Buffer(name, stored_type(x.dtype), Space.GLOBAL, rows * self.shape.split)
+            for name, x in zip(names, self.composition.step.values(), strict=True)
+        )
+        return {
+            key: al.load(each, al.linear([(part, rows), (at, 1)]))
+            for key, each in zip(self.composition.step, buffers, strict=True)
+        }
+
+    def _new(self, name: str, values: Mapping[K, Expr]) -> dict[K, Load]:
+        places = {key: al.load(self.builder.registers(name, stored_type(x.dtype), 1), 0) for key, x in values.items()}
+        self.builder.emit(*(Store(place, al.cast(values[key], place.dtype)) for key, place in places.items()))
+        return places
+
+    def _set(self, places: Mapping[K, Load], values: Mapping[K, Expr]) -> None:
+        """All at once, since a value may read any of the places."""
+        if not set(places.values()).isdisjoint(al.nodes_of(*values.values())) and len(places) > 1:
+            values = self._new("next", values)
+        self.builder.emit(*(Store(place, al.cast(values[key], place.dtype)) for key, place in places.items()))
+
+    def _values(self, places: Mapping[tuple[str, str], Load]) -> Summary:
+        return {key: al.cast(each, self.composition.step[key].dtype) for key, each in places.items()}

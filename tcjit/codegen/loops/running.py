@@ -1,0 +1,167 @@
+"""Running reductions, such as `c(t) +=! x(k) where k in 0:t + 1`, as loops that take one new term in each step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from tcjit.codegen.loops.statements import Setting, apply, assignment, size
+from tcjit.lang.affine import form_of
+from tcjit.lang.check.promotion import convert
+from tcjit.lang.dtypes import DType
+from tcjit.lang.loops import declare, in_loops, index, value_of
+from tcjit.lang.program import Apply, Expr, Literal, Loop, Reducer, Start, Statement, Tensor, indices_in, substituted
+from tcjit.lang.sizes import Range, Size
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The element at `step` has the terms in `terms` up to `step + shift`, or from there on if it `is_reversed`."""
+
+    step: str
+    term: str
+    shift: Size
+    is_reversed: bool
+    terms: Range
+
+
+def as_loop(statement: Statement, setting: Setting) -> list[Statement]:
+    """The statement itself, unless it is a running reduction."""
+    is_plain = not (statement.loops or statement.scatter or statement.rank) and len(statement.bounds) == 1
+    if not (run := _run_of(statement, setting) if is_plain and statement.reducer else None):
+        return [statement]
+    value, factors = statement.value, list[tuple[str, Expr]]()
+    while found := _factor_of(value, statement, run):
+        value, factors = found[0], [found[1:], *factors]
+    steps, holds = statement.ranges[run.step], setting.lengths.holds
+    newest = Range(steps.lo + run.shift, steps.hi + run.shift)
+    is_guarded = not (holds(newest.lo - run.terms.lo) and holds(run.terms.hi - newest.hi))
+    earlier = run.terms.intersect(Range(newest.hi, run.terms.hi) if run.is_reversed else Range(run.terms.lo, newest.lo))
+    is_irregular = is_guarded or (statement.gives_position and holds(earlier.length - 1))
+    if run.step in indices_in([value]) or (is_irregular and (factors or statement.gives_position)):
+        return [statement]
+
+    kept = [each for each in statement.indices if each in indices_in([value])]
+    ends = size(steps.lo), size(steps.hi)
+    loops = (Loop(statement.span, run.step, ends, steps, run.is_reversed),)
+    state = _State(replace(statement, value=value, bounds={}), kept, loops, setting)
+    position = apply("add", index(run.step), size(run.shift))
+    exists = apply("and", apply("ge", position, size(run.terms.lo)), apply("lt", position, size(run.terms.hi)))
+    term = state.term(run.term, position, exists if is_guarded else None)
+    total = state.position(term, position) if statement.gives_position else state.total(term, run.term, earlier)
+
+    stacked = [each for each in statement.indices if each in (*kept, run.step)]
+    box = tuple(statement.ranges[each] for each in stacked)
+    stack = declare(setting.tensors, Tensor(statement.target, total.dtype, box), "running")
+    state.body += in_loops(assignment(statement, stack, stacked, total, ()), loops, setting.tensors)
+    result = reduce(
+        lambda a, by: apply(by[0], a, by[1]), factors, value_of(stack, list(map(index, stacked)), statement)
+    )
+    ranges = {each: statement.ranges[each] for each in statement.indices}
+    reducer = None if statement.start is Start.IDENTITY else statement.reducer
+    last = Statement(statement.span, statement.target, statement.indices, (), ranges, reducer, statement.start, result)
+    return [*state.first, *state.body, last]
+
+
+def _run_of(statement: Statement, setting: Setting) -> _Run | None:
+    [(ragged, bounds)], holds = statement.bounds.items(), setting.lengths.holds
+    lower, upper = ([form_of(each) for each in _parts(end, op)] for end, op in zip(bounds, ("max", "min"), strict=True))
+    lows, highs = list(filter(None, lower)), list(filter(None, upper))
+    moving = [form for form in lows + highs if form.parts]
+    if len(lows + highs) < len(lower + upper) or len(moving) != 1 or len(moving[0].parts) != 1:
+        return None
+    [(other, stride)], offset, is_upper = moving[0].parts, moving[0].offset, moving[0] in highs
+    if (
+        not isinstance(other, str)
+        or stride.constant != 1
+        or (other in statement.reduced) == (ragged in statement.reduced)
+    ):
+        return None
+    if not all(holds(statement.ranges[each].length - 1) for each in statement.ranges if each != ragged):
+        return None
+    lo = reduce(Size.max, (form.extremes(statement.ranges)[0] for form in lows))
+    hi = reduce(Size.min, (form.extremes(statement.ranges)[1] for form in highs))
+    if ragged in statement.reduced:
+        return _Run(other, ragged, offset - is_upper, not is_upper, Range(lo, hi))
+    hull = statement.ranges[ragged]
+    narrowing = [hull.lo - x.offset for x in lows if not x.parts] + [x.offset - hull.hi for x in highs if not x.parts]
+    is_whole = all(map(holds, [*narrowing, lo - hull.lo, hull.hi - hi, hull.length - 1]))
+    return _Run(ragged, other, -offset + is_upper, is_upper, statement.ranges[other]) if is_whole else None
+
+
+def _parts(end: Expr, op: str) -> Iterator[Expr]:
+    if isinstance(end, Apply) and end.op == op:
+        yield from (part for each in end.operands for part in _parts(each, op))
+    else:
+        yield end
+
+
+def _factor_of(value: Expr, statement: Statement, run: _Run) -> tuple[Expr, str, Expr] | None:
+    """What is left of a sum's term without a factor or a divisor of the whole element, and that."""
+    if not isinstance(value, Apply) or not value.dtype.is_float or statement.reducer is not Reducer.SUM:
+        return None
+    for rest, factor in [value.operands, value.operands[::-1]][: {"mul": 2, "div": 1}.get(value.op, 0)]:
+        if run.step in (used := indices_in([factor])) and set(used).isdisjoint(statement.reduced):
+            return rest, value.op, factor
+    return None
+
+
+class _State:
+    """The statements that start and update what the loop carries, which has a dimension for each `kept` index."""
+
+    def __init__(self, statement: Statement, kept: list[str], loops: tuple[Loop, ...], setting: Setting) -> None:
+        assert statement.reducer
+        self.statement, self.kept, self.loops, self.setting = statement, kept, loops, setting
+        self.reducer, self.dtype = statement.reducer, statement.value.dtype
+        self.identity = Literal(self.dtype, (), self.reducer.identity(self.dtype))
+        self.first: list[Statement] = []
+        self.body: list[Statement] = []
+
+    def _new(self, role: str, dtype: DType) -> tuple[Tensor, Expr]:
+        box = tuple(self.statement.ranges[each] for each in self.kept)
+        tensor = declare(self.setting.tensors, Tensor(self.statement.target, dtype, box), role)
+        return tensor, value_of(tensor, list(map(index, self.kept)), self.statement)
+
+    def _write(self, tensor: Tensor, value: Expr, loops: tuple[Loop, ...]) -> Statement:
+        return assignment(self.statement, tensor, self.kept, value, loops)
+
+    def _reducing(self, write: Statement, ranges: dict[str, Range]) -> Statement:
+        return replace(write, reducer=self.reducer, reduced=tuple(ranges), ranges={**write.ranges, **ranges})
+
+    def term(self, name: str, position: Expr, exists: Expr | None) -> Expr:
+        value = substituted(self.statement.value, {name: position})
+        tensor, element = self._new("term", self.dtype)
+        write = self._write(tensor, apply("select", exists, value, self.identity) if exists else value, self.loops)
+        others = {each: self.statement.ranges[each] for each in self.statement.reduced if each != name}
+        self.body.append(self._reducing(write, others) if others else write)
+        return element
+
+    def total(self, term: Expr, name: str, earlier: Range) -> Expr:
+        """A float sum or product is carried in 64 bits, since it could not be cut into blocks."""
+        drifts = self.dtype.is_float and self.reducer in (Reducer.SUM, Reducer.PRODUCT)
+        tensor, element = self._new("total", DType.FLOAT64 if drifts else self.dtype)
+        first = self._write(tensor, convert(self.identity, tensor.dtype), ())
+        if self.setting.lengths.holds(earlier.length - 1):
+            ranges = {each: self.statement.ranges[each] for each in self.statement.reduced} | {name: earlier}
+            first = self._reducing(replace(first, value=convert(self.statement.value, tensor.dtype)), ranges)
+        self.first.append(first)
+        update = self._write(tensor, convert(term, tensor.dtype), self.loops)
+        self.body.append(replace(update, reducer=self.reducer, start=Start.CONTENTS))
+        return convert(element, self.dtype)
+
+    def position(self, term: Expr, position: Expr) -> Expr:
+        """The lower position wins a tie, and NaN comes first."""
+        (extreme, best), (place, at) = self._new("best", self.dtype), self._new("at", DType.INT64)
+        new, old = (convert(each, DType.INT32) if self.dtype is DType.BOOL else each for each in (term, best))
+        is_nan, order = apply("ne", new, new), "g" if self.reducer is Reducer.MAX else "l"
+        if self.loops[0].is_reversed:
+            wins = apply("or", apply(f"{order}e", new, old), is_nan)
+        else:
+            wins = apply("or", apply(f"{order}t", new, old), apply("and", is_nan, apply("eq", old, old)))
+        steps = self.loops[0].hull
+        start = substituted(
+            position, {self.loops[0].index: size(steps.hi - 1 if self.loops[0].is_reversed else steps.lo)}
+        )
+        self.first += [self._write(extreme, self.identity, ()), self._write(place, start, ())]
+        for tensor, values in ((place, (position, at)), (extreme, (term, best))):
+            self.body.append(self._write(tensor, apply("select", wins, *values), self.loops))
+        return at
