@@ -15,6 +15,7 @@ with mock.patch.object(sys, "path", [str(Path(__file__).parents[1] / "benchmarks
     import irregular
     import measure
     import real_ops
+    import recurrent
     import workloads
 
 
@@ -25,7 +26,8 @@ def test_the_corpus_has_many_programs_of_many_kinds():
 
 
 def test_no_two_workloads_share_a_name():
-    names = [each.name for suite in (corpus, field, irregular, real_ops, workloads) for each in suite.WORKLOADS]
+    suites = corpus, field, irregular, real_ops, recurrent, workloads
+    names = [each.name for suite in suites for each in suite.WORKLOADS]
     assert len(set(names)) == len(names)
 
 

@@ -318,7 +318,7 @@ def random_choice(random, plan):
 
 
 def as_options(choice):
-    fused = {} if any("+" in name for name in choice) else {"fuse": False}
+    fused = {} if any("+" in name or ".loop" in name for name in choice) else {"fuse": False}
     return {"schedule": fused | {name: schedule.to_nested() for name, schedule in choice.items()}}
 
 
