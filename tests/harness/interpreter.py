@@ -278,8 +278,10 @@ class _Grid:
                 return operands[0]
             if node.name in ("shift_left", "shift_right"):
                 require(~active | ((operands[1] >= 0) & (operands[1] < node.dtype.bits)), "a shift by too much")
-            if node.name in ("philox_key", "philox_word"):
-                return (philox.next_key if node.name == "philox_key" else philox.word)(*operands)
+            if node.name == "philox_key":
+                return philox.next_key(*operands)
+            if node.name == "philox_word":
+                return np.asarray(np.choose(operands[3].astype(np.intp), philox.words(*operands[:3])))
             if node.name == "fast_exp2":
                 return numerics.apply("exp2", operands, node.dtype)
             if node.name == "warp_uniform":

@@ -17,6 +17,8 @@ from tcjit.support.memo import remembered
 
 _Nest = tuple[tuple[Var, int], ...]  # unrolled loops, with their trips
 
+_RARE = 0.02  # how often a test that is expected to fail holds
+
 
 @dataclass
 class Work:
@@ -148,7 +150,10 @@ class _Warp:
                     done.work.arithmetic += 1
                     masks, before = evaluate(condition, self.values), dict(self.loaded)
                     share = 0.8 if second else 1 if not isinstance(masks, tuple) or any(masks) else 0.5
-                    done.add(self.run(first), share, share)
+                    is_rare = (
+                        isinstance(condition, Op) and condition.name == "expected" and al.FALSE in condition.operands
+                    )
+                    done.add(self.run(first), _RARE if is_rare else share, share)
                     self.loaded = before
                     done.add(self.run(second), 0.2, 0.2)
                 case Barrier(blocks):

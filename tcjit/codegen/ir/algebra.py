@@ -159,16 +159,38 @@ def _split(value: Expr, divisor: int) -> tuple[Expr, Expr]:
     return whole, linear(((p, f) for p, f in parts.items() if f % divisor), constant % divisor)
 
 
+def _aligned(value: Expr, divisor: int) -> Expr:
+    """The terms that are known to be multiples, such as a tile's origin, unless they are all of it."""
+    found = linear((p, f) for p, f in terms_of(value)[0].items() if f * p.multiple % divisor == 0)
+    return ZERO if found is value else found
+
+
+def _without_low_terms(value: Expr, divisor: int) -> Expr:
+    """Without a lane's number, where the other terms move in steps that it cannot carry over."""
+    parts, constant = terms_of(value)
+    for part in (each for each, factor in parts.items() if factor == 1 and each.lo >= 0 and isinstance(each, Var)):
+        step = gcd(divisor, constant, *(f * p.multiple for p, f in parts.items() if p is not part))
+        if part.hi < step < divisor:
+            return sub(value, part)
+    return value
+
+
 @remembered
 def quotient(value: Expr, divisor: int) -> Expr:
     whole, rest = _split(value, divisor)
+    if (coarse := _without_low_terms(rest, divisor)) is not rest:
+        return add(whole, quotient(coarse, divisor))
+    if (aligned := _aligned(rest, divisor)) is not ZERO:
+        return add(whole, quotient(aligned, divisor), quotient(sub(rest, aligned), divisor))
     lo, hi = rest.lo // divisor, rest.hi // divisor
-    return add(whole, lo if lo == hi else Op(INDEX, (rest, const(divisor)), lo, hi, 1, "div"))
+    multiple = 1 if rest.multiple % divisor else rest.multiple // divisor
+    return add(whole, lo if lo == hi else Op(INDEX, (rest, const(divisor)), lo, hi, multiple, "div"))
 
 
 @remembered
 def modulo(value: Expr, divisor: int) -> Expr:
     _, rest = _split(value, divisor)
+    rest = sub(rest, _aligned(rest, divisor))
     if rest.lo // divisor == rest.hi // divisor:
         return sub(rest, rest.lo // divisor * divisor)
     multiple = gcd(rest.multiple, divisor)

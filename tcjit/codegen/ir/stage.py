@@ -106,6 +106,7 @@ class Stage:
     name: str
     comments: tuple[str, ...]
     root: Sweep
+    is_needed: Expr = al.TRUE  # if data decides that for the whole stage, which is then seldom run
 
     @cached_property
     def axes(self) -> dict[str, Var]:

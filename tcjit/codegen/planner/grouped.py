@@ -94,6 +94,10 @@ class _Rewrite:
         fits = al.compare("le", al.substitute(ends, {last: al.sub(al.length(group), 1)}), capacity)
         groups = al.reduction(Reducer.SUM, [group], al.cast(found.has(row), DType.INT32))
         self.count = self._table("counts", row, al.select(fits, groups, al.const(2, DType.INT32)))
+        is_odd = al.cast(al.compare("ne", self.count, al.const(1, DType.INT32)), DType.INT32)
+        any_odd = al.reduction(Reducer.MAX, [row], is_odd)
+        self.tables.append(Definition(f"{self.name}.irregular", (), any_odd, frozenset(), is_stored=True))
+        self.has_rest = al.compare("gt", al.element(self.tables[-1].tensor, DType.INT32, []), al.const(0, DType.INT32))
         self.tile, self.owner, self.position = tile, owner, al.add(start, self.inside)
         self.context = context.storing(self.tables)
 
@@ -131,6 +135,7 @@ class _Rewrite:
         each_group = al.rebuild(found.total, [al.select(has_row, found.total.operands[0], zero)])
         total = al.reduction(Reducer.SUM, [found.group], al.select(is_shared, each_group, zero))
         rest = self._stage(f"{self.name}.rest", found.axes, total, {}, al.compare("ne", self.count, one))
+        rest = replace(rest, is_needed=with_loads([self.has_rest], self.context.layouts)[0])
         tables = [whole_stage(Group((each,)), self.context.texts, self.context.layouts) for each in self.tables]
         return replace(offer, families=(PreparedFamily([*tables, rest], offer.families[0]), *offer.families[1:]))
 

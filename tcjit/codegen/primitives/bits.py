@@ -56,14 +56,19 @@ def _halves(builder: ir.IRBuilder, value: ir.Value) -> list[ir.Value]:
     return [builder.trunc(value, I32), builder.trunc(builder.lshr(value, I64(32)), I32)]
 
 
+def _product(builder: ir.IRBuilder, word: ir.Value, factor: int) -> list[ir.Value]:
+    """Its two halves. Left to itself, NVVM would multiply in 64 bits."""
+    if not builder.module.triple.startswith("nvptx"):
+        return _halves(builder, builder.mul(builder.zext(word, I64), I64(factor)))
+    high = builder.module.declare_intrinsic("llvm.nvvm.mulhi.ui", fnty=ir.FunctionType(I32, [I32, I32]))
+    return [builder.mul(word, I32(factor)), builder.call(high, [word, I32(factor)])]
+
+
 def _philox(builder: ir.IRBuilder, key: ir.Value, high: ir.Value, low: ir.Value) -> Sequence[ir.Value]:
     """It is plain arithmetic, so that the compiler computes it once for four neighbouring points."""
     state, keys = [*_halves(builder, low), *_halves(builder, high)], _halves(builder, key)
     for _ in range(philox.ROUNDS):
-        first, second = (
-            _halves(builder, builder.mul(builder.zext(word, I64), I64(factor)))
-            for word, factor in zip(state[::2], philox.MULTIPLIERS, strict=True)
-        )
+        first, second = (_product(builder, *pair) for pair in zip(state[::2], philox.MULTIPLIERS, strict=True))
         mixed = zip((second[1], first[1]), state[1::2], keys, strict=True)
         upper, lower = (builder.xor(builder.xor(product, word), own) for product, word, own in mixed)
         state = [upper, second[0], lower, first[0]]
@@ -76,10 +81,12 @@ def _philox_key(builder: ir.IRBuilder, _: Any, *values: ir.Value) -> ir.Value:
     return builder.or_(first, builder.shl(second, I64(32)))
 
 
-def _philox_word(builder: ir.IRBuilder, _: Any, key: ir.Value, high: ir.Value, last: ir.Value) -> ir.Value:
-    words = _philox(builder, key, high, builder.lshr(last, I64(2)))
+def _philox_word(
+    builder: ir.IRBuilder, _: Any, key: ir.Value, high: ir.Value, low: ir.Value, which: ir.Value
+) -> ir.Value:
+    words = _philox(builder, key, high, low)
     for bit in (1, 2):
-        is_set = builder.icmp_unsigned("!=", builder.and_(last, I64(bit)), I64(0))
+        is_set = builder.icmp_unsigned("!=", builder.and_(which, I64(bit)), I64(0))
         words = [builder.select(is_set, odd, even) for even, odd in zip(words[::2], words[1::2], strict=True)]
     return builder.zext(words[0], I64)
 
@@ -91,7 +98,7 @@ def _bitcast(builder: ir.IRBuilder, signature: Any, _: ir.Value, value: ir.Value
 _DEFINITIONS: list[tuple[str, int, Callable[..., Any], Emit]] = [
     ("bitcast", 2, lambda dtype, x: dtype.dtype(dtype, types.unliteral(x)), _bitcast),
     ("philox_key", 3, same_type, _philox_key),
-    ("philox_word", 3, same_type, _philox_word),
+    ("philox_word", 4, same_type, _philox_word),
     *((f"from_{dtype}", 1, from_byte, _from_float8(layout)) for dtype, layout in FLOAT8.items()),
     *((f"to_{dtype}", 1, to_byte, _to_float8(layout)) for dtype, layout in FLOAT8.items()),
 ]

@@ -179,6 +179,14 @@ def _random(*arguments: Expr) -> Expr:
     *earlier, last = philox.in_pairs(rest, al.const(2**64 - 1, DType.UINT64))
     for pair in earlier:
         key = al.op("philox_key", key, *pair)
-    word = al.cast(al.op("philox_word", key, *last), DType.UINT32)
+    word = al.cast(al.op("philox_word", key, last[0], *_in_fours(last[1])), DType.UINT32)
     fraction = al.op("shift_right", word, al.const(32 - philox.FRACTION_BITS, DType.UINT32))
     return al.op("mul", al.cast(fraction, DType.FLOAT32), al.const(2.0**-philox.FRACTION_BITS, DType.FLOAT32))
+
+
+def _in_fours(number: Expr) -> tuple[Expr, Expr]:
+    """Its quotient and remainder. As index arithmetic, four neighbours are seen to share the first."""
+    index = al.cast(number, DType.INT64)
+    if index.lo >= 0:
+        return al.cast(al.quotient(index, 4), number.dtype), al.cast(al.modulo(index, 4), number.dtype)
+    return al.op("shift_right", number, al.const(2, number.dtype)), al.op("bit_and", number, al.const(3, number.dtype))

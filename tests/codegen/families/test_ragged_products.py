@@ -99,3 +99,33 @@ def test_two_grouped_products_under_one_gate():
     choice = choose(plan, Schedule.from_nested(PINS))
     assert {"a.grouped.mma", "b.grouped.mma"} < set(choice)
     assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+@pytest.mark.parametrize("where", WHERE)
+def test_a_block_skips_the_tiles_on_both_sides_of_its_sequences(where):
+    """Some of the tiles between them are cut by no mask."""
+    kernel, start = tc.define(PACKED.format("half")), np.int32([0] * 45 + [45] * 130 + [175] * 25)
+    inputs = [*(random_values(rng, (1, 200, 16), "half") for _ in range(3)), start]
+    pins = PINS | {"o.chain": {"block": {"rows": 16, "columns": 16}, "warps": {"rows": 1}, "instruction": "mma"}}
+    plan = plan_for(kernel, inputs, DEVICES.get(where, H100))
+    assert len(plan.families["o.chain"]._mask.margins) == 2
+    if where == "cuda":
+        results = kernel(*inputs, device=0, options={"schedule": pins})
+    else:
+        results = interpret(plan, choose(plan, Schedule.from_nested(pins)), inputs)
+    assert_matches_reference(kernel, inputs, results)
+
+
+@pytest.mark.parametrize("where", WHERE)
+def test_operands_that_share_a_byte_and_a_scale(where):
+    kernel = tc.define("""def f(half(M, K) x, uint8(N, K / 2) w, half(N, K / 32) scale) -> (y) {
+        y(m, n) +=! x(m, k) * half((q - 8) * scale(n, k / 32)) where q = w(n, k / 2) >> 4 * (k % 2) & 0xF }""")
+    weights = rng.integers(0, 256, (70, 48)).astype(np.uint8)
+    inputs = [random_values(rng, (16, 96), "half"), weights, random_values(rng, (70, 3), "half")]
+    pins = {"tensor_cores": True, "y.mma": {"pack": False}}
+    if where == "cuda":
+        results = kernel(*inputs, device=0, options={"schedule": pins})
+    else:
+        plan = plan_for(kernel, inputs, DEVICES[where])
+        results = interpret(plan, choose(plan, Schedule.from_nested(pins)), inputs)
+    assert_matches_reference(kernel, inputs, results)

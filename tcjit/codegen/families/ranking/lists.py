@@ -21,7 +21,7 @@ from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.families.tiled.seeds.draft import Draft
 from tcjit.codegen.families.tiled.tiling import Tiling
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Load, Var
+from tcjit.codegen.ir.expr import INDEX, Expr, Load, Var
 from tcjit.codegen.ir.intervals import typical
 from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write
 from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder, Store
@@ -30,12 +30,14 @@ from tcjit.codegen.translate.ranking import NO_KEY
 from tcjit.errors import ScheduleError
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
+from tcjit.support.forking import cached_property
 from tcjit.support.integers import ceil_div
 
 _BLOCK_THREADS = 128
 _SHORT_SWEEP = 8  # terms of a nested reduction, which a thread takes in one step
 _MOST_UNROLLED = 256  # places in lists, for all the terms of a step
 _LEAST_TERMS = 16  # of a thread, for each place in its list; with fewer, most terms go into it
+_QUEUED, _MAX_QUEUE_BYTES = 8, 32 << 10  # keys that may wait after a step
 
 
 class RankingFamily(TiledFamily):
@@ -118,6 +120,10 @@ class _RankingLowering(TiledLowering):
             self.lists = self.builder.registers("best", NO_KEY.dtype, al.points(self.rows) * self.count)
             with self.builder.loops([each := al.counter("i0@loop", self.lists.size)]):
                 self.builder.emit(Store(al.load(self.lists, each), NO_KEY))
+            if self._is_queued:
+                self.queue = self.builder.shared("queue", NO_KEY.dtype, self._queue_length * self.tiling.threads)
+                self.queued = al.load(self.builder.registers("queued", DType.INT32, 1), 0)
+                self.builder.emit(Store(self.queued, al.const(0, DType.INT32)))
         super()._reduce(sweep, outer, part)
 
     def _accumulate(
@@ -138,8 +144,39 @@ class _RankingLowering(TiledLowering):
         with builder.loops(moving):
             builder.emit(Store(key, al.select(counts, term, NO_KEY)))
         with builder.loops(moving), builder.when(al.compare("gt", key, self._place(self.count - 1))):
-            self._insert(key)
+            (self._enqueue if self._is_queued else self._insert)(key)
+        if self._is_queued:
+            is_full = al.op("any_in_warp", al.compare("gt", self.queued, al.const(_QUEUED, DType.INT32)))
+            with builder.when(al.expected(is_full, False)):
+                self._insert_queued()
         self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), moving)
+
+    @cached_property
+    def _queue_length(self) -> int:
+        return _QUEUED + self.tiling.points_per_thread(self.sweep.axes)
+
+    @cached_property
+    def _is_queued(self) -> bool:
+        """A warp pays for an insertion by any of its threads. So keys wait in a queue until many threads have some."""
+        tiling = self.tiling
+        terms = tiling.steps(self.sweep).hi * tiling.points_per_thread(self.sweep.axes) // tiling.split
+        is_in_step = not self.builder.simd and tiling.threads % WARP == 0 and not self._window(self.sweep)
+        fits = not self.rows and self._queue_length * tiling.threads * NO_KEY.dtype.itemsize <= _MAX_QUEUE_BYTES
+        return is_in_step and fits and self.count > 2 and terms >= _LEAST_TERMS * self.count
+
+    def _in_queue(self, position: Expr) -> Load:
+        at = al.clamp(al.cast(position, INDEX), 0, self._queue_length - 1)
+        return al.load(self.queue, al.linear([(at, self.tiling.threads), (self.thread, 1)]))
+
+    def _enqueue(self, key: Expr) -> None:
+        longer = al.op("add", self.queued, al.const(1, DType.INT32))
+        self.builder.emit(Store(self._in_queue(self.queued), key), Store(self.queued, longer))
+
+    def _insert_queued(self) -> None:
+        builder, at = self.builder, self.builder.counter("waiting", self._queue_length)
+        with builder.ragged_loop(at, al.ZERO, al.clamp(al.cast(self.queued, INDEX), 0, at.extent), _QUEUED):
+            self._insert(builder.let("key", self._in_queue(at)))
+        builder.emit(Store(self.queued, al.const(0, DType.INT32)))
 
     def _insert(self, key: Expr) -> None:
         """From the end, so that each place still finds the old key before it."""
@@ -156,6 +193,8 @@ class _RankingLowering(TiledLowering):
             return
         if group.size > group.in_one_warp:
             raise ScheduleError(f"the {group.size} threads of a row are not neighbours in one warp")
+        if self._is_queued:
+            self._insert_queued()
         if group.size > 1:
             self._merge(group)
         self.results |= {each: self._place(at) for at, each in enumerate(self.ranked)}

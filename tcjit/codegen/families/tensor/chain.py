@@ -120,7 +120,7 @@ class ChainFamily(TensorCoreFamily[Chain]):
         layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
         chain, mask = layout.contraction, self._mask
         if mask and not schedule.get(_SKIP):
-            mask = replace(mask, margins=()) if chain.has_guard and not chain.checks_each_turn else None
+            mask = replace(mask, tests={}) if chain.has_guard and not chain.checks_each_turn else None
         shape.check(chain.dtype, LAG)
         chain = replace(chain, epilogue=self._first_pass(shape.parts)) if shape.parts > 1 else chain
         kernel = ChainLowering(chain, shape, part_of(shape.parts), mask, self.device).lower(self.name, self.comments)

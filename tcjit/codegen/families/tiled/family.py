@@ -1,6 +1,7 @@
 """The tiled family's knobs, seeds and kernels for one stage."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from tcjit.codegen.cost.limits import check_kernel
@@ -14,7 +15,7 @@ from tcjit.codegen.families.tiled.tiling import Tiling, knobs_of
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr
 from tcjit.codegen.ir.stage import Stage
-from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder
+from tcjit.codegen.ir.statements import Comment, DeviceKernel, If, KernelBuilder, Traffic
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.support.forking import cached_property
 
@@ -64,4 +65,8 @@ class TiledFamily:
 def default_kernels(stage: Stage, device: DeviceModel, may_split: bool = True, blocks: int = 0) -> list[DeviceKernel]:
     """A small stage that goes with another kernel, at its default schedule and on at most so many `blocks`."""
     family = TiledFamily(stage.merged(stage.mergeable), device, may_split)
-    return family.lower(default_schedule(family) | {("blocks",): blocks})
+    if stage.is_needed is al.TRUE:
+        return family.lower(default_schedule(family) | {("blocks",): blocks})
+    kernels = family.lower(default_schedule(family) | {("blocks",): 2 * device.processors})  # few have to start
+    test = al.expected(stage.is_needed, False)
+    return [replace(each, body=(If(test, each.body),), traffic=Traffic()) for each in kernels]

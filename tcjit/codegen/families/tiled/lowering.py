@@ -20,7 +20,7 @@ from tcjit.codegen.families.tiled.block_reduce import ThreadGroup, block_reduce
 from tcjit.codegen.families.tiled.cpu_panels import Panel
 from tcjit.codegen.families.tiled.shared_tiles import SharedLayout, SharedTile
 from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling, staging_axes
-from tcjit.codegen.families.tiled.windows import Spread, Steps, steps_in
+from tcjit.codegen.families.tiled.windows import Spread, Steps, steps_in, with_tests_named
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import Footprint, footprint, unconfined
@@ -482,7 +482,8 @@ class TiledLowering:
         may_unroll = not (builder.simd and sweep.is_ordered)
         with builder.loops(runs, unrolled=may_unroll and (self.tiling.unroll or bool(sweep.inner))):
             moving = lanes + self._counters(outer)
-            *terms, fault = register_tiles.load_fragments(builder, values, moving)
+            loaded = register_tiles.load_fragments(builder, values, moving)
+            *terms, fault = with_tests_named(builder, loaded, moving) if self._window(sweep) else loaded
             for accumulator, term in zip(accumulators, terms, strict=True):
                 own = accumulator.current
                 kept = accumulator.counters[::-1]

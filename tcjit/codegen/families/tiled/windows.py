@@ -1,12 +1,12 @@
 """Running a loop over only the tiles that a window reaches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from tcjit.codegen.families.tiled.tiling import AxisTile
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Expr, Var
+from tcjit.codegen.ir.expr import INDEX, Expr, Op, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset
 from tcjit.codegen.ir.intervals import Interval, Window
 from tcjit.codegen.ir.statements import REACH, KernelBuilder, Store
@@ -80,3 +80,10 @@ def steps_in(
     share = builder.let("share", al.ceil_quotient(al.maximum(al.sub(stop, first), 0), part[1]))
     own = builder.let("own_step", al.add(first, al.op("mul", part[0], share)))
     return Steps(own, al.minimum(al.add(own, share), stop), ceil_div(typical, part[1]))
+
+
+def with_tests_named(builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var]) -> list[Expr]:
+    """Evaluates ahead the masks that stay the same while `moving` run. With some of those, NVVM does not unroll."""
+    selects = (node for node in al.outside_loads(values) if isinstance(node, Op) and node.name == "select")
+    tests = dict.fromkeys(each.operands[0] for each in selects if al.variables(each.operands[:1]).isdisjoint(moving))
+    return al.rewrite(values, {test: builder.let("counts", test) for test in tests if moving}.get)

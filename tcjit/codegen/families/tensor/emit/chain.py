@@ -27,6 +27,7 @@ from tcjit.lang.dtypes import DType
 from tcjit.support.integers import ceil_div, next_power_of_two, round_up
 
 LAG = 1  # a step's slot also feeds the second products, which run after the next copies have started
+_FEW_BLOCKS = 8  # for each multiprocessor
 
 
 class ChainLowering:
@@ -71,19 +72,29 @@ class ChainLowering:
         first = al.product([part, self.turns])
         stop = al.minimum(al.add(first, self.turns), self.all_turns)
         if self.mask:
-            first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows, self._greatest)
+            first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows, self._extreme)
+            ends = self.mask.unmasked(self.batch, self.first_row, shape.rows, self._extreme)
+            self.unmasked = let("first_unmasked", ends[0]), let("last_unmasked", ends[1])
             first = al.maximum(first, al.quotient(first_column, shape.columns))
             stop = al.minimum(stop, al.add(al.quotient(last_column, shape.columns), 1))
         self.first_turn = let("first_turn", first)
-        self.own_turns = let("turns", al.clamp(al.sub(stop, self.first_turn), 0, self.turns.hi))
+        turns = al.clamp(al.sub(stop, self.first_turn), 0, self.turns.hi)
+        if self.mask and self.mask.reads_rows:  # a shuffle hides that the loop around the products is uniform
+            turns = al.clamp(al.op("warp_uniform", turns), turns.lo, turns.hi)
+        self.own_turns = let("turns", turns)
 
-    def _greatest(self, value: Expr) -> Expr:
-        builder, row = self.builder, self.builder.counter("row", self.shape.rows)
-        found = al.load(builder.registers("reach", value.dtype, 1), 0)
-        builder.emit(Store(found, al.const(value.lo)))
-        with builder.loop(row, unrolled=False):
+    def _extreme(self, kind: str, value: Expr) -> Expr:
+        """Each warp finds it for itself, with the rows shared among its lanes."""
+        builder, lot = self.builder, self.builder.counter("lot", ceil_div(self.shape.rows, WARP))
+        found, level = al.load(builder.registers("reach", value.dtype, 1), 0), builder.counter("level", 5)
+        builder.emit(Store(found, al.const(value.lo if kind == "max" else value.hi)))
+        with builder.loop(lot, unrolled=True):
+            row = al.minimum(al.linear([(lot, WARP), (al.modulo(self.thread, WARP), 1)]), self.shape.rows - 1)
             point = self.chain.rows.confined(al.add(self.first_row, row))[0]
-            builder.emit(Store(found, al.maximum(found, al.substitute(value, point))))
+            builder.emit(Store(found, al.op(kind, found, al.substitute(value, point))))
+        with builder.loop(level, unrolled=True):
+            other = al.op("shuffle_xor", found, al.op("shift_left", al.const(1), al.add(level)))
+            builder.emit(Store(found, al.op(kind, found, other)))
         return builder.let("reach", al.clamp(found, value.lo, value.hi))
 
     @property
@@ -218,18 +229,22 @@ class ChainLowering:
         return Fragments(buffer, like.pieces)
 
     def _reduce_tile(self, first_column: Expr, lefts: Mapping[Var, Fragments]) -> None:
-        """Only a tile that reaches past the last column pays for masks."""
-        builder, chain = self.builder, self.chain
+        """Only a tile that reaches past the last column, or that the mask cuts through, pays for tests."""
+        builder, chain, arms = self.builder, self.chain, []
         last_whole = al.sub(chain.columns.length, self.shape.columns)
-        is_whole, arms = al.compare("le", first_column, last_whole), []
-        for whole in (each for each, never in ((True, al.FALSE), (False, al.TRUE)) if is_whole is not never):
+        is_plain = is_whole = al.compare("le", first_column, last_whole)
+        if self.mask:
+            first, last = self.unmasked
+            is_plain = al.both(is_whole, al.within(first_column, first, al.sub(last, self.shape.columns - 2)))
+        for plain in (each for each, never in ((True, al.FALSE), (False, al.TRUE)) if is_plain is not never):
+            whole = plain or is_whole is al.TRUE
             start = al.minimum(first_column, last_whole.hi) if whole else first_column
             window = FragmentView(self.warps, self.batch, chain.rows, self.first_row, chain.columns, start, whole)
-            own = builder.counter("row", self.warps.rows)
+            own, answers = builder.counter("row", self.warps.rows), self.mask.tests if self.mask and plain else {}
             with builder.capture() as arm, builder.loop(own, unrolled=True):
-                RowUpdate(chain, self.state, window, al.add(own)).emit(lefts)
+                RowUpdate(chain, self.state, window, al.add(own), answers).emit(lefts)
             arms.append(tuple(arm))
-        builder.emit(*([If(is_whole, *arms)] if len(arms) > 1 else arms[0]))
+        builder.emit(*([If(is_plain, *arms)] if len(arms) > 1 else arms[0]))
 
     def _finish(self) -> None:
         chain, warps = self.chain, self.warps
@@ -251,7 +266,10 @@ class ChainLowering:
         terms = list(chain.terms.values())
         rescaling = len(chain.weights) * (6 + (len(chain.seconds) * self.width + 64) / shape.columns)
         step.compute(instruction_count(terms) + len(terms) + rescaling + 4 * len(global_loads(terms)), share)
-        turns = min(self.turns.hi, math.ceil(self.turns.hi * self.mask.share + 0.5)) if self.mask else self.turns.hi
+        share = self.mask.share if self.mask else 1
+        if self.mask and self.block.extent <= _FEW_BLOCKS * self.device.processors:
+            share /= self.mask.used  # they all start at once, and the longest decides
+        turns = min(self.turns.hi, math.ceil(self.turns.hi * share + 0.5))
         points = shape.rows * self.width
         ending = points * (instruction_count(chain.epilogue.values) + 3) / WARP, 2 * points
         return step.finish(

@@ -3,7 +3,7 @@
 Lines past the edge repeat the last one, or are zeros, and their results are never used. Depth past the edge is zeros.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,11 +13,10 @@ from tcjit.codegen.families.tensor.emit.vector_loads import VectorRun
 from tcjit.codegen.families.tensor.match.factors import zero
 from tcjit.codegen.families.tensor.match.operands import Operand, Point, axes_in
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Load, Var
+from tcjit.codegen.ir.expr import Confined, Const, Expr, Load, Var
 from tcjit.codegen.ir.footprint import widest_lanes
 from tcjit.codegen.ir.stage import NO_FAULT
 from tcjit.codegen.ir.statements import Instruction, KernelBuilder, Move, Store, TensorMap
-from tcjit.support.graph import walk
 from tcjit.support.integers import ceil_div
 
 _MAX_RANK = 5
@@ -47,6 +46,7 @@ class BulkView:
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     rest: tuple[Expr, ...]
+    first_line: Expr = al.ZERO  # of the array, where the operand is some of its lines
 
 
 def bulk_view(operand: Operand) -> BulkView | None:
@@ -55,16 +55,20 @@ def bulk_view(operand: Operand) -> BulkView | None:
     source = operand.as_copy[0]
     strides, offset = al.terms_of(source.offset)
     sides = (operand.lines, operand.depth) if operand.is_transposed else (operand.depth, operand.lines)
-    own = {axis for side in sides for axis in side.axes}
+    own, lengths = {axis for side in sides for axis in side.axes}, [side.extent for side in sides]
+    first_line: Expr = al.ZERO
+    if window := _window_of_lines(operand, strides):
+        [axis], lengths[1] = operand.lines.axes, window.length.hi
+        first_line, strides[axis] = al.sub(window.position, axis), strides.pop(window)
     rest = tuple(part for part in strides if part not in own)
-    if not own <= set(strides) or own & axes_in(rest) or any(isinstance(node, Load) for node in walk(rest)):
+    if not own <= set(strides) or own & axes_in([*rest, first_line]):
         return None
     if any(side.length.lo < side.extent for side in sides):  # a map is encoded for one length
         return None
     if any(strides[a] != strides[b] * b.extent for side in sides for a, b in pairwise(side.axes)):
         return None
     steps = (*(strides[side.axes[-1]] for side in sides), *(strides[part] for part in rest))
-    extents = (*(side.extent for side in sides), *(part.hi + 1 for part in rest))
+    extents = (*lengths, *(part.hi + 1 for part in rest))
     itemsize = source.dtype.itemsize
     chunk = CHUNK_BYTES // itemsize
     fits = len(steps) <= _MAX_RANK and max(extents) <= _MAX_EXTENT and all(part.lo >= 0 for part in rest)
@@ -72,7 +76,16 @@ def bulk_view(operand: Operand) -> BulkView | None:
     has_short_steps = all(0 < step * itemsize < _MAX_STRIDE_BYTES for step in steps)
     if not (fits and is_aligned and steps[0] == 1 and has_short_steps):
         return None
-    return BulkView(source, offset, extents, steps, rest)
+    return BulkView(source, offset, extents, steps, rest, first_line)
+
+
+def _window_of_lines(operand: Operand, strides: Mapping[Expr, int]) -> Confined | None:
+    """A subscript such as `start(g) + i`. Nothing uses a line that is out of range, so that may as well be zeros."""
+    if operand.is_transposed or len(operand.lines.axes) != 1 or (axis := operand.lines.axes[0]) in strides:
+        return None
+    windows = (each for each in strides if isinstance(each, Confined) and isinstance(each.length, Const))
+    near = (each for each in windows if max(-each.position.lo, each.position.hi) <= _MAX_EXTENT)
+    return next((each for each in near if al.terms_of(each.position)[0].get(axis) == 1), None)
 
 
 def copy_in_bulk(builder: KernelBuilder, copy: Copy, view: BulkView, arrival: Load) -> None:
@@ -80,7 +93,7 @@ def copy_in_bulk(builder: KernelBuilder, copy: Copy, view: BulkView, arrival: Lo
     tile, rank = copy.tile, len(view.extents)
     box = (tile.span, tile.outer, *[1] * len(view.rest))
     tensor_map = TensorMap(view.source.buffer, view.offset, view.extents, view.strides, box)
-    row, position = tile.oriented(copy.line, copy.depth)
+    row, position = tile.oriented(al.add(copy.line, al.substitute(view.first_line, copy.batch)), copy.depth)
     panel = builder.counter("panel", tile.inner // tile.span)
     with builder.loop(panel, unrolled=True):
         start = al.scale(panel, tile.span)

@@ -9,7 +9,7 @@ from tcjit.codegen.families.tensor.emit.mma import Fragments, Warps
 from tcjit.codegen.families.tensor.match.chain import Chain, Weight
 from tcjit.codegen.families.tensor.match.factors import constant_value, product
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Buffer, Expr, Load, Var
+from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Var
 from tcjit.codegen.ir.stage import Reduction, label
 from tcjit.codegen.ir.statements import Comment, KernelBuilder, Store
 from tcjit.codegen.ir.summation import LONGEST_PLAIN_SUM
@@ -57,7 +57,11 @@ class RowState:
 class RowUpdate:
     """Takes one tile of one of a thread's rows into the running results."""
 
-    def __init__(self, chain: Chain, state: RowState, window: FragmentView, own: Expr) -> None:
+    def __init__(
+        self, chain: Chain, state: RowState, window: FragmentView, own: Expr, answers: Mapping[Op, bool]
+    ) -> None:
+        """Some tests are known to give these `answers` throughout the tile."""
+        self.answers: dict[Expr, Expr] = {test: al.TRUE if holds else al.FALSE for test, holds in answers.items()}
         self.chain, self.state, self.window, self.own = chain, state, window, own
         self.builder, self.pieces = window.warps.builder, window.warps.shape.columns // 8
         self.row = window.row_point(own)[0]
@@ -77,8 +81,8 @@ class RowUpdate:
     def _running(self, result: Var) -> Load:
         return al.load(self.state.running[result], self.own)
 
-    def _scores(self, piece: Expr, lane: Expr) -> dict[Expr, Expr]:
-        return {result: scores.at(self.own, piece, lane) for result, scores in self.state.scores.items()}
+    def _known(self, piece: Expr, lane: Expr) -> dict[Expr, Expr]:
+        return self.answers | {each: scores.at(self.own, piece, lane) for each, scores in self.state.scores.items()}
 
     def _raise_top(self, top: Reduction) -> None:
         builder, running = self.builder, self._running(top.result)
@@ -87,7 +91,7 @@ class RowUpdate:
         self.kept[top] = kept = builder.registers("terms", _F32, 2 * self.pieces)
         with builder.loop(piece, unrolled=True), self.window.runs(self.row, al.add(piece)) as (run, first, has_column):
             lane = al.add(first, run.lane)
-            [term] = run.values([top.term], self._scores(al.add(piece), lane))
+            [term] = run.values([top.term], self._known(al.add(piece), lane))
             place = al.load(kept, al.linear([(piece, 2), (lane, 1)]))
             with builder.loop(run.lane, unrolled=True):
                 builder.emit(Store(place, al.select(has_column, term, _LOWEST)))
@@ -122,7 +126,7 @@ class RowUpdate:
         with builder.loop(piece, unrolled=True), self.window.runs(self.row, al.add(piece)) as (run, first, has_column):
             lane = al.add(first, run.lane)
             kept = {top: al.load(buffer, al.linear([(piece, 2), (lane, 1)])) for top, buffer in self.kept.items()}
-            known = self._scores(al.add(piece), lane) | {top.term: place for top, place in kept.items()}
+            known = self._known(al.add(piece), lane) | {top.term: place for top, place in kept.items()}
             known |= {weight.value: self._weigh(weight, kept[weight.top]) for weight in chain.weights}
             terms = run.values([*(each.term for each in others), *(each.left for each in chain.seconds)], known)
             with builder.loop(run.lane, unrolled=True):

@@ -7,6 +7,7 @@ from math import gcd
 from tcjit.codegen.families.tensor.match.operands import Point, Side, global_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
+from tcjit.codegen.ir.footprint import irregular_variables, widest_lanes
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.statements import KernelBuilder, Move
 
@@ -39,6 +40,8 @@ class VectorRun:
         builder, used = self.builder, al.variables([access])
         if any(var in table and var not in self.start for var in used):  # a subscript that depends on a result
             return al.substitute(access, table)
+        if packed := self._packed(access):
+            return packed
         count = self.lane.extent if used & set(self.side.axes[-1:]) else 1
         lanes = gcd(self.side.lanes(access), count)
         registers = builder.registers(label(access.buffer.name) + "_here", access.dtype, count)
@@ -47,3 +50,19 @@ class VectorRun:
             first = al.scale(each, lanes)
             builder.emit(Move(al.load(registers, first), self.place(access, first), lanes))
         return al.load(registers, al.add(self.lane) if count > 1 else 0)
+
+    def _packed(self, access: Load) -> Expr | None:
+        """Where neighbouring points share an element, as at `k / 2`, the few that they have come in one access."""
+        if not set(self.side.axes[-1:]) & irregular_variables(access.offset):
+            return None
+        offset = self.place(access, al.add(self.lane)).offset
+        first = al.substitute(offset, {self.lane: al.ZERO})
+        step = al.sub(offset, first)
+        lanes = gcd(step.hi + 1, first.multiple, widest_lanes(access.buffer))
+        if not al.variables([step]) <= {self.lane} or global_loads([step]) or step.lo or lanes != step.hi + 1:
+            return None
+        if al.substitute(step, {self.lane: al.const(self.lane.hi)}).lo != step.hi or step.multiple > 1:
+            return None
+        registers = self.builder.registers(label(access.buffer.name) + "_here", access.dtype, lanes)
+        self.builder.emit(Move(al.load(registers, 0), al.load(access.buffer, first), lanes))
+        return al.load(registers, step)

@@ -6,7 +6,7 @@ terms out, as a ragged range does, they are skipped in any case, and the others 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tcjit.codegen.families.tensor.match.chain import Chain
@@ -23,16 +23,21 @@ _ZERO = al.const(0, DType.FLOAT32)
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _LARGEST = 2**60
 
-Greatest = Callable[[Expr], Expr]  # of a value, over the rows of a block
+Extreme = Callable[[str, Expr], Expr]  # the "min" or the "max" of a value, over the rows of a block
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mask:
-    """Only points where every one of `margins` is at least 0 count. Each is linear in the column."""
+    """Only points that pass all the `tests` count. Each is linear in the column."""
 
     chain: Chain
-    margins: tuple[Expr, ...]
+    tests: Mapping[Op, bool]  # each with the answer that counts
     poison: Temporary | None  # NaN where a second operand is not finite, and otherwise 0
+
+    @property
+    def margins(self) -> tuple[Expr, ...]:
+        """What is at least 0 at those points."""
+        return tuple(dict.fromkeys(_margin(*each) for each in self.tests.items()))
 
     @property
     def column(self) -> Var:
@@ -41,8 +46,17 @@ class Mask:
     def is_safe(self, batch: Point) -> Expr:
         return al.compare("eq", al.substitute(self.poison.element, batch), _ZERO) if self.poison else al.TRUE
 
-    def visible(self, batch: Point, first_row: Expr, rows: int, greatest: Greatest) -> tuple[Expr, Expr]:
+    def visible(self, batch: Point, first_row: Expr, rows: int, extreme: Extreme) -> tuple[Expr, Expr]:
         """The first and the last column that may count for a block. They need not lie within the matrix."""
+        first, last = self._columns(batch, first_row, rows, extreme, "max")
+        is_safe = self.is_safe(batch) if any(each.guard is al.TRUE for each in self.chain.seconds) else al.TRUE
+        return al.select(is_safe, first, al.ZERO), al.select(is_safe, last, al.const(self.column.hi))
+
+    def unmasked(self, batch: Point, first_row: Expr, rows: int, extreme: Extreme) -> tuple[Expr, Expr]:
+        """The first and the last column that count for every row of a block."""
+        return self._columns(batch, first_row, rows, extreme, "min")
+
+    def _columns(self, batch: Point, first_row: Expr, rows: int, extreme: Extreme, kind: str) -> tuple[Expr, Expr]:
         side = self.chain.rows
         if len(side.axes) == 1 or side.run(rows) == rows:
             lowest, highest = (side.confined(al.add(first_row, row))[0] for row in (0, rows - 1))
@@ -51,32 +65,38 @@ class Mask:
         first, last = al.add(0), al.add(self.column.hi)
         for margin in self.margins:
             slopes = split_offset(margin)
-            widest = {axis: (highest if slopes.get(axis, 0) > 0 else lowest)[axis] for axis in side.axes}
+            ends = {x: (highest if (slopes.get(x, 0) > 0) is (kind == "max") else lowest)[x] for x in side.axes}
             slope = slopes[self.column]
             rest = al.substitute(margin, batch | {self.column: al.ZERO})
             is_linear = irregular_variables(margin).isdisjoint(side.axes)
-            reach = al.quotient(al.substitute(rest, widest) if is_linear else greatest(rest), abs(slope))
+            reach = al.quotient(al.substitute(rest, ends) if is_linear else extreme(kind, rest), abs(slope))
             first, last = (
                 (al.maximum(first, al.scale(reach, -1)), last) if slope > 0 else (first, al.minimum(last, reach))
             )
-        is_safe = self.is_safe(batch) if any(each.guard is al.TRUE for each in self.chain.seconds) else al.TRUE
-        return al.select(is_safe, first, al.ZERO), al.select(is_safe, last, al.const(self.column.hi))
+        return first, last
 
     @property
-    def _linear(self) -> tuple[Expr, ...]:
-        return tuple(each for each in self.margins if irregular_variables(each).isdisjoint(self.chain.rows.axes))
+    def _linear(self) -> "Mask":
+        """Without the tests that data of the rows takes part in."""
+        rows = self.chain.rows.axes
+        tests = {x: holds for x, holds in self.tests.items() if irregular_variables(_margin(x, holds)).isdisjoint(rows)}
+        return Mask(self.chain, tests, None)
+
+    @property
+    def reads_rows(self) -> bool:
+        return self._linear.tests != self.tests
 
     @property
     def used(self) -> float:
         """Roughly how many of the columns are read: half if a length is data, unless a pass before reads them all."""
-        return 0.5 if global_loads(self._linear) and not self.poison else 1
+        return 0.5 if global_loads(self._linear.margins) and not self.poison else 1
 
     @property
     def share(self) -> float:
         """Roughly how much of the matrix is visible: that of the middle row, or less if data decides it."""
         middle = al.const(self.chain.rows.extent // 2)
-        first, last = Mask(self.chain, self._linear, None).visible(self.chain.batch.point(al.ZERO), middle, 1, al.add)
-        by_rows = 1 if self._linear == self.margins else 0.25
+        first, last = self._linear.visible(self.chain.batch.point(al.ZERO), middle, 1, lambda _, value: value)
+        by_rows = 0.25 if self.reads_rows else 1
         return min(max(last.hi - first.lo + 1, 1) / self.column.extent, 1) * self.used * by_rows
 
     def check(self) -> Stage | None:
@@ -91,19 +111,19 @@ class Mask:
 
 
 def mask_of(name: str, chain: Chain) -> Mask | None:
-    margins = _margins(chain)
+    tests = _tests(chain)
     may_spoil = chain.has_guard and not chain.checks_each_turn
-    if not margins and not may_spoil:
+    if not tests and not may_spoil:
         return None
     used = axes_in(each.right.value for each in chain.seconds)
     poison = Temporary.over(f"{name}.poison", DType.FLOAT32, [axis for axis in chain.batch.axes if axis in used])
-    return Mask(chain, margins, poison if may_spoil or any(each.guard is al.TRUE for each in chain.seconds) else None)
+    return Mask(chain, tests, poison if may_spoil or any(each.guard is al.TRUE for each in chain.seconds) else None)
 
 
-def _margins(chain: Chain) -> tuple[Expr, ...]:
+def _tests(chain: Chain) -> dict[Op, bool]:
     if len(chain.weights) != 1 or len(chain.columns.axes) != 1 or not constant_value(chain.weights[0].rate):
-        return ()
-    [weight], [column], found = chain.weights, chain.columns.axes, []
+        return {}
+    [weight], [column], found = chain.weights, chain.columns.axes, {}
     others = [(each.term, each.reducer.identity(each.term.dtype)) for each in chain.reductions if each != weight.top]
     others += [(each.left, 0) for each in chain.seconds]
     for test, holds in _hiding(weight.top.term):
@@ -111,9 +131,19 @@ def _margins(chain: Chain) -> tuple[Expr, ...]:
         margin = _margin(test, holds)
         is_linear = column in split_offset(margin) and column not in irregular_variables(margin)
         is_early = al.variables([margin]).isdisjoint(each.result for each in chain.products)
-        if is_linear and is_early and all(constant_value(al.substitute(x, hidden)) == idle for x, idle in others):
-            found.append(margin)
-    return tuple(dict.fromkeys(found))
+        if is_linear and is_early and all(constant_value(_given(x, hidden)) == idle for x, idle in others):
+            found[test] = holds
+    return found
+
+
+def _given(value: Expr, known: Mapping[Expr, Expr]) -> Expr:
+    """Here either operand of `&&` or `||` may settle it, since a chain's terms hold no checks."""
+
+    def rule(old: Expr, node: Expr) -> Expr:
+        settling = {"and": al.FALSE, "or": al.TRUE}.get(node.name) if isinstance(node, Op) else None
+        return known.get(old) or (settling if settling and settling in node.operands else node)
+
+    return al.rewrite([value], rule)[0]
 
 
 def _hiding(score: Expr) -> Iterator[tuple[Op, bool]]:
