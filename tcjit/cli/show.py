@@ -104,7 +104,10 @@ def _as_text(report: dict[str, Any], comment: str) -> str:
         shape = f"{counted(kernel['blocks'], 'block')} of {counted(kernel['threads'], 'thread')}"
         lines += ["", f"{kernel['name']}: {shape}, {format_bytes(kernel['shared_bytes'])} of shared memory"]
         lines += [f"  {text}" for text in kernel["statements"]]
+        repeats = f"{', '.join(kernel['loops'])}, {counted(kernel['launches'], 'time')} in all"
         notes = {
+            "launched in each step of": kernel["loops"] and repeats,
+            "the loop is not one kernel": kernel["not_one_kernel"],
             "workspace": ", ".join(kernel["temporaries"]),
             "estimated time": f"{kernel['estimated_us']} us",
             "limited by": kernel["limited_by"],

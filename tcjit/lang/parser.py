@@ -33,6 +33,14 @@ _TOKEN_FIXES = {
 }
 _SPLIT_NUMBER = re.compile(r"#.*|(?<![\w.])([1-9]\d{0,2},0\d\d)(?![\w.])")
 _LOOP_FIX = "a loop is written 'for t in 0:T { ... }', or 'for t in reversed(0:T) { ... }'"
+_PYTHON_LOOP = re.compile(r"\bfor\s+\w+\s+in\s+(?:reversed\()?(range)\b[^{}]*$")
+_CONTROL_FIXES = {
+    r"\bfor\b\s*[\w(][^{}]*$": _LOOP_FIX,
+    r"\b(if|else)\b[^{}=\n]*$": "there is no 'if': choose a value with 'condition ? a : b'",
+    r"\b(while|break|continue)\b[^{}=]*$": (
+        "a loop takes all its steps: write 'for t in 0:T { ... }', and guard each update, as in 'h = done ? h : ...'"
+    ),
+}
 _Arguments = tuple[tuple[Expr, ...], Span]
 _Steps = tuple[Expr, Expr, bool]
 
@@ -152,11 +160,13 @@ def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
     before = source.text[max(span.start - 20, 0) : span.end]
     fix = next((fix for habit, fix in _TOKEN_FIXES.items() if re.search(habit, before)), "")
     numerals = re.findall(r"[\d,]*$", before)[0] + re.findall(r"^[\d,]*", source.text[span.end : span.end + 20])[0]
-    is_in_loop_header = re.search(r"\bfor\s+\w+\b[^{}=]*$", source.text[: span.start].rpartition("\n")[2])
-    fix = fix or typing_slip(numerals) or (_LOOP_FIX if is_in_loop_header else "")
-    return span.error(
-        f"expected {' or '.join(wanted)} but found {found}", fix or f"put {wanted[-1]} before it, or remove it"
-    )
+    code = re.sub(r"#.*", lambda comment: " " * len(comment[0]), source.text[: span.start])
+    near = max(len(code) - 200, 0)
+    if header := _PYTHON_LOOP.search(code, near):
+        return Span(source, *header.span(1)).error("a loop's range is written 'lo:hi'", _LOOP_FIX)
+    control = next((fix for habit, fix in _CONTROL_FIXES.items() if re.search(habit, code[near:])), "")
+    fix = fix or typing_slip(numerals) or control or f"put {wanted[-1]} before it, or remove it"
+    return span.error(f"expected {' or '.join(wanted)} but found {found}", fix)
 
 
 def _spell(terminal: str) -> str:

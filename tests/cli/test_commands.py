@@ -94,6 +94,16 @@ def test_show_says_why(tcjit, tmp_path):
     assert any("dx(" in text for each in kernels(both_ways, "--grad") for text in each["statements"])
 
 
+def test_show_says_how_a_loop_is_launched(tcjit, tmp_path):
+    (tmp_path / "f.tc").write_text("""def f(float(N) x) -> (u) { u(i) = x(i)
+        for s in 0:50 { v(i) = pad(u(i - 1), 0) + pad(u(i + 1), 0) + u(i)  u(i) = v(i) / 3 } }""")
+    [small] = json.loads(tcjit("show", "f.tc", "--size", "N=256", "--json").out)["kernels"]
+    assert (small["loops"], small["launches"], small["not_one_kernel"]) == ([], 1, None)
+    large = tcjit("show", "f.tc", "--size", "N=1000000").out
+    assert "launched in each step of: s, 50 times in all" in large
+    assert "the loop is not one kernel: one row keeps" in large
+
+
 def test_show_plans_for_a_named_gpu(tcjit):
     assert json.loads(tcjit("show", MATMUL, "--gpu-model", "RTX 4090", "--json").out)["device"].endswith("RTX 4090")
 

@@ -8,9 +8,11 @@ from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.schedule import Family, Knob, Schedule
 
 
-class PreparedFamily:
-    def __init__(self, first: Sequence[Stage], family: Family) -> None:
-        self.first, self.family, self.name, self.device = first, family, family.name, family.device
+class WrappedFamily:
+    """It has the name, the knobs and the seeds of another, and lowers in its own way."""
+
+    def __init__(self, family: Family) -> None:
+        self.family, self.name, self.device = family, family.name, family.device
 
     @property
     def knobs(self) -> Sequence[Knob]:
@@ -22,10 +24,16 @@ class PreparedFamily:
     def repair(self, schedule: Schedule) -> Schedule:
         return self.family.repair(schedule)
 
+
+class PreparedFamily(WrappedFamily):
+    def __init__(self, first: Sequence[Stage], family: Family) -> None:
+        super().__init__(family)
+        self.first = first
+
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         own = self.family.lower(schedule)
         return [*(kernel for stage in self.first for kernel in default_kernels(stage, self.device)), *own]
 
 
 def unprepared(family: Family) -> Family:
-    return family.family if isinstance(family, PreparedFamily) else family
+    return unprepared(family.family) if isinstance(family, WrappedFamily) else family

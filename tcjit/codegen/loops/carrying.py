@@ -3,11 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tcjit.codegen.loops.statements import Setting, apply, assignment, distance, mapped, size, stacks, structure, zero
+from tcjit.codegen.loops.statements import (
+    Setting,
+    apply,
+    assignment,
+    constant,
+    distance,
+    mapped,
+    size,
+    stacks,
+    structure,
+    zero,
+)
 from tcjit.lang.affine import extremes_of
 from tcjit.lang.check.promotion import convert
 from tcjit.lang.loops import Item, Nest, declare, index, nested, sliced_dims, value_of
-from tcjit.lang.program import Expr, Index, Literal, Pad, Read, Statement, indices_in, reads_in, rewritten, substituted
+from tcjit.lang.program import Expr, Index, Pad, Read, Statement, indices_in, reads_in, rewritten, substituted
 from tcjit.lang.sizes import Range, Size
 from tcjit.support.graph import walk
 
@@ -61,14 +72,10 @@ class _Window:
                     return None
                 fill, own = pads[read].operands[1], zip(self.kept, self.write.indices, strict=True)
                 names = {each.name: index(name) for at, name in own if isinstance(each := read.operands[at], Index)}
-                is_fixed = names.keys() >= set(indices_in([fill])) and written.isdisjoint(
-                    x.tensor for x in reads_in([fill])
-                )
-                if (
-                    not is_fixed
-                    or not (fill.dtype is self.stack.dtype or _is_zero(fill))
-                    or not self._covers(read, reader, fill)
-                ):
+                sources = {each.tensor for each in reads_in([fill])}
+                is_fixed = names.keys() >= set(indices_in([fill])) and written.isdisjoint(sources)
+                is_exact = fill.dtype is self.stack.dtype or constant(fill) == 0
+                if not (is_fixed and is_exact and self._covers(read, reader, fill)):
                     return None
                 fills[structure(fill := substituted(fill, names))] = fill
         return next(iter(fills.values())) if len(fills) == 1 else None
@@ -124,11 +131,3 @@ class _Window:
             return fill
         read = Read(dtype, place, self.stack.name, self.write.span, is_padded=True)
         return Pad(fill.dtype, (convert(read, fill.dtype), fill), read)
-
-
-def _is_zero(fill: Expr) -> bool:
-    """Which every type holds exactly."""
-    leaves = [node for node in walk([fill]) if getattr(node, "op", "") != "cast"]
-    return len(leaves) == 1 and (
-        leaves[0].value == 0 if isinstance(leaves[0], Literal) else distance(leaves[0], size(0)) == 0
-    )

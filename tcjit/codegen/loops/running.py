@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tcjit.codegen.loops.statements import Setting, apply, assignment, size
+from tcjit.codegen.loops.statements import Setting, apply, assignment, constant, size
 from tcjit.lang.affine import form_of
 from tcjit.lang.check.promotion import convert
 from tcjit.lang.dtypes import DType
@@ -26,9 +26,35 @@ class _Run:
 
 def as_loop(statement: Statement, setting: Setting) -> list[Statement]:
     """The statement itself, unless it is a running reduction."""
+    return _in_steps(_unmasked(statement), setting) or [statement]
+
+
+def _unmasked(statement: Statement) -> Statement:
+    """With a mask such as `k <= t ? x(k) : 0` as the range of `k`."""
+    value, reducer = statement.value, statement.reducer
+    if not (reducer and isinstance(value, Apply) and value.op == "select") or statement.bounds:
+        return statement
+    test, term, otherwise = value.operands
+    is_mask = constant(otherwise) == reducer.identity(value.dtype) and not statement.gives_position
+    if not (is_mask and isinstance(test, Apply) and test.op in ("lt", "le", "gt", "ge")):
+        return statement
+    less, more = test.operands[:: 1 if test.op in ("lt", "le") else -1]
+    gap = apply("add", apply("sub", more, less), size(int(test.op in ("le", "ge"))))  # above 0 where the test holds
+    form = form_of(gap) if less.dtype is DType.INT64 else None
+    strides = {part: stride.constant for part, stride in form.parts} if form else {}
+    for name in (each for each in statement.reduced if strides.get(each) in (1, -1)):
+        rest, own = substituted(gap, {name: size(0)}), statement.ranges[name]
+        lo, hi = size(own.lo), size(own.hi)
+        if strides[name] == 1:
+            return replace(statement, value=term, bounds={name: (apply("max", lo, apply("sub", size(1), rest)), hi)})
+        return replace(statement, value=term, bounds={name: (lo, apply("min", hi, rest))})
+    return statement
+
+
+def _in_steps(statement: Statement, setting: Setting) -> list[Statement]:
     is_plain = not (statement.loops or statement.scatter or statement.rank) and len(statement.bounds) == 1
     if not (run := _run_of(statement, setting) if is_plain and statement.reducer else None):
-        return [statement]
+        return []
     value, factors = statement.value, list[tuple[str, Expr]]()
     while found := _factor_of(value, statement, run):
         value, factors = found[0], [found[1:], *factors]
@@ -38,7 +64,7 @@ def as_loop(statement: Statement, setting: Setting) -> list[Statement]:
     earlier = run.terms.intersect(Range(newest.hi, run.terms.hi) if run.is_reversed else Range(run.terms.lo, newest.lo))
     is_irregular = is_guarded or (statement.gives_position and holds(earlier.length - 1))
     if run.step in indices_in([value]) or (is_irregular and (factors or statement.gives_position)):
-        return [statement]
+        return []
 
     kept = [each for each in statement.indices if each in indices_in([value])]
     ends = size(steps.lo), size(steps.hi)
@@ -53,9 +79,9 @@ def as_loop(statement: Statement, setting: Setting) -> list[Statement]:
     box = tuple(statement.ranges[each] for each in stacked)
     stack = declare(setting.tensors, Tensor(statement.target, total.dtype, box), "running")
     state.body += in_loops(assignment(statement, stack, stacked, total, ()), loops, setting.tensors)
-    result = reduce(
-        lambda a, by: apply(by[0], a, by[1]), factors, value_of(stack, list(map(index, stacked)), statement)
-    )
+    result = value_of(stack, list(map(index, stacked)), statement)
+    for op, factor in factors:
+        result = apply(op, result, factor)
     ranges = {each: statement.ranges[each] for each in statement.indices}
     reducer = None if statement.start is Start.IDENTITY else statement.reducer
     last = Statement(statement.span, statement.target, statement.indices, (), ranges, reducer, statement.start, result)
@@ -70,11 +96,8 @@ def _run_of(statement: Statement, setting: Setting) -> _Run | None:
     if len(lows + highs) < len(lower + upper) or len(moving) != 1 or len(moving[0].parts) != 1:
         return None
     [(other, stride)], offset, is_upper = moving[0].parts, moving[0].offset, moving[0] in highs
-    if (
-        not isinstance(other, str)
-        or stride.constant != 1
-        or (other in statement.reduced) == (ragged in statement.reduced)
-    ):
+    is_one_reduced = (other in statement.reduced) != (ragged in statement.reduced)
+    if not (isinstance(other, str) and stride.constant == 1 and is_one_reduced):
         return None
     if not all(holds(statement.ranges[each].length - 1) for each in statement.ranges if each != ragged):
         return None
@@ -153,14 +176,11 @@ class _State:
         (extreme, best), (place, at) = self._new("best", self.dtype), self._new("at", DType.INT64)
         new, old = (convert(each, DType.INT32) if self.dtype is DType.BOOL else each for each in (term, best))
         is_nan, order = apply("ne", new, new), "g" if self.reducer is Reducer.MAX else "l"
-        if self.loops[0].is_reversed:
+        if (loop := self.loops[0]).is_reversed:
             wins = apply("or", apply(f"{order}e", new, old), is_nan)
         else:
             wins = apply("or", apply(f"{order}t", new, old), apply("and", is_nan, apply("eq", old, old)))
-        steps = self.loops[0].hull
-        start = substituted(
-            position, {self.loops[0].index: size(steps.hi - 1 if self.loops[0].is_reversed else steps.lo)}
-        )
+        start = substituted(position, {loop.index: size(loop.hull.hi - 1 if loop.is_reversed else loop.hull.lo)})
         self.first += [self._write(extreme, self.identity, ()), self._write(place, start, ())]
         for tensor, values in ((place, (position, at)), (extreme, (term, best))):
             self.body.append(self._write(tensor, apply("select", wins, *values), self.loops))

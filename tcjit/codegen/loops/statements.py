@@ -4,9 +4,12 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequenc
 from dataclasses import dataclass, fields, replace
 from math import prod
 
+import numpy as np
+
 from tcjit.codegen.translate.sizes import Lengths
+from tcjit.lang import numerics
 from tcjit.lang.affine import form_of
-from tcjit.lang.dtypes import DType
+from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.loops import index, sliced_dims
 from tcjit.lang.program import Apply, Expr, Literal, Loop, Read, SizeValue, Start, Statement, Tensor, substituted
 from tcjit.lang.sizes import Range, Size
@@ -72,6 +75,19 @@ def distance(first: Expr, second: Expr) -> int | None:
     """`first - second`, if that is a constant."""
     form = form_of(apply("sub", first, second))
     return form.offset.constant if form and not form.parts else None
+
+
+def constant(root: Expr) -> float | None:
+    """Its value, if it is a literal, however that is converted or negated."""
+
+    def visit(node: Expr, operands: list[Array | None]) -> Array | None:
+        if isinstance(node, Apply) and node.op in ("cast", "neg") and operands[0] is not None:
+            return numerics.apply(node.op, [operands[0]], node.dtype)
+        value = node.value if isinstance(node, Literal) else node.size.constant if isinstance(node, SizeValue) else None
+        return None if value is None else numerics.cast(np.array(value), node.dtype)
+
+    with np.errstate(all="ignore"):
+        return None if (found := fold(root, visit)) is None else found.item()
 
 
 def structure(root: Expr) -> Hashable:

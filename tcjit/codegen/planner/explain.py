@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tcjit.codegen.cost.gpu import estimate_us, limit_of
+from tcjit.codegen.families.loop.family import LoopFamily
+from tcjit.codegen.families.loop.stepwise import StepwiseFamily
 from tcjit.codegen.families.prepared import unprepared
 from tcjit.codegen.families.scatter import ScatterFamily
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
@@ -12,7 +14,7 @@ from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.fusion.grouping import MAX_PHASES
 from tcjit.codegen.ir.expr import Buffer, Op
-from tcjit.codegen.ir.stage import Stage
+from tcjit.codegen.ir.stage import Stage, label
 from tcjit.codegen.ir.statements import STATUS, DeviceKernel
 from tcjit.codegen.planner.plan import Plan
 from tcjit.codegen.planner.regions import Region
@@ -29,6 +31,9 @@ class Explanation:
     limited_by: str | None
     not_fused: str | None  # with the kernel before
     no_tensor_cores: str | None
+    loops: list[str]  # the indices of those that launch it in each step
+    launches: int
+    not_one_kernel: str | None  # of those loops
 
 
 def explain(plan: Plan, choice: Choice) -> Iterator[Explanation]:
@@ -46,6 +51,9 @@ def explain(plan: Plan, choice: Choice) -> Iterator[Explanation]:
                     limit_of(kernel, plan.device),
                     before and _not_fused(*before, region, family, used & recent),
                     _no_tensor_cores(plan, region, unprepared(family), kernel),
+                    [label(each.step.name) for each in kernel.repetitions],
+                    kernel.launches,
+                    _not_one_kernel(region) if kernel.repetitions else None,
                 )
                 before, own = (region, family), own | (used - written)
         written, recent = written | own, own
@@ -54,8 +62,14 @@ def explain(plan: Plan, choice: Choice) -> Iterator[Explanation]:
 def _not_fused(last_region: Region, last: Family, region: Region, family: Family, reads: set[str]) -> str:
     if last is family:
         return "it is a later pass of the same schedule, as over the parts of a split reduction"
-    if isinstance(last, ScatterFamily) or isinstance(family, ScatterFamily):
+    if any(isinstance(unprepared(each), ScatterFamily) for each in (last, family)):
         return "a scatter waits for all of its target, and its readers for all of the scatter"
+    if any(isinstance(each, LoopFamily) for each in (last, family)):
+        return "a loop's kernel takes in only the statements that keep to its rows and steps"
+    if any(isinstance(each, StepwiseFamily) for each in (last, family)) and last_region is not region:
+        return "they are not in the same loop"
+    if region.obstacle:
+        return "the loop is not one kernel"
     if last_region is not region:
         if len(last_region.alternatives[0].families) >= MAX_PHASES:
             return f"one kernel takes at most {MAX_PHASES} stages"
@@ -66,6 +80,10 @@ def _not_fused(last_region: Region, last: Family, region: Region, family: Family
         return "a tensor-core kernel holds one product or chain, and its epilogue"
     remedy = "; 'fuse: true' joins them" if any(each.is_fused for each in region.alternatives) else ""
     return f"separate kernels were estimated, tuned or pinned in preference{remedy}"
+
+
+def _not_one_kernel(region: Region) -> str:
+    return region.obstacle or "launches were estimated, tuned or pinned in preference; 'fuse: true' asks for one kernel"
 
 
 def _no_tensor_cores(plan: Plan, region: Region, family: Family, kernel: DeviceKernel) -> str | None:

@@ -25,8 +25,10 @@ from tcjit.codegen.translate.statements import Translator
 from tcjit.codegen.translate.stretches import Part, Repeated, Stretch
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer, written_name
+from tcjit.support.messages import format_bytes
 
 _LITTLE_WORK = 1 << 14  # in one step of one row: a block does that in less time than a launch takes
+_MOST_WORK = 1 << 24  # likewise. It counts all the hull of a ragged range, which may have 2^31 points.
 
 
 def loop_region(
@@ -41,21 +43,26 @@ def loop_region(
     stepwise, target = _stepwise(regions, translator), written_name(part.stretches[-1].statements[-1].target)
     taken = {family.name for region in earlier for family in region.families}
     name = next(each for number in count() if (each := f"{target}.loop{number or ''}") not in taken)
-    if not (nest := _as_one_kernel(name, part, stretches, translator, context)):
-        return Region(tuple(stepwise))
-    is_decisive = sum(each.work for each in nest.updates) <= _LITTLE_WORK
+    if isinstance(nest := _as_one_kernel(name, part, stretches, translator, context), str):
+        return Region(tuple(stepwise), obstacle=nest)
+    is_decisive = nest.work <= _LITTLE_WORK
     fused = Alternative((LoopFamily(nest, context.device),), is_fused=True)
     return Region((fused, *(replace(each, is_fallback=each.is_fallback or is_decisive) for each in stepwise)))
 
 
 def _as_one_kernel(
     name: str, part: Part, stretches: Mapping[Stretch, Translated], translator: Translator, context: Context
-) -> LoopNest | None:
+) -> LoopNest | str:
+    """The loop, or else what is in the way."""
     ordered = {each: _in_order(stretches[each]) for each in part.stretches}
     definitions = [each for found in ordered.values() for each in found]
     sums = (node for each in definitions for node in reductions(each.value) if node.dtype is DType.FLOAT32)
-    if any(each.ranks for each in definitions) or any(al.points(node.axes) > LONGEST_PLAIN_SUM for node in sums):
-        return None
+    if not definitions:
+        return "it computes nothing"
+    if any(each.ranks for each in definitions):
+        return "a step takes the best K"
+    if any(al.points(node.axes) > LONGEST_PLAIN_SUM for node in sums):
+        return f"a step has a float sum of over {LONGEST_PLAIN_SUM:,} terms"
     homes = {version: home for each in part.stretches for version, home in stretches[each].homes.items()}
     shapes = {each.tensor: each.shape for each in definitions if each.tensor == each.written not in homes}
     shapes |= {homes[x.written]: translator.lengths.shape(homes[x.written]) for x in definitions if x.written in homes}
@@ -67,11 +74,11 @@ def _as_one_kernel(
             else:
                 yield from (_as_update(each, homes, context.texts) for each in ordered[item])
 
-    if not definitions:
-        return None
     nest = loop_nest(name, tuple(items(part.items)), Surroundings(shapes, context.layouts, part.before, part.after))
     kept_bytes = sum(each.points * each.dtype.itemsize + 16 for each in nest.written.values() if not each.layout)
-    return nest if kept_bytes <= context.device.shared_bytes * 3 // 4 else None
+    if kept_bytes > (room_bytes := context.device.shared_bytes * 3 // 4):
+        return f"one row keeps {format_bytes(kept_bytes)}, and a block has room for {format_bytes(room_bytes)}"
+    return nest if nest.work <= _MOST_WORK else f"a step has over {_MOST_WORK:,} terms in one row"
 
 
 def _in_order(stretch: Translated) -> list[Definition]:
@@ -85,11 +92,9 @@ def _in_order(stretch: Translated) -> list[Definition]:
 
 def _as_update(definition: Definition, homes: Mapping[str, str], texts: Sequence[str]) -> Update:
     def at_home(_: Expr, node: Expr) -> Expr:
-        return (
-            al.element(homes.get(node.tensor, node.tensor), node.dtype, node.operands)
-            if isinstance(node, Element)
-            else node
-        )
+        if isinstance(node, Element) and node.tensor in homes:
+            return al.element(homes[node.tensor], node.dtype, node.operands)
+        return node
 
     point = [al.add(axis) for axis in definition.axes]
     [value] = al.rewrite([definition.at(point)], at_home)
@@ -97,24 +102,23 @@ def _as_update(definition: Definition, homes: Mapping[str, str], texts: Sequence
     (term, condition, *place), sweeps, fault = separate(value.operands if is_scatter else [value, al.TRUE, *point], "")
     reducer = value.reducer if isinstance(value, Scatter) and value.reducer is not Reducer.ANY else None
     target = al.element(homes.get(definition.written, definition.written), value.dtype, place)
-    axes, comments = (
-        (axis for axis in definition.axes if axis.extent > 1),
-        (texts[at] for at in sorted(definition.statements)),
-    )
-    return Update(target, tuple(axes), term, condition, reducer, sweeps, fault, tuple(comments))
+    axes = tuple(axis for axis in definition.axes if axis.extent > 1)
+    comments = tuple(texts[at] for at in sorted(definition.statements))
+    return Update(target, axes, term, condition, reducer, sweeps, fault, comments)
 
 
 def _stepwise(regions: Mapping[Stretch, Sequence[Region]], translator: Translator) -> list[Alternative]:
-    """Every region at its first alternative, at its last, and with no tensor cores."""
+    """Every region at its first alternative, at its last, and without and with tensor cores."""
     wrapped: dict[Family, Family] = {}
-    ways: list[list[Alternative]] = [[], [], []]
+    ways: list[list[Alternative]] = [[], [], [], []]
     for stretch, own in regions.items():
         repetitions = tuple(translator.repetitions[loop] for loop in stretch.statements[0].loops)
         for region in own:
             wrapped |= {each: StepwiseFamily(each, repetitions) if repetitions else each for each in region.families}
             rivals = comparable(region.alternatives)
             plain = next(each for each in region.alternatives if not each.uses_tensor_cores)
-            for way, chosen in zip(ways, (rivals[0], rivals[-1], plain), strict=True):
+            on_tensor_cores = next((each for each in region.alternatives if each.uses_tensor_cores), rivals[0])
+            for way, chosen in zip(ways, (rivals[0], rivals[-1], plain, on_tensor_cores), strict=True):
                 way.append(chosen)
     return [
         Alternative(

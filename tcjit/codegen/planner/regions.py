@@ -31,6 +31,7 @@ class Region:
     """Statements that are computed together, by one of the alternatives."""
 
     alternatives: tuple[Alternative, ...]
+    obstacle: str | None = None  # why a loop is not offered as one kernel
 
     @property
     def families(self) -> tuple[Family, ...]:

@@ -137,13 +137,8 @@ class Translator(Terms):
         element, reducer = statement.scatter, statement.reducer
         assert element and reducer
         dtype, shape = element.dtype, self.lengths.shape(element.tensor)
-        wide = (
-            dtype
-            if reducer is Reducer.ANY
-            else dtype.computed_as
-            if dtype.is_float or dtype.bits >= 32
-            else DType.INT32
-        )
+        atomic = dtype.computed_as if dtype.is_float or dtype.bits >= 32 else DType.INT32
+        wide = dtype if reducer is Reducer.ANY else atomic
         placing = [axes[index] for index in statement.placing]
         is_crowded = not statement.bounds and al.points(placing) > BLOCK_TERMS * prod(length.hi for length in shape)
         if wide is DType.FLOAT32 and reducer is Reducer.SUM and is_crowded:
@@ -161,12 +156,8 @@ class Translator(Terms):
                 term = self.checked(statement, element, al.cast(domain.reduce(reducer, summed, term), wide), ok)
             ok, is_new = al.both(domain.mask(statement.placing), ok), element.tensor not in self.stretch.in_place
             part = replace(blank, axes=tuple(placing), value=term)
-            if (
-                reducer is Reducer.ANY
-                and ok is al.TRUE
-                and is_new
-                and (whole_write := self._overlay(statement, part, place))
-            ):
+            is_plain = reducer is Reducer.ANY and ok is al.TRUE and is_new
+            if is_plain and (whole_write := self._overlay(statement, part, place)):
                 return whole_write
             made[0] = replace(made[0], is_stored=True)
             update = al.scatter(

@@ -52,10 +52,12 @@ def parts_of(program: Program, continued: Collection[str], starters: Collection[
     live = frozenset(program.results)
     for run in reversed(_runs(items, starters)):
         before, made = frozenset(live_before(run, live, program.tensors)), cutter.cut(run, live)
+        earlier = program.statements[: program.statements.index(next(flattened(run)))]
+        written = before & {*program.inputs, *(each.target for each in earlier)}
         if isinstance(run[0], Statement) and run[0] in starters:
-            parts[0] = Part([*made, *parts[0].items], before, parts[0].after)
+            parts[0] = Part([*made, *parts[0].items], written, parts[0].after)
         else:
-            parts.insert(0, Part(made, before, live))
+            parts.insert(0, Part(made, written, live))
         live = before
     return parts
 

@@ -39,6 +39,7 @@ class Scope:
     loops: tuple[Loop, ...] = ()  # around the statement at hand
     literals: set[str] = field(default_factory=set)  # tensors that were first written with literals alone
     widened: dict[str, DType] = field(default_factory=dict)  # the types that loops have given some of those
+    usual_lengths: dict[str, Size] = field(default_factory=dict)  # of some indices, for the help in an error
 
     def trial(self) -> "Scope":
         """A copy that a statement may be checked against, and leave no trace."""
@@ -53,15 +54,21 @@ def refuse_builtin_name(name: syntax.Expr) -> None:
         raise name.span.error(f"'{name.text}' is a built-in function and cannot be redefined", "choose another name")
 
 
-def read_before_write(name: str, span: Span, scope: Scope) -> Error:
-    fix = first_value_fix(name, span.text) if scope.loops else "move the statement that writes it up"
+def read_before_write(name: str, span: Span, scope: Scope, subscripts: Sequence[syntax.Expr] = ()) -> Error:
+    fix = first_value_fix(name, subscripts, scope) if scope.loops else "move the statement that writes it up"
+    if not scope.loops and any(each.text in ("+", "-") for each in subscripts):
+        fix += f"; for a recurrence, write '=' with the read inside pad: 'pad({span.text}, 0)'"
     return span.error(f"undefined variable '{name}': it is read before its first write", fix)
 
 
-def first_value_fix(name: str, element: str) -> str:
-    indices = "ijklmn"[: element.count(",") + ("(" in element)]
-    clauses = ", ".join(f"{index} in 0:{index.upper()}" for index in indices)
-    statement = f"{name}({', '.join(indices)}) = 0.0 where {clauses}" if indices else f"{name} = 0.0"
+def first_value_fix(name: str, subscripts: Sequence[syntax.Expr], scope: Scope, value: str = "0.0") -> str:
+    lengths: dict[str, Size | str] = {}
+    for dim, subscript in enumerate(subscripts):
+        names = (each.text for each in walk([subscript]) if each.text not in lengths)
+        index = next((each for each in names if each in scope.usual_lengths), f"i{dim}")
+        lengths[index] = scope.usual_lengths.get(index, "length")
+    clauses = ", ".join(f"{index} in 0:{length}" for index, length in lengths.items())
+    statement = f"{name}({', '.join(lengths)}) = {value} where {clauses}" if lengths else f"{name} = {value}"
     return f"give it a first value before the loop, such as '{statement}'"
 
 
@@ -161,7 +168,7 @@ class ExpressionChecker:
         if kind == "tensor":
             return self._read(node, operands)
         if name in self.scope.targets and kind is None and (name in REDEFINABLE or name not in ARITY):
-            raise read_before_write(name, node.span, self.scope)
+            raise read_before_write(name, node.span, self.scope, node.operands)
         if name not in ARITY and name not in BY_NAME:
             if kind:
                 raise node.span.error(f"the {kind} '{name}' takes no subscripts", f"write '{name}' alone")

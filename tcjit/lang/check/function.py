@@ -60,6 +60,10 @@ def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -
     for name, dims in declared.items():
         box = tuple(Range(Size.of(0), _length(scope, dim)) for dim in dims)
         scope.tensors[name] = replace(scope.tensors[name], box=box)
+    for node in walk(expr for statement in function.statements for expr in statement.expressions):
+        if isinstance(node, syntax.Call) and node.text in scope.tensors:
+            pairs = zip(node.operands, scope.tensors[node.text].box, strict=False)
+            scope.usual_lengths |= {at.text: dim.length for at, dim in pairs if isinstance(at, syntax.Name)}
     return scope
 
 

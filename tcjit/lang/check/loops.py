@@ -6,7 +6,7 @@ from dataclasses import replace
 from tcjit.lang import syntax
 from tcjit.lang.affine import form_of
 from tcjit.lang.check.clauses import Clauses
-from tcjit.lang.check.expressions import ExpressionChecker, Scope, read_before_write, refuse_builtin_name
+from tcjit.lang.check.expressions import ExpressionChecker, Scope, first_value_fix, refuse_builtin_name
 from tcjit.lang.check.statements import StatementChecker
 from tcjit.lang.dtypes import DType
 from tcjit.lang.loops import on_slice
@@ -98,15 +98,16 @@ def _order(statement: Statement, checker: StatementChecker, is_new: bool) -> tup
     waiting, loops = {read: shifts for read, shifts in waiting.items() if any(shifts.values())}, []
     for loop in statement.loops:
         for read in (each for each, by in waiting.items() if by.get(loop.index, 0) * (-1) ** loop.is_reversed > 0):
-            raise read_before_write(read.tensor, read.span, checker.scope)
+            message = f"'{read.span.text}' is read before the step that writes it"
+            fix = first_value_fix(read.tensor, checker.written.subscripts, checker.scope)
+            raise read.span.error(message, f"run the loop over '{loop.index}' the other way, or {fix}")
         waiting = {read: shifts for read, shifts in waiting.items() if not shifts.get(loop.index)}
     while waiting:
         index, is_reversed = _next_index(waiting, statement.indices)
         if index in statement.bounds:
             message = f"a recurrence cannot run along '{index}', whose range depends on indices or data"
-            raise checker.expressions.indices[index].error(
-                message, "give it a fixed range, and guard the value with ?:"
-            )
+            fix = "give it a fixed range, and guard the value with ?:"
+            raise checker.expressions.indices[index].error(message, fix)
         hull = statement.ranges[index]
         bounds = SizeValue(DType.INT64, (), hull.lo), SizeValue(DType.INT64, (), hull.hi)
         loops.append(Loop(checker.expressions.indices[index], index, bounds, hull, is_reversed))

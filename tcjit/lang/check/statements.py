@@ -319,7 +319,8 @@ class StatementChecker:
             return Start.CONTENTS
         symbol, target = self.written.assignment.text, self.written.target
         if self.scope.loops:
-            fix = expressions.first_value_fix(self.name, "(" * bool(self.left) + "," * (len(self.left) - 1))
+            first = str(float(self.reducer.identity(DType.FLOAT32)))
+            fix = expressions.first_value_fix(self.name, self.written.subscripts, self.scope, first)
             message = f"'{symbol}' reads '{self.name}' before its first write"
             raise target.span.error(message, f"{fix}; or write {symbol}! to start afresh in each step")
         self._warn(

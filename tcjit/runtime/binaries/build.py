@@ -95,7 +95,7 @@ def _key(job: Job, gpu: Gpu | None) -> str:
 def remembered_choice(plan: Plan, pins: Schedule, choose: Callable[[], Choice]) -> Choice:
     """Ranking seeds lowers dozens of kernels, so a later process reads the outcome instead."""
     program = plan.bound.program
-    loops = [[(x.index, str(x.hull), x.is_reversed) for x in statement.loops] for statement in program.statements]
+    loops = [[loop.span.text for loop in statement.loops] for statement in program.statements]
     text = [statement.span.text for statement in program.statements], loops, list(map(str, program.tensors.values()))
     key = disk.key_of(text, program.results, plan.key, plan.device, pins, _digest("codegen", "lang"))
     if stored := disk.get(key):

@@ -8,17 +8,23 @@ import pytest
 import tcjit as tc
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.planner.workspace import workspace
+from tcjit.lang.dtypes import BY_NAME
+from tcjit.runtime.cpu.launch import cpu_model
+from tcjit.runtime.cuda.device import gpu
 from tests.codegen.test_forms import assert_as_expected, inputs_of, kernel_of
 from tests.harness.cases import (
     H100,
     SMALL_GPU,
+    as_options,
     assert_matches_reference,
     choose,
     interpret,
     plan_for,
     random_schedule,
 )
+from tests.harness.differences import as_tuple
 from tests.harness.forms.loops import LOOPS
+from tests.harness.loop_cases import random_loop_case, random_loop_choice
 
 STEPWISE = {("fuse",): False}
 LINEAR = tc.define("def f(float(B, T) a, float(B, T) x) -> (h) { h(b, t) = a(b, t) * pad(h(b, t - 1), 0) + x(b, t) }")
@@ -34,12 +40,10 @@ rng = np.random.default_rng(0)
 
 def scanned(kernel, inputs, knobs, device):
     """On a real GPU, or else in the interpreter."""
-    if device == "cuda":
-        return kernel(
-            *inputs, device=device, options={"schedule": {f"{kernel.__tcjit__.parsed.declared.results[0]}.loop": knobs}}
-        )
     plan = plan_for(kernel, inputs, SMALL_GPU)
     [family] = plan.in_use({})
+    if device == "cuda":
+        return kernel(*inputs, device=device, options={"schedule": {family.name: knobs}})
     return interpret(plan, choose(plan, {(family.name, knob): value for knob, value in knobs.items()}), inputs)[0]
 
 
@@ -89,6 +93,22 @@ def test_a_scan_forgets_what_a_step_drops(knobs, device):
     np.testing.assert_array_equal(scanned(kernel, [starts, x], knobs, device), kernel.reference(starts, x))
 
 
+@pytest.mark.parametrize("knobs", SCANS, ids=str)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y(t) = x(t) + pad(y(t - 2), 0)",
+        "s = 0.0  h = 0.0  for t in 0:T { s += 1  h += s + x(t)  y(t) = t < 290 ? s : h }",
+        "s = 0.0  h = 0.0  for t in 0:T { h = t % 50 == 0 ? s : h + x(t)  s += 1  y(t) = h }",
+        "s = 0.0  h = 0.0  for t in 0:T { s = max(s - 1, t % 7)  h = max(h + x(t), s)  y(t) = t < 290 ? s : h }",
+    ],
+)
+def test_a_nan_in_a_scan_reaches_only_the_states_that_use_it(body, knobs, device):
+    kernel, x = tc.define(f"def f(float(T) x) -> (y) {{ {body} }}"), np.ones(300, "f")
+    x[10] = np.nan
+    np.testing.assert_array_equal(scanned(kernel, [x], knobs, device), kernel.reference(x))
+
+
 @pytest.mark.parametrize(
     ("shape", "is_scan", "is_split"),
     [((256, 131072), True, False), ((1, 1 << 27), True, True), ((1 << 20, 8), False, False)],
@@ -113,11 +133,83 @@ def test_a_state_too_large_for_a_block_takes_launches():
     assert max(each.launches for each in plan.lower(choose(plan))) == 100
 
 
+def test_a_range_that_only_data_limits_is_not_swept_whole():
+    kernel = tc.define("def f(int32(T) n) -> (s) { s = 0  for t in 0:T { s += k where k in 0:n(t) } }")
+    assert not any(".loop" in name for name in plan_for(kernel, [(3,)], H100).families)
+    assert kernel(np.int32([3, 0, 5]), device="cpu", options={"schedule": {"fuse": True}}) == 13
+
+
 def test_code_does_not_grow_with_the_steps():
     lengths = [
         len(LINEAR.source((65536, steps), (65536, steps), target="cuda").splitlines()) for steps in (1024, 32768)
     ]
     assert lengths[0] == lengths[1]
+
+
+@pytest.mark.parametrize("right", ["+=! k <= t ? x(k) : 0", "max=! t < k ? x(k) : -inf", "*=! k - t < 1 ? x(k) : 1.0"])
+def test_a_mask_makes_a_running_reduction_too(right):
+    kernel = tc.define(f"def f(float(T) x) -> (c) {{ c(t) {right} where t in 0:T }}")
+    inputs = [rng.uniform(0.5, 1.5, 90).astype("f")]
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    assert list(choose(plan)) == ["c.loop"]
+    assert_matches_reference(kernel, inputs, interpret(plan, choose(plan), inputs))
+
+
+@pytest.mark.parametrize(
+    ("body", "steps", "knobs"),
+    [
+        ("y(b, t) = x(b, t) - pad(y(b, t - 1), 0)", 1, {}),
+        ("for t in 0:T { y(b) = x(b, t) }", 40, {"step_threads": 8}),
+    ],
+)
+def test_nothing_is_read_before_it_is_written(body, steps, knobs):
+    kernel, x = tc.define(f"def f(float(B, T) x) -> (y) {{ {body} }}"), rng.integers(0, 3, (5, steps)).astype("f")
+    np.testing.assert_array_equal(scanned(kernel, [x], knobs, "cpu"), kernel.reference(x))
+
+
+def test_one_thread_copies_an_operand_that_all_of_a_row_read():
+    kernel = tc.define("""def f(float(N) x, float(K) w, int32(T) at) -> (h) { h(i) = x(i)
+        for t in 0:T { s(i) max=! w(k) * h(i) + h(at(t))  h(i) = min(s(i), 9) } }""")
+    inputs = [*(rng.integers(-2, 3, length).astype("f") for length in (64, 41)), np.int32([3, 1, 2])]
+    knobs = {"row_threads": 32, "held_registers": 16}
+    np.testing.assert_array_equal(scanned(kernel, inputs, knobs, "cpu"), kernel.reference(*inputs))
+
+
+@pytest.mark.parametrize("dtype", ["half", "float"])
+def test_a_step_chooses_an_operand_of_the_tensor_cores(dtype):
+    kernel = tc.define(f"""def f({dtype}(B, N) x, {dtype}(T, N, N) w) -> (y) {{ y(b, j) = x(b, j)
+        for t in reversed(0:T) {{ z(b, j) +=! y(b, k) * w(t, j, k)  y(b, j) = {dtype}(clamp(z(b, j), -2, 2)) }} }}""")
+    inputs = [rng.integers(-1, 2, shape).astype(BY_NAME[dtype].numpy) for shape in [(72, 64), (2, 64, 64)]]
+    plan = plan_for(kernel, inputs, H100)
+    choice = choose(plan, {("tensor_cores",): True})
+    assert any(name.endswith(".mma") for name in choice)
+    np.testing.assert_array_equal(interpret(plan, choice, inputs)[0], kernel.reference(*inputs))
+
+
+def assert_random_program_is_exact(seed, model, run):
+    case = random_loop_case(source := random.Random(seed))
+    try:
+        expected = as_tuple((kernel := case.kernel).reference(*case.copies))
+    except (tc.ProgramError, tc.ShapeError, IndexError):
+        return  # a few are invalid, or read out of range
+    plan = plan_for(kernel, case.inputs, model)
+    for fuse in (True, False):
+        choice = random_loop_choice(source, plan, fuse)
+        for got, want in zip(run(kernel, plan, choice, case), expected, strict=True):
+            np.testing.assert_array_equal(tc.to_numpy(got).astype("d"), want.astype("d"), f"{case}\n{choice}")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_gpu_code_of_random_loops(seed):
+    assert_random_program_is_exact(seed, SMALL_GPU, lambda _, plan, choice, case: interpret(plan, choice, case.inputs))
+
+
+@pytest.mark.parametrize("seed", range(40, 44))
+def test_random_loops(seed, device):
+    def run(kernel, _, choice, case):
+        return as_tuple(kernel(*case.copies, device=device, options=as_options(choice)))
+
+    assert_random_program_is_exact(seed, cpu_model() if device == "cpu" else gpu(0).model, run)
 
 
 def test_a_long_running_sum_does_not_drift(device):

@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -67,6 +68,69 @@ def in_function(body, inputs="float(N) x, int32(N) n, float(N, N) m, float s"):
 def test_mistakes_are_explained(source, words):
     with pytest.raises(tc.ProgramError, match=words):
         tc.define(source)
+
+
+LOOP_INPUTS = "float(B, T) x, int32(B) n"
+LOOP_FORM = "a loop is written 'for t in 0:T {"
+
+
+@pytest.mark.parametrize(
+    ("body", "marked", "words"),
+    [
+        ("for t in range(T):\n y(b, t) = x(b, t)", "range", LOOP_FORM),
+        ("for t in reversed(range(T)) { y(b, t) = x(b, t) }", "range", LOOP_FORM),
+        ("for t in 0:T:\n y(b, t) = x(b, t)", ":\n", LOOP_FORM),
+        ("for t in 0:T  # steps\n y(b, t) = x(b, t)", "y(b", LOOP_FORM),
+        ("for (t = 0; t < T; t++) { y(b, t) = x(b, t) }", "= 0", LOOP_FORM),
+        ("for t in 0:T { if t > 0 { y(b, t) = x(b, t) } }", "> 0", "there is no 'if'"),
+        ("for t in 0:T { y(b, t) = x(b, t)  break }", "}", "guard each update"),
+        ("for t in 0:T { }", "}", "something to repeat"),
+        ("for t in 0:n(0) { y(b, t) = x(b, t) }", "n(0)", "cannot depend on data"),
+        ("for t in 0:S { y(b, t) = x(b, t) }", "S", "undefined variable 'S'"),
+        ("for T in 0:3 { y(b) = x(b, T) }", "T in", "already defined, as a size"),
+        ("for t in 0:T { y(b, t) = x(b, t) where t in 0:T }", "t in 0:T }", "the loop gives it one value"),
+        ("y(b, t) = pad(y(b, t - 1), 0) + pad(y(b, t + 1), 0) + x(b, t)", "y(b, t + 1)", "has no order"),
+        ("y(b, t) = pad(y(b, t), 0) + x(b, t)", "y(b, t), 0", "the element that is being defined"),
+        ("y(b, t) = pad(y(b, t / 2), 0) + x(b, t)", "y(b, t / 2)", "shifted by literals"),
+        ("y(b, t) = pad(y(b, t - 1), 0) + x(b, t) where t in 0:n(b)", "t) =", "cannot run along 't'"),
+        ("for t in 0:T { y(b, t) = pad(y(b, t + 1), 0) + x(b, t) }", "y(b, t + 1)", "the other way"),
+        ("".join(f"for t{at} in 0:2 {{" for at in range(9)) + "y = 1" + "}" * 9, "{y = 1", "the limit is 8"),
+    ],
+)
+def test_mistakes_in_loops_are_located(body, marked, words):
+    with pytest.raises(tc.ProgramError, match=re.escape(words)) as caught:
+        tc.define(text := in_function(body, LOOP_INPUTS))
+    line, column = map(int, str(caught.value).split(":")[1:3])
+    assert text.splitlines(keepends=True)[line - 1][column - 1 :].startswith(marked)
+
+
+def help_for(body):
+    with pytest.raises(tc.ProgramError) as caught:
+        tc.define(in_function(body, LOOP_INPUTS))
+    return str(caught.value).partition("help: ")[2]
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ("h(b) = h(b) + x(b, t)  y(b, t) = h(b)", [-1, -3, -6]),
+        ("h(b) += x(b, t)  y(b, t) = h(b)", [-1, -3, -6]),
+        ("h(b) max= x(b, t)  y(b, t) = h(b)", [-1, -1, -1]),
+        ("y(b, t) = h(b)  h(b) = x(b, t)", [0, -1, -2]),
+        ("y(b, t) = x(b, t) + (t > 0 ? y(b, t - 1) : 0)", [-1, -3, -6]),
+    ],
+)
+def test_the_first_value_that_an_error_suggests_works(step, expected):
+    loop = f"for t in 0:T {{ {step} }}"
+    first = re.search("such as '(.*?)'", help_for(loop))[1]
+    kernel = tc.define(in_function(f"{first}  {loop}", LOOP_INPUTS))
+    assert kernel.reference(np.float32([[-1, -2, -3]]), np.int32([0])).tolist() == [expected]
+
+
+def test_a_recurrence_without_pad_is_shown_with_it():
+    read = re.search("'(pad.*?)'", help_for("y(b, t) = y(b, t - 1) + x(b, t)"))[1]
+    kernel = tc.define(in_function(f"y(b, t) = {read} + x(b, t)", LOOP_INPUTS))
+    assert kernel.reference(np.float32([[1, 2, 3]]), np.int32([0])).tolist() == [[1, 3, 6]]
 
 
 def test_an_error_shows_the_place_the_text_and_a_fix(tmp_path):

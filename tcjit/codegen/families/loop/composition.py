@@ -16,10 +16,11 @@ from tcjit.support.graph import fold, walk
 _MAX_COUPLED = 4
 _RINGS = {Reducer.SUM: "mul", Reducer.MAX: "add", Reducer.MIN: "add"}  # what multiplies, beside what adds
 
-# What some steps do together. A state and another have the factor between them, a state and "offset" what is added,
-# and a state and "keeps" whether no step drops its old value. An entry that is always the identity's is left out.
+# What some steps do together. A state and another have the factor between them, and a state and "offset" what is added.
+# With "counts" after the other, it is whether the other's old value has a part at all: a factor of 0 would let a NaN
+# through. An entry that is always the identity's is left out.
 Summary = Mapping[tuple[str, str], Expr]
-_OFFSET, _KEEPS = "+offset", "+keeps"
+_OFFSET, _COUNTS = "+offset", "+counts"
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,8 @@ class _Ring:
         is_usual = al.both(
             *(al.both(al.op("gt", x, self.zero), al.op("lt", x, al.const(inf, x.dtype))) for x in sizes[:2])
         )
-        return al.select(
-            is_usual, al.op("copysign", al.op("fmin", al.op("fmax", sizes[2], least), most), product), product
-        )
+        clamped = al.op("copysign", al.op("fmin", al.op("fmax", sizes[2], least), most), product)
+        return al.select(is_usual, clamped, product)
 
 
 @dataclass(frozen=True)
@@ -81,35 +81,48 @@ class Composition:
 
     @property
     def identity(self) -> Summary:
-        rings = self.rings
-        return {(a, b): al.TRUE if b == _KEEPS else rings[a].one if a == b else rings[a].zero for a, b in self.step}
+        def entry(name: str, other: str) -> Expr:
+            if other.endswith(_COUNTS):
+                return al.TRUE if other == name + _COUNTS else al.FALSE
+            return self.rings[name].one if other == name else self.rings[name].zero
+
+        return {key: entry(*key) for key in self.step}
+
+    def _sources(self, name: str) -> list[str]:
+        return [each for each in self.states if each == name or (name, each) in self.step]
 
     def applied(self, summary: Summary, old: Mapping[str, Expr]) -> dict[str, Expr]:
         """The states after those steps."""
         new = {}
         for name, ring in ((name, self.rings[name]) for name in old):
-            factors = {each: summary[name, each] for each in old if (name, each) in summary} or {name: None}
-            terms = [ring.times(factor, old[each]) or ring.one for each, factor in factors.items()]
-            kept = al.select(summary.get((name, _KEEPS), al.TRUE), ring.total(terms), ring.zero)
-            new[name] = ring.total([kept, summary[name, _OFFSET]] if (name, _OFFSET) in summary else [kept])
+            terms = [
+                ring.value(_Term(ring.times(summary.get((name, each)), old[each]), _counts(summary, name, each)))
+                for each in self._sources(name)
+            ]
+            new[name] = ring.total([*terms, summary[name, _OFFSET]] if (name, _OFFSET) in summary else terms)
         return new
 
     def composed(self, first: Summary, second: Summary, is_short: bool = False) -> Summary:
         """With `is_short`, the factors are known to stay in range."""
         offsets = self.applied(second, {name: value for (name, kind), value in first.items() if kind == _OFFSET})
-        both = {}
-        for name, other in self.step:
-            ring, between = self.rings[name], [x for x in self.states if (name, x) in second and (x, other) in first]
-            if other in (_OFFSET, _KEEPS):
-                both[name, other] = (
-                    offsets[name] if other == _OFFSET else al.both(first[name, other], second[name, other])
-                )
-            else:
-                pairs = [(second[name, each], first[each, other]) for each in between]
-                both[name, other] = ring.total(
-                    [(ring.times(*x) or ring.one) if is_short or between[1:] else ring.in_range(*x) for x in pairs]
-                )
-        return both
+
+        def entry(name: str, other: str) -> Expr:
+            if other == _OFFSET:
+                return offsets[name]
+            ring, source = self.rings[name], other.removesuffix(_COUNTS)
+            paths = {x: al.both(_counts(second, name, x), _counts(first, x, source)) for x in self._sources(name)}
+            if other != source:
+                return reduce(lambda a, b: al.op("or", a, b), paths.values())
+            factors = {each: (second[name, each], first[each, source]) for each in paths}
+            if len(paths) > 1:
+                return ring.total([ring.value(_Term(ring.times(*factors[x]), paths[x])) for x in paths])
+            return al.op(_RINGS[ring.plus], *factors[name]) if is_short else ring.in_range(*factors[name])
+
+        return {key: entry(*key) for key in self.step}
+
+
+def _counts(summary: Summary, name: str, other: str) -> Expr:
+    return summary.get((name, other + _COUNTS), al.TRUE)
 
 
 def composition_of(nest: LoopNest) -> Composition | None:
@@ -121,9 +134,7 @@ def composition_of(nest: LoopNest) -> Composition | None:
     in_memory = {name for name, each in nest.written.items() if each.layout}
     if any(each.target.tensor in in_memory for each in updates_in(nest.items[:at])):
         return None
-    if not all(nest.is_streamed(name, loop) for name in in_memory) or any(
-        nest.written[x].points > 1 for x in nest.written.keys() - in_memory
-    ):
+    if not all(nest.is_streamed(name, loop) if x.layout else x.points <= 1 for name, x in nest.written.items()):
         return None
     private = [each for each in body if each.target.tensor not in in_memory]
     if any(each.reducer or each.condition is not al.TRUE for each in private):
@@ -179,28 +190,19 @@ def _as_linear(
 
 
 def _entries(ring: _Ring, values: Mapping[str, Expr | None], states: Mapping[str, Element]) -> Summary | None:
-    """Coupled states get a full matrix. There a term that a step drops would become 0 times its old value."""
-    forms = {
-        name: value and fold(value, lambda node, parts: _form(ring, node, parts, states))
-        for name, value in values.items()
-    }
-    entries = {}
-    for name, form in forms.items():
-        if not form or (
-            len(forms) > 1 and any(term.is_present is not al.TRUE for x, term in form.items() if x != _OFFSET)
-        ):
+    """Coupled states get a full matrix."""
+    entries: dict[tuple[str, str], Expr] = {}
+    for name, value in values.items():
+        if not (form := value and fold(value, lambda node, parts: _form(ring, node, parts, states))):
             return None
-        if len(forms) > 1:
-            if ring.plus is not Reducer.SUM and not ring.dtype.is_float:
-                return None
-            entries |= {(name, other): ring.value(form.get(other)) for other in (*forms, _OFFSET)}
-            continue
-        own = form.get(name, _Term(None, al.FALSE))
-        entries |= {(name, name): own.factor} if own.factor else {}
-        entries |= {(name, _KEEPS): own.is_present} if own.is_present is not al.TRUE else {}
-        entries |= (
-            {(name, _OFFSET): ring.value(form.get(_OFFSET))} if _OFFSET in form or (name, _KEEPS) in entries else {}
-        )
+        for other in values:
+            term = form.get(other, _Term(None, al.FALSE))
+            if term.factor or len(values) > 1:
+                entries[name, other] = term.factor or ring.one
+            if term.is_present is not al.TRUE or other != name:
+                entries[name, other + _COUNTS] = term.is_present
+        if _OFFSET in form or (name, name + _COUNTS) in entries or len(values) > 1:
+            entries[name, _OFFSET] = ring.value(form.get(_OFFSET))
     return entries
 
 

@@ -99,9 +99,7 @@ class LoopFamily:
         for threads in dict.fromkeys([whole, max(whole // 4, 1), *[1] * (whole <= 32)]):
             tilings = [(1, 4), (1, 8), (1, 16), (1, 32), (4, 4), (2, 16)] if whole == 1 else [(1, 1), (1, 8), (2, 4)]
             for width, unroll in tilings:
-                spread = max(
-                    self._rows // width // self.device.processors, 1
-                )  # so that every multiprocessor has a block
+                spread = max(self._rows // width // self.device.processors, 1)  # so that each processor has a block
                 groups = min(max(128 // threads, 1), max(spread, WARP // threads))
                 yield BlockShape(threads, 1, groups, width, unroll, 64)
 

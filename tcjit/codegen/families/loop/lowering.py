@@ -31,17 +31,13 @@ class LoopLowering:
         self.block = al.counter("block@launch", al.scale(blocks, shape.split))
         self.thread = al.counter("thread@launch", shape.groups * shape.group_threads)
         block, part = al.unflatten(al.add(self.block), [blocks, shape.split])
-        self.part, self.group = (
-            builder.let("part", part),
-            builder.let("group", al.quotient(self.thread, shape.group_threads)),
-        )
+        self.part = builder.let("part", part)
+        self.group = builder.let("group", al.quotient(self.thread, shape.group_threads))
         self.member = builder.let("member", al.modulo(self.thread, shape.group_threads))
         # Groups past the last row repeat it, so that they can still meet the others, and store nothing.
         number = al.linear([(block, shape.groups), (self.group, 1)])
-        self.row, self.is_real = (
-            builder.let("row", al.minimum(number, al.sub(count, 1))),
-            al.compare("lt", number, count),
-        )
+        self.row = builder.let("row", al.minimum(number, al.sub(count, 1)))
+        self.is_real = al.compare("lt", number, count)
         self.lane, rows = al.counter("row_lane@loop", shape.width), {}
         for row, at in zip(reversed(nest.rows), al.unflatten(self.row, tiles), strict=True):
             if row is nest.rows[-1]:
@@ -88,8 +84,7 @@ class LoopLowering:
                 self.known[each.load] = operands.fetch(self.builder, each, self.known)
                 spare -= each.registers * bool(each.counters)
             elif is_common and self.builder.shared_bytes + nbytes + 1024 <= self.device.shared_bytes:
-                is_copier = al.compare("lt", self.thread, self.shape.row_threads)
-                self.known[each.load] = operands.copy_to_shared(self.builder, each, member, is_copier)
+                self.known[each.load] = operands.copy_to_shared(self.builder, each, member, self.thread)
             elif nbytes > _L1_BYTES:
                 self.builder.traffic.nbytes += nbytes * max(step.extent for step in self.nest.steps)
 
@@ -99,7 +94,8 @@ class LoopLowering:
                 self.update(item, self.placed[item])
                 continue
             self._meet()
-            self.repeat(item, *self.now([item.repetition.start, item.repetition.stop]), item.repetition.trips)
+            start, stop = self.now([item.repetition.start, item.repetition.stop])
+            self.repeat(item, start, stop, item.repetition.trips)
 
     def now(self, values: Sequence[Expr]) -> list[Expr]:
         return al.rewrite(values, self.known.get)
@@ -110,19 +106,18 @@ class LoopLowering:
         whole, rest = al.quotient(count, unroll), al.modulo(count, unroll)
         for first, trips, length in (start, whole, unroll), (al.add(start, al.scale(whole, unroll)), rest, 1):
             if trips.hi:
-                with self.rolled("steps", trips, typical // unroll if trips is whole else typical % unroll) as done:
-                    with self.fetched(loop, al.add(first, al.scale(done, length)), length) as step:
-                        self.take_steps(loop, step)
+                with (
+                    self.rolled("steps", trips, typical // unroll if trips is whole else typical % unroll) as done,
+                    self.fetched(loop, al.add(first, al.scale(done, length)), length) as step,
+                ):
+                    self.take_steps(loop, step)
 
     @contextmanager
     def rolled(self, name: str, trips: Expr, typical: int) -> Iterator[Expr]:
         builder, trip = self.builder, self.builder.counter(name, trips.hi)
-        with (
-            builder.scope(),
-            builder.loop(trip, False)
-            if isinstance(trips, Const)
-            else builder.ragged_loop(trip, al.ZERO, trips, typical),
-        ):
+        is_fixed = isinstance(trips, Const)
+        loop = builder.loop(trip, False) if is_fixed else builder.ragged_loop(trip, al.ZERO, trips, typical)
+        with builder.scope(), loop:
             yield al.add(trip)
 
     @contextmanager
@@ -155,10 +150,8 @@ class LoopLowering:
         for update, each in waiting.items():
             [offset], kept_value = self.now([each.write.target.offset]), self.placed[update].write.target
             rising = {step: al.sub(step.hi, step)} if split_offset(offset)[step] < 0 else {}
-            target, value = (
-                al.load(each.write.target.buffer, al.substitute(offset, rising)),
-                al.substitute(kept_value, rising),
-            )
+            target = al.load(each.write.target.buffer, al.substitute(offset, rising))
+            value = al.substitute(kept_value, rising)
             with builder.when(al.both(self.may_store, each.is_owner)):
                 register_tiles.store(builder, Write(target, value), [*each.loops.unrolled, step])
         self.placed = placed
@@ -218,16 +211,13 @@ class LoopLowering:
             for each in (x for x in sweep.reductions if x.result not in totals):
                 registers = builder.registers(label(each.result.name), each.result.dtype, al.points(moving))
                 totals[each.result] = al.load(registers, al.flatten(moving[::-1], [x.extent for x in moving[::-1]]))
+                identity = al.const(each.reducer.identity(registers.dtype), registers.dtype)
                 with builder.loops(moving):
-                    builder.emit(
-                        Store(totals[each.result], al.const(each.reducer.identity(registers.dtype), registers.dtype))
-                    )
+                    builder.emit(Store(totals[each.result], identity))
             with builder.scope(), self._each_point(sweep.loops):
                 self._reduce(sweep.inner, moving)
-                values, own = (
-                    self.now([*(each.term for each in sweep.reductions), sweep.fault]),
-                    (*sweep.loops.moving, *moving),
-                )
+                values = self.now([*(each.term for each in sweep.reductions), sweep.fault])
+                own = (*sweep.loops.moving, *moving)
                 *terms, fault = register_tiles.load_fragments(builder, values, own)
                 for each, term in zip(sweep.reductions, terms, strict=True):
                     with builder.loops(own):
@@ -240,10 +230,8 @@ class LoopLowering:
     def _share(self, reducer: Reducer, partials: Buffer) -> None:
         """Gives all the threads of a row the total of their partial results, with the same bits."""
         builder, threads = self.builder, self.shape.row_threads
-        each, level = (
-            al.counter("i0@loop", partials.size),
-            al.counter("level@loop", min(threads, WARP).bit_length() - 1),
-        )
+        each = al.counter("i0@loop", partials.size)
+        level = al.counter("level@loop", min(threads, WARP).bit_length() - 1)
         own, warp = al.load(partials, each), al.counter("warp@loop", max(threads // WARP, 1))
         if threads > 1:
             with builder.loops([level, each]):
@@ -253,10 +241,9 @@ class LoopLowering:
             return
         scratch = builder.shared("partials", partials.dtype, partials.size * warp.extent * self.shape.groups)
         theirs = al.load(scratch, al.flatten([warp, each, self.group], [warp.extent, each.extent]))
+        ours = al.load(scratch, al.substitute(theirs.offset, {warp: al.quotient(self.member, WARP)}))
         with builder.when(al.compare("eq", al.modulo(self.member, WARP), 0)), builder.loops([each]):
-            builder.emit(
-                Store(al.load(scratch, al.substitute(theirs.offset, {warp: al.quotient(self.member, WARP)})), own)
-            )
+            builder.emit(Store(ours, own))
         builder.emit(Barrier())
         with builder.loops([each, warp]):
             builder.emit(Store(own, al.select(al.compare("eq", warp, 0), theirs, combine(reducer, own, theirs))))

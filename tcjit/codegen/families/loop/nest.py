@@ -106,6 +106,11 @@ class LoopNest:
     def updates(self) -> list[Update]:
         return list(updates_in(self.items))
 
+    @property
+    def work(self) -> int:
+        """In one step of one row."""
+        return sum(each.work for each in self.updates)
+
     @cached_property
     def steps(self) -> set[Var]:
         return {each.repetition.step for each in loops_in(self.items)}

@@ -64,18 +64,23 @@ def is_streamable(operand: Operand, step: Var) -> bool:
     return operand.is_unrolled and step in al.nodes_of(operand.load) and al.points(operand.counters) <= _MAX_STREAMED
 
 
+def _sharers(operand: Operand, member: Expr) -> int:
+    """The threads of a row that each read a part of their own."""
+    return member.hi + 1 if member in al.nodes_of(operand.load) else 1
+
+
 def shared_size(operand: Operand, member: Expr) -> int:
-    return al.points(operand.counters) * (member.hi + 1 if member in al.nodes_of(operand.load) else 1)
+    return al.points(operand.counters) * _sharers(operand, member)
 
 
-def copy_to_shared(builder: KernelBuilder, operand: Operand, member: Expr, is_copier: Expr) -> Expr:
+def copy_to_shared(builder: KernelBuilder, operand: Operand, member: Expr, thread: Var) -> Expr:
     """Each thread's vectors lie beside those of the next, however the operand itself is laid out."""
     load, (*outer, last) = operand.load, operand.counters
     vector, rest = ([last], outer[::-1]) if last.extent <= 4 else ([], [last, *outer[::-1]])
     order: list[Expr] = [*vector, *[member] * (member in al.nodes_of(load)), *rest]
     copy = builder.shared(f"{label(load.buffer.name)}_shared", load.dtype, shared_size(operand, member))
     element = al.load(copy, al.flatten(order, [each.hi + 1 for each in order]))
-    with builder.when(is_copier), builder.loops(rest[::-1], unrolled=False):
+    with builder.when(al.compare("lt", thread, _sharers(operand, member))), builder.loops(rest[::-1], unrolled=False):
         [value] = load_fragments(builder, [load], vector)
         with builder.loops(vector):
             builder.emit(Store(element, value))

@@ -212,15 +212,8 @@ class Placement:
         elif name in self._split_dims:
             at, threads = place[self._split_dims[name]], self.shape.row_threads
             vector = self._vector(self.nest.written[name].shape[self._split_dims[name]], threads)
-            lane, member, run = (
-                al.modulo(at, vector),
-                al.modulo(al.quotient(at, vector), threads),
-                al.quotient(at, vector * threads),
-            )
-            slot, condition = (
-                al.linear([(run, vector), (lane, 1)]),
-                al.both(condition, al.compare("eq", member, self.member)),
-            )
+            slot = al.linear([(al.quotient(at, vector * threads), vector), (al.modulo(at, vector), 1)])
+            condition = al.both(condition, al.compare("eq", al.modulo(al.quotient(at, vector), threads), self.member))
         target = self.element(update.target, place, slot)
         if not spread and target.buffer.space is not Space.REGISTERS:
             is_owner = al.compare("eq", self.member, 0)

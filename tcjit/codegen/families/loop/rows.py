@@ -74,11 +74,8 @@ def _independent(updates: Sequence[Update], shapes: Mapping[str, tuple[Expr, ...
     found: list[_Class] = []
     for each in classes:
         is_plain = len(each.tensors) == len(each.dims) and len(each.updates) == len(each.axes)
-        if (
-            is_plain
-            and not each.dims & crossed
-            and all(update.target.tensor in each.tensors for update in each.updates)
-        ):
+        is_written_along = all(update.target.tensor in each.tensors for update in each.updates)
+        if is_plain and is_written_along and not each.dims & crossed:
             alike = [x for x in found if x.length is each.length and x.tensors.isdisjoint(each.tensors)][:1]
             found = [*(x for x in found if x not in alike), _joined([*alike, each])]
     return iter(found)

@@ -11,13 +11,14 @@ from typing import TypeVar
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.loop.composition import Composition, Summary
 from tcjit.codegen.families.loop.lowering import LoopLowering
-from tcjit.codegen.families.loop.nest import LoopNest, Steps
+from tcjit.codegen.families.loop.nest import LoopNest, Steps, updates_in
 from tcjit.codegen.families.loop.placement import BlockShape
 from tcjit.codegen.families.tiled.register_tiles import load_fragments
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Load, Space, Var
 from tcjit.codegen.ir.stage import stored_type
 from tcjit.codegen.ir.statements import Barrier, Comment, DeviceKernel, Store
+from tcjit.support.integers import ceil_div
 
 K = TypeVar("K")
 
@@ -50,18 +51,15 @@ class ScanLowering(LoopLowering):
     def repeat(self, loop: Steps, start: Expr, stop: Expr, typical: int) -> None:
         builder, composition = self.builder, self.composition
         states = {name: self.placement.element(each, each.operands) for name, each in composition.states.items()}
-        wide = {name: al.cast(each, composition.rings[name].dtype) for name, each in states.items()}
-        carried = self._new("carried", wide)
+        started = {each.target.tensor for each in updates_in(self.nest.items[: self.nest.items.index(loop)])}
+        first = {name: each if name in started else al.ZERO for name, each in states.items()}
+        carried = self._new("carried", {name: al.cast(x, composition.rings[name].dtype) for name, x in first.items()})
         if self.shape.split > 1:
             builder.emit(Comment("Pass over the parts before this one."))
             with self.rolled("earlier", self.part, self.shape.split // 2) as earlier:
                 stored = self._values(self._stored(earlier))
-                self._set(
-                    carried,
-                    composition.applied(
-                        dict(zip(stored, load_fragments(builder, list(stored.values()), []), strict=True)), carried
-                    ),
-                )
+                loaded = dict(zip(stored, load_fragments(builder, list(stored.values()), []), strict=True))
+                self._set(carried, composition.applied(loaded, carried))
         if self.shape.step_threads == 1:
             self._set(states, carried)
             super().repeat(loop, self.start, al.add(self.start, self.count), self.typical)
@@ -88,9 +86,8 @@ class ScanLowering(LoopLowering):
                 with self.fetched(self.loop, first, unroll) as step:
                     yield step, al.TRUE
         if rest.hi:
-            with self.rolled(
-                "tile", al.ceil_quotient(rest, threads), -(-(self.typical % (threads * unroll)) // threads)
-            ) as tile:
+            typical = ceil_div(self.typical % (threads * unroll), threads)
+            with self.rolled("tile", al.ceil_quotient(rest, threads), typical) as tile:
                 at = al.linear([(whole, threads * unroll), (tile, threads), (self.member, 1)])
                 last = al.sub(self.loop.repetition.stop, 1)
                 with self.fetched(self.loop, al.minimum(al.add(self.start, at), last), 1) as step:
@@ -116,10 +113,8 @@ class ScanLowering(LoopLowering):
         if threads > 1:
             with builder.loops([level]):
                 distance = al.op("shift_left", al.const(1), al.add(level))
-                other = self._values(
-                    self._new("other", {key: al.op("shuffle_xor", x, distance) for key, x in total.items()})
-                )
-                other, mine = {key: al.cast(x, own[key].dtype) for key, x in other.items()}, self._values(total)
+                shuffled = self._new("other", {key: al.op("shuffle_xor", x, distance) for key, x in total.items()})
+                other, mine = self._values(shuffled), self._values(total)
                 is_later = al.compare("ne", al.op("bit_and", self.member, distance), 0)
                 with builder.when(is_later):
                     self._set(before, composed(other, self._values(before)))
