@@ -56,6 +56,14 @@ def test_every_gpu_measures_on_its_own_copy_of_the_inputs(count, machine):
     assert not still_running(note["pid"] for note in contexts)
 
 
+def test_a_loop_is_tuned(machine):
+    machine("A")
+    kernel = tc.define("""def f(float(M, K) A, float(K, N) B) -> (C) { C(m, n) = 0.0 where m in 0:M, n in 0:N
+        for k in 0:K { C(m, n) += A(m, k) * B(k, n) } }""")
+    [outcome] = outcomes(kernel, SHAPES, {"schedule": {"C.loop": {"split": 1}}}, candidates=6, gpus="0")
+    assert (outcome.measured, outcome.failures) == (6, {})
+
+
 def test_gpus_are_numbered_as_cuda_saw_them_and_the_others_are_left_alone(machine, monkeypatch):
     box = machine("AAAA", visible="3,0,2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")  # too late to count
