@@ -12,6 +12,8 @@ from tcjit.lang.loops import declare, in_loops, index, value_of
 from tcjit.lang.program import Apply, Expr, Literal, Loop, Reducer, Start, Statement, Tensor, indices_in, substituted
 from tcjit.lang.sizes import Range, Size
 
+_MAX_MASKED_TERMS = 256  # so few can fuse with their neighbours, as a loop cannot
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -26,10 +28,10 @@ class _Run:
 
 def as_loop(statement: Statement, setting: Setting) -> list[Statement]:
     """The statement itself, unless it is a running reduction."""
-    return _in_steps(_unmasked(statement), setting) or [statement]
+    return _in_steps(_unmasked(statement, setting), setting) or [statement]
 
 
-def _unmasked(statement: Statement) -> Statement:
+def _unmasked(statement: Statement, setting: Setting) -> Statement:
     """With a mask such as `k <= t ? x(k) : 0` as the range of `k`."""
     value, reducer = statement.value, statement.reducer
     if not (reducer and isinstance(value, Apply) and value.op == "select") or statement.bounds:
@@ -42,7 +44,8 @@ def _unmasked(statement: Statement) -> Statement:
     gap = apply("add", apply("sub", more, less), size(int(test.op in ("le", "ge"))))  # above 0 where the test holds
     form = form_of(gap) if less.dtype is DType.INT64 else None
     strides = {part: stride.constant for part, stride in form.parts} if form else {}
-    for name in (each for each in statement.reduced if strides.get(each) in (1, -1)):
+    long = [each for each in statement.reduced if setting.points([statement.ranges[each]]) > _MAX_MASKED_TERMS]
+    for name in (each for each in long if strides.get(each) in (1, -1)):
         rest, own = substituted(gap, {name: size(0)}), statement.ranges[name]
         lo, hi = size(own.lo), size(own.hi)
         if strides[name] == 1:

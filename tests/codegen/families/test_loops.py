@@ -8,7 +8,9 @@ import pytest
 import tcjit as tc
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.planner.workspace import workspace
+from tcjit.codegen.schedule import Schedule
 from tcjit.lang.dtypes import BY_NAME
+from tcjit.runtime.binaries.build import remembered_choice
 from tcjit.runtime.cpu.launch import cpu_model
 from tcjit.runtime.cuda.device import gpu
 from tests.codegen.test_forms import assert_as_expected, inputs_of, kernel_of
@@ -139,6 +141,15 @@ def test_a_range_that_only_data_limits_is_not_swept_whole():
     assert kernel(np.int32([3, 0, 5]), device="cpu", options={"schedule": {"fuse": True}}) == 13
 
 
+def test_a_remembered_choice_is_for_one_program_with_its_loops(own_cache):
+    for number, steps in enumerate(["0:t + 1", "t:T"]):
+        kernel = tc.define(
+            f"def f(float(T) x) -> (s) {{ s = 0.0  for t in 0:T {{ for u in {steps} {{ s += x(u) }} }} }}"
+        )
+        choice = {f"kernel{number}": Schedule()}
+        assert remembered_choice(plan_for(kernel, [(9,)], H100), Schedule(), choice.copy) == choice
+
+
 def test_code_does_not_grow_with_the_steps():
     lengths = [
         len(LINEAR.source((65536, steps), (65536, steps), target="cuda").splitlines()) for steps in (1024, 32768)
@@ -149,7 +160,7 @@ def test_code_does_not_grow_with_the_steps():
 @pytest.mark.parametrize("right", ["+=! k <= t ? x(k) : 0", "max=! t < k ? x(k) : -inf", "*=! k - t < 1 ? x(k) : 1.0"])
 def test_a_mask_makes_a_running_reduction_too(right):
     kernel = tc.define(f"def f(float(T) x) -> (c) {{ c(t) {right} where t in 0:T }}")
-    inputs = [rng.uniform(0.5, 1.5, 90).astype("f")]
+    inputs = [rng.uniform(0.9, 1.1, 300).astype("f")]
     plan = plan_for(kernel, inputs, SMALL_GPU)
     assert list(choose(plan)) == ["c.loop"]
     assert_matches_reference(kernel, inputs, interpret(plan, choose(plan), inputs))
