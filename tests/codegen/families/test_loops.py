@@ -13,6 +13,7 @@ from tcjit.lang.dtypes import BY_NAME
 from tcjit.runtime.binaries.build import remembered_choice
 from tcjit.runtime.cpu.launch import cpu_model
 from tcjit.runtime.cuda.device import gpu
+from tcjit.codegen.schedule import Schedule
 from tests.codegen.test_forms import assert_as_expected, inputs_of, kernel_of
 from tests.harness.cases import (
     H100,
@@ -36,6 +37,7 @@ SCANS = [
     {"step_threads": 64, "unroll": 2},
     {"step_threads": 1, "split": 5},
     {"step_threads": 64, "unroll": 1, "split": 3},
+    {"step_threads": 64, "unroll": 2, "look_back": True},
 ]
 rng = np.random.default_rng(0)
 
@@ -117,7 +119,7 @@ def test_a_nan_in_a_scan_reaches_only_the_states_that_use_it(body, knobs, device
 )
 def test_few_rows_get_a_parallel_scan(shape, is_scan, is_split):
     [schedule] = choose(plan_for(LINEAR, [shape] * 2, H100)).values()
-    assert (schedule.number("step_threads") > 1, schedule.number("split") > 1) == (is_scan, is_split)
+    assert (schedule.number("step_threads") > 1, schedule.number("split") > 1 or schedule.get(("look_back",), False)) == (is_scan, is_split)
 
 
 @pytest.mark.parametrize(
@@ -262,3 +264,23 @@ def test_launches_in_each_step_are_captured_in_a_graph():
     x.normal_()
     graph.replay()
     assert_matches_reference(LINEAR, [a, x], h)
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [("double", 32 * 1024 + 45), ("int64", 32 * 70), ("float", 32 * 33 + 1)])
+def test_blocks_look_back_through_every_level(dtype, steps, device):
+    kernel = tc.define(
+        f"""def f({dtype}(B, T) a, {dtype}(B, T) x) -> (last, h) {{ s(b) = x(b, 0)
+            for t in 0:T {{ s(b) = a(b, t) * s(b) + x(b, t)  h(b, t) = s(b) }}
+            last(b) = s(b) }}""",
+        dynamic="T" if dtype == "float" else (),
+    )
+    a, x = (rng.choice(values, (3, steps)).astype(dtype.replace("float", "f")) for values in ([-1, 1], 9))
+    h = a.cumprod(1) * (x[:, :1] + (x * a.cumprod(1)).cumsum(1))
+    pins = {"h.loop": {"step_threads": 32, "groups": 2, "unroll": 1, "look_back": True}}
+    plan = plan_for(kernel, [a, x], SMALL_GPU)
+    if device == "cuda":
+        results = kernel(a, x, device=device, options={"schedule": pins})
+    else:
+        results = interpret(plan, choose(plan, Schedule.from_nested(pins)), [a, x])
+    for got, wanted in zip(results, (h[:, -1], h), strict=True):
+        np.testing.assert_array_equal(got, wanted)

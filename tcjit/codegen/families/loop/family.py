@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import gcd
+from typing import Any
 
 from tcjit.codegen.cost.limits import check_kernel
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.loop.composition import composition_of
+from tcjit.codegen.families.loop.look_back import LookBackLowering
 from tcjit.codegen.families.loop.lowering import LoopLowering
 from tcjit.codegen.families.loop.nest import LoopNest, loops_in
 from tcjit.codegen.families.loop.placement import BlockShape
@@ -27,6 +29,7 @@ _FIELDS = {
     "unroll": "unroll",
     "held_registers": "held",
     "split": "split",
+    "look_back": "looks_back",
 }
 _MAX_SPLIT, _MAX_UNROLL = 2048, 64
 _MIN_STEPS_IN_A_PART = 64
@@ -60,6 +63,7 @@ class LoopFamily:
             "unroll": _powers(min(self._steps, _MAX_UNROLL) if is_gpu else 1),
             "held_registers": (0, 16, 32, 64, 96, 128) if is_gpu and self._widest > 1 else (0,),
             "split": _powers(min(self._steps // 2, _MAX_SPLIT) if may_split else 1),
+            "look_back": (False, True) if may_split and is_gpu and self._steps > WARP else (),
         }
         return [Knob((name,), each) for name, each in choices.items() if len(each) > 1]
 
@@ -69,13 +73,15 @@ class LoopFamily:
         return length.multiple % rows == 0 or (rows <= length.lo and not self.device.is_gpu and not self.nest.reread)
 
     def _shape(self, schedule: Schedule) -> BlockShape:
-        values = {}
+        values: dict[str, Any] = {}
         for knob in self.knobs:
             wanted = schedule.number(*knob.path, default=int(knob.choices[0]))
             is_free = knob.path[0] in ("split", "held_registers")
-            fitting = [int(each) for each in knob.choices if int(each) <= wanted]
+            fitting = [each for each in knob.choices if int(each) <= wanted]
             values[_FIELDS[knob.path[0]]] = min(wanted, int(knob.choices[-1])) if is_free else fitting[-1]
         shape = BlockShape(**values)
+        if shape.looks_back:
+            shape = replace(shape, step_threads=max(shape.step_threads, WARP), split=1)
         if shape.step_threads > 1 or shape.split > 1:
             shape = replace(shape, row_threads=1, width=1)
         least = WARP // gcd(WARP, shape.group_threads) if shape.group_threads > 1 else 1  # shuffles need whole warps
@@ -114,12 +120,17 @@ class LoopFamily:
             split = min(wanted, ceil_div(self._steps, max(threads * unroll, _MIN_STEPS_IN_A_PART)))
             for parts in dict.fromkeys([1, max(split, 1)]):
                 yield BlockShape(1, threads, groups, 1, unroll, 0, parts)
+            if split > 1 and threads > WARP:
+                yield BlockShape(1, threads, groups, 1, 2 * unroll, looks_back=True)
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         shape = self._shape(schedule)
         arguments = self.nest, shape, self.device
         if not self.composition or shape.step_threads == shape.split == 1:
             kernels = [LoopLowering(*arguments).kernel()]
+        elif shape.looks_back:
+            lowering = LookBackLowering(*arguments, self.composition)
+            kernels = [*lowering.clearing_kernels(), lowering.kernel()]
         else:
             first = [ScanLowering(*arguments, self.composition).summarising_kernel()] if shape.split > 1 else []
             kernels = [*first, ScanLowering(*arguments, self.composition).kernel()]

@@ -30,6 +30,7 @@ class BlockShape:
     unroll: int = 1  # steps whose operands are loaded together
     held: int = 0  # registers for operands that are the same in every step
     split: int = 1  # blocks that share a row's steps
+    looks_back: bool = False  # there are then as many of those as it has tiles
 
     @property
     def group_threads(self) -> int:
