@@ -6,6 +6,7 @@ from dataclasses import replace
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.loops.carrying import carried
 from tcjit.codegen.loops.motion import moved, with_starters_last
+from tcjit.codegen.loops.partial_sums import with_partial_sums
 from tcjit.codegen.loops.running import as_loop
 from tcjit.codegen.loops.statements import Setting, assignment, zero
 from tcjit.codegen.translate.sizes import Lengths
@@ -16,7 +17,7 @@ from tcjit.lang.sizes import Range
 from tcjit.support.graph import walk
 
 
-def with_plain_loops(lengths: Lengths, data_bytes: int) -> tuple[Program, set[Statement]]:
+def with_plain_loops(lengths: Lengths, data_bytes: int, is_gpu: bool) -> tuple[Program, set[Statement]]:
     """Every loop has a step, and all that is read in or after one has been written.
 
     Also gives the statements that start a loop's states. They stand just before it.
@@ -33,6 +34,7 @@ def with_plain_loops(lengths: Lengths, data_bytes: int) -> tuple[Program, set[St
     ]
     items = nested([*fills, *(each for each in statements if each not in skipped)])
     items = nested(_needed(list(flattened(list(carried(moved(items, setting), setting)))), program.results))
+    items = tuple(with_partial_sums(items, program.inputs, setting)) if is_gpu else items
     statements, starters = with_starters_last(nested(list(_with_fills(items, program, setting))), setting)
     return replace(program, tensors=setting.tensors, statements=tuple(statements)), starters
 

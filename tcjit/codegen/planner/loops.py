@@ -7,6 +7,7 @@ from itertools import count
 
 from tcjit.codegen.families.loop.family import LoopFamily
 from tcjit.codegen.families.loop.nest import Item, LoopNest, Steps, Update
+from tcjit.codegen.families.loop.row_tiles import with_row_tiles
 from tcjit.codegen.families.loop.rows import Surroundings, loop_nest
 from tcjit.codegen.families.loop.stepwise import StepwiseFamily
 from tcjit.codegen.fusion.grouping import Group
@@ -74,7 +75,8 @@ def _as_one_kernel(
             else:
                 yield from (_as_update(each, homes, context.texts) for each in ordered[item])
 
-    nest = loop_nest(name, tuple(items(part.items)), Surroundings(shapes, context.layouts, part.before, part.after))
+    around = Surroundings(shapes, context.layouts, part.before, part.after)
+    nest = loop_nest(name, *with_row_tiles(tuple(items(part.items)), around))
     kept_bytes = sum(each.points * each.dtype.itemsize + 16 for each in nest.written.values() if not each.layout)
     if kept_bytes > (room_bytes := context.device.shared_bytes * 3 // 4):
         return f"one row keeps {format_bytes(kept_bytes)}, and a block has room for {format_bytes(room_bytes)}"

@@ -86,7 +86,7 @@ def make_plan(
 ) -> Plan:
     """The passes, in order. Choosing schedules, lowering and printing follow, in `Compiler.lower`."""
     data_bytes = _data_bytes(lengths := Lengths(bound))
-    lengths, parts = _in_parts(lengths, variant.continued)
+    lengths, parts = _in_parts(lengths, variant.continued, device.is_gpu)
     translator = Translator(lengths, variant.scalars, copies_halos=not device.is_gpu)
     stretches = {each: translated(each, translator) for part in parts for each in part.stretches}
     groups = {each: _grouped(found, device, data_bytes, largest_stored) for each, found in stretches.items()}
@@ -109,9 +109,9 @@ def make_plan(
     return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
 
 
-def _in_parts(lengths: Lengths, continued: Collection[str]) -> tuple[Lengths, list[Part]]:
+def _in_parts(lengths: Lengths, continued: Collection[str], is_gpu: bool) -> tuple[Lengths, list[Part]]:
     """The lengths are those of the program with its loops rewritten."""
-    program, starters = with_plain_loops(lengths, _data_bytes(lengths))
+    program, starters = with_plain_loops(lengths, _data_bytes(lengths), is_gpu)
     return lengths.of(program), parts_of(program, continued, starters)
 
 
@@ -157,7 +157,7 @@ def storage_limit(bound: Bound, recompute: bool | None = None) -> int | None:
     recompute = bool(bound.forward) if recompute is None else recompute
     if not recompute or not bound.forward:
         return 0 if recompute else None
-    lengths, parts = _in_parts(Lengths(bound.forward), ())
+    lengths, parts = _in_parts(Lengths(bound.forward), (), is_gpu=False)
     translator, data_bytes = Translator(lengths, frozenset(), copies_halos=False), _data_bytes(lengths)
     stretches = (with_reciprocals(translator.to_definitions(each)) for part in parts for each in part.stretches)
     stored = (

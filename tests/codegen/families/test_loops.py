@@ -23,6 +23,7 @@ from tests.harness.cases import (
     choose,
     interpret,
     plan_for,
+    random_choice,
     random_schedule,
 )
 from tests.harness.differences import as_tuple
@@ -284,3 +285,13 @@ def test_blocks_look_back_through_every_level(dtype, steps, device):
         results = interpret(plan, choose(plan, Schedule.from_nested(pins)), [a, x])
     for got, wanted in zip(results, (h[:, -1], h), strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gradient_that_sums_across_rows_is_still_one_kernel(seed, device):
+    kernel = tc.define(f"def f{LOOPS['a selective scan'][0]}", dynamic="T" if seed else ()).grad()
+    inputs = [rng.uniform(-1, 1, shape).astype("f") for shape in [(2, 35, 256), (256, 4), *[(2, 35, 4)] * 2, (2, 35, 256)]]
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    choice = random_choice(random.Random(seed), plan) if seed else choose(plan)
+    assert all(each.launches == 1 for each in plan.lower(choice))
+    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs) if device == "cpu" else kernel(*inputs, device=device))

@@ -225,7 +225,8 @@ class Placement:
     def _nesting(self, spans: Sequence[_Span], most: int, may_move: bool = True) -> Nesting:
         counters = [counter for span in spans for counter in span.counters if counter.extent > 1]
         is_valid = al.both(*(span.is_valid for span in spans))
-        moving = [each for span in spans[-1:] for each in span.counters[-1:] if each.extent > 1 and may_move]
+        vectors = (span.counters[-1] for span in (spans[-1:] if self.builder.simd else spans))
+        moving = [each for each in vectors if each.extent > 1 and may_move][-1:]
         is_small = al.points(counters) <= (min(most, _MAX_CPU_UNROLLED) if self.builder.simd else most)
         return Nesting(tuple(x for x in counters if x not in moving), is_small and may_move, tuple(moving), is_valid)
 
