@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Confined, Const, Expr, Var
+from tcjit.codegen.ir.expr import Confined, Const, Element, Expr, Op, Var
 from tcjit.codegen.ir.statements import Repetition
 from tcjit.codegen.translate.definitions import Definition, scalar_type
 from tcjit.codegen.translate.sizes import Lengths
@@ -12,8 +12,8 @@ from tcjit.lang import program as lang
 from tcjit.lang.affine import extremes_of
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import out_of_range_message
-from tcjit.lang.sizes import Range
-from tcjit.support.graph import fold
+from tcjit.lang.sizes import SIZE_OPERATIONS, Range
+from tcjit.support.graph import fold, walk
 
 _USES_WORTH_A_HALO = 4
 
@@ -163,7 +163,17 @@ def _apply(name: str, operands: Sequence[Expr]) -> Expr:
         return al.op("copysign", al.select(opposite, al.op("add", left, last), left), last)
     if name == "pow" and isinstance(last, Const) and last.value == 2:
         return al.op("mul", x, x)
+    if x.dtype is DType.INT32 and name in SIZE_OPERATIONS and all(map(_is_index, operands)):
+        exact = al.op(name, *(al.cast(each, DType.INT64) for each in operands))
+        if x.dtype.limits[0] <= exact.lo and exact.hi <= x.dtype.limits[1]:  # so it does not wrap
+            return al.cast(exact, x.dtype)
     return al.op({"abs": "fabs", "fdivide": "div"}.get(name, name), *operands)
+
+
+def _is_index(value: Expr) -> bool:
+    """A scalar that acts as a size is an int32 outside subscripts, and so makes one of each index beside it."""
+    is_narrowed = isinstance(value, Op) and value.name == "cast" and value.operands[0].dtype is DType.INT64
+    return isinstance(value, Const) or (is_narrowed and not any(isinstance(each, Element) for each in walk([value])))
 
 
 def _shift(name: str, value: Expr, count: Expr) -> Expr:
