@@ -34,6 +34,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from tcjit import library
     from tcjit.api.arrays import synchronize, to_device, to_numpy
     from tcjit.api.define import define, load
     from tcjit.api.einsum import einsum, einsum_kernel
@@ -44,6 +45,9 @@ else:
 
     def __getattr__(name: str) -> object:
         """Imports on first use, so that the command can handle Ctrl-C from its first moment."""
+        if name == "library":
+            forking.precede_logging()
+            return importlib.import_module("tcjit.library")
         for module, names in _HOMES.items():
             if name in names:
                 forking.precede_logging()
@@ -80,6 +84,7 @@ __all__ = [
     "define",
     "einsum",
     "einsum_kernel",
+    "library",
     "load",
     "synchronize",
     "to_device",

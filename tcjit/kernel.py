@@ -12,6 +12,7 @@ from tcjit.jit.function import JitFunction
 from tcjit.lang.parser import parse_function, parse_short_form
 from tcjit.lang.reference import evaluator
 from tcjit.lang.source import Source
+from tcjit.lang.syntax import Function
 from tcjit.options.options import Options, OptionsLike, restored
 from tcjit.options.winners import Winner
 from tcjit.pytorch.hooks import HOOKS
@@ -134,10 +135,8 @@ class Kernel:
         if self._origin or not isinstance(own, JitFunction):
             return _load_gradient, (*(self._origin or ()), winners)
         function, options = own.parsed.function, own.compiler.options
-        names = [[each.name.text for each in listed] for listed in (function.inputs, function.results)]
-        program = astuple(function.span.source), function.name, names if function.short_form else None
         state = own.parsed.defaults, (options.preset, options.to_dict()), winners, own.parsed.dynamic_names
-        return _load, (*program, *state, own.training, own.backward)
+        return _load, (*_as_data(function), *state, own.training, own.backward)
 
 
 def make_kernel(
@@ -146,9 +145,26 @@ def make_kernel(
     return Kernel(JitFunction(Compiler(parsed, options), HOOKS, training, backward))
 
 
+def _as_data(function: Function) -> tuple[Any, ...]:
+    """Its text with the kernels that this calls, its name, and a short form's inputs and results."""
+    called = [{name: _as_data(each) for name, each in function.kernels.items()}] if function.kernels else []
+    names = [[each.name.text for each in listed] for listed in (function.inputs, function.results)]
+    return (*astuple(function.span.source), *called), function.name, names if function.short_form else None
+
+
+def _from_data(source: Any, name: str, short_form: Any) -> Function:
+    text, called = Source(*source[:4]), dict(*source[4:])
+
+    def outside(name: str) -> Function | None:
+        return _from_data(*called[name]) if name in called else None
+
+    if short_form:
+        return parse_short_form(text, name, short_form[0], short_form[1], outside)
+    return parse_function(text, name, outside)
+
+
 def _load(source: Any, name: str, short_form: Any, defaults: Any, options: Any, winners: Any, *rest: Any) -> Kernel:
-    text = Source(*source)
-    function = parse_short_form(text, name, *short_form) if short_form else parse_function(text, name)
+    function = _from_data(source, name, short_form)
     return _unpickle(function, defaults, restored(*options), list(map(Winner.from_data, winners)), *rest)
 
 

@@ -3,14 +3,18 @@
 import ast
 import functools
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
+from tcjit.api import library
 from tcjit.errors import ArgumentError, ProgramError
 from tcjit.jit.comprehension import Comprehension
+from tcjit.jit.derived import likeliest
 from tcjit.kernel import Kernel, make_kernel
-from tcjit.lang.parser import has_header, parse_function, parse_short_form
+from tcjit.lang.parser import Outside, has_header, parse_function, parse_short_form
 from tcjit.lang.source import Source
+from tcjit.lang.syntax import Function
 from tcjit.options.options import OptionsLike, as_options, without_pins
 from tcjit.support.files import StrPath, read_text
 
@@ -59,7 +63,7 @@ def define(
     if isinstance(function_or_source, str):
         if results is not None:
             raise ArgumentError("results= is for the short form, in a decorated function's docstring")
-        parsed = from_text(function_or_source, "<string>", name, constants)
+        parsed = from_text(function_or_source, "<string>", name, constants, _kernels_in(_names_of_caller()))
         return _kernel(parsed.with_dynamic(dynamic), options, training, backward)
     if not callable(function_or_source) or not hasattr(function_or_source, "__name__"):
         raise ArgumentError(f"define takes TC text or a function, not {type(function_or_source).__name__}; see tc.load")
@@ -88,16 +92,39 @@ def _kernel(parsed: Comprehension, options: OptionsLike, training: bool, backwar
     if isinstance(backward, str):
         if parsed.function.short_form:
             raise ArgumentError(f"backward='{backward}' names a function, and the short form has none; pass a Kernel")
-        sibling = Comprehension(parse_function(parsed.function.span.source, backward))
-        shared = [name for name in parsed.dynamic_names if name in sibling.program(None).size_names]
+        sibling = Comprehension(parse_function(parsed.function.span.source, backward, parsed.function.kernels.get))
+        shared = [x for x in parsed.dynamic_names if x in sibling.program(sibling.guessed_types()).size_names]
         backward = make_kernel(sibling.with_dynamic(shared), without_pins(as_options(options)))
     elif backward is not None and not callable(backward):
         raise ArgumentError(f"backward= takes a function's name, a Kernel or a callable, not {type(backward).__name__}")
     return make_kernel(parsed, options, bool(training), backward)
 
 
-def from_text(text: str, filename: str, name: str | None, constants: Mapping[str, Any] | None) -> Comprehension:
-    return Comprehension(parse_function(Source(fill_constants(text, constants), filename), name))
+def from_text(
+    text: str,
+    filename: str,
+    name: str | None,
+    constants: Mapping[str, Any] | None,
+    outside: Outside = library.function_named,
+) -> Comprehension:
+    return Comprehension(parse_function(Source(fill_constants(text, constants), filename), name, outside))
+
+
+def _names_of_caller() -> Mapping[str, Any]:
+    """Those that the nearest code outside this module sees. A docstring's names make no closure."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    return ChainMap(frame.f_locals, frame.f_globals) if frame else {}
+
+
+def _kernels_in(names: Mapping[str, Any]) -> Outside:
+    def outside(name: str) -> Function | None:
+        if isinstance(found := names.get(name), Kernel):
+            return likeliest(found.__tcjit__).parsed.function
+        return library.function_named(name)
+
+    return outside
 
 
 def from_docstring(
@@ -106,14 +133,15 @@ def from_docstring(
     if not python.__doc__ or not python.__doc__.strip():
         raise ProgramError(f"{python.__name__} has no docstring to hold its program (python -OO removes them)")
     source = Source(fill_constants(python.__doc__, constants), *_docstring_place(python))
+    outside = _kernels_in({**getattr(python, "__globals__", {}), **_names_of_caller()})
     if has_header(source):
         if results is not None:
             raise ArgumentError("results= is for the short form; this program lists its results after '->'")
-        return Comprehension(parse_function(source, name))
+        return Comprehension(parse_function(source, name, outside))
     parameters = inspect.signature(python).parameters.values()
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
         raise ArgumentError(f"{python.__name__}: give each input its own parameter, without * or **")
-    function = parse_short_form(source, name or python.__name__, [each.name for each in parameters], results)
+    function = parse_short_form(source, name or python.__name__, [each.name for each in parameters], results, outside)
     return Comprehension(function, {each.name: each.default for each in parameters if each.default is not each.empty})
 
 

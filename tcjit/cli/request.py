@@ -17,7 +17,9 @@ from tcjit.errors import ArgumentError, Error, FileError, OptionsError, ProgramE
 from tcjit.jit.comprehension import Placeholder
 from tcjit.jit.derived import likeliest
 from tcjit.kernel import Kernel
+from tcjit.lang.check.function import guessed_rank
 from tcjit.lang.dtypes import BY_NAME
+from tcjit.lang.program import Program
 from tcjit.lang.source import Span
 from tcjit.options.options import Options, as_options
 from tcjit.options.values import whole_number
@@ -50,12 +52,20 @@ class Request:
         self.compiler, self.parsed = self.function.compiler, self.function.parsed
         self.options: Options = self.compiler.options.updated_with(as_options(options))
         self.given = dict(map(self._input, inputs or ()))
-        declared = self.parsed.declared
+        self.declared = declared = self._declared()
         for size in self._flag_sizes:
             if not declared or size not in declared.size_names:
                 known = declared.size_names if declared else []
                 hint = suggest(size, known) or (f"it has {', '.join(known)}" if known else "give shapes with --input")
                 raise FlagError(f"--size: {self.kernel.name} has no size '{size}'; {hint}")
+
+    def _declared(self) -> Program | None:
+        """What a header leaves open comes from --input, or else `any` is float and `...` is one dimension."""
+        parsed = self.parsed
+        if parsed.declared or parsed.function.short_form:
+            return parsed.declared
+        inputs = [self.given.get(name, (1,) * guessed_rank(parsed.function, name)) for name in parsed.inputs]
+        return parsed.program(parsed.types(parsed.describe(inputs)))
 
     def _input(self, text: str) -> tuple[str, Any]:
         name, equals, value = (part.strip() for part in text.partition("="))
@@ -69,7 +79,7 @@ class Request:
             except (ValueError, KeyError):
                 problem = f"--input: '{value}' is not a type and a shape, such as half[128,64]"
                 raise FlagError(with_slip(problem, value)) from None
-        is_size = self.parsed.declared and name in self.parsed.declared.scalar_sizes
+        is_size = (dtype := self.parsed.function.declared_dtypes.get(name)) and not dtype.is_float
         for number in (int, whole_number, float) if is_size else (int, float):
             with contextlib.suppress(ValueError):
                 return name, number(value)
@@ -77,7 +87,7 @@ class Request:
 
     def size_sets(self) -> list[dict[str, int]]:
         """Flags win over the arrays' own lengths, those over the options file, and that over the program's comment."""
-        declared, from_arrays = self.parsed.declared, dict[str, int]()
+        declared, from_arrays = self.declared, dict[str, int]()
         for name, value in self.given.items() if declared else ():
             lengths = zip(declared.tensors[name].box, getattr(value, "shape", ()), strict=False)  # type: ignore[union-attr]
             from_arrays |= {str(dim.hi): length for dim, length in lengths}
@@ -111,14 +121,13 @@ class Request:
 
     def missing(self, sizes: Mapping[str, int]) -> list[str]:
         """The sizes that have no value, or for the short form the inputs."""
-        declared = self.parsed.declared
-        if declared:
+        if declared := self.declared:
             return [size for size in declared.size_names if size not in sizes and size not in self.given]
         return [name for name in self.parsed.inputs if name not in self.given and name not in self.parsed.defaults]
 
     def inputs(self, sizes: Mapping[str, int]) -> list[Any]:
         """Arrays and numbers where they were given, and placeholders for the rest."""
-        declared, known = self.parsed.declared, self.parsed.defaults | self.given
+        declared, known = self.declared, self.parsed.defaults | self.given
         if missing := self.missing(sizes):
             if declared:
                 example = ",".join(f"{size}=128" for size in missing)

@@ -27,7 +27,7 @@ def check(request: Request, as_json: bool) -> None:
     bound = None if missing else request.parsed.bind(inputs)
     if bound and request.options.schedule:
         request.compiler.plan(inputs, target_model("cuda"), request.compiler.select(request.options))
-    program = bound.program if bound else request.parsed.declared
+    program = bound.program if bound else request.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
     roles |= dict.fromkeys(program.updated if program else (), "updated")
     declared = {name: each for name, each in program.tensors.items() if name == written_name(name)} if program else {}

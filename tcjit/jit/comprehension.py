@@ -1,5 +1,6 @@
 """A parsed function, and the checked programs that its arguments select."""
 
+import re
 import textwrap
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Placeholder:
 
 
 Described = Argument | Placeholder
-Types = tuple[InputType, ...] | None  # only the short form has them
+Types = tuple[InputType, ...] | None  # only a generic function has them
 
 _MAX_BINDINGS = 1024  # that are remembered; dynamic sizes would add one at every call
 
@@ -56,7 +57,7 @@ class Comprehension:
         self._bound: dict[tuple[Program, tuple[Shape, ...], tuple[int, ...]], Bound] = {}
         self.dynamic_names: tuple[str, ...] = ()
         self._dynamic: dict[Program, Dynamic] = {}
-        if function.short_form:
+        if function.is_generic:
             check_untyped(function)
         else:
             self._programs[None] = check(function, warn=warn)
@@ -79,10 +80,12 @@ class Comprehension:
         if not isinstance(listed, Collection) or not all(isinstance(name, str) for name in listed):
             raise ArgumentError(f"dynamic= takes the names of sizes, such as ('N',) or ('x.0',), not {names!r}")
         self.dynamic_names = tuple(listed)
+        self._dynamic.clear()
         if self.declared:
             self.dynamic(self.declared)
+        known = {*self.inputs, *(self.function.own_names - self.function.written_names)}
         for name in () if self.declared else listed:
-            if (tensor := name.partition(".")[0]) not in self.inputs:
+            if (tensor := name.partition(".")[0]) not in known:
                 example = f"name a dimension of an input, such as '{''.join(self.inputs[:1])}.0'"
                 hint = suggest(tensor, self.inputs) or example
                 raise ArgumentError(f"dynamic=: {self.function.name} has no size '{name}'; {hint}")
@@ -147,6 +150,8 @@ class Comprehension:
         return check(function, next(types for types, each in self._programs.items() if each is program), warn=False)
 
     def _input_type(self, name: str, given: Described) -> InputType:
+        if (dtype := self.function.declared_dtypes.get(name)) and (not given.shape or isinstance(given, Placeholder)):
+            return InputType(dtype, len(given.shape))
         if not isinstance(given, Placeholder):
             return arguments.input_type(given)
         return InputType(given.dtype or (DType.INT32 if self._is_subscript(name) else DType.FLOAT32), len(given.shape))
@@ -169,11 +174,31 @@ def _size_value(program: Program, name: str, given: Described) -> int:
 
 
 def program_text(function: syntax.Function) -> str:
-    span = function.span
+    """After that of all that it calls, under the names that they are called by."""
+    texts: dict[str, str] = {}
+
+    def add(caller: syntax.Definition) -> None:
+        for name, callee in caller.callees.items():
+            if name not in texts:
+                add(callee)
+                is_short = isinstance(callee, syntax.Function) and callee.short_form
+                own = own_text(callee)
+                texts[name] = (
+                    textwrap.indent(f"{name}:\n{own}", "# ")
+                    if is_short
+                    else re.sub(r"(?<=def)\s+\w+", f" {name}", own, count=1)
+                )
+
+    add(function)
+    return "\n\n".join([*texts.values(), own_text(function)])
+
+
+def own_text(function: syntax.Definition) -> str:
+    span, is_short = function.span, isinstance(function, syntax.Function) and function.short_form
     column = span.start - span.source.text.rfind("\n", 0, span.start) - 1
     first, _, rest = span.source.text[span.start : span.end].partition("\n")
-    if function.short_form or not column:
-        return f"{first}\n{textwrap.dedent(rest) if function.short_form else rest}".rstrip()
+    if is_short or not column:
+        return f"{first}\n{textwrap.dedent(rest) if is_short else rest}".rstrip()
     return textwrap.dedent(" " * column + f"{first}\n{rest}").strip()
 
 

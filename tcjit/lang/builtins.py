@@ -2,6 +2,8 @@
 
 import math
 
+from tcjit.lang.dtypes import BY_NAME
+
 _UNARY = """acos acosh asin asinh atan atanh cbrt ceil cos cosh cospi cyl_bessel_i0 cyl_bessel_i1 erf erfc erfcinv
     erfcx erfinv exp exp10 exp2 expm1 fabs floor j0 j1 lgamma log log10 log1p log2 logb normcdf normcdfinv rcbrt round
     rsqrt sin sinh sinpi sqrt tan tanh tgamma trunc y0 y1 abs relu sigmoid rint"""
@@ -33,3 +35,8 @@ CONSTANTS = {"inf": math.inf, "pi": math.pi}
 
 # A program may use these for its own tensors, sizes and indices, as it may all that are not in ARITY.
 REDEFINABLE = frozenset({"j0", "j1", "y0", "y1", "abs", "relu", "sigmoid", "rint"})
+
+
+def is_built_in(name: str) -> bool:
+    """Whether a call of it means something in a program that does not define it."""
+    return name in ARITY or name in EXPANSIONS or name in SPECIAL_FORMS or name in BY_NAME

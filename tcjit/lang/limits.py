@@ -12,6 +12,8 @@ MAX_CHARACTERS = 1 << 20
 MAX_STATEMENTS = 10_000
 DEEPEST_NESTING = 1000
 DEEPEST_LOOP = 8
+DEEPEST_CALL = 64
+MAX_EXPANDED_NODES = 200_000
 HIGHEST_RANK = 64  # NumPy's
 
 
@@ -45,6 +47,23 @@ def check_function(function: syntax.Function) -> None:
         _check_rank(statement.target, statement.subscripts)
         for node in walk(statement.expressions):
             _check_rank(node, node.operands)
+
+
+def check_call_depth(depth: int, call: Span) -> None:
+    if depth > DEEPEST_CALL:
+        raise call.error(f"calls nest too deeply here: the limit is {DEEPEST_CALL}", "write some of them out")
+
+
+def check_expanded_nodes(count: int, call: Span) -> None:
+    if count > MAX_EXPANDED_NODES:
+        message = f"written out, the calls have more than {MAX_EXPANDED_NODES} operations, which is the limit"
+        raise call.error(message, "repeat with a 'for' loop, or split the program up")
+
+
+def check_expanded_statements(count: int, last: Span) -> None:
+    if count > MAX_STATEMENTS:
+        message = f"written out, the calls have more than {MAX_STATEMENTS} statements, which is the limit"
+        raise last.error(message, "repeat with a 'for' loop, or split the program up")
 
 
 def _too_many_loops(span: Span) -> Error:

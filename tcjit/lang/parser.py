@@ -1,7 +1,7 @@
 """Text to syntax tree."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,8 +12,10 @@ from lark.visitors import Transformer_NonRecursive
 
 from tcjit.errors import Error, ProgramError, ProgramWarning
 from tcjit.lang import limits, syntax
+from tcjit.lang.builtins import ARITY, REDEFINABLE, is_built_in
 from tcjit.lang.source import Source, Span
-from tcjit.lang.syntax import Expr, Function, Name, Parameter
+from tcjit.lang.syntax import Definition, Expr, Function, Name, Parameter
+from tcjit.support.graph import walk
 from tcjit.support.messages import brief, suggest, typing_slip, warn
 
 _TOKEN_WORDS = {"NAME": "a name", "NUMBER": "a number", "TYPE": "a type", "REDUCE": "+=!", "$END": "the end"}
@@ -43,6 +45,11 @@ _CONTROL_FIXES = {
 }
 _Arguments = tuple[tuple[Expr, ...], Span]
 _Steps = tuple[Expr, Expr, bool]
+Outside = Callable[[str], Function | None]  # finds a function that is not in the text
+
+
+def _no_kernel(name: str) -> None:
+    return None
 
 
 @cache
@@ -56,30 +63,39 @@ def has_header(source: Source) -> bool:
     return re.search(r"^[^#\n]*\bdef\b", source.text, re.MULTILINE) is not None
 
 
-def parse_functions(source: Source) -> dict[str, Function]:
-    functions: dict[str, Function] = {}
-    for function in _parse(source, "source"):
-        limits.check_function(function)
-        if functions.setdefault(function.name, function) is not function:
-            message = f"'{function.name}' is defined again; the first definition is used"
-            warn(function.span.describe("warning", message, "rename or remove one of them"), ProgramWarning)
-    if not functions:
+def parse_functions(source: Source, outside: Outside = _no_kernel) -> dict[str, Function]:
+    """Those of tensors. They may call each other, the text's functions of values, and what `outside` knows."""
+    siblings: dict[str, Definition] = {}
+    for parsed in _parse(source, "source"):
+        if isinstance(parsed, Function):
+            limits.check_function(parsed)
+        if parsed.name in siblings:
+            message = f"'{parsed.name}' is defined again; the first definition is used"
+            warn(parsed.span.describe("warning", message, "rename or remove one of them"), ProgramWarning)
+        siblings.setdefault(parsed.name, replace(parsed, siblings=siblings))
+    if not (functions := {name: each for name, each in siblings.items() if isinstance(each, Function)}):
         raise ProgramError(f"{source.filename}: no function found; write 'def f(float(N) x) -> (y) {{ y(i) = x(i) }}'")
+    for function in functions.values():
+        siblings |= {name: each for name, each in _kernels_called(function, outside).items() if name not in siblings}
     return functions
 
 
-def parse_function(source: Source, name: str | None = None) -> Function:
-    """The function called `name`, which may be left out if there is only one."""
-    functions = parse_functions(source)
-    if name is None and len(functions) > 1:
+def parse_function(source: Source, name: str | None = None, outside: Outside = _no_kernel) -> Function:
+    """The function called `name`, which may be left out if there is only one that no other calls."""
+    functions = parse_functions(source, outside)
+    called = {callee for each in functions.values() for callee in each.callees if callee != each.name}
+    entries = [each for each in functions if each not in called] or list(functions)[:1]
+    if name is None and len(entries) > 1:
         raise ProgramError(f"{source.filename} defines {', '.join(functions)}: give the name of the one to use")
     if name is not None and name not in functions:
         hint = suggest(name, functions) or f"it has {', '.join(functions)}"
         raise ProgramError(f"{source.filename} has no function '{name}'; {hint}")
-    return functions[name or next(iter(functions))]
+    return functions[name or entries[0]]
 
 
-def parse_short_form(source: Source, name: str, inputs: Sequence[str], results: Sequence[str] | None) -> Function:
+def parse_short_form(
+    source: Source, name: str, inputs: Sequence[str], results: Sequence[str] | None, outside: Outside = _no_kernel
+) -> Function:
     statements: tuple[syntax.Statement, ...] = _parse(source, "short_form")
     first, last = (each.loops[0].span if each.loops else each.span for each in (statements[0], statements[-1]))
     span = first.through(last)
@@ -87,10 +103,16 @@ def parse_short_form(source: Source, name: str, inputs: Sequence[str], results: 
     def parameters(names: Sequence[str]) -> tuple[Parameter, ...]:
         return tuple(Parameter(Name(span, each)) for each in names)
 
-    result_names = results or [statements[-1].target.text]
+    result_names = results or [each.text for each in (statements[-1].target, *statements[-1].further_targets)]
     function = Function(span, name, parameters(inputs), parameters(result_names), statements, True, bool(results))
     limits.check_function(function)
-    return function
+    return replace(function, siblings=_kernels_called(function, outside))
+
+
+def _kernels_called(function: Function, outside: Outside) -> dict[str, Function]:
+    calls = [x.text for x in walk(function.expressions) if isinstance(x, syntax.Call) and not is_built_in(x.text)]
+    calls += [each.value.text for each in function.statements if syntax.is_call(each)]
+    return {name: found for name in sorted(set(calls) - function.own_names) if (found := outside(name))}
 
 
 def _parse(source: Source, start: str) -> Any:
@@ -149,7 +171,7 @@ def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
     token = unexpected.token
     span = Span(source, token.start_pos or 0, token.end_pos or 0)
     found = "the end of the program" if token.type == "$END" else brief(str(token))
-    accepted = set(unexpected.accepts or unexpected.expected)
+    accepted = set(unexpected.accepts or unexpected.expected) - {"TARGETS"}
     if {"NUMBER", "MINUS"} <= accepted:
         wanted = ["an expression"]
     elif "STAR" in accepted:
@@ -216,6 +238,46 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
         brace: Token,
     ) -> Function:
         return Function(self._span(keyword).through(self._span(brace)), str(name), inputs, results, statements)
+
+    def value_function(
+        self, keyword: Token, name: Token, parameters: tuple[Parameter, ...], value: Expr
+    ) -> syntax.ValueFunction:
+        names = [each.name for each in parameters]
+        for each in (each for each in parameters if each.type):
+            raise each.name.span.error("a function of values takes no types", f"write '{each.name.text}' alone")
+        for again in (each for at, each in enumerate(names) if any(each.text == x.text for x in names[:at])):
+            raise again.span.error(f"'{again.text}' is already defined", "give each parameter its own name")
+        if name in ARITY and name not in REDEFINABLE:
+            raise self._span(name).error(
+                f"'{name}' is a built-in function and cannot be redefined", "choose another name"
+            )
+        return syntax.ValueFunction(self._span(keyword).through(value.span), str(name), tuple(names), value)
+
+    def spaced_value_function(self, keyword: Token, name: Token, names: Token, value: Expr) -> syntax.ValueFunction:
+        return self.value_function(keyword, name, tuple(map(Parameter, self._targets(names)[0])), value)
+
+    def _targets(self, token: Token) -> tuple[tuple[Name, ...], syntax.Operator]:
+        """The names of `(a, b) =`, and its sign."""
+        whole = self._span(token)
+        places = (Span(self._text, whole.start + x.start(), whole.start + x.end()) for x in re.finditer(r"\w+", token))
+        return tuple(Name(each, each.text) for each in places), syntax.Operator(
+            replace(whole, start=whole.end - 1), "="
+        )
+
+    def call_statement(self, targets: Token, value: Expr) -> syntax.Statement:
+        (first, *others), sign = self._targets(targets)
+        span = self._span(targets).through(value.span)
+        return syntax.Statement(span, first, (), sign, value, (), further_targets=tuple(others))
+
+    def spaced_statement(self, target: Token, subscripts: Token, *rest: Any) -> syntax.Statement:
+        names, sign = self._targets(subscripts)
+        return self.statement(target, (names, sign.span), sign, *rest)
+
+    def run(self, token: Token) -> Expr:
+        return syntax.Run(self._span(token), str(token))
+
+    def cast_like(self, name: Token, arguments: _Arguments) -> Expr:
+        return syntax.CastLike(self._span(name).through(arguments[1]), str(name), arguments[0])
 
     def bare_result(self, name: Token) -> tuple[Parameter]:
         return (self.untyped_parameter(name),)

@@ -209,6 +209,7 @@ class Program:
     rules: tuple[Rule, ...]
     declarations: Mapping[str, Span]
     scalar_sizes: tuple[str, ...] = ()  # integer inputs that act as sizes, of the same name; they are never read
+    fingerprint: str = ""  # of the function, with all that it calls
 
     @property
     def size_names(self) -> list[str]:

@@ -23,6 +23,7 @@ class Span:
     source: Source
     start: int
     end: int
+    caller: "Span | None" = None  # the call that this part of a function has been written out for
 
     @property
     def text(self) -> str:
@@ -31,7 +32,10 @@ class Span:
         return " ".join(word for line in lines for word in line.partition("#")[0].split())
 
     def through(self, last: "Span") -> "Span":
-        return Span(self.source, self.start, last.end)
+        return Span(self.source, self.start, last.end, self.caller)
+
+    def called_at(self, call: "Span") -> "Span":
+        return Span(self.source, self.start, self.end, call)
 
     def _locate(self) -> tuple[int, int, str, int]:
         """The line number, the column from 0, that line's text, and the width to mark."""
@@ -47,14 +51,19 @@ class Span:
         return self.source.first_line + row, column, line, width
 
     def describe(self, severity: str, message: str, fix: str) -> str:
+        lines, call = self._marked(severity, message), self.caller
+        while call:
+            lines, call = [*lines, *call._marked("note", "in this call")], call.caller
+        return "\n".join([*lines, f"help: {fix}"] if fix else lines)
+
+    def _marked(self, severity: str, message: str) -> list[str]:
         number, column, line, width = self._locate()
         location = f"{self.source.filename}:{number}:{column + 1}"
         first = max(column - _CONTEXT, 0)
         line, column, width = line[first : column + _CONTEXT], column - first, min(width, _CONTEXT)
         line = re.sub(r"[\0-\x08\n-\x1f\x7f-\x9f]", "?", line)  # a terminal would obey these
         indent = "".join(c if c == "\t" else " " for c in line[:column].ljust(column))
-        lines = [f"{location}: {severity}: {message}", f"  {line}", f"  {indent}{'^' * width}"]
-        return "\n".join([*lines, f"help: {fix}"] if fix else lines)
+        return [f"{location}: {severity}: {message}", f"  {line}", f"  {indent}{'^' * width}"]
 
     def error(self, message: str, fix: str = "", kind: type[Error] = ProgramError) -> Error:
         return kind(self.describe("error", message, fix))

@@ -61,7 +61,8 @@ def _through_operator(
 
     require_updatable(kernel, inputs)
     parsed, outs = kernel.parsed, () if out is None else as_tuple(out)
-    inputs = [x.item() if isinstance(x, np.generic) and parsed.declared else as_argument(x) for x in inputs]
+    pairs, typed = zip(parsed.inputs, inputs, strict=True), parsed.function.declared_dtypes
+    inputs = [x.item() if isinstance(x, np.generic) and name in typed else as_argument(x) for name, x in pairs]
     for name, value in [*zip(parsed.inputs, inputs, strict=True), *(("out=", each) for each in tensors_in(outs))]:
         if isinstance(value, torch.Tensor):
             require_usable(name, value)

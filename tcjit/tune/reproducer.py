@@ -3,6 +3,7 @@
 import io
 import pprint
 from collections.abc import Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from tcjit.codegen.planner.plan import make_plan
 from tcjit.codegen.planner.variant import Variant
 from tcjit.codegen.schedule import Choice, Schedule
 from tcjit.errors import FileError, TuningWarning
-from tcjit.jit.comprehension import Comprehension, Placeholder, program_text
+from tcjit.jit.comprehension import Comprehension, Placeholder, own_text, program_text
 from tcjit.lang.binding import Shape
 from tcjit.lang.dtypes import BY_NAME, Array
+from tcjit.lang.syntax import Function
 from tcjit.runtime.binaries import cache
 from tcjit.runtime.binaries.build import compile_plan
 from tcjit.runtime.cpu.launch import cpu_model
@@ -34,15 +36,9 @@ from tcjit.codegen.planner.variant import Layout, Variant
 from tcjit.tune.reproducer import reproduce
 
 
-def program({parameters}):
-    pass
-
-
-program.__doc__ = (
-{text}
-)
+{definitions}
 reproduce(
-    tc.define(program, results={results}, dynamic={dynamic}).__tcjit__.parsed,
+    program.__tcjit__.parsed.with_dynamic({dynamic}),
     inputs={inputs},
     variant={variant},
     on_gpu={on_gpu},
@@ -56,6 +52,30 @@ reproduce(
 """
 
 
+_DEFINITION = """\
+def {name}({parameters}):
+    pass
+
+
+{name}.__doc__ = (
+{text}
+)
+{name} = tc.define({name}, results={results})"""
+
+
+def _definition(name: str, function: Function) -> str:
+    """After those of the kernels that it calls."""
+    is_short = function.short_form
+    text = own_text(function) if is_short else program_text(function)
+    own = _DEFINITION.format(
+        name=name,
+        parameters=", ".join(each.name.text for each in function.inputs if is_short),
+        text="\n".join(f"    {line!r}" for line in text.splitlines(keepends=True)),
+        results=[each.name.text for each in function.results] if is_short else None,
+    )
+    return "\n\n\n".join([*starmap(_definition, function.kernels.items()), own])
+
+
 def report_wrong_answer(
     parsed: Comprehension, task: Task, seed: int, kept: Mapping[str, Array], choice: Choice, detail: str
 ) -> None:
@@ -64,9 +84,7 @@ def report_wrong_answer(
     script = _SCRIPT.format(
         device=plan.device.name,
         detail=detail,
-        parameters=", ".join(bound.program.inputs) if function.short_form else "",
-        text="\n".join(f"    {line!r}" for line in program_text(function).splitlines(keepends=True)),
-        results=bound.program.results if function.short_form else None,
+        definitions=_definition("program", function),
         inputs=[
             bound.sizes[name] if name in bound.program.scalar_sizes else (str(bound.dtype(name)), bound.shape(name))
             for name in bound.program.inputs

@@ -105,7 +105,7 @@ class ExpressionChecker:
         calls = [node for node in walk([expr]) if isinstance(node, syntax.Call)]
         self._padded = {operand for call in calls if self._form(call) == "pad" for operand in call.operands[:1]}
         self._types = {operand for call in calls if self._form(call) == "bitcast" for operand in call.operands[:1]}
-        reads = [call for call in calls if call.text in self.scope.tensors and not self._form(call)]
+        reads = [call for call in calls if self._kind_called(call) == "tensor" and not self._form(call)]
         self._positional = set(walk([expr] if is_position else [each for read in reads for each in read.operands]))
         return fold(expr, self._visit)
 
@@ -116,10 +116,15 @@ class ExpressionChecker:
     def subscript(self, expr: syntax.Expr) -> Expr:
         return _as_subscript(self.check(expr, is_position=True), expr.span)
 
+    def _kind_called(self, call: syntax.Expr) -> str | None:
+        return None if isinstance(call, syntax.BuiltIn) else self.kind_of(call.text)
+
     def _form(self, call: syntax.Expr) -> str | None:
         """The special form or expansion that is called. The program's own name wins, unless it takes no subscripts."""
         if call.text not in SPECIAL_FORMS and call.text not in EXPANSIONS:
             return None
+        if isinstance(call, syntax.BuiltIn):
+            return call.text
         if own := self.scope.tensors.get(call.text):
             return call.text if not own.box and call.operands else None
         return None if call.text in self.scope.targets else call.text
@@ -132,6 +137,8 @@ class ExpressionChecker:
                 return _number(node)
             case syntax.Name():
                 return self._name(node)
+            case syntax.CastLike():
+                return self._cast_like(node, operands)
             case syntax.LengthOf():
                 return self._length(node)
             case syntax.Call() if form := self._form(node):
@@ -163,11 +170,27 @@ class ExpressionChecker:
             raise node.span.error(f"'{name}' has {counted(len(box), 'dimension')}", "dimensions count from 0")
         return promotion.of_size(box[int(dim)].length)
 
+    def _cast_like(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+        _require_arguments(node, ["value"])
+        if (name := node.text.partition(".")[0]) not in self.scope.tensors:
+            raise self._undefined(name, node.span)
+        return promotion.cast(operands[0], self._name_type(name))
+
+    def _name_type(self, name: str) -> DType:
+        """A Python number has the type that a literal would."""
+        dtype, is_number = self.scope.tensors[name].dtype, name in self.scope.numbers
+        return {DType.FLOAT64: DType.FLOAT32, DType.INT64: DType.INT32}.get(dtype, dtype) if is_number else dtype
+
     def _call(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
-        name, kind = node.text, self.kind_of(node.text)
+        name, kind = node.text, self._kind_called(node)
         if kind == "tensor":
             return self._read(node, operands)
-        if name in self.scope.targets and kind is None and (name in REDEFINABLE or name not in ARITY):
+        if (
+            name in self.scope.targets
+            and kind is None
+            and type(node) is syntax.Call
+            and (name in REDEFINABLE or name not in ARITY)
+        ):
             raise read_before_write(name, node.span, self.scope, node.operands)
         if name not in ARITY and name not in BY_NAME:
             if kind:
@@ -209,15 +232,14 @@ class ExpressionChecker:
         if tensor.name in self.stand_ins:
             return self.stand_ins[tensor.name]
         if tensor.name in self.scope.numbers:
-            literal_type = {DType.FLOAT64: DType.FLOAT32, DType.INT64: DType.INT32}.get(tensor.dtype, tensor.dtype)
-            return Typed(read, literal_type, literal=True)
+            return Typed(read, self._name_type(tensor.name), literal=True)
         return Typed(promotion.convert(read, tensor.dtype.computed_as), tensor.dtype)
 
     def _undefined(self, name: str, span: Span) -> Error:
         fix = suggest(name, [*self.scope.tensors, *ARITY, *EXPANSIONS, *sorted(SPECIAL_FORMS)])
         return span.error(
             f"undefined variable '{name}': it is neither a tensor nor a built-in",
-            fix or "add it to the inputs, or write it first; one function cannot call another",
+            fix or "add it to the inputs, write it first, or define a function of that name",
         )
 
 

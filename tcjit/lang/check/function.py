@@ -8,11 +8,13 @@ from functools import partial, reduce
 from tcjit.errors import ProgramError, TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.builtins import CONSTANTS
+from tcjit.lang.check.arguments import argument_rules
 from tcjit.lang.check.expressions import ExpressionChecker, Scope, refuse_builtin_name
 from tcjit.lang.check.loops import check_in_loops, check_loop
 from tcjit.lang.check.statements import StatementChecker, WiderState
 from tcjit.lang.check.widening import with_wide_temporaries
 from tcjit.lang.dtypes import BY_NAME, DType
+from tcjit.lang.expansion.calls import written_out
 from tcjit.lang.program import Loop, Program, Rule, SizeValue, Statement, Tensor
 from tcjit.lang.sizes import Range, Size
 from tcjit.support.graph import walk
@@ -29,13 +31,15 @@ class InputType:
 
 
 def check(function: syntax.Function, types: Sequence[InputType] | None = None, warn: bool = True) -> Program:
-    """Raises at the first mistake. Only the short form takes `types`."""
+    """Raises at the first mistake. Only a generic function takes `types`."""
+    ranks = [each.rank for each in types] if types else [len(each.dims or ()) for each in function.inputs]
+    function, fingerprint = written_out(function, ranks), function.fingerprint
     scope = _input_scope(function, types)
     if scope.scalar_sizes or any(each.loops for each in function.statements):
         trial = _tried(function, types)
         scope.scalar_sizes &= trial.bounding
         scope.widened = trial.widened
-    return _check_body(function, scope, warn)
+    return replace(_check_body(function, scope, warn), fingerprint=fingerprint)
 
 
 def _tried(function: syntax.Function, types: Sequence[InputType] | None) -> Scope:
@@ -51,7 +55,7 @@ def _tried(function: syntax.Function, types: Sequence[InputType] | None) -> Scop
 
 def _input_scope(function: syntax.Function, types: Sequence[InputType] | None) -> Scope:
     """With every integer scalar as a size."""
-    scope = Scope(targets={statement.target.text for statement in function.statements})
+    scope = Scope(targets=function.written_names)
     for position, parameter in enumerate(function.inputs):
         _declare(scope, parameter, types[position] if types is not None else None)
     declared = {each.name.text: each.dims for each in function.inputs if each.dims}
@@ -71,7 +75,9 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     inputs = {parameter.name.text: parameter.name.span for parameter in function.inputs}
     results = _results(function, scope)
     scope.updated = results.keys() & inputs.keys() if function.names_results else set()
-    scope.assembled = {name for name, result in results.items() if _is_assembled(result, function)}
+    declared = results | {each.name.text: each for each in function.declared}
+    scope.bounding.update(node.text for each in function.declared for node in walk(each.dims or ()))
+    scope.assembled = {name for name, result in declared.items() if _is_assembled(result, function)}
     statements, deferred, positions = list[Statement](), list[Rule](), list[tuple[str, Rule]]()
     loops: dict[syntax.Loop, Loop] = {}
 
@@ -93,7 +99,9 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
         scope.loops = ()
         for loop in written.loops:
             scope.loops += (loops.get(loop) or loops.setdefault(loop, check_loop(loop, scope)),)
-        checker, made = _check_statement(written, scope, results, function.short_form)
+        for rule in (each for argument in written.arguments for each in argument_rules(argument, scope)):
+            apply(rule)
+        checker, made = _check_statement(written, scope, declared, function.short_form)
         statements += made
         for rule in checker.rules:
             apply(rule)
@@ -136,17 +144,29 @@ def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rul
 
 
 def check_untyped(function: syntax.Function) -> None:
-    """Reports the mistakes in a short form that no choice of arguments could mend."""
+    """Reports the mistakes in a generic function that no choice of arguments could mend."""
     types = [InputType(DType.INT32, guessed_rank(function, parameter.name.text)) for parameter in function.inputs]
     with contextlib.suppress(TypeMismatch):
         check(function, types, warn=False)
 
 
-def guessed_rank(function: syntax.Function, name: str) -> int:
-    """An input's rank in its first access, or else enough for the lengths that are asked of it."""
+def guessed_rank(function: syntax.Function, name: str, callers: tuple[int, ...] = ()) -> int:
+    """An input's rank as declared or in its first access, or else enough for the lengths that are asked of it.
+
+    A run counts as one dimension.
+    """
+    for parameter in (each for each in function.inputs if each.name.text == name and each.type):
+        return len(parameter.dims or ())
     nodes = list(walk(expr for statement in function.statements for expr in statement.expressions))
     written: dict[syntax.Expr, Sequence[syntax.Expr]] = {each.target: each.subscripts for each in function.statements}
-    ranks = [len(written.get(node, node.operands)) for node in nodes if node.text == name]
+    passed = {
+        argument: guessed_rank(callee, parameter.name.text, (*callers, id(function)))
+        for statement in function.statements
+        if (callee := function.callee_of(statement)) and id(function) not in callers
+        for argument, parameter in zip(statement.value.operands, callee.inputs, strict=False)
+        if argument.text == name
+    }
+    ranks = [passed.get(node, len(written.get(node, node.operands))) for node in nodes if node.text == name]
     selected = [int(node.text.partition(".")[2][:2]) + 1 for node in nodes if node.text.startswith(name + ".")]
     return ranks[0] if ranks else max(selected, default=0)
 
@@ -154,8 +174,8 @@ def guessed_rank(function: syntax.Function, name: str) -> int:
 def _declare(scope: Scope, parameter: syntax.Parameter, given: InputType | None) -> None:
     """The lengths of a declared input wait until all sizes are known."""
     name = parameter.name.text
-    if given:
-        dtype, lengths = given.dtype, [Size.of(f"{name}.{dim}") for dim in range(given.rank)]
+    if given and (not parameter.type or parameter.type.text == syntax.ANY):
+        dtype, lengths = given.dtype, [Size.of(f"{name}.{dim}") for dim in range(0 if parameter.type else given.rank)]
         if given.is_number:
             scope.numbers.add(name)
     else:
@@ -200,8 +220,13 @@ def _results(function: syntax.Function, scope: Scope) -> dict[str, syntax.Parame
     for result in function.results:
         name = result.name
         if result.type:
-            dtype, given = _declared_type(result), scope.tensors.get(name.text)
-            if given and given.dtype is not dtype:
+            given = scope.tensors.get(name.text)
+            if (
+                result.type.text != syntax.ANY
+                and (dtype := _declared_type(result))
+                and given
+                and given.dtype is not dtype
+            ):
                 message = f"'{name.text}' is updated in place, so it stays {given.dtype}"
                 raise result.type.span.error(message, f"list it with no type: '-> ({name.text})'")
             scope.bounding.update(node.text for node in walk(result.dims or ()))

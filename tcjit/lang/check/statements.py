@@ -58,7 +58,7 @@ class StatementChecker:
     ) -> None:
         self.written = written
         self.scope = scope
-        self.short_form = short_form
+        self.short_form = short_form if written.needs_equal_lengths is None else written.needs_equal_lengths
         self.name = written.target.text
         self.result = results.get(self.name)
         self.earlier = scope.tensors.get(self.name)
@@ -276,7 +276,7 @@ class StatementChecker:
         return span
 
     def _target_type(self, value: Typed) -> DType:
-        declared = BY_NAME[self.result.type.text] if self.result and self.result.type else None
+        declared = BY_NAME.get(self.result.type.text) if self.result and self.result.type else None
         declared = self.earlier.dtype if self.earlier and self.name in self.scope.updated else declared
         dtype = declared or (self.earlier.dtype if self.earlier else self.scope.widened.get(self.name, value.type))
         held = dtype.computed_as if declared and value.type is DType.FLOAT32 else dtype

@@ -12,7 +12,6 @@ from tcjit.codegen.cost.cpu import worthwhile_threads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Var
 from tcjit.codegen.ir.statements import DeviceKernel
-from tcjit.codegen.loops.statements import structure
 from tcjit.codegen.planner.plan import Plan
 from tcjit.codegen.planner.workspace import workspace
 from tcjit.codegen.printer import to_source
@@ -96,11 +95,11 @@ def _key(job: Job, gpu: Gpu | None) -> str:
 def remembered_choice(plan: Plan, pins: Schedule, choose: Callable[[], Choice]) -> Choice:
     """Ranking seeds lowers dozens of kernels, so a later process reads the outcome instead."""
     program = plan.bound.program
-    loops = [
-        (x.index, list(map(structure, x.bounds)), x.is_reversed, [x in each.loops for each in program.statements])
-        for x in dict.fromkeys(loop for statement in program.statements for loop in statement.loops)
-    ]
-    text = [statement.span.text for statement in program.statements], loops, list(map(str, program.tensors.values()))
+    text = (
+        [each.span.text for each in program.statements],
+        program.fingerprint,
+        list(map(str, program.tensors.values())),
+    )
     key = disk.key_of(text, program.results, plan.key, plan.device, pins, _digest("codegen", "lang"))
     if stored := disk.get(key):
         return {name: Schedule.from_nested(nested) for name, nested in json.loads(stored).items()}

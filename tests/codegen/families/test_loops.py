@@ -13,7 +13,6 @@ from tcjit.lang.dtypes import BY_NAME
 from tcjit.runtime.binaries.build import remembered_choice
 from tcjit.runtime.cpu.launch import cpu_model
 from tcjit.runtime.cuda.device import gpu
-from tcjit.codegen.schedule import Schedule
 from tests.codegen.test_forms import assert_as_expected, inputs_of, kernel_of
 from tests.harness.cases import (
     H100,
@@ -120,7 +119,10 @@ def test_a_nan_in_a_scan_reaches_only_the_states_that_use_it(body, knobs, device
 )
 def test_few_rows_get_a_parallel_scan(shape, is_scan, is_split):
     [schedule] = choose(plan_for(LINEAR, [shape] * 2, H100)).values()
-    assert (schedule.number("step_threads") > 1, schedule.number("split") > 1 or schedule.get(("look_back",), False)) == (is_scan, is_split)
+    assert (
+        schedule.number("step_threads") > 1,
+        schedule.number("split") > 1 or schedule.get(("look_back",), False),
+    ) == (is_scan, is_split)
 
 
 @pytest.mark.parametrize(
@@ -290,8 +292,12 @@ def test_blocks_look_back_through_every_level(dtype, steps, device):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gradient_that_sums_across_rows_is_still_one_kernel(seed, device):
     kernel = tc.define(f"def f{LOOPS['a selective scan'][0]}", dynamic="T" if seed else ()).grad()
-    inputs = [rng.uniform(-1, 1, shape).astype("f") for shape in [(2, 35, 256), (256, 4), *[(2, 35, 4)] * 2, (2, 35, 256)]]
+    inputs = [
+        rng.uniform(-1, 1, shape).astype("f") for shape in [(2, 35, 256), (256, 4), *[(2, 35, 4)] * 2, (2, 35, 256)]
+    ]
     plan = plan_for(kernel, inputs, SMALL_GPU)
     choice = random_choice(random.Random(seed), plan) if seed else choose(plan)
     assert all(each.launches == 1 for each in plan.lower(choice))
-    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs) if device == "cpu" else kernel(*inputs, device=device))
+    assert_matches_reference(
+        kernel, inputs, interpret(plan, choice, inputs) if device == "cpu" else kernel(*inputs, device=device)
+    )

@@ -249,6 +249,11 @@ def test_a_cropped_scatter_is_one_dense_stage_whose_image_lacks_the_phases():
     assert [each.condition for each in stage.root.writes] == [al.TRUE]
 
 
+def test_a_stride_that_is_an_argument_splits_into_phases_too():
+    shapes = [(8, 64, 20, 20), (64, 32, 4, 4), (32,)]
+    assert "y.phases.mma" in choose(plan_for(tc.library.conv_transpose2d, [*shapes, 2, 1], H100))
+
+
 def test_pins_and_winners_for_the_kernels_as_written_still_select_them():
     plan = plan_for(tc.define(GATHER), [(8, 64, 20, 20), (64, 32, 4, 4)], H100)
     pins = Pins(plan, {("threads", "h"): 4})

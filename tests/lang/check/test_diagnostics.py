@@ -62,7 +62,7 @@ def in_function(body, inputs="float(N) x, int32(N) n, float(N, N) m, float s"):
         (in_function("y(i) = 1"), "where i in lo:hi"),
         (in_function("y(i) = 1 where i in 3:1"), "negative length"),
         (in_function("y = 99999999999999999999"), "does not fit"),
-        ("def g(float x) -> (y) { y = x } " + in_function("y = g(s)"), "give the name"),
+        ("def g(float x) -> (y) { y = x } " + in_function("y = s"), "give the name"),
     ],
 )
 def test_mistakes_are_explained(source, words):

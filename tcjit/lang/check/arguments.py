@@ -1,0 +1,48 @@
+"""Checking what a call passes to a function of tensors against that function's signature."""
+
+from collections.abc import Iterator
+
+from tcjit.errors import TypeMismatch
+from tcjit.lang import syntax
+from tcjit.lang.check.clauses import Clauses
+from tcjit.lang.check.expressions import ExpressionChecker, Scope, require_integer
+from tcjit.lang.dtypes import BY_NAME
+from tcjit.lang.program import Rule, indices_in
+from tcjit.lang.sizes import Size
+
+
+def argument_rules(argument: syntax.Argument, scope: Scope) -> Iterator[Rule]:
+    """Raises what does not depend on sizes. The ranks are known to agree."""
+    value, parameter, checker = argument.value, argument.parameter, ExpressionChecker(scope)
+    takes = f"'{argument.function}' takes {{}} for '{parameter.name.text}'"
+    wanted = BY_NAME.get(parameter.type.text) if parameter.type else None
+    tensor = scope.tensors.get(value.text) if isinstance(value, syntax.Name) else None
+    if not tensor or not tensor.box:
+        typed = checker.check(value)
+        for index in (each for each in indices_in([typed.expr]) if all(each != loop.index for loop in scope.loops)):
+            raise checker.indices[index].error(f"undefined variable '{index}'", "pass a tensor by name, or one value")
+        if wanted and not wanted.is_float:
+            require_integer(typed, value.span)
+        return
+    if wanted and tensor.dtype is not wanted:
+        fix = f"convert it first, or declare '{parameter.name.text}' as any"
+        raise value.span.error(f"{takes.format(wanted)}, but this is {tensor.dtype}", fix, TypeMismatch)
+    for dim, (written, found) in enumerate(zip(parameter.dims or (), tensor.box, strict=False)):
+        length = Clauses(checker).length(written)
+        message = f"{takes.format('length {}')} in dimension {dim}, but this has {{}}"
+        yield Rule(
+            _apart(length, found.length),
+            value.span,
+            message,
+            (length, found.length),
+            "pass equal lengths",
+            equates=True,
+        )
+        message = f"dimension {dim} of '{tensor.name}' starts at {{}}, and that of an argument has to start at 0"
+        yield Rule(
+            _apart(found.lo, Size.of(0)), value.span, message, (found.lo,), "shift its index where it is written"
+        )
+
+
+def _apart(first: Size, second: Size) -> Size:
+    return (first - second).max(second - first)
