@@ -40,7 +40,7 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
     prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
-    add_global load_global_if prefetch_if load_peer cluster_barrier
+    add_global load_global_if prefetch_if load_peer cluster_barrier await_words
     scratch lane_numbers load_lanes gather store_lanes fold_lanes convert
     multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform any_in_warp fetch_line
     copy_async commit_copies wait_for_copies publish_shared open_arrival copy_box seal_arrival wait_for_arrival
@@ -211,6 +211,7 @@ class _PythonPrinter:
         primitive = {Space.GLOBAL: "load_global", Space.SHARED: "load_shared"}.get(source.buffer.space, "store_wide")
         may_change = primitive == "load_global" and source.buffer in self.kernel.written
         primitive = "prefetch" if move.is_early or may_change else primitive
+        primitive = "await_words" if move.awaits else primitive
         primitive, conditions = (primitive, []) if move.condition is al.TRUE else (f"{primitive}_if", [move.condition])
         to, origin, *tests = self._texts(target.offset, source.offset, *conditions)
         names = self._name(target.buffer.name), self._name(source.buffer.name)

@@ -67,6 +67,7 @@ class _Grid:
         self.block, self.thread = np.divmod(self.ids, kernel.thread.extent)
         self.variables = {kernel.block.name: self.block, kernel.thread.name: self.thread}
         self.memories, self.writers, self.readers, self.shared_extents = {}, {}, {}, {}
+        self.publishers = {}  # the block that made the last atomic on each element
         barriers = (each for each in statements.statements_in(kernel.body) if isinstance(each, statements.Barrier))
         [self.cluster] = {each.blocks for each in barriers} - {1} or {1}
         require(blocks % self.cluster == 0, "the grid is not made of whole clusters")
@@ -100,6 +101,8 @@ class _Grid:
                 case statements.Move(target, source, peer=peer) if peer:
                     values = self._load_peer(source, self.value(peer, active), active)
                     self._store(target, self.value(target.offset, active), values, active)
+                case statements.Move(awaits=True):
+                    self._await(statement, active)
                 case statements.Move(condition=condition) if condition is not al.TRUE:
                     self.run([replace(statement, condition=al.TRUE)], active & self.value(condition, active))
                 case statements.Move(target, source, lanes):
@@ -171,6 +174,16 @@ class _Grid:
         self.lent[buffer][positions], values[active] = True, self.memories[buffer].values[positions]
         return values
 
+    def _await(self, move, active):
+        buffer, origin = move.source.buffer, self.value(move.source.offset, active)
+        self._check_alignment(buffer, origin, move.lanes, active)
+        for lane in range(move.lanes):
+            words, positions = np.zeros(active.shape, np.uint64), self._positions(buffer, origin + lane, active)
+            words[active] = self.memories[buffer].values[positions]
+            require(words[active] >> np.uint64(32) == 1, "a wait would never end")
+            require(self.publishers[buffer][positions] < self.block[active], "a block waits for no earlier one")
+            self._store(move.target, self.value(move.target.offset, active) + lane, words, active)
+
     def _check_alignment(self, buffer, offsets, lanes, active):
         if buffer.space is not Space.REGISTERS:
             addresses = self.memories[buffer].address + offsets * buffer.dtype.itemsize
@@ -235,6 +248,7 @@ class _Grid:
             require(np.isin(self.writers[buffer][positions], (NOBODY, ATOMICS)), f"atomic races on {buffer.name}")
             require(self.readers[buffer][positions] == NOBODY, f"atomic races with a read of {buffer.name}")
             self.writers[buffer][positions] = ATOMICS
+            self.publishers.setdefault(buffer, np.zeros(memory.values.size, int))[positions] = self.block[active]
             if is_store:
                 memory.values[positions] = np.broadcast_to(values, active.shape)[active]
                 continue

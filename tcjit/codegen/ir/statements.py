@@ -52,6 +52,7 @@ class Move:
     is_early: bool = False  # a load that must be issued here, ahead of a barrier and of its use
     condition: Expr = al.TRUE  # without which a load from global memory leaves the registers as they are
     peer: Expr | None = None  # the block of the cluster whose shared memory is the source
+    awaits: bool = False  # two words of 64 bits, read again until an earlier block has set the upper half of both
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,16 @@ def _load_if(unchanging: bool) -> Emit:
     return emit
 
 
+def _await_words(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
+    """Each word carries its own flag, so nothing has to be ordered."""
+    text = (
+        "{ .reg .pred unset; .reg .b64 both; AGAIN: ld.volatile.global.v2.b64 {$0, $1}, [$2];"
+        " min.u64 both, $0, $1; setp.lt.u64 unset, both, 4294967296; @unset bra AGAIN; }"
+    )
+    words = asm(builder, text, [_global_address(builder, source, origin)], outputs=[I64, I64])
+    _VectorAccess(builder, signature, source, origin).unpack(builder, words, target, to)
+
+
 def _fetch_line(builder: ir.IRBuilder, _: Any, memory: ir.Value, offset: ir.Value) -> None:
     asm(builder, "prefetch.global.L2 [$0];", [_global_address(builder, memory, offset)], kind="volatile")
 
@@ -266,6 +276,7 @@ load_global = primitive("load_global", 5, _move_typing, _load(unchanging=True))
 prefetch = primitive("prefetch", 5, _move_typing, _load(unchanging=False))  # may not cross a barrier
 load_global_if = primitive("load_global_if", 6, _move_typing, _load_if(unchanging=True))
 prefetch_if = primitive("prefetch_if", 6, _move_typing, _load_if(unchanging=False))
+await_words = primitive("await_words", 5, _move_typing, _await_words)
 fetch_line = primitive("fetch_line", 2, lambda memory, _: types.void(memory, types.int64), _fetch_line)
 load_shared = primitive("load_shared", 5, _move_typing, _load(unchanging=False))
 store_wide = primitive("store_wide", 5, _move_typing, _store)
