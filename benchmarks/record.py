@@ -53,7 +53,7 @@ class Trial:
 
 def pins_of(workload: Workload, device: DeviceModel) -> Pins:
     compiler = workload.kernel("default").__tcjit__.compiler
-    inputs = compiler.parsed.describe([each.shape for each in workload.inputs])
+    inputs = compiler.parsed.describe([torch.empty(x.shape, dtype=x.dtype, device="meta") for x in workload.inputs])
     return compiler.plan(inputs, device, compiler.select({"precision": {"tf32": workload.name.endswith(TF32)}}))
 
 

@@ -30,6 +30,8 @@ class Input:
             return torch.randint(self.below, self.shape, dtype=self.dtype, device=device)
         if self.between is not None:
             return torch.empty(self.shape, device=device).uniform_(*self.between).to(self.dtype)
+        if self.dtype.is_complex:
+            return torch.randn(self.shape, dtype=self.dtype, device=device) * self.scale
         return (torch.randn(self.shape, device=device) * self.scale).to(self.dtype)
 
 

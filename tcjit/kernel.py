@@ -6,7 +6,7 @@ from typing import Any
 
 from tcjit.errors import Error
 from tcjit.jit.compiler import Compiler, target_model
-from tcjit.jit.comprehension import Comprehension, host_values, program_text
+from tcjit.jit.comprehension import Comprehension, as_given, host_values, program_text
 from tcjit.jit.derived import AnyFunction, concrete, gradient_of, likeliest
 from tcjit.jit.function import JitFunction
 from tcjit.lang.parser import parse_function, parse_short_form
@@ -115,7 +115,8 @@ class Kernel:
         parsed = concrete(self.__tcjit__, inputs, named).parsed
         arguments = list(map(read_argument, parsed.inputs, parsed.in_order(inputs, named)))
         bound = parsed.bind(arguments)
-        results = tuple(evaluator.evaluate(bound, host_values(bound, arguments, bound.program.inputs)).values())
+        found = evaluator.evaluate(bound, host_values(bound, arguments, bound.program.inputs))
+        results = tuple(as_given(bound, name, values) for name, values in found.items())
         return results[0] if len(results) == 1 else results
 
     def __str__(self) -> str:

@@ -14,7 +14,7 @@ from tcjit.jit.comprehension import Comprehension, outline
 from tcjit.kernel import Kernel, make_kernel
 from tcjit.lang.binding import Shape
 from tcjit.lang.check.function import InputType
-from tcjit.lang.dtypes import DType, promote
+from tcjit.lang.dtypes import LITERAL_TYPES, DType, promote
 from tcjit.lang.parser import parse_function
 from tcjit.lang.source import Source
 from tcjit.options.options import OptionsLike
@@ -184,10 +184,11 @@ def _result_type(types: Sequence[InputType]) -> DType:
     """As in the language, a Python number counts as a literal, unless there is nothing else."""
     arrays = [each.dtype for each in types if not each.is_number]
     dtype = _common_type(arrays or [each.dtype for each in types])
+    numbers = [LITERAL_TYPES.get(each.dtype, each.dtype) for each in types if each.is_number]
+    if DType.COMPLEX64 in numbers:
+        return dtype.as_complex
     if not arrays or dtype.is_float:
         return dtype
-    literals = {DType.FLOAT64: DType.FLOAT32, DType.INT64: DType.INT32}
-    numbers = [literals.get(each.dtype, each.dtype) for each in types if each.is_number]
     return dtype if dtype is DType.UINT64 and DType.FLOAT32 not in numbers else _common_type([dtype, *numbers])
 
 
@@ -205,6 +206,8 @@ def _computed_type(types: Sequence[InputType], dtype: Any, out: Any) -> DType:
         for given in (each.dtype for each in types if not each.is_number):
             if _common_type([given, computed]) is not computed:
                 raise ArgumentError(f"einsum: dtype={computed} cannot hold a {given} operand; convert that first")
+        if not computed.is_complex and any(each.dtype.is_complex for each in types):
+            raise ArgumentError(f"einsum: dtype={computed} cannot hold a complex number; take its real part first")
         if not computed.is_float and any(each.dtype.is_float for each in types):
             raise ArgumentError(f"einsum: dtype={computed} cannot hold a float; convert that first")
     for array in out if isinstance(out, list | tuple) else [] if out is None else [out]:

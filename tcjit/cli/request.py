@@ -80,7 +80,7 @@ class Request:
                 problem = f"--input: '{value}' is not a type and a shape, such as half[128,64]"
                 raise FlagError(with_slip(problem, value)) from None
         is_size = (dtype := self.parsed.function.declared_dtypes.get(name)) and not dtype.is_float
-        for number in (int, whole_number, float) if is_size else (int, float):
+        for number in (int, whole_number, float) if is_size else (int, float, complex):
             with contextlib.suppress(ValueError):
                 return name, number(value)
         return name, _read_array(value)
@@ -89,7 +89,7 @@ class Request:
         """Flags win over the arrays' own lengths, those over the options file, and that over the program's comment."""
         declared, from_arrays = self.declared, dict[str, int]()
         for name, value in self.given.items() if declared else ():
-            lengths = zip(declared.tensors[name].box, getattr(value, "shape", ()), strict=False)  # type: ignore[union-attr]
+            lengths = zip(declared.as_written(name).box, getattr(value, "shape", ()), strict=False)  # type: ignore[union-attr]
             from_arrays |= {str(dim.hi): length for dim, length in lengths}
             if name in declared.scalar_sizes and isinstance(value, int):  # type: ignore[union-attr]
                 from_arrays[name] = value
@@ -135,7 +135,9 @@ class Request:
             raise FlagError(f"no shape for {', '.join(missing)}: pass --input '{missing[0]}=float[128,64]' and so on")
         if not declared:
             return [known[name] for name in self.parsed.inputs]
-        shapes = {name: tuple(dim.hi.evaluate(sizes) for dim in declared.tensors[name].box) for name in declared.inputs}
+        shapes = {
+            name: tuple(dim.hi.evaluate(sizes) for dim in declared.as_written(name).box) for name in declared.inputs
+        }
         known = {name: sizes[name] for name in declared.scalar_sizes if name in sizes} | known
         return [known.get(name, Placeholder(shape)) for name, shape in shapes.items()]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tcjit.cli.request import FlagError, Request
 from tcjit.errors import PlacementError
-from tcjit.jit.comprehension import host_values
+from tcjit.jit.comprehension import as_given, host_values
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array
 from tcjit.lang.reference import evaluator
@@ -39,8 +39,9 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
     bound, rng = request.parsed.bind(described), np.random.default_rng(seed)
     require_host_memory(sum(map(bound.nbytes, bound.program.inputs + bound.program.results)), "the inputs and results")
     inputs = random_inputs(bound, known := host_values(bound, described, bound.program.inputs), rng)
+    updated = bound.program.updated
     arguments = [
-        array.copy() if name in bound.program.updated else each.value if isinstance(each, Scalar) else array
+        each.value if isinstance(each, Scalar) else as_given(bound, name, array.copy() if name in updated else array)
         for each, (name, array) in zip(described, inputs.items(), strict=True)
     ]
     with blaming_random_inputs(bound, known):
@@ -50,7 +51,7 @@ def run(request: Request, device: str | None, output: Path | None, check: bool, 
     results = dict(zip(bound.program.results, returned, strict=True))
 
     report: dict[str, Any] = {"name": request.kernel.name, "device": place}
-    report["results"] = {name: {"dtype": str(bound.dtype(name)), "shape": bound.shape(name)} for name in results}
+    report["results"] = {name: {"dtype": str(each.dtype), "shape": each.shape} for name, each in results.items()}
     if output:
         _save(output, results)
         report["output"] = str(output)
@@ -71,8 +72,13 @@ def _portable(values: Array) -> Array:
     return values if values.dtype.isbuiltin == 1 else values.astype(np.float32)
 
 
+def _in_parts(values: Array) -> Array:
+    return np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values
+
+
 def _for_json(values: Array) -> Any:
-    """JSON has no number for NaN or infinity, so those are text."""
+    """JSON has no number for NaN or infinity, so those are text. A complex number is a list of its parts."""
+    values = _in_parts(values)
     odd = ~np.isfinite(values)
     return (np.where(odd, values.astype(str).astype(object), values.astype(object)) if odd.any() else values).tolist()
 
@@ -96,9 +102,9 @@ def _check(
 ) -> dict[str, int]:
     wanted, _ = evaluator.affordable_sample(bound, _MAX_TERMS, rng)
     expected = evaluator.estimate(bound, inputs, wanted, tf32)
-    wrong = [expected[name].mismatches(evaluator.take(values, wanted[name])) for name, values in results.items()]
+    wrong = [expected[name].mismatches(evaluator.take(_in_parts(x), wanted[name])) for name, x in results.items()]
     return {
-        "elements": sum(values.size for values in results.values()),
+        "elements": sum(_in_parts(values).size for values in results.values()),
         "compared": sum(each.size for each in wrong),
         "wrong": sum(int(each.sum()) for each in wrong),
     }

@@ -30,14 +30,16 @@ def check(request: Request, as_json: bool) -> None:
     program = bound.program if bound else request.declared
     roles = dict.fromkeys(program.inputs, "input") | dict.fromkeys(program.results, "result") if program else {}
     roles |= dict.fromkeys(program.updated if program else (), "updated")
-    declared = {name: each for name, each in program.tensors.items() if name == written_name(name)} if program else {}
+    declared = (
+        {name: program.as_written(name) for name in program.tensors if name == written_name(name)} if program else {}
+    )
     tensors = [
         {
             "name": name,
             "role": roles.get(name, "temporary"),
             "dtype": str(tensor.dtype),
             "ranges": list(map(str, tensor.box)),
-            "shape": list(bound.shape(name)) if bound else None,
+            "shape": list(bound.array_type(name)[0]) if bound else None,
         }
         for name, tensor in declared.items()
     ]
@@ -66,7 +68,7 @@ def show(request: Request, target: str, gpu_model: str | None, grad: bool, ptx: 
         bound = request.parsed.bind(inputs)
         results = differentiable(bound.program, bound.program.results)
         compiler, options = derive(request.function, request.parsed.types(inputs)).compiler, without_pins(options)
-        inputs = [*inputs, *(Placeholder(bound.shape(name), bound.dtype(name)) for name in results)]
+        inputs = [*inputs, *(Placeholder(*bound.array_type(name)) for name in results)]
     selection = compiler.select(options)
     lowered = compiler.lower(*compiler.specialise(inputs, device or target_model(target)), selection)
     plan, kernels = lowered.pins.plan, lowered.kernels

@@ -65,8 +65,8 @@ class CompilationCache:
         bound = function_named(self._tc, entry_point).plan(inputs).bound
         device = next((each.device for each in inputs if isinstance(each, torch.Tensor)), None)
         return [
-            torch.empty(bound.shape(name), dtype=getattr(torch, bound.dtype(name).label), device=device)
-            for name in bound.program.results
+            torch.empty(shape, dtype=getattr(torch, dtype.label), device=device)
+            for shape, dtype in map(bound.array_type, bound.program.results)
         ]
 
     def compile(self, entry_point: str, inputs: Sequence[Any], options: OptionsLike) -> None:

@@ -62,13 +62,14 @@ class Compiler:
 
     def specialise(self, inputs: Sequence[Described], device: DeviceModel) -> tuple[Bound, Variant, DeviceModel]:
         """What selects the code of a call on these inputs, if its results are newly allocated."""
+        bound = self.parsed.bind(inputs)
         in_place = {
             name: each
             for name, each in zip(self.parsed.inputs, inputs, strict=True)
-            if isinstance(each, Scalar)
+            if (isinstance(each, Scalar) and name not in bound.program.pairs)
             or (isinstance(each, View) and each.is_aligned and (each.gpu is not None) == device.is_gpu)
         }
-        return self.parsed.bind(inputs), variant_of(in_place, device.is_gpu), device
+        return bound, variant_of(in_place, device.is_gpu), device
 
     def plan(self, inputs: Sequence[Described], device: DeviceModel, selection: Selection) -> Pins:
         """A plan with its pins, for a new search, which the stored winner must not steer."""

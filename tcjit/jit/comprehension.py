@@ -14,6 +14,7 @@ from tcjit.lang.binding import Bound, Shape, bind
 from tcjit.lang.buckets import Dynamic
 from tcjit.lang.check.function import InputType, check, check_untyped, guessed_rank
 from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.pairs.statements import with_pairs
 from tcjit.lang.program import Program
 from tcjit.runtime.arrays.tensors import require_dense, tensors_in
 from tcjit.runtime.arrays.transfer import to_host
@@ -60,7 +61,7 @@ class Comprehension:
         if function.is_generic:
             check_untyped(function)
         else:
-            self._programs[None] = check(function, warn=warn)
+            self._programs[None] = with_pairs(check(function, warn=warn))
 
     @property
     def declared(self) -> Program | None:
@@ -143,11 +144,12 @@ class Comprehension:
         return self.types([Placeholder((1,) * guessed_rank(self.function, name)) for name in self.inputs])
 
     def program(self, types: Types) -> Program:
-        return self._programs.get(types) or self._programs.setdefault(types, check(self.function, types))
+        return self._programs.get(types) or self._programs.setdefault(types, with_pairs(check(self.function, types)))
 
     def respelled(self, program: Program, function: syntax.Function) -> Program:
         """`function`, checked with the types that selected `program`."""
-        return check(function, next(types for types, each in self._programs.items() if each is program), warn=False)
+        types = next(types for types, each in self._programs.items() if each is program)
+        return with_pairs(check(function, types, warn=False))
 
     def _input_type(self, name: str, given: Described) -> InputType:
         if (dtype := self.function.declared_dtypes.get(name)) and (not given.shape or isinstance(given, Placeholder)):
@@ -202,12 +204,19 @@ def own_text(function: syntax.Definition) -> str:
     return textwrap.dedent(" " * column + f"{first}\n{rest}").strip()
 
 
+def as_given(bound: Bound, name: str, values: Array) -> Array:
+    """A tensor's values as a caller has them, with the parts of complex ones joined."""
+    if name not in bound.program.pairs:
+        return values
+    return np.ascontiguousarray(values).view(bound.array_type(name)[1].numpy)[..., 0]
+
+
 def host_values(bound: Bound, inputs: Sequence[Described], names: Container[str]) -> dict[str, Array]:
-    """The values of the named inputs, as NumPy arrays. Placeholders have none."""
+    """The values of the named inputs, as NumPy arrays, with complex ones in parts. Placeholders have none."""
 
     def value(name: str, argument: Argument) -> Array:
-        if isinstance(argument, View):
-            return to_host(argument)
+        if isinstance(argument := arguments.in_memory_if_complex(bound, name, argument), View):
+            return to_host(argument.in_parts())
         return np.array(scalar_value(name, argument.value, bound.dtype(name)), bound.dtype(name).numpy)
 
     pairs = zip(bound.program.inputs, inputs, strict=True)

@@ -120,6 +120,9 @@ class _Derived(Comprehension):
         names = list(zip([*forward.inputs, *of], (each.name.text for each in function.inputs), strict=True))
         own = dict(names[: len(forward.inputs)])
         super().__init__(function, {own[name]: value for name, value in forward.defaults.items()}, warn=False)
+        gradients = zip(wrt, (each.name.text for each in function.results), strict=True)
+        pairs = frozenset(new_name for name, new_name in (*names, *gradients) if name in program.pairs)
+        self._programs[None] = replace(self.program(None), pairs=pairs)  # its text has them in parts
         moving, derived = forward.dynamic(program).sizes, self.program(None)
         dynamic = [own[name] for name in program.scalar_sizes if name in moving]
         for name, new_name in names:
@@ -139,7 +142,7 @@ class _Derived(Comprehension):
         count = len(self._forward.inputs)
         bound = self._forward.bind(inputs[:count])
         for result, name, given in zip(self._of, self.inputs[count:], inputs[count:], strict=True):
-            if given.shape != bound.shape(result):
-                message = f"'{name}' must have the shape of '{result}', {bound.shape(result)}, but has {given.shape}"
+            if given.shape != (shape := bound.array_type(result)[0]):
+                message = f"'{name}' must have the shape of '{result}', {shape}, but has {given.shape}"
                 raise ShapeError(f"{self.function.name}: {message}")
         return replace(super().bind(inputs), forward=bound)

@@ -53,6 +53,11 @@ class Bound:
     def dtype(self, tensor: str) -> DType:
         return self.program.tensors[tensor].dtype
 
+    def array_type(self, tensor: str) -> tuple[Shape, DType]:
+        """As a caller sees it: `shape` and `dtype` give a complex tensor's parts."""
+        shape, dtype = self.shape(tensor), self.dtype(tensor)
+        return (shape[:-1], dtype.as_complex) if tensor in self.program.pairs else (shape, dtype)
+
     def nbytes(self, tensor: str) -> int:
         return prod(self.shape(tensor)) * self.dtype(tensor).itemsize
 
@@ -68,7 +73,8 @@ class Bound:
 
         if tensor in self.program.scalar_sizes:
             return f"{self.dtype(tensor)}={span(Size.of(tensor))}"
-        return f"{self.dtype(tensor)}[{','.join(span(dim.length) for dim in self.program.tensors[tensor].box)}]"
+        written = self.program.as_written(tensor)
+        return f"{written.dtype}[{','.join(span(dim.length) for dim in written.box)}]"
 
     def ranges(self, statement: Statement) -> dict[str, range]:
         return {index: found.evaluate(self.sizes) for index, found in statement.ranges.items()}
@@ -124,7 +130,7 @@ def _read_sizes(program: Program, shapes: Sequence[Shape], scalars: Mapping[str,
     sizes: dict[str, int] = {}
     origins: dict[str, str] = {}
     for name, shape in zip(program.inputs, shapes, strict=True):
-        tensor, span = program.tensors[name], program.declarations[name]
+        tensor, span = program.as_written(name), program.declarations[name]
         if len(shape) != len(tensor.box):
             message = f"expected rank {len(tensor.box)} for '{name}', but got shape {shape}"
             raise span.error(message, f"pass {tensor}", ArgumentError)
@@ -141,10 +147,10 @@ def _read_sizes(program: Program, shapes: Sequence[Shape], scalars: Mapping[str,
             origins.setdefault(size, place)
     sizes |= scalars
     for name, shape in zip(program.inputs, shapes, strict=True):
-        for dim, (length, declared) in enumerate(zip(shape, program.tensors[name].box, strict=True)):
+        for dim, (length, declared) in enumerate(zip(shape, program.as_written(name).box, strict=True)):
             if (wanted := declared.hi.evaluate(sizes)) != length:
                 message = f"dimension {dim} of '{name}' must have length {declared.hi} = {wanted}, but has {length}"
-                raise program.declarations[name].error(message, f"pass {program.tensors[name]}", ShapeError)
+                raise program.declarations[name].error(message, f"pass {program.as_written(name)}", ShapeError)
     return sizes
 
 

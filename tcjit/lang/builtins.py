@@ -29,7 +29,7 @@ EXPANSIONS = {
 # A float at either end keeps all of its gradient, which a tie in min or max would halve.
 FLOAT_CLAMP = "x >= lo && x <= hi ? x : min(max(x, lo), hi)"
 
-SPECIAL_FORMS = frozenset({"pad", "bitcast", "random"})  # each has a rule of its own
+SPECIAL_FORMS = frozenset("pad bitcast random complex real imag conj".split())  # each has a rule of its own
 
 CONSTANTS = {"inf": math.inf, "pi": math.pi}
 

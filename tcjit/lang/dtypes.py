@@ -27,12 +27,15 @@ class DType(Enum):
     BFLOAT16 = "bfloat16", "f", 16
     FLOAT32 = "float32", "f", 32
     FLOAT64 = "float64", "f", 64
+    COMPLEX64 = "complex64", "c", 64
+    COMPLEX128 = "complex128", "c", 128
 
     def __init__(self, label: str, kind: str, bits: int) -> None:
         self.label = label
         self.bits = bits
         self.itemsize = max(bits // 8, 1)
-        self.is_float = kind == "f"
+        self.is_float = kind in "fc"
+        self.is_complex = kind == "c"  # only arguments and the checker have these: see tcjit.lang.pairs
         self.is_unsigned = kind == "u"
         self.is_narrow = kind == "f" and bits < 32  # only stored: arithmetic on it is in float32
         self.is_half = kind == "f" and bits == 16
@@ -51,6 +54,15 @@ class DType(Enum):
     def computed_as(self) -> "DType":
         """The type in which arithmetic on these values is carried out."""
         return DType.FLOAT32 if self.is_narrow else self
+
+    @property
+    def part(self) -> "DType":
+        """That of the real part."""
+        return BY_LABEL[f"float{self.bits // 2}"] if self.is_complex else self
+
+    @property
+    def as_complex(self) -> "DType":
+        return DType.COMPLEX128 if self.part is DType.FLOAT64 else DType.COMPLEX64
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -99,11 +111,15 @@ FLOAT8 = {DType.FLOAT8_E4M3: Float8(3, 7, 0x7E, False), DType.FLOAT8_E5M2: Float
 _KEYWORDS = {DType.FLOAT8_E4M3: "float8_e4m3", DType.FLOAT16: "half", DType.FLOAT32: "float", DType.FLOAT64: "double"}
 BY_LABEL = {dtype.label: dtype for dtype in DType}  # as NumPy and PyTorch name them
 BY_NAME = BY_LABEL | {dtype.keyword: dtype for dtype in DType} | {"int": DType.INT32, "byte": DType.UINT8}
+# A Python number comes in the widest type of its kind, and promotes as a literal does.
+LITERAL_TYPES = {DType.INT64: DType.INT32, DType.FLOAT64: DType.FLOAT32, DType.COMPLEX128: DType.COMPLEX64}
 
 
 def promote(a: DType, b: DType) -> DType:
     if a is b:
         return a
+    if a.is_complex or b.is_complex:
+        return promote(a.part, b.part).as_complex
     if a.is_float != b.is_float:
         return a if a.is_float else b
     if a.is_narrow and a.bits == b.bits:

@@ -210,6 +210,11 @@ class Program:
     declarations: Mapping[str, Span]
     scalar_sizes: tuple[str, ...] = ()  # integer inputs that act as sizes, of the same name; they are never read
     fingerprint: str = ""  # of the function, with all that it calls
+    pairs: frozenset[str] = frozenset()  # the complex tensors, whose parts are the last dimension in `tensors`
+
+    def as_written(self, name: str) -> Tensor:
+        tensor = self.tensors[name]
+        return Tensor(name, tensor.dtype.as_complex, tensor.box[:-1]) if name in self.pairs else tensor
 
     @property
     def size_names(self) -> list[str]:

@@ -25,12 +25,12 @@ Gradients = Sequence[torch.Tensor | None]
 Pull = Callable[[Sequence[Any], Sequence[bool], Gradients], Gradients]
 
 NO_FORWARD_MODE = "cannot differentiate in forward mode: use backward(), or kernel.grad()"
-NUMBERS = bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat
+NUMBERS = bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat
 
 
 @dataclass(frozen=True)
 class Boxed:
-    """A Python float that travels through a graph as a tensor on the host."""
+    """A Python float or complex number that travels through a graph as a tensor on the host."""
 
     tensor: torch.Tensor
 
@@ -45,7 +45,9 @@ def types_of(parsed: Comprehension, values: Sequence[Any]) -> Types:
     def type_of(name: str, value: Any) -> InputType:
         if isinstance(value, torch.Tensor):
             return InputType(dtype_named(str(value.dtype).removeprefix("torch.")), value.dim())
-        sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0, Boxed: 1.0}.get(type(value), value)
+        if isinstance(value, Boxed):
+            value = 1j if value.tensor.is_complex() else 1.0
+        sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(value), value)
         return input_type(read_argument(name, sample))
 
     return None if parsed.declared else tuple(map(type_of, parsed.inputs, values))
@@ -146,7 +148,7 @@ def _pull_derived(
     parsed = kernel.parsed
     types = types_of(parsed, inputs)
     pairs = zip(parsed.program(types).results, gradients, strict=True)
-    given = {name: _dense(each) for name, each in pairs if each is not None and each.is_floating_point()}
+    given = {name: _dense(each) for name, each in pairs if each is not None and _has_gradient(each)}
     wrt = [name for name, is_needed in zip(parsed.inputs, needs, strict=True) if is_needed]
     if not given or not wrt:
         return [None] * len(inputs)
@@ -159,12 +161,16 @@ def pull_by_hand(
 ) -> Gradients:
     """`backward` gives a gradient for each input, or for each floating-point tensor among them."""
     found = as_tuple(backward(*inputs, *(each if each is None else _dense(each) for each in gradients)))
-    real = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    real = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and _has_gradient(each)]
     if len(found) not in (len(inputs), len(real)):
         expected = counted(len(inputs), "gradient")
         raise ArgumentError(f"the backward function must give {expected}, one for each input, but gave {len(found)}")
     by_input = dict(zip(range(len(inputs)) if len(found) == len(inputs) else real, found, strict=True))
     return [_beside(by_input[at], inputs[at]) if is_needed else None for at, is_needed in enumerate(needs)]
+
+
+def _has_gradient(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
 
 
 def _dense(gradient: torch.Tensor) -> torch.Tensor:

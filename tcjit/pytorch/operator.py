@@ -124,7 +124,7 @@ def _boxed(value: Any) -> Any:
     """torch.compile keeps a float symbolic only if it goes straight into arithmetic with a tensor."""
     if isinstance(value, (float, torch.SymFloat)):
         return Boxed(torch.ones((), dtype=torch.float64, device="cpu") * value)
-    return value
+    return Boxed(torch.tensor(value, dtype=torch.complex128, device="cpu")) if isinstance(value, complex) else value
 
 
 def _mesh_of(values: Sequence[Any]) -> Any:
@@ -223,16 +223,16 @@ def _shapes(
     inputs = list(parsed.in_order(inputs, {}))
     program, sizes = parsed.program(types_of(parsed, inputs)), dict[str, Any]()
     for name, value in zip(program.inputs, inputs, strict=True):
-        box, shape = program.tensors[name].box, getattr(value, "shape", ())
+        box, shape = program.as_written(name).box, getattr(value, "shape", ())
         if len(shape) != len(box):
             message = f"expected rank {len(box)} for '{name}', but got shape {tuple(shape)}"
-            raise program.declarations[name].error(message, f"pass {program.tensors[name]}", ArgumentError)
+            raise program.declarations[name].error(message, f"pass {program.as_written(name)}", ArgumentError)
         sizes = {str(dim.hi): length for dim, length in zip(box, shape, strict=True)} | sizes
         if name in program.scalar_sizes:
             sizes[name] = value.item() if isinstance(value, torch.Tensor) else value
     devices = [each.device for each in inputs if isinstance(each, torch.Tensor)]
     place = min(devices, key=lambda each: (each.type != "meta", each.type == "cpu"), default="cpu")
-    results = [program.tensors[name] for at, name in enumerate(program.results) if at not in skipped]
+    results = [program.as_written(name) for at, name in enumerate(program.results) if at not in skipped]
     return [
         torch.empty(
             [dim.length.evaluate(sizes) for dim in result.box],

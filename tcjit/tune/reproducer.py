@@ -86,8 +86,9 @@ def report_wrong_answer(
         detail=detail,
         definitions=_definition("program", function),
         inputs=[
-            bound.sizes[name] if name in bound.program.scalar_sizes else (str(bound.dtype(name)), bound.shape(name))
+            bound.sizes[name] if name in bound.program.scalar_sizes else (str(dtype), shape)
             for name in bound.program.inputs
+            for shape, dtype in [bound.array_type(name)]
         ],
         dynamic=parsed.dynamic_names,
         variant=plan.variant,

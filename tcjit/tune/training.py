@@ -19,7 +19,7 @@ _FORWARD_SHARE = 0.4  # of the budget; the backward pass has about twice the wor
 
 
 def result_placeholders(bound: Bound) -> list[Placeholder]:
-    return [Placeholder(bound.shape(name), bound.dtype(name)) for name in bound.program.results]
+    return [Placeholder(*bound.array_type(name)) for name in bound.program.results]
 
 
 def autotune_for_training(

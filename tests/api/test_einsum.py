@@ -111,7 +111,7 @@ def test_dtype_and_a_wider_out_set_the_type_of_the_sum():
     assert tc.einsum("i->", np.ones(3, bool), dtype=int) == 3
 
 
-@pytest.mark.parametrize("dtype", [np.int32, np.float16, "complex64", "a type", 3])
+@pytest.mark.parametrize("dtype", [np.int32, np.float16, "complex256", "a type", 3])
 def test_a_dtype_that_would_lose_the_operands_is_refused(dtype):
     with pytest.raises(tc.ArgumentError, match="dtype"):
         tc.einsum("i->", np.ones(2, np.float32), dtype=dtype)

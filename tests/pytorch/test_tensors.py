@@ -92,7 +92,7 @@ def test_tensors_that_cannot_work_are_refused(square, x):
         torch.nested.nested_tensor([x, x[:2]]),
         torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged),
         torch.quantize_per_tensor(host, 1.0, 0, torch.qint8),
-        torch.complex(x, x).conj(),
+        torch.empty(len(x), dtype=torch.uint4, device=x.device),
     ):
         for use in (square, tc.to_numpy, lambda out: square(x, out=out), lambda x: tc.einsum("i->", x)):
             with pytest.raises(tc.Error):

@@ -7,9 +7,9 @@ from functools import cache
 from tcjit.errors import Error, TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.builtins import ARITY, CONSTANTS, EXPANSIONS, FLOAT_CLAMP, KEEP_INTEGERS, REDEFINABLE, SPECIAL_FORMS
-from tcjit.lang.check import bits, promotion
+from tcjit.lang.check import bits, complex_numbers, promotion
 from tcjit.lang.check.promotion import Typed
-from tcjit.lang.dtypes import BY_NAME, DType
+from tcjit.lang.dtypes import BY_NAME, LITERAL_TYPES, DType
 from tcjit.lang.parser import parse_short_form
 from tcjit.lang.program import COMPARISONS, Apply, Expr, Index, Literal, Loop, Read, SizeValue, Tensor
 from tcjit.lang.sizes import Signed, Size
@@ -142,11 +142,13 @@ class ExpressionChecker:
             case syntax.LengthOf():
                 return self._length(node)
             case syntax.Call() if form := self._form(node):
-                return {"pad": self._pad, "bitcast": _bitcast, "random": _random}.get(form, _expanded)(node, operands)
+                complex_numbers.require_defined(form, operands, node.span)
+                return (self._pad if form == "pad" else _FORMS.get(form, _expanded))(node, operands)
             case syntax.Call() if node.text == self.recurring and node in self._padded:
                 return promotion.of_size(Size.of(0))
             case syntax.Call():
                 return self._call(node, operands)
+        complex_numbers.require_defined(node.text, operands, node.span)
         return _limit_size(_operator(node, operands), node.span)
 
     def _name(self, node: syntax.Expr) -> Typed:
@@ -174,12 +176,12 @@ class ExpressionChecker:
         _require_arguments(node, ["value"])
         if (name := node.text.partition(".")[0]) not in self.scope.tensors:
             raise self._undefined(name, node.span)
-        return promotion.cast(operands[0], self._name_type(name))
+        return _cast(operands[0], self._name_type(name), node.span)
 
     def _name_type(self, name: str) -> DType:
         """A Python number has the type that a literal would."""
         dtype, is_number = self.scope.tensors[name].dtype, name in self.scope.numbers
-        return {DType.FLOAT64: DType.FLOAT32, DType.INT64: DType.INT32}.get(dtype, dtype) if is_number else dtype
+        return LITERAL_TYPES.get(dtype, dtype) if is_number else dtype
 
     def _call(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
         name, kind = node.text, self._kind_called(node)
@@ -198,7 +200,10 @@ class ExpressionChecker:
             raise self._undefined(name, node.span)
         _require_arguments(node, "abcd"[: ARITY.get(name, 1)])
         if name in BY_NAME:
-            return promotion.cast(operands[0], BY_NAME[name])
+            return _cast(operands[0], BY_NAME[name], node.span)
+        complex_numbers.require_defined(name, operands, node.span)
+        if name == "abs" and operands[0].type.is_complex:
+            return complex_numbers.part_of(name, operands[0])
         return promotion.arithmetic(name, operands, DType.BOOL if name in KEEP_INTEGERS else DType.FLOAT32)
 
     def _pad(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
@@ -210,6 +215,9 @@ class ExpressionChecker:
         read = self._read_of.get(node.operands[0])
         if read is None or not read.operands:
             raise node.operands[0].span.error("the first argument of 'pad' must be a read with subscripts", fix)
+        if operands[1].type.is_complex and not read.dtype.is_complex:
+            fix = f"pad each part, or copy '{read.tensor}' to a complex tensor first"
+            raise node.span.error("a real read cannot be padded with a complex number", fix, TypeMismatch)
         if read.tensor in self.stand_ins:  # a statement reads its own target only where it writes
             return promotion.cast(operands[0], promotion.common_type(operands))
         return promotion.pad(read, operands)
@@ -249,6 +257,22 @@ def _require_arguments(call: syntax.Expr, parameters: Sequence[str]) -> None:
         raise call.span.error(message, f"write {call.text}({', '.join(parameters)})")
 
 
+def _cast(value: Typed, dtype: DType, span: Span) -> Typed:
+    if not dtype.is_complex:
+        complex_numbers.require_defined(dtype.keyword, [value], span)
+    return promotion.cast(value, dtype)
+
+
+def _complex(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+    _require_arguments(call, ("re", "im"))
+    return complex_numbers.from_parts(operands)
+
+
+def _part(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
+    _require_arguments(call, "z")
+    return complex_numbers.part_of(call.text, operands[0])
+
+
 def _expanded(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
     parameters, text = EXPANSIONS[call.text]
     _require_arguments(call, parameters.split())
@@ -268,6 +292,8 @@ def _bitcast(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
     if not isinstance(written, syntax.Name) or written.text not in BY_NAME:
         fix = suggest(written.text, BY_NAME) or "write bitcast(int32, x)"
         raise written.span.error("the first argument of 'bitcast' must be a type", fix)
+    if BY_NAME[written.text].is_complex:
+        raise written.span.error("'bitcast' gives only real numbers", "write complex(re, im)")
     return bits.bitcast(operands[1], BY_NAME[written.text], call.span)
 
 
@@ -301,6 +327,9 @@ def _hexadecimal(node: syntax.Expr) -> Typed:
     if value > DType.INT64.limits[1]:
         return Typed(Literal(DType.UINT64, (), value), DType.UINT64)
     return promotion.of_size(Size.of(value), literal=True)
+
+
+_FORMS = {"bitcast": _bitcast, "random": _random, "complex": _complex, "real": _part, "imag": _part, "conj": _part}
 
 
 def _operator(node: syntax.Expr, operands: Sequence[Typed]) -> Typed:

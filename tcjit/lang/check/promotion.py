@@ -53,6 +53,8 @@ def of_float(value: float, single: float | None = None) -> Typed:
 
 def common_type(values: Sequence[Typed], at_least: DType = DType.BOOL) -> DType:
     """Float literals, and `at_least`, only count where no operand brings a float type of its own."""
+    if any(value.type.is_complex for value in values):
+        return common_type([replace(value, type=value.type.part) for value in values]).as_complex
     dtype = reduce(promote, (value.type for value in values if not value.float_literal), DType.BOOL)
     if dtype.is_float:
         return dtype
@@ -60,7 +62,7 @@ def common_type(values: Sequence[Typed], at_least: DType = DType.BOOL) -> DType:
 
 
 def convert(expr: Expr, dtype: DType) -> Expr:
-    if isinstance(expr, _FloatLiteral) and dtype is not DType.FLOAT64:
+    if isinstance(expr, _FloatLiteral) and dtype.part is not DType.FLOAT64:
         expr = Literal(DType.FLOAT32, (), expr.single)
     return expr if expr.dtype is dtype else Apply(dtype, (expr,), "cast")
 
@@ -105,6 +107,8 @@ def _arithmetic(op: str, values: Sequence[Typed], at_least: DType) -> Typed:
         return Typed(convert(_apply(op, exprs, DType.INT32), dtype), dtype, literal)
     if not (literal and dtype.is_float):
         return Typed(_apply(op, exprs, dtype.computed_as), dtype, literal)
+    if dtype.is_complex:
+        return Typed(_apply(op, exprs, DType.COMPLEX128), dtype, literal)
     if all(isinstance(expr, SizeValue | _FloatLiteral) for expr in exprs):
         return of_float(*(_fold(op, exprs, width) for width in (DType.FLOAT64, DType.FLOAT32)))
     return Typed(_apply(op, exprs, DType.FLOAT64), dtype, literal)
@@ -127,7 +131,7 @@ def choose(condition: Typed, arms: Sequence[Typed]) -> Typed:
     if all(arm.exact for arm in arms) and not reads_in([condition.expr]):
         computed = DType.INT64
     elif dtype.is_float and all(arm.literal for arm in arms):
-        computed = DType.FLOAT64  # so that the chosen literal keeps its digits beside double data
+        computed = promote(dtype, DType.FLOAT64)  # so that the chosen literal keeps its digits beside double data
     operands = (condition.expr, *(convert(arm.expr, computed) for arm in arms))
     return _noting_promotion(Typed(Apply(computed, operands, "select"), dtype, literal), arms)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tcjit.errors import TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.affine import extremes_of
-from tcjit.lang.check import expressions, overflow, promotion
+from tcjit.lang.check import complex_numbers, expressions, overflow, promotion
 from tcjit.lang.check.clauses import Clauses
 from tcjit.lang.check.expressions import ExpressionChecker, Scope
 from tcjit.lang.check.promotion import Typed
@@ -96,6 +96,9 @@ class StatementChecker:
         if not self.sliced:
             self._check_self_reads(None if scatters else indices, reduced)
         self._check_reducer(tuple(with_those_in_bounds(indices_in(left), bounds)), reduced)
+        if self.reducer in (Reducer.MIN, Reducer.MAX):
+            terms = [value, *([Typed(value.expr, self.earlier.dtype)] if self.earlier else [])]
+            complex_numbers.require_defined(self.written.assignment.text, terms, self.written.assignment.span)
         rank = self._rank(indices, value.expr, bounds)
         dtype = self._target_type(_POSITION if self.gives_position else value)
         if not self.earlier and value.literal and not (self.result and self.result.type):

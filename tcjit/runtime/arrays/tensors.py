@@ -61,14 +61,14 @@ def require_storage(tensor: Any) -> None:
 
 
 def in_memory(tensor: Any) -> Any:
-    """The tensor, or a copy if PyTorch only notes that it is negated or zero."""
+    """The tensor, or a copy if PyTorch only notes that it is negated, conjugated or zero."""
     require_dense(tensor)
     tensor = sys.modules["torch"]._C._functorch.unwrap_if_dead(tensor)
     if is_opaque(tensor):
         kind = "meta tensor" if tensor.is_meta else type(tensor).__name__
         raise ArgumentError(f"it is a {kind} with no memory of its own; pass a plain tensor, outside any transform")
     require_storage(tensor)
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    return tensor.clone() if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor() else tensor
 
 
 def _has_torch() -> bool:

@@ -139,7 +139,7 @@ def _copy_on_gpu(device: Gpu, target: View, source: View) -> None:
         with device.current():
             device.driver.call("cuMemcpyDtoDAsync_v2", target.pointer, source.pointer, target.nbytes, target.stream)
         return
-    word = gcd(target.dtype.itemsize, target.pointer, source.pointer, *target.strides, *source.strides)
+    word = gcd(target.dtype.part.itemsize, target.pointer, source.pointer, *target.strides, *source.strides)
     into, out_of = _as_words(target, word), _as_words(source, word)
     copier = _copier(device, into.shape, into.dtype, into.layout(for_gpu=True), out_of.layout(for_gpu=True))
     copier.run([source.pointer, target.pointer], 0, target.stream)

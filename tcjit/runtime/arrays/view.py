@@ -1,7 +1,7 @@
 """The one description of an array that the runtime works with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd, prod
 from types import SimpleNamespace
 from typing import Any
@@ -72,6 +72,13 @@ class View:
         dims = zip(self.strides, self.shape, contiguous_strides(self.shape), strict=True)
         return tuple(stride // self.dtype.itemsize if n > 1 and self.size else usual for stride, n, usual in dims)
 
+    def in_parts(self) -> "View":
+        """As kernels see it: a complex array has its parts in a last dimension."""
+        if not self.dtype.is_complex:
+            return self
+        part = self.dtype.part
+        return replace(self, shape=(*self.shape, 2), strides=(*self.strides, part.itemsize), dtype=part)
+
     def layout(self, for_gpu: bool) -> Layout | None:
         """None for the usual one. Only GPU code depends on alignment."""
         alignment = gcd(self.pointer, WIDEST_ACCESS_BYTES) if for_gpu else WIDEST_ACCESS_BYTES
@@ -110,7 +117,7 @@ class View:
             "data": (self.pointer, not self.writable),
             "shape": self.shape,
             "strides": self.strides,
-            "typestr": f"u{self.dtype.itemsize}",
+            "typestr": f"V{self.dtype.itemsize}",
             "version": 3,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(self.dtype.numpy)

@@ -15,6 +15,7 @@ from tcjit.lang.check.function import InputType
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Program
 from tcjit.runtime.arrays.libraries import view_of
+from tcjit.runtime.arrays.memory import numpy_view
 from tcjit.runtime.arrays.view import View, dtype_named
 from tcjit.support.messages import counted
 
@@ -23,7 +24,7 @@ from tcjit.support.messages import counted
 class Scalar:
     """A scalar that is passed by value. `dtype` is set for NumPy's scalars, which have one."""
 
-    value: bool | int | float
+    value: Any  # a Python number
     dtype: DType | None = None
     shape = ()
 
@@ -31,8 +32,8 @@ class Scalar:
     def input_type(self) -> InputType:
         if self.dtype:
             return InputType(self.dtype, 0)
-        exact = DType.BOOL if isinstance(self.value, bool) else DType.INT64
-        return InputType(DType.FLOAT64 if isinstance(self.value, float) else exact, 0, is_number=True)
+        kinds = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64, complex: DType.COMPLEX128}
+        return InputType(next(kinds[kind] for kind in kinds if isinstance(self.value, kind)), 0, is_number=True)
 
 
 Argument = View | Scalar
@@ -50,8 +51,8 @@ def read_argument(name: str, value: Any) -> Argument:
     with about_argument(name):
         if isinstance(value, np.generic):
             dtype = dtype_named(value.dtype.name)
-            return Scalar(float(value) if dtype.is_float else value.item(), dtype)
-        return Scalar(value) if isinstance(value, bool | int | float) else view_of(value)
+            return Scalar(float(value) if dtype.is_narrow else value.item(), dtype)
+        return Scalar(value) if isinstance(value, bool | int | float | complex) else view_of(value)
 
 
 def input_type(argument: Any) -> InputType:
@@ -60,13 +61,22 @@ def input_type(argument: Any) -> InputType:
 
 def check_dtypes(program: Program, arguments: Sequence[Any]) -> None:
     for name, argument in zip(program.inputs, arguments, strict=True):
-        wanted = program.tensors[name].dtype
-        if not isinstance(argument, Scalar) and argument.dtype not in (None, wanted):
+        wanted, is_scalar = program.as_written(name).dtype, isinstance(argument, Scalar)
+        if is_scalar and isinstance(argument.value, complex) and not wanted.is_complex:
+            raise ArgumentError(f"expected type {wanted} for '{name}', but got {argument.value!r}")
+        if not is_scalar and argument.dtype not in (None, wanted):
             raise program.declarations[name].error(
                 f"expected type {wanted} for '{name}', but got {argument.dtype}",
                 f"convert the argument to {wanted}, or declare it as {argument.dtype}",
                 ArgumentError,
             )
+
+
+def in_memory_if_complex(bound: Bound, name: str, argument: Argument) -> Argument:
+    """Only a real number is passed by value."""
+    if isinstance(argument, Scalar) and name in bound.program.pairs:
+        return numpy_view(np.array(argument.value, bound.array_type(name)[1].numpy))
+    return argument
 
 
 def scalar_value(name: str, value: bool | int | float, dtype: DType) -> int | float:
@@ -100,10 +110,11 @@ def _output(bound: Bound, name: str, array: Any) -> View:
     view = read_argument(f"out= for {name}", array)
     if isinstance(view, Scalar) or not view.writable:
         raise ArgumentError(f"out= for '{name}' cannot be written; pass a writable array, or leave out= away")
-    if view.dtype is not bound.dtype(name):
-        raise ArgumentError(f"expected type {bound.dtype(name)} in out= for '{name}', but got {view.dtype}")
-    if view.shape != bound.shape(name):
-        raise ShapeError(f"expected shape {bound.shape(name)} in out= for '{name}', but got {view.shape}")
+    shape, dtype = bound.array_type(name)
+    if view.dtype is not dtype:
+        raise ArgumentError(f"expected type {dtype} in out= for '{name}', but got {view.dtype}")
+    if view.shape != shape:
+        raise ShapeError(f"expected shape {shape} in out= for '{name}', but got {view.shape}")
     if view.is_broadcast:
         raise ArgumentError(f"out= for '{name}' is broadcast, so its elements share memory; pass a copy")
     return view

@@ -73,8 +73,8 @@ def prepare(call: GeneralCall, arguments: Sequence[Any], executable: Executable)
     key, _ = signature(arguments)
     if key is None or call.copied or any(type(each) is np.ndarray and not each.dtype.isnative for each in arguments):
         return None
-    if any(type(each) in _tensor_types and each._is_zerotensor() for each in arguments):  # the call saw a copy
-        return None
+    if any(type(each) in _tensor_types and (each._is_zerotensor() or each.is_conj()) for each in arguments):
+        return None  # the call saw a copy
     program = call.bound.program
     if program.updated and len(arguments) > len(program.inputs):
         return None
@@ -98,7 +98,7 @@ class Repeater:
             self._allocator = partial(_torch_allocator, first.device)
             self._address_of = sys.modules["torch"].Tensor.data_ptr
         results = zip(program.results, call.outputs, strict=True)
-        self._fresh = [(name, bound.dtype(name)) for name, out in results if out is None]
+        self._fresh = [(name, bound.array_type(name)[1]) for name, out in results if out is None]
         self._make_workspace = None
         if executable.workspace_bytes:
             self._make_workspace = self._allocator((executable.workspace_bytes,), DType.UINT8)
@@ -109,7 +109,8 @@ class Repeater:
         self.pairs += [(at, other) for _, at in self._updated for other in views if other != at]
         clashes = [_distances_that_overlap(views[out], views[other]) for out, other in self.pairs]
         self.tensors = [at for at in views if type(arguments[at]) in _tensor_types]
-        shapes = {name: bound.shape(name) for name in program.results}
+        self._complex = [at for at in self.tensors if views[at].dtype.is_complex]
+        shapes = {name: bound.array_type(name)[0] for name in program.results}
         spans = [len(views[at].span) for at in self.tensors]
         self.same = self.at(bound.sizes, shapes, clashes, spans, call.sizing)
 
@@ -131,8 +132,8 @@ class Repeater:
         clashes = [(*pair, distances) for pair, distances in zip(self.pairs, overlaps, strict=True)]
         scalars, make_workspace, address_of = self._scalars, self._make_workspace, self._address_of
         run: Callable[..., None] = self.executable.run
-        current_stream, has_checks = self._stream, bool(scalars or clashes or self._updated)
-        updated = self._updated
+        current_stream, has_checks = self._stream, bool(scalars or clashes or self._updated or self._complex)
+        updated, complex_tensors = self._updated, self._complex
 
         def repeat(values: list[Any], arguments: Sequence[Any]) -> list[Any] | None:
             if faults.flag.value:
@@ -140,6 +141,9 @@ class Repeater:
             if has_checks:
                 for _, at in updated:
                     if not is_writable(arguments[at]):
+                        return None
+                for at in complex_tensors:
+                    if arguments[at].is_conj():
                         return None
                 for at, size in fixed:
                     if values[at] != size:

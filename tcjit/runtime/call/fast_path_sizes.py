@@ -42,7 +42,7 @@ class WarmCalls:
         self._remember(key, asked, repeater.same)
         views = (each for each in (*call.inputs, *call.outputs) if isinstance(each, View))
         varies = call.bound.bucket.ranges or call.bound.program.scalar_sizes
-        if varies and all(view.is_contiguous and view.size for view in views):
+        if varies and not call.bound.program.pairs and all(view.is_contiguous and view.size for view in views):
             known = self._resizers.setdefault((_without_sizes(key), asked), [])
             if all(each.executable is not repeater.executable for each in known):
                 known.append(_Resizer(call, repeater))

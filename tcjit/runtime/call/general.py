@@ -11,7 +11,7 @@ from tcjit.runtime.arrays.libraries import result_of
 from tcjit.runtime.arrays.memory import PLAIN
 from tcjit.runtime.arrays.transfer import borrowed, copy
 from tcjit.runtime.arrays.view import View
-from tcjit.runtime.call.arguments import Argument, scalar_value
+from tcjit.runtime.call.arguments import Argument, in_memory_if_complex, scalar_value
 from tcjit.runtime.call.placement import model_for_results
 from tcjit.runtime.cpu.launch import CpuExecutable
 from tcjit.runtime.cuda.device import gpu
@@ -27,7 +27,7 @@ Executable = CpuExecutable | GpuExecutable
 def variant_of(in_place: Mapping[str, Argument], for_gpu: bool, continued: frozenset[str] = frozenset()) -> Variant:
     """`in_place` has the numbers, and the arrays that kernels use as they are."""
     views = {name: each for name, each in in_place.items() if isinstance(each, View)}
-    layouts = {name: layout for name, view in views.items() if (layout := view.layout(for_gpu))}
+    layouts = {name: layout for name, view in views.items() if (layout := view.in_parts().layout(for_gpu))}
     return Variant(layouts, frozenset(in_place.keys() - views.keys()), continued)
 
 
@@ -69,7 +69,9 @@ class GeneralCall:
 
     def _fill(self, finals: Sequence[View], executable_for: Callable[[Variant], Executable]) -> Executable:
         program = self.bound.program
-        given = dict(zip(program.inputs, self.inputs, strict=True))
+        passed = zip(program.inputs, self.inputs, strict=True)
+        given = {name: in_memory_if_complex(self.bound, name, each) for name, each in passed}
+        self.copied |= any(new is not old for new, old in zip(given.values(), self.inputs, strict=True))
         updated = self._updated(given, dict(zip(program.results, finals, strict=True)))
         placed = {name: updated.get(name) or self._usable(each, updated.values()) for name, each in given.items()}
         continued = {name: out for name, out in zip(program.results, self.outputs, strict=True) if out}
@@ -107,7 +109,7 @@ class GeneralCall:
             require_host_memory(sum(map(self.bound.nbytes, fresh)) + workspace_bytes, "the results and temporaries")
 
     def _new_result(self, name: str) -> View:
-        model, shape, dtype = model_for_results(self.inputs), self.bound.shape(name), self.bound.dtype(name)
+        model, (shape, dtype) = model_for_results(self.inputs), self.bound.array_type(name)
         if model is None:
             return PLAIN.empty(shape, dtype, None)
         return model.library.empty(shape, dtype, model.gpu)

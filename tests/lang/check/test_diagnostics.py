@@ -170,7 +170,7 @@ def test_an_error_in_a_docstring_points_into_the_python_file():
         ([F32[:3], np.ones(4, np.int32)], {}, ValueError, "must have length 4"),
         ([np.ma.array(F32), F32], {}, TypeError, "has a mask"),
         ([F32, [1, 2]], {}, TypeError, "'n': it is a list"),
-        ([F32, np.ones(4, np.complex64)], {}, TypeError, "complex64"),
+        ([F32, np.ones(4, "datetime64[s]")], {}, TypeError, "datetime64"),
         ([F32], {"m": F32}, TypeError, "'m' is not one of its inputs"),
         ([F32, np.ones(4, np.int32)], {"out": [F32, F32]}, TypeError, "expected 1 output"),
         ([F32, np.ones(4, np.int32)], {"out": np.ones(4)}, TypeError, "expected type float32 in out="),
