@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tcjit.codegen.device import TYPICAL_GPU, DeviceModel, named_gpu
 from tcjit.codegen.ir.statements import DeviceKernel
@@ -50,6 +51,7 @@ class Compiler:
         self.winners: list[Winner] = []
         self.executables: dict[Hashable, list[Executable]] = {}  # those of one bucket differ in their guards
         self.warm = WarmCalls()
+        self.recorded: dict[Hashable, Any] = {}  # what runs in place of calls that autograd records
         self._recompilations = _Recompilations()
         self._has_warned = self._has_advised = False
 
@@ -110,6 +112,7 @@ class Compiler:
     def adopt(self, winners: Sequence[Winner]) -> None:
         self.winners = merged(self.winners, winners)
         self.warm.clear()
+        self.recorded.clear()
 
     def _warn_once(self, advice: str | None) -> None:
         if advice and not self._has_warned:

@@ -51,14 +51,23 @@ def outline(name: str, value: Any) -> Described:
 class Comprehension:
     """A parsed function, with the programs and the bindings that its arguments have selected so far."""
 
-    def __init__(self, function: syntax.Function, defaults: Mapping[str, Any] | None = None, warn: bool = True) -> None:
+    def __init__(
+        self,
+        function: syntax.Function,
+        defaults: Mapping[str, Any] | None = None,
+        warn: bool = True,
+        program: Program | None = None,
+    ) -> None:
+        """A `program` stands in for checking the function."""
         self.function, self.defaults = function, dict(defaults or {})
         self.inputs = tuple(parameter.name.text for parameter in function.inputs)
         self._programs: dict[Types, Program] = {}
         self._bound: dict[tuple[Program, tuple[Shape, ...], tuple[int, ...]], Bound] = {}
         self.dynamic_names: tuple[str, ...] = ()
         self._dynamic: dict[Program, Dynamic] = {}
-        if function.is_generic:
+        if program:
+            self._programs[None] = program
+        elif function.is_generic:
             check_untyped(function)
         else:
             self._programs[None] = with_pairs(check(function, warn=warn))

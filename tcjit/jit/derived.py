@@ -1,7 +1,7 @@
-"""Functions that are derived from other functions: gradients."""
+"""Functions that are derived from other functions: gradients, and forward passes that save values for them."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,14 +10,19 @@ from tcjit.errors import ArgumentError, ShapeError
 from tcjit.jit import handles
 from tcjit.jit.compiler import Compiler
 from tcjit.jit.comprehension import Comprehension, Described, Types, outline
-from tcjit.jit.function import Hooks, JitFunction
+from tcjit.jit.function import Hooks, JitFunction, Saves
+from tcjit.jit.saving import values_to_save
 from tcjit.lang.binding import Bound
 from tcjit.lang.check.function import InputType
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.lang.gradient import differentiable, differentiate, refuse_unknown_inputs
+from tcjit.lang.gradient.saved import with_saved_results
 from tcjit.lang.parser import parse_function
+from tcjit.lang.program import Program
 from tcjit.lang.source import Source
-from tcjit.options.options import without_pins
+from tcjit.lang.syntax import Function, Name, Parameter
+from tcjit.options import store
+from tcjit.options.options import Options, without_pins
 from tcjit.runtime.arrays.tensors import is_compiling, tensors_in
 
 TypesOf = Callable[[Comprehension, Sequence[Any]], Types]
@@ -52,18 +57,69 @@ def gradient_of(function: AnyFunction, wrt: tuple[str, ...]) -> AnyFunction:
     return derive(function, None, wrt) if function.parsed.declared else DeferredGradient(function, wrt)
 
 
-def derive(forward: JitFunction, types: Types, wrt: Sequence[str] = (), of: Sequence[str] = ()) -> JitFunction:
-    """The function that passes the gradients `of` some results back to the inputs `wrt`. Both default to all."""
+def derive(
+    forward: JitFunction, types: Types, wrt: Sequence[str] = (), of: Sequence[str] = (), saved: Sequence[int] = ()
+) -> JitFunction:
+    """The function that passes the gradients `of` some results back to the inputs `wrt`. Both default to all.
+
+    After those gradients, it takes what `saving` gives for the `saved` statements.
+    """
     program = forward.parsed.program(types)
     wrt = tuple(wrt or differentiable(program, program.inputs))
     of = tuple(of or differentiable(program, program.results))
-    if known := forward.gradients.get((types, wrt, of)):
+    recipe = (wrt, of, tuple(saved)) if saved else (wrt, of)
+    return _made_once(forward, types, recipe, lambda: _Derived(forward.parsed, types, wrt, of, saved))
+
+
+def saving(forward: JitFunction, types: Types, saved: Sequence[int]) -> JitFunction:
+    """The function that gives the values of these statements, after the results of `forward`."""
+    function = _made_once(forward, types, (tuple(saved),), lambda: _Saving(forward.parsed, types, saved))
+    function.saves = Saves(forward, tuple(saved))
+    return function
+
+
+def _made_once(
+    forward: JitFunction, types: Types, recipe: tuple[Any, ...], make: Callable[[], Comprehension]
+) -> JitFunction:
+    if known := forward.gradients.get((types, *recipe)):
         return known
-    options = without_pins(forward.compiler.select().options)
-    gradient = JitFunction(Compiler(_Derived(forward.parsed, types, wrt, of), options), forward.hooks)
+    function = JitFunction(Compiler(make(), without_pins(forward.compiler.select().options)), forward.hooks)
     spelled = types and [(str(each.dtype), each.rank, each.is_number) for each in types]
-    gradient.handle = f"{forward.handle}/{json.dumps([spelled, wrt, of])}"
-    return forward.gradients.setdefault((types, wrt, of), gradient)
+    function.handle = f"{forward.handle}/{json.dumps([spelled, *recipe])}"
+    return forward.gradients.setdefault((types, *recipe), function)
+
+
+def for_training(
+    function: JitFunction,
+    inputs: Sequence[Described],
+    wrt: Sequence[str],
+    options: Options | None,
+    guessed: Collection[tuple[int, int]] = (),
+    heeds_winners: bool = True,
+) -> JitFunction:
+    """What a call that autograd records should run. Some dimensions of some inputs may have `guessed` lengths.
+
+    Pins, and winners for a gradient that takes nothing saved, are for kernels that would then not run.
+    """
+    parsed, chosen = function.parsed, function.compiler.select(options).options
+    if function.backward or chosen.schedule or not wrt:
+        return function
+    bound, types = parsed.bind(inputs), parsed.types(inputs)
+    program = bound.program
+    if not differentiable(program, program.results):
+        return function
+    unknown = {x for at, dim in guessed for x in program.tensors[program.inputs[at]].box[dim].length.names}
+    if not (saved := values_to_save(bound, wrt, unknown)):
+        return function
+    forward = saving(function, types, saved)
+    is_outdone = heeds_winners and not _is_tuned(forward, chosen) and _is_tuned(derive(function, types, wrt), chosen)
+    return function if is_outdone else forward
+
+
+def _is_tuned(function: JitFunction, options: Options) -> bool:
+    selection = function.compiler.select(options)
+    known = [*selection.options.tuned, *store.winners_in(selection.store_path)]
+    return options.preset != "default" and any(x.problem.program == selection.function.fingerprint for x in known)
 
 
 def _described_types(parsed: Comprehension, values: Sequence[Any]) -> Types:
@@ -101,27 +157,45 @@ def from_handle(handle: str) -> AnyFunction:
     """A graph that PyTorch loads from disk may name a gradient that this process has not derived yet."""
     origin, _, derivation = handle.rpartition("/")
     if origin:
-        types, wrt, of = json.loads(derivation)
+        types, *recipe = json.loads(derivation)
         types = types and tuple(InputType(BY_NAME[dtype], rank, is_number) for dtype, rank, is_number in types)
-        return derive(likeliest(from_handle(origin)), types, wrt, of)
+        return (derive if recipe[1:] else saving)(likeliest(from_handle(origin)), types, *recipe)  # type: ignore[operator,no-any-return]
     function: AnyFunction | None = handles.by_handle.get(handle)
     if function is None:
         raise ArgumentError(f"this graph calls the kernel {handle}, which this process has not defined; trace it again")
     return function
 
 
+class _Saving(Comprehension):
+    """Its function only names its results, and tells it from others in stored winners."""
+
+    def __init__(self, forward: Comprehension, types: Types, saved: Sequence[int]) -> None:
+        self._forward, function, program = forward, forward.function, with_saved_results(forward.program(types), saved)
+        names = (f"{name}.{at}" for name, at in zip(program.results[-len(saved) :], saved, strict=True))
+        results = (*function.results, *(Parameter(Name(function.span, name)) for name in names))
+        super().__init__(replace(function, results=results), forward.defaults, program=program)
+        self.with_dynamic(forward.dynamic_names)
+
+    def respelled(self, program: Program, function: Function) -> Program:
+        return program  # advice on spelling is for the function as written
+
+
 class _Derived(Comprehension):
     """A header cannot say that a gradient has its result's shape, so this checks it."""
 
-    def __init__(self, forward: Comprehension, types: Types, wrt: Sequence[str], of: Sequence[str]) -> None:
+    def __init__(
+        self, forward: Comprehension, types: Types, wrt: Sequence[str], of: Sequence[str], saved: Sequence[int]
+    ) -> None:
         self._forward, self._of, program = forward, of, forward.program(types)
         self._results = program.results
-        function = parse_function(Source(differentiate(program, wrt, of), f"<gradient of {program.name}>"))
-        names = list(zip([*forward.inputs, *of], (each.name.text for each in function.inputs), strict=True))
+        function = parse_function(Source(differentiate(program, wrt, of, saved), f"<gradient of {program.name}>"))
+        self._saved = kept = [program.statements[at].target for at in saved]
+        names = list(zip([*forward.inputs, *of, *kept], (each.name.text for each in function.inputs), strict=True))
         own = dict(names[: len(forward.inputs)])
         super().__init__(function, {own[name]: value for name, value in forward.defaults.items()}, warn=False)
         gradients = zip(wrt, (each.name.text for each in function.results), strict=True)
-        pairs = frozenset(new_name for name, new_name in (*names, *gradients) if name in program.pairs)
+        arrays = [*names[: len(names) - len(kept)], *gradients]  # what is saved stays in parts
+        pairs = frozenset(new_name for name, new_name in arrays if name in program.pairs)
         self._programs[None] = replace(self.program(None), pairs=pairs)  # its text has them in parts
         moving, derived = forward.dynamic(program).sizes, self.program(None)
         dynamic = [own[name] for name in program.scalar_sizes if name in moving]
@@ -133,7 +207,7 @@ class _Derived(Comprehension):
     def in_order(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A caller may pass something for an integer result too."""
         count = len(self._forward.inputs)
-        if len(positional) == count + len(self._results):
+        if len(positional) == count + len(self._results) and not self._saved:
             given = zip(self._results, positional[count:], strict=True)
             positional = [*positional[:count], *(value for name, value in given if name in self._of)]
         return super().in_order(positional, named)
@@ -141,7 +215,7 @@ class _Derived(Comprehension):
     def bind(self, inputs: Sequence[Described]) -> Bound:
         count = len(self._forward.inputs)
         bound = self._forward.bind(inputs[:count])
-        for result, name, given in zip(self._of, self.inputs[count:], inputs[count:], strict=True):
+        for result, name, given in zip(self._of, self.inputs[count:], inputs[count:], strict=False):
             if given.shape != (shape := bound.array_type(result)[0]):
                 message = f"'{name}' must have the shape of '{result}', {shape}, but has {given.shape}"
                 raise ShapeError(f"{self.function.name}: {message}")

@@ -24,6 +24,13 @@ class Hooks(NamedTuple):
     dispatch: Callable[..., tuple[Any, ...]]
 
 
+class Saves(NamedTuple):
+    """Which function's statements some last results are the values of."""
+
+    function: "JitFunction"
+    statements: tuple[int, ...]
+
+
 class JitFunction:
     """A comprehension, its compiler, and how its gradient is found. `backward` is the user's own."""
 
@@ -38,6 +45,7 @@ class JitFunction:
         )
         self.has_new_results = len(self.updated) < len(results)
         self.gradients: dict[Hashable, JitFunction] = {}
+        self.saves: Saves | None = None
         pulled_by = backward and (self.backward_function.handle if self.backward_function else uuid.uuid4().hex)
         self.handle = handles.register(self, self.name, self.parsed.function.identity, pulled_by)
 

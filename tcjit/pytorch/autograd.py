@@ -1,6 +1,6 @@
 """Recording a call for autograd, and passing gradients back through it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from tcjit.errors import ArgumentError
-from tcjit.jit.comprehension import Comprehension, Types
-from tcjit.jit.derived import derive
+from tcjit.jit.comprehension import Comprehension, Types, outline
+from tcjit.jit.derived import derive, for_training
 from tcjit.jit.function import JitFunction
 from tcjit.lang.check.function import InputType
 from tcjit.options.options import Options, without_pins
 from tcjit.pytorch.batching import each_item
 from tcjit.pytorch.updates import with_copies, written_back
+from tcjit.runtime.arrays.tensors import is_plain, mode_probe, requires_gradients, tensors_in
 from tcjit.runtime.arrays.view import dtype_named
 from tcjit.runtime.call.arguments import input_type, read_argument
 from tcjit.support.messages import counted
@@ -24,6 +25,7 @@ Gradients = Sequence[torch.Tensor | None]
 # Takes the inputs, whether each needs a gradient, and the results' gradients. Gives those of the inputs.
 Pull = Callable[[Sequence[Any], Sequence[bool], Gradients], Gradients]
 
+_MAX_REMEMBERED = 1024
 NO_FORWARD_MODE = "cannot differentiate in forward mode: use backward(), or kernel.grad()"
 NUMBERS = bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat
 
@@ -68,11 +70,34 @@ def record(
 ) -> tuple[torch.Tensor, ...]:
     run, pull = partial(kernel, **_keywords(options, device)), pull_for(kernel, options, device)
     if not (updated := kernel.updated):
-        return recorded(run, pull, list(map(as_argument, inputs)), bool(kernel.backward))
+        inputs = list(map(as_argument, inputs))
+        if (forward := _for_training(kernel, inputs, options)).saves:
+            run, pull = partial(forward, **_keywords(options, device)), pull_for(forward, options, device)
+            return _SavingCall.apply(run, pull, len(forward.saves.statements), *inputs)  # type: ignore[no-any-return]
+        return recorded(run, pull, inputs, bool(kernel.backward))
     require_updatable(kernel, inputs)
     saved = with_copies(list(map(as_argument, inputs)), updated)  # the gradient needs the old values
     results = recorded(lambda *given: run(*with_copies(given, updated)), pull, saved, bool(kernel.backward))
     return tuple(written_back(results, inputs, updated))
+
+
+def _for_training(kernel: JitFunction, inputs: Sequence[Any], options: Options | None) -> JitFunction:
+    if mode_probe()() or not all(map(is_plain, tensors_in(inputs))):
+        return kernel
+    known, parsed = kernel.compiler.recorded, kernel.parsed
+    key = options and options.key, *[_kind(each) for each in inputs]
+    if key not in known:
+        if len(known) > _MAX_REMEMBERED:
+            known.clear()
+        wrt = [name for name, each in zip(parsed.inputs, inputs, strict=True) if requires_gradients([each])]
+        known[key] = for_training(kernel, list(map(outline, parsed.inputs, inputs)), wrt, options)
+    return known[key]  # type: ignore[no-any-return]
+
+
+def _kind(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, value.requires_grad
+    return type(value), isinstance(value, int) and value.bit_length()
 
 
 def require_updatable(kernel: JitFunction, inputs: Sequence[Any]) -> None:
@@ -110,6 +135,16 @@ class _RecordedCall(torch.autograd.Function):
         return None, None, None, *ctx.pull(inputs, ctx.needs_input_grad[3:], gradients)
 
 
+class _SavingCall(_RecordedCall):
+    """So many of the last results of `run` go to `pull`, after the inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Any], pull: Pull, count: int, *inputs: Any) -> Any:
+        results = run(*inputs)
+        _save(ctx, pull, False, *inputs, *results[-count:])
+        return results[:-count]
+
+
 class _TransformedCall(_RecordedCall):
     """The form that torch.func needs, which takes longer to apply."""
 
@@ -137,22 +172,34 @@ def _keywords(options: Options | None, device: Any) -> dict[str, Any]:
 
 def pull_for(kernel: JitFunction, options: Options | None, device: Any) -> Pull:
     keywords = _keywords(options and without_pins(options), device)
+    if kernel.saves:
+        return partial(_pull_derived, *kernel.saves, keywords)
     if kernel.backward_function:
         return partial(pull_by_hand, partial(kernel.backward, **keywords))
-    return partial(pull_by_hand, kernel.backward) if kernel.backward else partial(_pull_derived, kernel, keywords)
+    return partial(pull_by_hand, kernel.backward) if kernel.backward else partial(_pull_derived, kernel, (), keywords)
 
 
 def _pull_derived(
-    kernel: JitFunction, keywords: dict[str, Any], inputs: Sequence[Any], needs: Sequence[bool], gradients: Gradients
+    kernel: JitFunction,
+    saved: Sequence[int],
+    keywords: dict[str, Any],
+    arguments: Sequence[Any],
+    needs: Sequence[bool],
+    gradients: Gradients,
 ) -> Gradients:
     parsed = kernel.parsed
+    inputs, values = arguments[: len(parsed.inputs)], arguments[len(parsed.inputs) :]
+    if torch.is_grad_enabled():  # a second derivative has to see how they follow from the inputs
+        saved, values = (), ()
     types = types_of(parsed, inputs)
     pairs = zip(parsed.program(types).results, gradients, strict=True)
     given = {name: _dense(each) for name, each in pairs if each is not None and _has_gradient(each)}
     wrt = [name for name, is_needed in zip(parsed.inputs, needs, strict=True) if is_needed]
     if not given or not wrt:
         return [None] * len(inputs)
-    found = iter(as_tuple(derive(kernel, types, wrt, list(given))(*inputs, *given.values(), **keywords)))
+    found = iter(
+        as_tuple(derive(kernel, types, wrt, list(given), saved)(*inputs, *given.values(), *values, **keywords))
+    )
     return [_beside(next(found), each) if is_needed else None for each, is_needed in zip(inputs, needs, strict=True)]
 
 

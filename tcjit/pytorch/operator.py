@@ -7,6 +7,7 @@ that is boxed in a tensor, and o for an out= that a result continues from, or - 
 all the results, and u stands for an input that is among them.
 """
 
+import contextlib
 import ctypes
 import json
 from collections.abc import Iterator, Sequence
@@ -16,8 +17,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from tcjit.errors import ArgumentError, ShapeError
-from tcjit.jit.derived import AnyFunction, concrete, from_handle
+from tcjit.errors import ArgumentError, Error, ShapeError
+from tcjit.jit.derived import AnyFunction, concrete, for_training, from_handle
 from tcjit.jit.function import JitFunction
 from tcjit.options.options import Options, OptionsLike, call_options, restored
 from tcjit.pytorch.autocast import widened
@@ -29,6 +30,7 @@ from tcjit.support.files import StrPath
 from tcjit.support.messages import counted
 
 _Tensors = list[torch.Tensor]
+_GUESSED_LENGTH = 4096
 
 
 def arguments(
@@ -74,6 +76,14 @@ def call_operator(
     handle, tensors, numbers, order, options, device = arguments(
         kernel, *with_copies(inputs, kernel.updated), **keywords
     )
+    saved = 0
+    if (
+        not outs
+        and torch.is_grad_enabled()
+        and torch.compiler.is_dynamo_compiling()
+        and not torch.compiler.is_exporting()
+    ):
+        handle, saved = _for_training(handle, tuple([_kind(each) for each in inputs]), options)
     if outs and kernel.continues:
         tensors += [each for each in outs if each is not None]
         order += "".join(["-" if each is None else "o" for each in outs])
@@ -81,11 +91,37 @@ def call_operator(
     if mesh is not None:
         tensors = [x.full_tensor() if _mesh_of([x]) is not None else x for x in tensors]
     results = (run_boxed if is_boxing else run)(handle, tensors, numbers, order, options, device)
+    results = results[: len(results) - saved]
     if out is not None and len(outs) != len(results):
         raise ArgumentError(f"{kernel.name}: expected {counted(len(results), 'output')}, but got {len(outs)}")
     results = [_delivered(new, outs[at] if outs else None, mesh) for at, new in enumerate(results)]
     results = written_back(results, inputs, kernel.updated)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _kind(value: Any) -> Any:
+    """Enough to choose by, and nothing that would make a graph depend on a symbolic value."""
+    if isinstance(value, torch.Tensor):
+        return tuple([int(n) if has_static_value(n) else None for n in value.shape]), value.dtype, value.requires_grad
+    if isinstance(value, (int, torch.SymInt)):
+        return int(value) if has_static_value(value) and not isinstance(value, bool) else None
+    return 1.0 if isinstance(value, (float, torch.SymFloat, Boxed)) else None
+
+
+@torch.compiler.assume_constant_result
+def _for_training(handle: str, kinds: tuple[Any, ...], options: str) -> tuple[str, int]:
+    """The handle of what to run, and how many values that saves."""
+    function = from_handle(handle)
+    if not isinstance(function, JitFunction) or None in kinds or len(kinds) != len(function.parsed.inputs):
+        return handle, 0
+    inputs, wrt, guessed = list(kinds), [], []
+    for at, (shape, dtype, is_needed) in ((at, x) for at, x in enumerate(kinds) if isinstance(x, tuple)):
+        inputs[at] = torch.empty([_GUESSED_LENGTH if n is None else n for n in shape], dtype=dtype, device="meta")
+        wrt += [function.parsed.inputs[at]] * is_needed
+        guessed += [(at, dim) for dim, n in enumerate(shape) if n is None]
+    with contextlib.suppress(Error):  # the guesses may not fit the program, and the call reports all else
+        function = for_training(function, function.parsed.describe(inputs), wrt, _options(options), guessed)
+    return function.handle, len(function.saves.statements) if function.saves else 0
 
 
 def _may_write(inputs: Sequence[Any]) -> bool:
@@ -250,17 +286,21 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Tensors) -> None:
     if earlier:
         raise ArgumentError(f"{kernel.name} cannot pass gradients back through out=: leave it away, and add its result")
     ctx.set_materialize_grads(bool(kernel.backward))
-    ctx.save_for_backward(*tensors)
+    saved = output[len(output) - len(kernel.saves.statements) :] if kernel.saves else []
+    ctx.mark_non_differentiable(*saved)
+    ctx.saved = len(saved)
+    ctx.save_for_backward(*tensors, *saved)
 
 
 def _pull(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
     numbers, order, options, device = ctx.rest
     tensors = ctx.saved_tensors
+    saved, gradients = tensors[len(tensors) - ctx.saved :], gradients[: len(gradients) - ctx.saved]
     inputs, _ = _unpacked(tensors, numbers, order)
     if not is_intercepted() and all(is_plain(each.tensor) for each in inputs if isinstance(each, Boxed)):
         inputs = _unboxed(inputs)
     needs = [each is True for each in _unpacked(ctx.needs_input_grad[1], [False] * len(numbers), order)[0]]
-    found = pull_for(_kernel_of(ctx.handle, inputs), _options(options), device)(inputs, needs, gradients)
+    found = pull_for(_kernel_of(ctx.handle, inputs), _options(options), device)([*inputs, *saved], needs, gradients)
     of_tensors = [gradient for gradient, kind in zip(found, order, strict=True) if kind in "tb"]
     return None, of_tensors, None if numbers else [], None, None, None
 

@@ -153,6 +153,11 @@ def _leading_blocks_masked(lowest):
     return mask
 
 
+_BACKWARD_INPUTS = "half(2,150,32) Q, half(2,140,32) K, half(2,140,32) V, half(2,150,32) G, float(2,150) Top"
+_BACKWARD = """S(b,s,t) +=! float(Q(b,s,d)) * K(b,t,d)  dP(b,s,t) +=! float(G(b,s,d)) * V(b,t,d)
+    P(b,s,t) = exp((t <= s ? S(b,s,t) / 8 : -inf) - Top(b,s))  dS(b,s,t) = half(t <= s ? dP(b,s,t) * P(b,s,t) : 0.0)  """
+# The first row of one matrix was masked whole, so its weights are NaN where the mask hides them too.
+_TOPS = {"Top": lambda rng, shape: np.where(np.arange(300).reshape(shape) == 150, -np.inf, rng.uniform(3, 4, shape))}
 CHAINS = {
     "attention": Problem(
         _QKV,
@@ -249,6 +254,20 @@ CHAINS = {
     "scaled_weights": Problem(
         "half(20,16) Q, half(40,16) K, half(40,16) V, float(20) C",
         "S(s,t) +=! Q(s,d) * K(t,d)  P(s,t) = half(tanh(S(s,t)))  Y(s,e) +=! P(s,t) * C(s) * V(t,e)",
+    ),
+    "with_its_statistics": Problem(
+        "half(2,70,32) Q, half(2,150,32) K, half(2,150,24) V",
+        """S(b,s,t) +=! float(Q(b,s,d)) * K(b,t,d)  X(b,s,t) = t <= 2 * s ? S(b,s,t) : -inf  Top(b,s) max=! X(b,s,t)
+        P(b,s,t) = exp(X(b,s,t) - Top(b,s))  Sum(b,s) +=! P(b,s,t)  Mix(b,s,e) +=! float(half(P(b,s,t))) * V(b,t,e)
+        Y(b,s,e) = half(Mix(b,s,e) / Sum(b,s))""",
+        results="Y, Top, Sum, Mix",
+    ),
+    "backward_along_rows": Problem(_BACKWARD_INPUTS, _BACKWARD + "Y(b,s,d) +=! float(dS(b,s,t)) * K(b,t,d)", _TOPS),
+    "backward_along_columns": Problem(
+        _BACKWARD_INPUTS,
+        _BACKWARD + "Y(b,t,d) +=! float(dS(b,s,t)) * Q(b,s,d)  Z(b,t,d) +=! float(half(P(b,s,t))) * G(b,s,d)",
+        _TOPS,
+        results="Y, Z",
     ),
     "perceptron": Problem(
         "half(70,272) X, half(272,72) A, half(16,72) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! relu(H(m,n)) * B(e,n)"

@@ -1,7 +1,8 @@
 """Finding the runs of groups that one chain on the tensor cores can compute."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations, islice
 
 from tcjit.codegen.families.tensor.chain import ChainFamily
 from tcjit.codegen.families.tensor.emit.block_shape import LONGEST_SIDE
@@ -13,7 +14,7 @@ from tcjit.codegen.fusion.inlining import expand, reductions, terms
 from tcjit.codegen.fusion.rounding import before_steps
 from tcjit.codegen.fusion.stages import whole_stage, with_loads
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Load, Op, Reduce
+from tcjit.codegen.ir.expr import Load, Op, Reduce, Var
 from tcjit.codegen.ir.intervals import has_sparse_window
 from tcjit.codegen.ir.stage import Sweep, Write, label, stored_type
 from tcjit.codegen.planner.context import Context
@@ -25,6 +26,10 @@ from tcjit.support.integers import ceil_div, round_up
 
 Chained = dict[int, ChainFamily | None]  # the groups that a chain replaces: with nothing where they are not stored
 
+_Guest = tuple[Group, tuple[Var, ...]]  # a group that another's chain stores, and which of that one's axes it has
+_Guests = dict[int, list[_Guest]]
+
+_MOST_PLACINGS = 2
 _LONGEST_CHAIN = 12  # groups from the first product to the last
 _MAX_NODES = 4000
 _FEW = 32  # a copy of a sum with so many times fewer terms only picks elements
@@ -111,6 +116,7 @@ class _Search:
                 if al.points(group.axes) >= least_points:
                     producers |= {output.tensor: output for output in outputs}
         chained: Chained = {}
+        guests: _Guests = {}
         needed = set(self.context.results)
         for at in reversed(range(source, len(self.groups))):
             group = self.groups[at]
@@ -119,19 +125,53 @@ class _Search:
                 continue
             family = chain_family(expanded[at], self.context, is_nested=at == source) if at in expanded else None
             if family and family.contraction.work <= _MOST_REPEATS * sum(map(_terms, self.groups[source : at + 1])):
-                chained[at], group = family, expanded[at]
+                group = expanded[at]
+                if not self._joins_a_later_chain(at, expanded, chained, guests):
+                    chained[at] = family
             needed |= {read.tensor for read in group.reads}
         return chained if source in chained and any(chained.values()) else {}
 
+    def _joins_a_later_chain(self, at: int, expanded: Mapping[int, Group], chained: Chained, guests: _Guests) -> bool:
+        """One that finds the group's values anyway, as attention does each row's maximum, can store them too."""
+        group, names = expanded[at], {each.tensor for each in self.groups[at].outputs}
+        for later in range(at + 1, len(self.groups)):
+            if later in chained and not chained[later]:
+                continue
+            host = expanded[later] if later in chained else self.groups[later]
+            reads = [*host.reads, *(x for guest, _ in guests.get(later, ()) for x in guest.reads)]
+            if any(read.tensor in names for read in reads):
+                return False
+            old = chained.get(later)
+            for axes in islice(_placings(group.axes, host.axes), _MOST_PLACINGS) if old else ():
+                joined = [*guests.get(later, ()), (group, axes)]
+                new = chain_family(host, self.context, False, joined)
+                if old and new and _effort(new) == _effort(old):
+                    chained[at], chained[later], guests[later] = None, new, joined
+                    return True
+        return False
 
-def chain_family(group: Group, context: Context, is_nested: bool) -> ChainFamily | None:
-    """Pieces repeat the first products, which only pays if those are not stored in any case."""
-    point = [al.add(axis) for axis in group.axes]
+
+def _placings(axes: Sequence[Var], among: Sequence[Var]) -> Iterator[tuple[Var, ...]]:
+    lengths = list(map(al.length, axes))
+    return (each for each in combinations(among, len(axes)) if list(map(al.length, each)) == lengths)
+
+
+def _effort(family: ChainFamily) -> tuple[int, ...]:
+    chain = family.contraction
+    return len(chain.products), len(chain.seconds), chain.work, family.skips
+
+
+def _writes(group: Group, axes: Sequence[Var], every: Sequence[Var], context: Context) -> Iterator[Write]:
+    """Over `axes`, at the first point of the others."""
+    point, is_first = list(map(al.add, axes)), al.both(*(al.compare("eq", x, 0) for x in every if x not in axes))
     values = with_loads([output.at(point) for output in group.outputs], context.layouts)
-    writes = (
-        Write(context.layouts[output.tensor].at(point), al.cast(value, stored_type(value.dtype)))
-        for output, value in zip(group.outputs, values, strict=True)
-    )
+    for output, value in zip(group.outputs, values, strict=True):
+        yield Write(context.layouts[output.tensor].at(point), al.cast(value, stored_type(value.dtype)), is_first)
+
+
+def chain_family(group: Group, context: Context, is_nested: bool, guests: Sequence[_Guest] = ()) -> ChainFamily | None:
+    """Pieces repeat the first products, which only pays if those are not stored in any case."""
+    writes = (x for each, axes in ((group, group.axes), *guests) for x in _writes(each, axes, group.axes, context))
     epilogue = Sweep(tuple(axis for axis in group.axes if axis.extent > 1), writes=tuple(writes))
     chain = as_chain(epilogue, context.tf32)
     # The sums of a split product take twice the registers.

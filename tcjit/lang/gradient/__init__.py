@@ -7,6 +7,7 @@ from tcjit.errors import ArgumentError
 from tcjit.lang.gradient import terms
 from tcjit.lang.gradient.backward import Backward
 from tcjit.lang.gradient.forward import Forward
+from tcjit.lang.gradient.invariance import only_shifts
 from tcjit.lang.gradient.inversion import primed
 from tcjit.lang.gradient.loops.backward import LoopBackward
 from tcjit.lang.gradient.loops.forward import LoopForward
@@ -14,9 +15,11 @@ from tcjit.lang.gradient.loops.scans import ScopedSteps
 from tcjit.lang.gradient.loops.tidying import finished
 from tcjit.lang.gradient.ordering import in_order
 from tcjit.lang.gradient.printing import Printer
+from tcjit.lang.gradient.saved import can_be_saved
 from tcjit.lang.gradient.steps import Step, StepList
-from tcjit.lang.program import Program
+from tcjit.lang.program import Program, Reducer
 from tcjit.lang.sizes import Range, Size
+from tcjit.support.graph import walk
 from tcjit.support.messages import suggest
 
 
@@ -24,30 +27,59 @@ def differentiable(program: Program, tensors: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in tensors if program.tensors[name].dtype.is_float)
 
 
-def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] = ()) -> str:
+def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] = (), saved: Sequence[int] = ()) -> str:
     """A function of the inputs and the gradients `of` some results, which gives the gradients of the inputs `wrt`.
 
-    Both default to all that are floating-point.
+    Both default to all that are floating-point. Last, it takes the values of the `saved` statements.
     """
-    wrt, of = wrt or differentiable(program, program.inputs), of or differentiable(program, program.results)
-    _refuse_the_undifferentiable(program, wrt, of)
-    has_loops = any(statement.loops for statement in program.statements)
-    forward = LoopForward(program, ScopedSteps()) if has_loops else Forward(program, StepList())
-    builder = forward.builder
-    given = {name: builder.claim(f"d{name}_after" if name in program.updated else f"d{name}") for name in of}
-    wanted = {forward.inputs[name]: builder.claim(f"d{name}") for name in wrt}
-    declared = {name: list(axes.values()) for name, (_, axes) in builder.inputs.items()}
-    seeds = []
-    for result, name in given.items():
-        seeds.append((forward.current[result], _seed(builder, name, forward.current[result])))
-        declared[name] = [
-            _declarable(builder, name, dim, found) for dim, found in enumerate(builder.axes_of(name).values())
-        ]
-    backward = (LoopBackward if has_loops else Backward)(forward, seeds, {x: builder.dtype_of(x) for x in wanted})
-
-    gradients = {name: (tensor, backward.gradient(tensor).term) for tensor, name in wanted.items()}
+    derivation = _Derivation(program, wrt, of)
+    builder, gradients, declared = derivation.builder, derivation.gradients, derivation.declared
+    for name in (derivation.forward.made[program.statements[at]] for at in saved):
+        step = builder.steps.pop(name)
+        builder.inputs[name] = step.dtype, step.axes
+        declared[name] = [_declarable(builder, name, dim, found) for dim, found in enumerate(step.axes.values())]
     names, body = finished(builder, gradients) if isinstance(builder, ScopedSteps) else _ordered(builder, gradients)
-    return Printer(builder, declared, names).function(f"{program.name}_grad", wanted, body)
+    return Printer(builder, declared, names).function(f"{program.name}_grad", derivation.wanted, body)
+
+
+def worth_having(program: Program, wrt: Sequence[str], offered: Sequence[int]) -> tuple[int, ...]:
+    """Of some statements, those whose values the gradient can take, and would use if it had them all."""
+    derivation = _Derivation(program, wrt, ())
+    forward, steps = derivation.forward, derivation.builder.steps
+    results = [forward.current[name] for name in program.results]
+    numbers = {
+        forward.made[program.statements[at]]: at for at in offered if can_be_saved(program, program.statements[at])
+    }
+    for name in list(numbers):
+        # An extreme may be compared with terms that are computed again, and then round otherwise.
+        if steps[name].reducer is not Reducer.SUM and not only_shifts(steps[name], derivation.steps, results):
+            del numbers[name]
+    sources = [access.label for _, value in derivation.gradients.values() for access in terms.accesses([value])]
+    used = walk(sources, lambda name: steps[name].sources if name in steps and name not in numbers else ())
+    return tuple(sorted(numbers[name] for name in used if name in numbers))
+
+
+class _Derivation:
+    """The steps of both passes."""
+
+    def __init__(self, program: Program, wrt: Sequence[str], of: Sequence[str]) -> None:
+        wrt, of = wrt or differentiable(program, program.inputs), of or differentiable(program, program.results)
+        _refuse_the_undifferentiable(program, wrt, of)
+        has_loops = any(statement.loops for statement in program.statements)
+        self.forward = forward = LoopForward(program, ScopedSteps()) if has_loops else Forward(program, StepList())
+        self.builder = builder = forward.builder
+        self.steps = list(builder.steps.values())  # of the forward pass
+        given = {name: builder.claim(f"d{name}_after" if name in program.updated else f"d{name}") for name in of}
+        self.wanted = wanted = {forward.inputs[name]: builder.claim(f"d{name}") for name in wrt}
+        self.declared = {name: list(axes.values()) for name, (_, axes) in builder.inputs.items()}
+        seeds = []
+        for result, name in given.items():
+            seeds.append((forward.current[result], _seed(builder, name, forward.current[result])))
+            self.declared[name] = [
+                _declarable(builder, name, dim, found) for dim, found in enumerate(builder.axes_of(name).values())
+            ]
+        backward = (LoopBackward if has_loops else Backward)(forward, seeds, {x: builder.dtype_of(x) for x in wanted})
+        self.gradients = {name: (tensor, backward.gradient(tensor).term) for tensor, name in wanted.items()}
 
 
 def refuse_unknown_inputs(function: str, inputs: Sequence[str], wrt: Sequence[str]) -> None:

@@ -52,6 +52,7 @@ class Forward:
         for name in program.inputs:
             builder.inputs[self.current[name]] = program.tensors[name].dtype, self._box(name)
         self._refused = {self.resize(rule.excess) for rule in program.rules if rule.is_error}
+        self.made: dict[Statement, str] = {}  # the step that each one's target then is
         self._translate_all()
 
     def _translate_all(self) -> None:
@@ -124,7 +125,7 @@ class Forward:
         value = terms.cast(value, dtype)
         if not self.builder.is_whole_step(value, box):
             value = self.builder.add(Step(name, box, value))
-        self.current[name] = value.label
+        self.current[name] = self.made[statement] = value.label
 
     def _scatter(self, statement: Statement, element: lang.Read, box: Axes, value: Term) -> Term:
         assert statement.reducer

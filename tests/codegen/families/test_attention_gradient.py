@@ -4,7 +4,9 @@ import pytest
 import tcjit as tc
 from tcjit.codegen.planner.workspace import workspace
 from tcjit.codegen.schedule import Schedule
-from tests.harness.cases import H100, assert_matches_reference, choose, interpret, plan_for
+from tcjit.jit.derived import derive, for_training
+from tcjit.tune.training import result_placeholders
+from tests.harness.cases import H100, assert_matches_reference, bind, choose, interpret, plan_for
 
 ATTENTION = """def attention(half(H, S, D) Q, half(H, T, D) K, half(H, T, D) V) -> (O) {{
     Dot(h, s, t) +=! float(Q(h, s, d)) * float(K(h, t, d))
@@ -26,6 +28,18 @@ def inputs(*shape):
 def test_the_backward_pass_stores_no_matrix_of_scores(score):
     plan = plan_for(tc.define(ATTENTION.format(score)).grad(), [(64, 2048, 64)] * 4, H100)
     assert workspace(plan, plan.lower(choose(plan)))[1] < 64 * 2048 * 2048 / 4
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_training_takes_one_chain_forward_and_two_back_that_skip_masked_tiles(width):
+    function, shapes = tc.define(ATTENTION.format(SCORES[1])).__tcjit__, [(32, 4096, width)] * 3
+    forward = for_training(function, function.parsed.describe(shapes), "QKV", None)
+    backward = derive(function, None, saved=forward.saves.statements)
+    further = result_placeholders(bind(tc.Kernel(forward), shapes))
+    assert [each.shape for each in further[1:]] == [(32, 4096), (32, 4096), shapes[0]]
+    for kernel, given, count in ((forward, shapes, 1), (backward, [*shapes, *further], 2)):
+        chains = [x for name, x in choose(plan_for(tc.Kernel(kernel), given, H100)).items() if name.endswith(".chain")]
+        assert [(each[("skip_masked",)], each[("instruction",)]) for each in chains] == [(True, "wgmma")] * count
 
 
 def test_its_chains_in_the_interpreter():

@@ -34,6 +34,7 @@ _LARGE_MATRIX = 1 << 20
 # Rows, columns, warps, and blocks for a multiprocessor.
 _WGMMA = [(128, 128, 8, 1), (128, 96, 8, 2), (128, 64, 8, 2), (128, 64, 8, 1), (64, 128, 4, 2), (64, 64, 4, 3)]
 _WGMMA += [(128, 256, 8, 1)]
+_CROWDED = {"wgmma": [(128, 32, 8, 1), (64, 64, 4, 1), (64, 32, 4, 2)], "mma": [(64, 32, 4, 2), (64, 32, 4, 1)]}
 _SMALL = [(64, 32, 4, 1), (32, 64, 2, 2), (16, 64, 1, 2), (16, 16, 1, 1)]
 _BLOCKS = {"wgmma": _WGMMA, "mma": [(128, 64, 4, 2), (128, 64, 8, 1), (64, 64, 4, 2)], "small": _SMALL}
 # The pieces of split operands leave less room.
@@ -90,6 +91,8 @@ class ChainFamily(TensorCoreFamily[Chain]):
         depths = [whole] if whole >= chain.depth.extent else []
         depths += [chunk] if not depths or whole > 2 * chunk else []  # a long one leaves room only for small blocks
         blocks = _SPLIT_BLOCKS if chain.has_pieces else _BLOCKS
+        if len(chain.products) > 1:  # as in a gradient
+            blocks = {name: [*own, *_CROWDED.get(name, ())] for name, own in blocks.items()}
         for instruction, (rows, columns, warps, resident) in self._fitting(blocks, chain):
             tiles = ceil_div(chain.rows.extent, rows) * chain.batch.extent
             for depth, parts in product(depths, self._part_counts(tiles, resident)):

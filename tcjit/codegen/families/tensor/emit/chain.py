@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
@@ -17,11 +18,11 @@ from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.chain import Chain, SecondProduct
 from tcjit.codegen.families.tensor.match.formats import FORMATS
 from tcjit.codegen.families.tensor.match.masks import Mask
-from tcjit.codegen.families.tensor.match.operands import global_loads
+from tcjit.codegen.families.tensor.match.operands import Operand, global_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
-from tcjit.codegen.ir.stage import label
+from tcjit.codegen.ir.stage import NO_FAULT, label
 from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, Instruction, KernelBuilder, Store
 from tcjit.lang.dtypes import DType
 from tcjit.support.integers import ceil_div, next_power_of_two, round_up
@@ -66,8 +67,8 @@ class ChainLowering:
         batch, row = banded(number, matrices, self.down, self._band)
         self.batch = {axis: let(label(axis.name), at) for axis, at in self.chain.batch.point(batch).items()}
         self.batch[self.part] = part = let("part", part)
-        # Under a causal mask the last rows see the most, and should start first.
-        row = al.maximum(al.sub(self.down, al.add(row, 1)), 0) if self.mask else row
+        # The rows that see the most should start first.
+        row = al.maximum(al.sub(self.down, al.add(row, 1)), 0) if self.mask and not self.mask.narrows else row
         self.first_row = let("first_row", al.scale(row, shape.rows))
         first = al.product([part, self.turns])
         stop = al.minimum(al.add(first, self.turns), self.all_turns)
@@ -113,14 +114,31 @@ class ChainLowering:
             each: SwizzledTile.declare(builder, each, shape.rows, shape.depth, slots, share)
             for each in dict.fromkeys(piece for each in chain.products for piece in each.lefts)
         }
-        self.rights = {
-            each: SwizzledTile.declare(builder, each, shape.columns, shape.depth, shape.stages, shape.columns)
-            for each in dict.fromkeys(piece for each in chain.products for piece in each.rights)
-        }
         self.seconds = {
             each: SwizzledTile.declare(builder, each, self.width, shape.columns, shape.stages, self.width)
             for each in dict.fromkeys(piece for each in chain.seconds for piece in each.rights)
         }
+        rights = dict.fromkeys(piece for each in chain.products for piece in each.rights)
+        borrowed = {each: tile for each in rights if (tile := self._among_seconds(each))}
+        self.own_rights = {
+            each: SwizzledTile.declare(builder, each, shape.columns, shape.depth, shape.stages, shape.columns)
+            for each in rights
+            if each not in borrowed
+        }
+        self.rights = self.own_rights | borrowed
+
+    def _among_seconds(self, right: Operand) -> SwizzledTile | None:
+        """A second operand's tile may hold the same elements, as in a gradient, which multiplies by its transpose."""
+        lengths = list(map(al.length, right.depth.axes))
+        if self.depths > 1 or right.depth.length.lo != self.shape.depth or right.fault is not NO_FAULT:
+            return None
+        for second, tile in self.seconds.items():
+            is_turned = second.is_transposed and not right.is_transposed and second.depth == right.lines
+            if is_turned and list(map(al.length, second.lines.axes)) == lengths and tile.inner == self.shape.depth:
+                names = dict(zip(second.lines.axes, right.depth.axes, strict=True))
+                if al.substitute(second.value, names) is right.value:
+                    return replace(tile, operand=right)
+        return None
 
     def _first_column(self, turn: Expr) -> Expr:
         return al.scale(al.minimum(al.add(self.first_turn, turn), self.all_turns.hi - 1), self.shape.columns)
@@ -136,7 +154,7 @@ class ChainLowering:
         left_slot = self._left_slot(slot)
         wanted = [
             *(Copy(tile, left_slot, self.batch, self.first_row, depth, needs_left) for tile in self.lefts.values()),
-            *(Copy(tile, slot, self.batch, column, depth) for tile in self.rights.values()),
+            *(Copy(tile, slot, self.batch, column, depth) for tile in self.own_rights.values()),
             *(Copy(tile, slot, self.batch, al.ZERO, column, is_last_chunk) for tile in self.seconds.values()),
         ]
         return [each for each in wanted if each.condition is not al.FALSE]
@@ -260,7 +278,7 @@ class ChainLowering:
         for each in chain.seconds:
             step.multiply(self.width, shape.columns, each.right.dtype, False, share * len(each.pairs))
             step.compute(2 * each.split.count + 3 * self.width / shape.columns if each.split else 0, share)
-        for tiles, times in ((self.lefts, self.depths > 1), (self.rights, 1), (self.seconds, share)):
+        for tiles, times in ((self.lefts, self.depths > 1), (self.own_rights, 1), (self.seconds, share)):
             for tile in tiles.values():
                 step.copy(tile, times)
         terms = list(chain.terms.values())

@@ -346,9 +346,16 @@ class _Finder:
         if not split and not right_split:  # packing the fragments rounds it
             rounded = al.cast(value, dtype)
             value = rounded.operands[0] if isinstance(rounded, Op) and rounded.name == "cast" else value
+            value = al.rewrite([value], lambda _, node: self._quick(node))[0]
         return SecondProduct(
             result, value, split, product(right), (operand,), scale_of(split, right_split), self.guards[result]
         )
+
+    def _quick(self, node: Expr) -> Expr:
+        """The exponential of a product, which has rounded more than this adds, on its way into 16 bits."""
+        if isinstance(node, Op) and node.name == "exp" and node.dtype is _F32 and self._has_products(node):
+            return al.op("fast_exp2", al.op("mul", node.operands[0], al.const(math.log2(math.e), _F32)))
+        return node
 
     def _second_types(
         self, result: Var, left: Sequence[Expr], right: Sequence[Expr], columns: Side, epilogue: Sweep

@@ -18,6 +18,7 @@ from tcjit.codegen.ir.footprint import irregular_variables, split_offset
 from tcjit.codegen.ir.stage import Reduction, Stage, Sweep, Temporary, Write
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
+from tcjit.support.graph import fold, walk
 
 _ZERO = al.const(0, DType.FLOAT32)
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
@@ -32,12 +33,18 @@ class Mask:
 
     chain: Chain
     tests: Mapping[Op, bool]  # each with the answer that counts
-    poison: Temporary | None  # NaN where a second operand is not finite, and otherwise 0
+    poison: Temporary | None  # NaN where a second operand is not finite, or a hidden weight not 0
 
     @property
     def margins(self) -> tuple[Expr, ...]:
         """What is at least 0 at those points."""
         return tuple(dict.fromkeys(_margin(*each) for each in self.tests.items()))
+
+    @property
+    def narrows(self) -> bool:
+        """Whether later rows see fewer columns."""
+        slopes = [split_offset(margin).get(axis, 0) for margin in self.margins for axis in self.chain.rows.axes]
+        return min(slopes, default=0) < 0 >= max(slopes, default=0)
 
     @property
     def column(self) -> Var:
@@ -102,7 +109,8 @@ class Mask:
     def check(self) -> Stage | None:
         if not self.poison:
             return None
-        term = total((al.op("mul", each.factor, _ZERO), False) for each in self.chain.seconds)
+        zeros = [al.op("mul", each.factor, _ZERO) for each in self.chain.seconds]
+        term = total((each, False) for each in (*zeros, *(al.op("fabs", x) for x in _doubtful(self.chain, self.tests))))
         found = Reduction(al.variable("poison@check", DType.FLOAT32), Reducer.SUM, term)
         along = (self.chain.columns, self.chain.outputs)[:: 1 if self.chain.seconds[0].right.lies_along_lines else -1]
         sweep = Sweep(tuple(axis for side in along for axis in side.axes), reductions=(found,))
@@ -115,25 +123,58 @@ def mask_of(name: str, chain: Chain) -> Mask | None:
     may_spoil = chain.has_guard and not chain.checks_each_turn
     if not tests and not may_spoil:
         return None
-    used = axes_in(each.right.value for each in chain.seconds)
+    used = axes_in([*(each.right.value for each in chain.seconds), *_doubtful(chain, tests)])
     poison = Temporary.over(f"{name}.poison", DType.FLOAT32, [axis for axis in chain.batch.axes if axis in used])
     return Mask(chain, tests, poison if may_spoil or any(each.guard is al.TRUE for each in chain.seconds) else None)
 
 
+def _doubtful(chain: Chain, tests: Mapping[Op, bool]) -> list[Expr]:
+    """The left factors of hidden points that only the data can show to be 0."""
+    lefts = (_given(each.left, _where_hidden(chain, *test)) for test in tests.items() for each in chain.seconds)
+    return list(dict.fromkeys(each for each in lefts if constant_value(each) != 0))
+
+
 def _tests(chain: Chain) -> dict[Op, bool]:
-    if len(chain.weights) != 1 or len(chain.columns.axes) != 1 or not constant_value(chain.weights[0].rate):
+    if len(chain.weights) > 1 or len(chain.columns.axes) != 1 or not all(constant_value(x.rate) for x in chain.weights):
         return {}
-    [weight], [column], found = chain.weights, chain.columns.axes, {}
-    others = [(each.term, each.reducer.identity(each.term.dtype)) for each in chain.reductions if each != weight.top]
-    others += [(each.left, 0) for each in chain.seconds]
-    for test, holds in _hiding(weight.top.term):
-        hidden: dict[Expr, Expr] = {weight.value: _ZERO, test: al.FALSE if holds else al.TRUE}
-        margin = _margin(test, holds)
+    [column], tops, found = chain.columns.axes, [each.top for each in chain.weights], {}
+    others = [(each.term, each.reducer.identity(each.term.dtype)) for each in chain.reductions if each not in tops]
+    choices = (node for node in walk(chain.terms.values()) if isinstance(node, Op) and node.name == "select")
+    either_way = (each for node in choices for holds in (True, False) for each in _required(node.operands[0], holds))
+    for test, holds in _hiding(tops[0].term) if tops else either_way:
+        hidden, margin = _where_hidden(chain, test, holds), _margin(test, holds)
         is_linear = column in split_offset(margin) and column not in irregular_variables(margin)
         is_early = al.variables([margin]).isdisjoint(each.result for each in chain.products)
-        if is_linear and is_early and all(constant_value(_given(x, hidden)) == idle for x, idle in others):
+        is_idle = all(constant_value(_given(x, hidden)) == idle for x, idle in others)
+        if is_linear and is_early and is_idle and all(_vanishes(_given(x.left, hidden), chain) for x in chain.seconds):
             found[test] = holds
     return found
+
+
+def _where_hidden(chain: Chain, test: Op, holds: bool) -> dict[Expr, Expr]:
+    return {test: al.FALSE if holds else al.TRUE} | {each.value: _ZERO for each in chain.weights}
+
+
+def _vanishes(left: Expr, chain: Chain) -> bool:
+    """Whether it is 0, or else is so for finite data of the column alone, which the pass before can look at."""
+
+    def if_finite(node: Expr, values: list[float | None]) -> float | None:
+        is_lowest = values[:1] == [-math.inf]
+        match node.name if isinstance(node, Op) else "", values:
+            case ("add" | "sub", [_, None]) | ("cast" | "rounded", _) if is_lowest:
+                return -math.inf
+            case "mul" | "div", [_, by] if is_lowest and (by is None or by > 0):
+                return -math.inf
+            case "exp" | "fast_exp2", _ if is_lowest:
+                return 0
+            case ("mul", [_, 0]) | ("mul" | "div" | "neg" | "cast" | "rounded", [0, *_]):
+                return 0
+        return constant_value(node)
+
+    if constant_value(left) == 0 or chain.has_guard:  # with guards, the same pass decides something else
+        return constant_value(left) == 0
+    unknown = {*chain.rows.axes, *(each.result for each in chain.products)}
+    return fold(left, if_finite) == 0 and al.variables([left]).isdisjoint(unknown)
 
 
 def _given(value: Expr, known: Mapping[Expr, Expr]) -> Expr:
