@@ -10,39 +10,16 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken, v_args
 from lark.visitors import Transformer_NonRecursive
 
-from tcjit.errors import Error, ProgramError, ProgramWarning
-from tcjit.lang import limits, syntax
+from tcjit.errors import ProgramError, ProgramWarning
+from tcjit.lang import limits, syntax, syntax_errors
 from tcjit.lang.builtins import ARITY, REDEFINABLE, is_built_in
+from tcjit.lang.habits.helps import with_habit_help
+from tcjit.lang.habits.scene import Known
 from tcjit.lang.source import Source, Span
 from tcjit.lang.syntax import Definition, Expr, Function, Name, Parameter
 from tcjit.support.graph import walk
-from tcjit.support.messages import brief, suggest, typing_slip, warn
+from tcjit.support.messages import suggest, warn
 
-_TOKEN_WORDS = {"NAME": "a name", "NUMBER": "a number", "TYPE": "a type", "REDUCE": "+=!", "$END": "the end"}
-_STRAY_FIXES = {
-    ";": "remove it: statements need no separator",
-    "[": "subscripts use parentheses, and a range is written 'where k in 0:4'",
-}
-# Habits from other languages, matched against the text that ends with the unexpected token.
-_TOKEN_FIXES = {
-    r"(&|\||\^|<<|>>)=?$": "only + * min and max reduce: write 'y(i) = y(i) & x(i)' and so on",
-    r"\*\*$": "write pow(x, y)",
-    r"-=?$": "there is no '-=': write 'y += -x'",
-    r"/=?$": "there is no '/=': write 'y *= 1.0 / x'",
-    r"\d\.\.\d+$": "a range is written 'lo:hi'",
-    r"\b(min|max)$": "'min' and 'max' are reserved; their reductions have no space: 'max=!'",
-    r"\barg(min|max)$": "write 'argmax=!' or 'argmin=!', with the '!' and no space",
-}
-_SPLIT_NUMBER = re.compile(r"#.*|(?<![\w.])([1-9]\d{0,2},0\d\d)(?![\w.])")
-_LOOP_FIX = "a loop is written 'for t in 0:T { ... }', or 'for t in reversed(0:T) { ... }'"
-_PYTHON_LOOP = re.compile(r"\bfor\s+\w+\s+in\s+(?:reversed\()?(range)\b[^{}]*$")
-_CONTROL_FIXES = {
-    r"\bfor\b\s*[\w(][^{}]*$": _LOOP_FIX,
-    r"\b(if|else)\b[^{}=\n]*$": "there is no 'if': choose a value with 'condition ? a : b'",
-    r"\b(while|break|continue)\b[^{}=]*$": (
-        "a loop takes all its steps: write 'for t in 0:T { ... }', and guard each update, as in 'h = done ? h : ...'"
-    ),
-}
 _Arguments = tuple[tuple[Expr, ...], Span]
 _Steps = tuple[Expr, Expr, bool]
 Outside = Callable[[str], Function | None]  # finds a function that is not in the text
@@ -96,7 +73,7 @@ def parse_function(source: Source, name: str | None = None, outside: Outside = _
 def parse_short_form(
     source: Source, name: str, inputs: Sequence[str], results: Sequence[str] | None, outside: Outside = _no_kernel
 ) -> Function:
-    statements: tuple[syntax.Statement, ...] = _parse(source, "short_form")
+    statements: tuple[syntax.Statement, ...] = _parse(source, "short_form", inputs)
     first, last = (each.loops[0].span if each.loops else each.span for each in (statements[0], statements[-1]))
     span = first.through(last)
 
@@ -115,45 +92,27 @@ def _kernels_called(function: Function, outside: Outside) -> dict[str, Function]
     return {name: found for name in sorted(set(calls) - function.own_names) if (found := outside(name))}
 
 
-def _parse(source: Source, start: str) -> Any:
+def _parse(source: Source, start: str, inputs: Sequence[str] | None = None) -> Any:
+    """Only the short form has `inputs`."""
     limits.check_text(source)
     try:
-        tree = _parser().parse(source.text, start=start, on_error=_retry_as_name)
-    except UnexpectedCharacters as stray:
-        at = stray.pos_in_stream or 0
-        fix = _STRAY_FIXES.get(stray.char) or typing_slip(stray.char) or "remove it"
-        raise Span(source, at, at + 1).error(f"stray character {stray.char!r}", fix) from None
-    except UnexpectedToken as unexpected:
-        raise _explain(source, unexpected) from None
-    for node in tree.iter_subtrees():
-        _check_words(source, node)
-    _warn_of_split_number(source)
+        tree = _tree(source, start)
+    except ProgramError as error:
+        raise with_habit_help(error, Known(inputs), is_syntax=True) from None
+    syntax_errors.warn_of_split_number(source)
     return _TreeBuilder(source).transform(tree)
 
 
-def _check_words(source: Source, node: Tree[Token]) -> None:
-    """`ranks`, `for` and `reversed` are not reserved, so the grammar takes any name for them."""
-
-    def require(word: Any, wanted: str, expected: str, fix: str) -> None:
-        if word != wanted:
-            span = Span(source, word.start_pos, word.end_pos)
-            raise span.error(f"expected {expected} but found {brief(str(word))}", fix)
-
-    if node.data == "ranks_clause":
-        require(node.children[1], "ranks", "in, ranks or =", f"write '{node.children[0]} in lo:hi'")
-    elif node.data == "reversed_steps":
-        require(node.children[0], "reversed", "lo:hi or reversed(lo:hi)", _LOOP_FIX)
-    elif node.data == "loop":
-        require(node.children[0], "for", "for", _LOOP_FIX)
-        if not any(node.find_data("statement")):
-            require(node.children[-1], "", "a statement", "give the loop something to repeat, or remove it")
-
-
-def _warn_of_split_number(source: Source) -> None:
-    """`float(1,024)` is valid, and has two dimensions."""
-    if split := next((match for match in _SPLIT_NUMBER.finditer(source.text) if match[1]), None):
-        span, fix = Span(source, *split.span()), f"{typing_slip(split[0])}, or put a space after the comma"
-        warn(span.describe("warning", f"'{span.text}' is read as two numbers", fix), ProgramWarning)
+def _tree(source: Source, start: str) -> Tree[Token]:
+    try:
+        tree = _parser().parse(source.text, start=start, on_error=_retry_as_name)
+    except UnexpectedCharacters as stray:
+        raise syntax_errors.stray_character(source, stray) from None
+    except UnexpectedToken as unexpected:
+        raise syntax_errors.unexpected_token(source, unexpected, _parser()) from None
+    for node in tree.iter_subtrees():
+        syntax_errors.check_words(source, node)
+    return tree
 
 
 def _retry_as_name(error: UnexpectedInput) -> bool:
@@ -165,34 +124,6 @@ def _retry_as_name(error: UnexpectedInput) -> bool:
         error.interactive_parser.feed_token(Token(kind, text, start_pos=start, end_pos=start + len(text)))
         start += len(text)
     return True
-
-
-def _explain(source: Source, unexpected: UnexpectedToken) -> Error:
-    token = unexpected.token
-    span = Span(source, token.start_pos or 0, token.end_pos or 0)
-    found = "the end of the program" if token.type == "$END" else brief(str(token))
-    accepted = set(unexpected.accepts or unexpected.expected) - {"TARGETS"}
-    if {"NUMBER", "MINUS"} <= accepted:
-        wanted = ["an expression"]
-    elif "STAR" in accepted:
-        closers = accepted & {"RPAR", "COMMA", "COLON", "RBRACE"}
-        wanted = ["an operator", *sorted(map(_spell, closers))]
-    else:
-        wanted = sorted(map(_spell, accepted))
-    before = source.text[max(span.start - 20, 0) : span.end]
-    fix = next((fix for habit, fix in _TOKEN_FIXES.items() if re.search(habit, before)), "")
-    numerals = re.findall(r"[\d,]*$", before)[0] + re.findall(r"^[\d,]*", source.text[span.end : span.end + 20])[0]
-    code = re.sub(r"#.*", lambda comment: " " * len(comment[0]), source.text[: span.start])
-    near = max(len(code) - 200, 0)
-    if header := _PYTHON_LOOP.search(code, near):
-        return Span(source, *header.span(1)).error("a loop's range is written 'lo:hi'", _LOOP_FIX)
-    control = next((fix for habit, fix in _CONTROL_FIXES.items() if re.search(habit, code[near:])), "")
-    fix = fix or typing_slip(numerals) or control or f"put {wanted[-1]} before it, or remove it"
-    return span.error(f"expected {' or '.join(wanted)} but found {found}", fix)
-
-
-def _spell(terminal: str) -> str:
-    return _TOKEN_WORDS.get(terminal) or _parser().get_terminal(terminal).pattern.value
 
 
 @v_args(inline=True)

@@ -66,4 +66,26 @@ class Span:
         return [f"{location}: {severity}: {message}", f"  {line}", f"  {indent}{'^' * width}"]
 
     def error(self, message: str, fix: str = "", kind: type[Error] = ProgramError) -> Error:
-        return kind(self.describe("error", message, fix))
+        error = kind(self.describe("error", message, fix))
+        vars(error)["mistake"] = Mistake(self, message, fix)
+        return error
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """The parts of a diagnostic."""
+
+    span: Span
+    message: str
+    fix: str
+
+
+def mistake_in(error: Error) -> Mistake | None:
+    """An error has one if it points at a program's text."""
+    return vars(error).get("mistake")
+
+
+def offer(replacement: str, note: str = "") -> str:
+    """The help that gives text to put in place of all that is marked. Tools find it by this form."""
+    action = f"write '{replacement}' here" if replacement else "remove this"
+    return f"{action}; {note}" if note else action

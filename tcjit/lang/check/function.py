@@ -5,18 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from tcjit.errors import ProgramError, TypeMismatch
+from tcjit.errors import Error, ProgramError, TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.builtins import CONSTANTS
 from tcjit.lang.check.arguments import argument_rules
 from tcjit.lang.check.expressions import ExpressionChecker, Scope, refuse_builtin_name
 from tcjit.lang.check.loops import check_in_loops, check_loop
 from tcjit.lang.check.statements import StatementChecker, WiderState
+from tcjit.lang.check.suspects import negative_subscripts, suspects
 from tcjit.lang.check.widening import with_wide_temporaries
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.expansion.calls import written_out
+from tcjit.lang.habits.helps import with_habit_help
+from tcjit.lang.habits.scene import Known
 from tcjit.lang.program import Loop, Program, Rule, SizeValue, Statement, Tensor
 from tcjit.lang.sizes import Range, Size
+from tcjit.lang.source import mistake_in
 from tcjit.support.graph import walk
 from tcjit.support.messages import suggest
 
@@ -32,6 +36,27 @@ class InputType:
 
 def check(function: syntax.Function, types: Sequence[InputType] | None = None, warn: bool = True) -> Program:
     """Raises at the first mistake. Only a generic function takes `types`."""
+    try:
+        return _check(function, types, warn)
+    except ProgramError as error:
+        raise _with_help(error, function, types or ()) from None
+
+
+def _with_help(error: ProgramError, root: syntax.Function, types: Sequence[InputType]) -> Error:
+    """The mistake may be in the text of something that `root` calls."""
+    if not (mistake := mistake_in(error)):
+        return error
+    owner, waiting, seen = root, [root], {id(root)}
+    while waiting and (owner := waiting.pop()).span.source is not mistake.span.source:
+        waiting += [x for x in owner.siblings.values() if isinstance(x, syntax.Function) and id(x) not in seen]
+        seen.update(map(id, waiting))
+    inputs = [each.name.text for each in owner.inputs]
+    given = zip(inputs, () if mistake.span.caller else types, strict=False)
+    tensors = {name: (each.rank, each.dtype) for name, each in given}
+    return with_habit_help(error, Known(inputs if owner.short_form else None, tensors, owner.siblings.keys()))
+
+
+def _check(function: syntax.Function, types: Sequence[InputType] | None, warn: bool) -> Program:
     ranks = [each.rank for each in types] if types else [len(each.dims or ()) for each in function.inputs]
     function, fingerprint = written_out(function, ranks), function.fingerprint
     scope = _input_scope(function, types)
@@ -82,9 +107,11 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     loops: dict[syntax.Loop, Loop] = {}
 
     def apply(rule: Rule) -> None:
+        if not rule.is_error and not warn:
+            return
         if rule.excess.constant is None:
             deferred.append(rule)
-        elif rule.is_error or warn:
+        else:
             rule.enforce()
 
     for written in function.statements:
@@ -103,8 +130,9 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
             apply(rule)
         checker, made = _check_statement(written, scope, declared, function.short_form)
         statements += made
-        for rule in checker.rules:
+        for rule in (*checker.rules, *(suspects(checker, made) if warn else ())):
             apply(rule)
+        deferred += negative_subscripts(checker, made)
         if checker.needs_points:
             positions.append((target.text, checker.needs_points))
     for name, rule in positions:
@@ -146,8 +174,12 @@ def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rul
 def check_untyped(function: syntax.Function) -> None:
     """Reports the mistakes in a generic function that no choice of arguments could mend."""
     types = [InputType(DType.INT32, guessed_rank(function, parameter.name.text)) for parameter in function.inputs]
-    with contextlib.suppress(TypeMismatch):
-        check(function, types, warn=False)
+    try:
+        _check(function, types, warn=False)
+    except TypeMismatch:
+        pass
+    except ProgramError as error:
+        raise _with_help(error, function, ()) from None
 
 
 def guessed_rank(function: syntax.Function, name: str, callers: tuple[int, ...] = ()) -> int:
@@ -167,7 +199,8 @@ def guessed_rank(function: syntax.Function, name: str, callers: tuple[int, ...] 
         if argument.text == name
     }
     ranks = [passed.get(node, len(written.get(node, node.operands))) for node in nodes if node.text == name]
-    selected = [int(node.text.partition(".")[2][:2]) + 1 for node in nodes if node.text.startswith(name + ".")]
+    lengths = (node.text.partition(".") for node in nodes if isinstance(node, syntax.LengthOf))
+    selected = [int(dim[:2]) + 1 for tensor, _, dim in lengths if tensor == name]
     return ranks[0] if ranks else max(selected, default=0)
 
 

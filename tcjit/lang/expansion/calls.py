@@ -212,7 +212,7 @@ class _Renamer:
         if isinstance(node, syntax.Name) and name in self.casts:
             return syntax.BuiltIn(node.span, self.casts[name], (value,))
         if isinstance(node, syntax.Name) and not isinstance(value, syntax.Name):
-            return value
+            return replace(value, span=node.span) if isinstance(value, syntax.LengthOf) else value
         if not isinstance(value, syntax.Name):
             raise node.span.error(f"'{name}' is given one value, which is no tensor", "pass the name of a tensor")
         return replace(node, text=value.text + dot + rest)

@@ -1,0 +1,1 @@
+"""Helps for slips from the habits of NumPy, PyTorch, einsum and C. Nothing here runs until a program has failed."""
