@@ -63,7 +63,7 @@ def define(
     if isinstance(function_or_source, str):
         if results is not None:
             raise ArgumentError("results= is for the short form, in a decorated function's docstring")
-        parsed = from_text(function_or_source, "<string>", name, constants, _kernels_in(_names_of_caller()))
+        parsed = from_text(function_or_source, "<string>", name, constants, _kernels_of_caller())
         return _kernel(parsed.with_dynamic(dynamic), options, training, backward)
     if not callable(function_or_source) or not hasattr(function_or_source, "__name__"):
         raise ArgumentError(f"define takes TC text or a function, not {type(function_or_source).__name__}; see tc.load")
@@ -110,17 +110,16 @@ def from_text(
     return Comprehension(parse_function(Source(fill_constants(text, constants), filename), name, outside))
 
 
-def _names_of_caller() -> Mapping[str, Any]:
+def _kernels_of_caller(also: Mapping[str, Any] | None = None) -> Outside:
     """Those that the nearest code outside this module sees. A docstring's names make no closure."""
     frame = inspect.currentframe()
     while frame and frame.f_globals is globals():
         frame = frame.f_back
-    return ChainMap(frame.f_locals, frame.f_globals) if frame else {}
 
-
-def _kernels_in(names: Mapping[str, Any]) -> Outside:
     def outside(name: str) -> Function | None:
-        if isinstance(found := names.get(name), Kernel):
+        # Only on demand: before Python 3.13, `f_locals` is a copy that keeps the caller's arrays alive.
+        scopes = (frame.f_locals, frame.f_globals) if frame else ()
+        if isinstance(found := ChainMap(*scopes, dict(also or {})).get(name), Kernel):
             return likeliest(found.__tcjit__).parsed.function
         return library.function_named(name)
 
@@ -133,7 +132,7 @@ def from_docstring(
     if not python.__doc__ or not python.__doc__.strip():
         raise ProgramError(f"{python.__name__} has no docstring to hold its program (python -OO removes them)")
     source = Source(fill_constants(python.__doc__, constants), *_docstring_place(python))
-    outside = _kernels_in({**getattr(python, "__globals__", {}), **_names_of_caller()})
+    outside = _kernels_of_caller(getattr(python, "__globals__", None))
     if has_header(source):
         if results is not None:
             raise ArgumentError("results= is for the short form; this program lists its results after '->'")

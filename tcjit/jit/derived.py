@@ -159,7 +159,8 @@ def from_handle(handle: str) -> AnyFunction:
     if origin:
         types, *recipe = json.loads(derivation)
         types = types and tuple(InputType(BY_NAME[dtype], rank, is_number) for dtype, rank, is_number in types)
-        return (derive if recipe[1:] else saving)(likeliest(from_handle(origin)), types, *recipe)  # type: ignore[operator,no-any-return]
+        forward = likeliest(from_handle(origin))
+        return derive(forward, types, *recipe) if recipe[1:] else saving(forward, types, *recipe)
     function: AnyFunction | None = handles.by_handle.get(handle)
     if function is None:
         raise ArgumentError(f"this graph calls the kernel {handle}, which this process has not defined; trace it again")

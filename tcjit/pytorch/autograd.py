@@ -1,6 +1,6 @@
 """Recording a call for autograd, and passing gradients back through it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -85,7 +85,7 @@ def _for_training(kernel: JitFunction, inputs: Sequence[Any], options: Options |
     if mode_probe()() or not all(map(is_plain, tensors_in(inputs))):
         return kernel
     known, parsed = kernel.compiler.recorded, kernel.parsed
-    key = options and options.key, *[_kind(each) for each in inputs]
+    key = options.key if options else None, *[_kind(each) for each in inputs]
     if key not in known:
         if len(known) > _MAX_REMEMBERED:
             known.clear()
@@ -94,7 +94,7 @@ def _for_training(kernel: JitFunction, inputs: Sequence[Any], options: Options |
     return known[key]  # type: ignore[no-any-return]
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> tuple[Any, ...]:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.requires_grad
     return type(value), isinstance(value, int) and value.bit_length()

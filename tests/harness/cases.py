@@ -18,6 +18,7 @@ from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.planner.plan import make_plan, storage_limit
 from tcjit.codegen.planner.variant import Variant
 from tcjit.codegen.schedule import Schedule
+from tcjit.jit.comprehension import as_given
 from tcjit.lang import numerics
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.lang.reference import evaluator
@@ -346,6 +347,11 @@ def recomputing_plan(kernel, inputs, device, data_bytes=1):
         return make_plan(usual.bound, usual.variant, device, largest_stored=0)
 
 
+def _in_parts(array):
+    """A complex array as the compiler sees it."""
+    return array[..., None].view(array.real.dtype) if np.iscomplexobj(array) else array
+
+
 def _memory_of(array, dtype):
     view = numpy_view(array)
     origin, size = (view.pointer - view.span.start) // array.itemsize, len(view.span) // array.itemsize
@@ -363,7 +369,7 @@ def interpret(plan, choice, inputs):
     bound = plan.bound
     arguments = {STATUS.name: Memory(np.zeros(1, np.int32)), FIRST_FAULT.name: 0, **plan.launch_sizes}
     for name, array in zip(bound.program.inputs, inputs, strict=True):
-        arguments[name] = _memory_of(np.asarray(array), stored_type(bound.dtype(name)).numpy)
+        arguments[name] = _memory_of(_in_parts(np.asarray(array)), stored_type(bound.dtype(name)).numpy)
     for name in bound.program.new_results:
         arguments[name] = Memory.blank(prod(bound.shape(name)), stored_type(bound.dtype(name)).numpy)
     kernels = plan.lower(choice)
@@ -388,7 +394,7 @@ def interpret(plan, choice, inputs):
             given.shape, dtype, memory.values.view(np.uint8), memory.origin * dtype.itemsize, given.strides
         )
 
-    return list(map(result, bound.program.results))
+    return [as_given(bound, name, result(name)) for name in bound.program.results]
 
 
 def assert_matches_reference(kernel, inputs, results, most_terms=10**7):
@@ -396,12 +402,13 @@ def assert_matches_reference(kernel, inputs, results, most_terms=10**7):
     hosts = [each if isinstance(each, int) else tc.to_numpy(each) for each in inputs]
     bound = bind(kernel, hosts)
     results = results if isinstance(results, list | tuple) else [results]
+    hosts, results = list(map(_in_parts, hosts)), [_in_parts(tc.to_numpy(each)) for each in results]
     wanted, _ = evaluator.affordable_sample(bound, most_terms, np.random.default_rng(0))
     expected = evaluator.estimate(
         bound, dict(zip(bound.program.inputs, hosts, strict=True)), wanted, tf32=kernel.__tcjit__.compiler.select().tf32
     )
     complaints = []
-    for (name, want), result in zip(expected.items(), map(tc.to_numpy, results), strict=True):
+    for (name, want), result in zip(expected.items(), results, strict=True):
         assert (result.shape, result.dtype) == (bound.shape(name), bound.dtype(name).numpy)
         got = evaluator.take(result, wanted[name])
         if (wrong := want.mismatches(got)).any():

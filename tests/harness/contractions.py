@@ -155,7 +155,8 @@ def _leading_blocks_masked(lowest):
 
 _BACKWARD_INPUTS = "half(2,150,32) Q, half(2,140,32) K, half(2,140,32) V, half(2,150,32) G, float(2,150) Top"
 _BACKWARD = """S(b,s,t) +=! float(Q(b,s,d)) * K(b,t,d)  dP(b,s,t) +=! float(G(b,s,d)) * V(b,t,d)
-    P(b,s,t) = exp((t <= s ? S(b,s,t) / 8 : -inf) - Top(b,s))  dS(b,s,t) = half(t <= s ? dP(b,s,t) * P(b,s,t) : 0.0)  """
+    P(b,s,t) = exp((t <= s ? S(b,s,t) / 8 : -inf) - Top(b,s))
+    dS(b,s,t) = half(t <= s ? dP(b,s,t) * P(b,s,t) : 0.0)  """
 # The first row of one matrix was masked whole, so its weights are NaN where the mask hides them too.
 _TOPS = {"Top": lambda rng, shape: np.where(np.arange(300).reshape(shape) == 150, -np.inf, rng.uniform(3, 4, shape))}
 CHAINS = {

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import tcjit as tc
-from tcjit.jit.comprehension import as_given
 from tests.harness.cases import H100, SMALL_GPU, choose, interpret, plan_for
 
 HEADER = "def f(complex128(N, K) a, complex128(N, K) b, double(K) r, complex128 s) -> (y)"
@@ -57,8 +56,7 @@ def inputs():
 
 def interpreted(kernel, given, device):
     plan = plan_for(kernel, [each.shape for each in given], device)
-    parts = [np.stack([x.real, x.imag], -1).copy() if x.dtype.kind == "c" else x for x in given]
-    return as_given(plan.bound, "y", interpret(plan, choose(plan), parts)[0])
+    return interpret(plan, choose(plan), [each.copy() for each in given])[0]
 
 
 @pytest.mark.parametrize("body", FORMS)

@@ -1,4 +1,4 @@
-"""Slips from NumPy, PyTorch, einsum and C. Each text that a help offers is applied, and must give the intended value."""
+"""Slips from NumPy, PyTorch, einsum and C. The text that a help offers must give the intended value."""
 
 import pickle
 import re
