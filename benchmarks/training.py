@@ -1,11 +1,13 @@
 """Time a forward and a backward pass through autograd, beside PyTorch eager and torch.compile, on one GPU.
 
-    python training.py [--only NAME ...] [--sides eager compile default tuned] [--budget S] [--json FILE]
+    python training.py [--suite transformer] [--only NAME ...] [--sides eager compile default tuned] [--budget S]
+                       [--json FILE]
 
 Every floating-point input requires a gradient. Timing and checking are those of measure.py.
 """
 
 import argparse
+import importlib
 import json
 import os
 import statistics
@@ -19,7 +21,7 @@ from typing import Any
 
 import torch
 from measure import SIDES, Row, Tensors, check, describe, measure_sides, prepare, speedup
-from workloads import WORKLOADS, Workload
+from workloads import Workload
 
 import tcjit
 
@@ -55,8 +57,9 @@ def step_of(side: str, workload: Workload, given: Tensors, args: argparse.Namesp
 
 def compile_ahead(workloads: Sequence[Workload], args: argparse.Namespace) -> None:
     """Fills both compilers' disk caches, from a process for each workload and side. Nothing is timed meanwhile."""
-    sides = [side for side in args.sides if side in ("compile", "default")]
-    commands = [["--compile-only", "--sides", side, "--only", each.name] for each in workloads for side in sides]
+    sides = [side for side in args.sides if side != "tuned"]
+    flags = ["--compile-only", "--suite", args.suite or "workloads", "--sides"]
+    commands = [[*flags, side, "--only", each.name] for each in workloads for side in sides]
     for process in [subprocess.Popen([sys.executable, __file__, *command]) for command in commands]:
         process.wait()
 
@@ -64,13 +67,15 @@ def compile_ahead(workloads: Sequence[Workload], args: argparse.Namespace) -> No
 def measure(workload: Workload, args: argparse.Namespace) -> Row:
     given = arguments(workload)
     exact = both_passes(workload.torch_fn, *(each.double() if each.is_floating_point() else each for each in given))
-    verify = partial(check, exact=exact, dtypes=[given[0].dtype] * len(exact))
+    dtypes = [given[0].dtype, *(each.dtype for each in given[1:] if each.is_floating_point())]
+    verify = partial(check, exact=exact, dtypes=dtypes)
     return measure_sides(args.sides, lambda side: step_of(side, workload, given, args), given, verify)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", default=NAMES)
+    parser.add_argument("--suite", help="module that has WORKLOADS; by default, five of the first suite")
+    parser.add_argument("--only", nargs="*")
     parser.add_argument("--sides", nargs="*", default=SIDES, choices=SIDES)
     parser.add_argument("--budget", type=float, default=20, help="tuning seconds per workload, for both passes")
     parser.add_argument("--json", type=Path, help="rows are written here as they come, and the winners beside it")
@@ -79,7 +84,9 @@ def main() -> int:
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    workloads = [each for each in WORKLOADS if each.name in args.only]
+    suite = importlib.import_module(args.suite or "workloads").WORKLOADS
+    names = args.only or ([each.name for each in suite] if args.suite else NAMES)
+    workloads = [each for each in suite if each.name in names]
     if args.compile_only:
         given = arguments(workloads[0])
         step_of(args.sides[0], workloads[0], given, args)(*given)

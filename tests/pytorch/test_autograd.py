@@ -204,3 +204,11 @@ def test_forward_mode_is_refused_even_on_a_warm_call():
         assert kernel(x).tolist() == [1, 1, 1]
         with pytest.raises(tc.ArgumentError, match="forward mode"):
             kernel(torch.autograd.forward_ad.make_dual(x, x))
+
+
+def test_a_llama_learns_as_plain_pytorch_does(device):
+    example = runpy.run_path(str(ROOT / "examples" / "train_llama.py"))
+    config = example["Config"](16, 16, 1, 1, 2, 16, torch.float32)
+    ours, theirs = (list(example["train"](side, config, device, steps=20)) for side in ("tcjit", "eager"))
+    assert ours[-1] < ours[0]
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4)

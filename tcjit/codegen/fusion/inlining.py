@@ -8,6 +8,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Checked, Confined, Element, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.translate.definitions import Definition
+from tcjit.lang.program import Reducer
 from tcjit.support.forking import cached_property
 from tcjit.support.graph import fold, walk
 
@@ -19,6 +20,7 @@ _USES_IN_A_BLOCK = 128  # of a recomputed element; further uses compute it again
 _NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
 _SPARSE_EXCESS = 4  # from which a temporary that counts only within ragged ranges is never stored
 _FEW_ELEMENTS, _MANY_TERMS = 1 << 18, 1 << 10
+_TERMS_FOR_TILES = 1 << 25
 _FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
 _CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
 
@@ -204,7 +206,9 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
         )
         return free or cheap
     if once and not any(use.is_reduced for use in uses):
-        return True
+        is_placed = any(isinstance(x.reader.value, Scatter) and x.reader.value.reducer is Reducer.ANY for x in uses)
+        is_dear = (most := max(map(terms, inner))) >= _CHEAP_INSTRUCTIONS and size * most >= _TERMS_FOR_TILES
+        return not (is_placed and is_dear and excess <= 1)  # a scatter has no tiles, nor tensor cores
     # A reduction inside another cannot be split across blocks, and a long one costs far more than storing it.
     few_and_long = (size < _FEW_ELEMENTS or excess < _NEGLIGIBLE_EXCESS) and max(map(terms, inner)) > _MANY_TERMS
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING

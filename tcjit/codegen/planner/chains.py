@@ -1,6 +1,6 @@
 """Finding the runs of groups that one chain on the tensor cores can compute."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
 
@@ -18,13 +18,15 @@ from tcjit.codegen.ir.expr import Load, Op, Reduce, Var
 from tcjit.codegen.ir.intervals import has_sparse_window
 from tcjit.codegen.ir.stage import Sweep, Write, label, stored_type
 from tcjit.codegen.planner.context import Context
-from tcjit.codegen.planner.products import can_run
+from tcjit.codegen.planner.products import Offer, can_run
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.program import COMPARISONS
 from tcjit.support.graph import walk
 from tcjit.support.integers import ceil_div, round_up
 
-Chained = dict[int, ChainFamily | None]  # the groups that a chain replaces: with nothing where they are not stored
+# What replaces some groups: a chain, another kernel that repeats its products, or nothing where they are not stored.
+Chained = dict[int, ChainFamily | Offer | None]
+Offering = Callable[[Group, Context], Offer | None]
 
 _Guest = tuple[Group, tuple[Var, ...]]  # a group that another's chain stores, and which of that one's axes it has
 _Guests = dict[int, list[_Guest]]
@@ -36,8 +38,8 @@ _FEW = 32  # a copy of a sum with so many times fewer terms only picks elements
 _MOST_REPEATS = 4  # of a first product, along axes that it lacks
 
 
-def chains_in(groups: Sequence[Group], context: Context) -> list[Chained]:
-    found = _Search(groups, context).best_chains()
+def chains_in(groups: Sequence[Group], context: Context, offering: Offering) -> list[Chained]:
+    found = _Search(groups, context, offering).best_chains()
     replaced = {at for chained in found for at in chained}
     others = [group for at, group in enumerate(groups) if at not in replaced]
     written = {output.tensor for at in replaced for output in groups[at].outputs}
@@ -52,8 +54,8 @@ def chains_in(groups: Sequence[Group], context: Context) -> list[Chained]:
         own = {node.axes for node in _ordered([groups[at]])}
         return any(node.axes in own for node in _ordered(copies)) or _compares(chain, written)
 
-    is_sound = not any(each and could_disagree(at, each.contraction) for own in found for at, each in own.items())
-    return found if is_sound else []
+    chains = ((at, each) for own in found for at, each in own.items() if isinstance(each, ChainFamily))
+    return [] if any(could_disagree(at, each.contraction) for at, each in chains) else found
 
 
 def _terms(group: Group) -> int:
@@ -78,6 +80,7 @@ def _compares(chain: Chain, tensors: set[str]) -> bool:
 class _Search:
     groups: Sequence[Group]
     context: Context
+    offering: Offering
 
     def best_chains(self) -> list[Chained]:
         """A backward pass reads each row's sums along the columns too, so there they must be stored, not repeated."""
@@ -128,8 +131,20 @@ class _Search:
                 group = expanded[at]
                 if not self._joins_a_later_chain(at, expanded, chained, guests):
                     chained[at] = family
+            elif at in expanded and (offer := self._repeating(group, expanded[at], self.groups[source])):
+                group, chained[at] = expanded[at], offer
             needed |= {read.tensor for read in group.reads}
-        return chained if source in chained and any(chained.values()) else {}
+        return chained if source in chained and any(isinstance(x, ChainFamily) for x in chained.values()) else {}
+
+    def _repeating(self, group: Group, expanded: Group, source: Group) -> Offer | None:
+        """For a reader that only sums up the matrix, as the gradient of a bias does."""
+        points = al.points(source.axes)
+        if not al.points(group.axes) < points <= _terms(group) or _terms(expanded) > _MOST_REPEATS * _terms(source):
+            return None
+        if _ordered([expanded]) & before_steps(expanded.outputs):
+            return None
+        offer = self.offering(expanded, self.context)
+        return offer if offer and offer.is_worthwhile else None
 
     def _joins_a_later_chain(self, at: int, expanded: Mapping[int, Group], chained: Chained, guests: _Guests) -> bool:
         """One that finds the group's values anyway, as attention does each row's maximum, can store them too."""
@@ -141,7 +156,7 @@ class _Search:
             reads = [*host.reads, *(x for guest, _ in guests.get(later, ()) for x in guest.reads)]
             if any(read.tensor in names for read in reads):
                 return False
-            old = chained.get(later)
+            old = found if isinstance(found := chained.get(later), ChainFamily) else None
             for axes in islice(_placings(group.axes, host.axes), _MOST_PLACINGS) if old else ():
                 joined = [*guests.get(later, ()), (group, axes)]
                 new = chain_family(host, self.context, False, joined)

@@ -36,13 +36,15 @@ from tcjit.codegen.planner.loops import loop_region
 from tcjit.codegen.planner.phases import with_phases
 from tcjit.codegen.planner.regions import Alternative, Region
 from tcjit.codegen.planner.stored import storing_its_product
+from tcjit.codegen.planner.strips import with_strips
 from tcjit.codegen.planner.tensor_cores import with_tensor_cores
 from tcjit.codegen.planner.variant import Layout, Variant, stride_argument
 from tcjit.codegen.schedule import Family, Schedule
 from tcjit.codegen.translate.sizes import Guards, Lengths
 from tcjit.codegen.translate.statements import Translator
-from tcjit.codegen.translate.stretches import Part, Repeated, parts_of
+from tcjit.codegen.translate.stretches import Repeated, parts_of
 from tcjit.lang.binding import Bound, Shape
+from tcjit.lang.program import Statement
 from tcjit.support.forking import cached_property
 
 _FARTHEST = 2**48  # elements, for a dynamic stride
@@ -85,8 +87,22 @@ def make_plan(
     bound: Bound, variant: Variant, device: DeviceModel, tf32: bool = False, largest_stored: int | None = None
 ) -> Plan:
     """The passes, in order. Choosing schedules, lowering and printing follow, in `Compiler.lower`."""
-    data_bytes = _data_bytes(lengths := Lengths(bound))
-    lengths, parts = _in_parts(lengths, variant.continued, device.is_gpu)
+    lengths = Lengths(bound)
+    program, starters = with_plain_loops(lengths, _data_bytes(lengths), device.is_gpu)
+    return _plan(bound, lengths.of(program), starters, variant, device, tf32, largest_stored)
+
+
+def _plan(
+    bound: Bound,
+    lengths: Lengths,
+    starters: Collection[Statement],
+    variant: Variant,
+    device: DeviceModel,
+    tf32: bool,
+    largest_stored: int | None,
+) -> Plan:
+    """The lengths are those of the program with its loops rewritten."""
+    data_bytes, parts = _data_bytes(lengths), parts_of(lengths.bound.program, variant.continued, starters)
     translator = Translator(lengths, variant.scalars, copies_halos=not device.is_gpu)
     stretches = {each: translated(each, translator) for part in parts for each in part.stretches}
     groups = {each: _grouped(found, device, data_bytes, largest_stored) for each, found in stretches.items()}
@@ -105,14 +121,11 @@ def make_plan(
         regions += (
             [loop_region(part, own, stretches, translator, context, regions)] if is_loop else own[part.stretches[0]]
         )
+    stored = [each for found in groups.values() for group in found for each in group.outputs]
+    if bound.forward and largest_stored is not None and (looped := with_strips(lengths, stored, regions, data_bytes)):
+        return _plan(bound, lengths.of(looped), (), variant, device, tf32, largest_stored)
     faults, launch_sizes = translator.faults, variant.in_bucket(bound)[1]
     return Plan(bound, variant, device, tf32, largest_stored, faults, lengths.guards, launch_sizes, layouts, regions)
-
-
-def _in_parts(lengths: Lengths, continued: Collection[str], is_gpu: bool) -> tuple[Lengths, list[Part]]:
-    """The lengths are those of the program with its loops rewritten."""
-    program, starters = with_plain_loops(lengths, _data_bytes(lengths), is_gpu)
-    return lengths.of(program), parts_of(program, continued, starters)
 
 
 def _grouped(stretch: Translated, device: DeviceModel, data_bytes: int, largest_stored: int | None) -> list[Group]:
@@ -157,8 +170,10 @@ def storage_limit(bound: Bound, recompute: bool | None = None) -> int | None:
     recompute = bool(bound.forward) if recompute is None else recompute
     if not recompute or not bound.forward:
         return 0 if recompute else None
-    lengths, parts = _in_parts(Lengths(bound.forward), (), is_gpu=False)
-    translator, data_bytes = Translator(lengths, frozenset(), copies_halos=False), _data_bytes(lengths)
+    data_bytes = _data_bytes(lengths := Lengths(bound.forward))
+    program, starters = with_plain_loops(lengths, data_bytes, is_gpu=False)
+    translator = Translator(lengths.of(program), frozenset(), copies_halos=False)
+    parts = parts_of(program, (), starters)
     stretches = (with_reciprocals(translator.to_definitions(each)) for part in parts for each in part.stretches)
     stored = (
         x for each in stretches for x in inline(with_picks(each, data_bytes), data_bytes, storage_limit(bound.forward))

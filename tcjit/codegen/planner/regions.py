@@ -20,6 +20,7 @@ class Alternative:
     may_overlap: bool = False  # it is worth comparing even with one that has some of its families
     least_instructions: int = 0  # that its threads are sure to run, which can spare the ranking of its seeds
     has_poor_chain: bool = False  # one that does not pay, so that `fuse` alone does not ask for it
+    unstored: frozenset[str] = frozenset()  # the temporaries that its chains keep in registers
 
     @property
     def names(self) -> set[str]:

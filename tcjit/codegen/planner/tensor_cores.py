@@ -81,7 +81,7 @@ class _Planner:
     def regions(self) -> list[Region]:
         """Chains join the regions that they cross into one."""
         spans: list[tuple[int, int, Chained]] = []
-        for chained in chains_in(self.groups, self.context):
+        for chained in chains_in(self.groups, self.context, group_offer):
             first, last = self.region_of[min(chained)], self.region_of[max(chained)]
             if spans and first <= spans[-1][1]:
                 first, earlier_last, earlier = spans.pop()
@@ -93,13 +93,16 @@ class _Planner:
         return regions
 
     def _joined(self, regions: Sequence[Region], members: Sequence[int], chained: Chained) -> Region:
-        chains = [family for family in chained.values() if family]
+        chains = [each for each in chained.values() if isinstance(each, ChainFamily)]
         pays = any(map(self._pays, chains))
-        families = (
-            each for at in members for each in ((chained[at],) if at in chained else self._families(at, pays)) if each
-        )
+        own = {at: x.families if isinstance(x, Offer) else (x,) if x else () for at, x in chained.items()}
         fused = Alternative(
-            tuple(families), is_fused=True, uses_tensor_cores=True, is_fallback=not pays, has_poor_chain=not pays
+            tuple(each for at in members for each in own.get(at, self._families(at, pays))),
+            is_fused=True,
+            uses_tensor_cores=True,
+            is_fallback=not pays,
+            has_poor_chain=not pays,
+            unstored=frozenset(x.tensor for at in own if not own[at] for x in self.groups[at].outputs),
         )
         return beside(fused, joined(regions), any(map(self._is_decisive, chains)))
 

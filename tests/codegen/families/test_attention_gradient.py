@@ -42,11 +42,18 @@ def test_training_takes_one_chain_forward_and_two_back_that_skip_masked_tiles(wi
         assert [(each[("skip_masked",)], each[("instruction",)]) for each in chains] == [(True, "wgmma")] * count
 
 
+def with_a_bias(*shape):
+    text = ATTENTION.format("t <= s ? Dot(h, s, t) / 4 + Bias(s, t) : -inf").replace(" V)", " V, half(S, T) Bias)")
+    given = inputs(*shape)
+    return tc.define(text).grad(), [*given[:3], inputs(shape[1], shape[1])[0], given[3]]
+
+
 def test_its_chains_in_the_interpreter():
-    gradient, given = tc.define(ATTENTION.format(SCORES[1])).grad(), inputs(1, 150, 16)
+    gradient, given = with_a_bias(2, 150, 16)
     plan = plan_for(gradient, given, H100)
     choice = choose(plan, Schedule.from_nested({"fuse": True, "tensor_cores": True}))
-    assert "dQ.chain" in choice
+    assert {"dQ.chain", "dBias.mma"} <= choice.keys()
+    assert not [name for name in choice if name.startswith("P.")]
     assert_matches_reference(gradient, given, interpret(plan, choice, given))
 
 
@@ -54,4 +61,10 @@ def test_its_chains_in_the_interpreter():
 @pytest.mark.parametrize("score", SCORES)
 def test_its_chains_on_the_gpu(score):
     gradient, given = tc.define(ATTENTION.format(score)).grad(), inputs(2, 700, 32)
+    assert_matches_reference(gradient, given, gradient(*given, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_a_bias_on_the_gpu():
+    gradient, given = with_a_bias(3, 700, 32)
     assert_matches_reference(gradient, given, gradient(*given, device="cuda"))
