@@ -148,11 +148,11 @@ def _looped(cut: _Cut, width: int, statements: Sequence[Statement], setting: Set
         if reader.reducer and cut.indices[reader] in reader.reduced:
             identity = Literal(home.dtype, (), reader.reducer.identity(home.dtype))
             yield assignment(reader, home, reader.indices, identity, ())
-    loop = Loop(cut.readers[0].span, "strip.at", (size(0), size(steps)), Range(Size.of(0), Size.of(steps)))
+    loop = Loop(next(iter(cut.indices)).span, "strip.at", (size(0), size(steps)), Range(Size.of(0), Size.of(steps)))
     start = apply("add", apply("mul", size(width), index(loop.index)), size(cut.extent.lo))
-    yield from _strip(cut, homes, start, width, (loop,), setting)
-    if rest:
+    if rest:  # it comes first, or a reader fused with it would load elements that nothing has written
         yield from _strip(cut, homes, size(cut.extent.lo + steps * width), rest, (), setting)
+    yield from _strip(cut, homes, start, width, (loop,), setting)
     for reader, home in homes.items():
         if home.name != reader.target:
             value = value_of(home, list(map(index, reader.indices)), reader)
