@@ -270,6 +270,11 @@ CHAINS = {
         _TOPS,
         results="Y, Z",
     ),
+    "backward_of_grouped_heads": Problem(
+        "half(3,256,16) Q, half(150,16) K, half(3,256,16) G",
+        """S(h,s,t) +=! float(Q(h,s,d)) * K(t,d)  P(h,s,t) = half(t <= s && s < t + 90 ? tanh(S(h,s,t)) : 0.0)
+        Y(t,d) +=! float(P(h,s,t)) * G(h,s,d)""",
+    ),
     "perceptron": Problem(
         "half(70,272) X, half(272,72) A, half(16,72) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! relu(H(m,n)) * B(e,n)"
     ),

@@ -122,7 +122,7 @@ class ChainFamily(TensorCoreFamily[Chain]):
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
         chain, mask = layout.contraction, self._mask
-        if mask and not schedule.get(_SKIP):
+        if mask and not (schedule.get(_SKIP) and mask.suits(shape.columns)):
             mask = replace(mask, tests={}) if chain.has_guard and not chain.checks_each_turn else None
         shape.check(chain.dtype, LAG)
         chain = replace(chain, epilogue=self._first_pass(shape.parts)) if shape.parts > 1 else chain

@@ -35,8 +35,11 @@ class ChainLowering:
     def __init__(self, chain: Chain, shape: BlockShape, part: Var, mask: Mask | None, device: DeviceModel) -> None:
         """`part` counts the pieces that the columns are split into. The epilogue may use it."""
         self.chain, self.shape, self.part, self.mask, self.device = chain, shape, part, mask, device
-        self.all_turns = al.ceil_quotient(chain.columns.length, shape.columns)
-        self.turns = al.ceil_quotient(self.all_turns, part.extent)
+        self.laps = mask.laps if mask else 1  # a tile's turns in all the laps come one after another
+        self.lap_length = al.quotient(chain.columns.length, self.laps)
+        self.all_tiles = al.ceil_quotient(self.lap_length, shape.columns)
+        self.tiles = al.ceil_quotient(self.all_tiles, part.extent)
+        self.turns = al.scale(self.tiles, self.laps)
         self.depths = ceil_div(chain.depth.extent, shape.depth)
         self.width = round_up(chain.outputs.extent, 16)
         self.down = al.ceil_quotient(chain.rows.length, shape.rows)
@@ -70,16 +73,16 @@ class ChainLowering:
         # The rows that see the most should start first.
         row = al.maximum(al.sub(self.down, al.add(row, 1)), 0) if self.mask and not self.mask.narrows else row
         self.first_row = let("first_row", al.scale(row, shape.rows))
-        first = al.product([part, self.turns])
-        stop = al.minimum(al.add(first, self.turns), self.all_turns)
+        first = al.product([part, self.tiles])
+        stop = al.minimum(al.add(first, self.tiles), self.all_tiles)
         if self.mask:
             first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows, self._extreme)
             ends = self.mask.unmasked(self.batch, self.first_row, shape.rows, self._extreme)
             self.unmasked = let("first_unmasked", ends[0]), let("last_unmasked", ends[1])
             first = al.maximum(first, al.quotient(first_column, shape.columns))
             stop = al.minimum(stop, al.add(al.quotient(last_column, shape.columns), 1))
-        self.first_turn = let("first_turn", first)
-        turns = al.clamp(al.sub(stop, self.first_turn), 0, self.turns.hi)
+        self.first_tile = let("first_tile", first)
+        turns = al.scale(al.clamp(al.sub(stop, self.first_tile), 0, self.tiles.hi), self.laps)
         if self.mask and self.mask.reads_rows:  # a shuffle hides that the loop around the products is uniform
             turns = al.clamp(al.op("warp_uniform", turns), turns.lo, turns.hi)
         self.own_turns = let("turns", turns)
@@ -141,7 +144,8 @@ class ChainLowering:
         return None
 
     def _first_column(self, turn: Expr) -> Expr:
-        return al.scale(al.minimum(al.add(self.first_turn, turn), self.all_turns.hi - 1), self.shape.columns)
+        tile = al.minimum(al.add(self.first_tile, al.quotient(turn, self.laps)), self.all_tiles.hi - 1)
+        return al.linear([(tile, self.shape.columns), (al.modulo(turn, self.laps), self.lap_length.hi)])
 
     def _left_slot(self, slot: Expr) -> Expr:
         return slot if self.depths > 1 else al.ZERO
@@ -253,7 +257,8 @@ class ChainLowering:
         is_plain = is_whole = al.compare("le", first_column, last_whole)
         if self.mask:
             first, last = self.unmasked
-            is_plain = al.both(is_whole, al.within(first_column, first, al.sub(last, self.shape.columns - 2)))
+            in_lap = al.modulo(first_column, self.lap_length.hi) if self.laps > 1 else first_column
+            is_plain = al.both(is_whole, al.within(in_lap, first, al.sub(last, self.shape.columns - 2)))
         for plain in (each for each, never in ((True, al.FALSE), (False, al.TRUE)) if is_plain is not never):
             whole = plain or is_whole is al.TRUE
             start = al.minimum(first_column, last_whole.hi) if whole else first_column

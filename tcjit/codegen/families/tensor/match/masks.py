@@ -48,7 +48,16 @@ class Mask:
 
     @property
     def column(self) -> Var:
-        return self.chain.columns.axes[0]
+        return self.chain.columns.axes[-1]
+
+    @property
+    def laps(self) -> int:
+        """How often the pattern repeats along the columns, as it does for heads that share their keys."""
+        return al.points(self.chain.columns.axes[:-1]) if self.tests else 1
+
+    def suits(self, width: int) -> bool:
+        """Whether no tile of so many columns crosses from one lap to the next."""
+        return self.laps == 1 or self.column.extent % width == 0
 
     def is_safe(self, batch: Point) -> Expr:
         return al.compare("eq", al.substitute(self.poison.element, batch), _ZERO) if self.poison else al.TRUE
@@ -135,16 +144,18 @@ def _doubtful(chain: Chain, tests: Mapping[Op, bool]) -> list[Expr]:
 
 
 def _tests(chain: Chain) -> dict[Op, bool]:
-    if len(chain.weights) > 1 or len(chain.columns.axes) != 1 or not all(constant_value(x.rate) for x in chain.weights):
+    if len(chain.weights) > 1 or not chain.columns.axes or not all(constant_value(x.rate) for x in chain.weights):
         return {}
-    [column], tops, found = chain.columns.axes, [each.top for each in chain.weights], {}
+    (*outer, column), tops, found = chain.columns.axes, [each.top for each in chain.weights], {}
+    if outer and chain.columns.length.lo < chain.columns.extent:
+        return {}
     others = [(each.term, each.reducer.identity(each.term.dtype)) for each in chain.reductions if each not in tops]
     choices = (node for node in walk(chain.terms.values()) if isinstance(node, Op) and node.name == "select")
     either_way = (each for node in choices for holds in (True, False) for each in _required(node.operands[0], holds))
     for test, holds in _hiding(tops[0].term) if tops else either_way:
         hidden, margin = _where_hidden(chain, test, holds), _margin(test, holds)
         is_linear = column in split_offset(margin) and column not in irregular_variables(margin)
-        is_early = al.variables([margin]).isdisjoint(each.result for each in chain.products)
+        is_early = al.variables([margin]).isdisjoint([*outer, *(each.result for each in chain.products)])
         is_idle = all(constant_value(_given(x, hidden)) == idle for x, idle in others)
         if is_linear and is_early and is_idle and all(_vanishes(_given(x.left, hidden), chain) for x in chain.seconds):
             found[test] = holds
