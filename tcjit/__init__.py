@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tcjit.errors import (
     ArgumentError,
+    BundleError,
     DeviceError,
     Error,
     FileError,
@@ -62,6 +63,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "BundleError",
     "DeviceArray",
     "DeviceError",
     "Error",

@@ -37,6 +37,10 @@ class DeviceError(Error, RuntimeError):
     """A GPU, its driver or its tool chain is missing, or refused a request."""
 
 
+class BundleError(Error, RuntimeError):
+    """A bundle has no code for a call, and the tool chain that would compile it is missing."""
+
+
 class PlacementError(Error, ValueError):
     """The arguments of a call do not say on which device it should run."""
 

@@ -1,18 +1,15 @@
 """The Kernel class: a program that can be called, tuned and inspected."""
 
-from collections.abc import Sequence
-from dataclasses import astuple
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tcjit.errors import Error
+from tcjit.errors import ArgumentError, Error
 from tcjit.jit.compiler import Compiler, target_model
 from tcjit.jit.comprehension import Comprehension, as_given, host_values, program_text
 from tcjit.jit.derived import AnyFunction, concrete, gradient_of, likeliest
 from tcjit.jit.function import JitFunction
-from tcjit.lang.parser import parse_function, parse_short_form
+from tcjit.jit.function_data import as_data, from_data
 from tcjit.lang.reference import evaluator
-from tcjit.lang.source import Source
-from tcjit.lang.syntax import Function
 from tcjit.options.options import Options, OptionsLike, restored
 from tcjit.options.winners import Winner
 from tcjit.pytorch.hooks import HOOKS
@@ -110,6 +107,35 @@ class Kernel:
         lowered = compiler.lower(*compiler.specialise(described, device), compiler.select(options))
         return "\n\n".join(job.source for job in lowered.jobs)
 
+    def export(
+        self,
+        path: StrPath,
+        /,
+        *inputs: Any,
+        target: str | Sequence[str] | None = None,
+        gpu_model: str | Sequence[str] | None = None,
+        cpu_model: str | Sequence[str] | None = None,
+        dynamic: Mapping[str, tuple[int, int]] | None = None,
+        grad: bool | str | Sequence[str] = False,
+        also: Sequence[Sequence[Any]] = (),
+        options: OptionsLike = None,
+    ) -> None:
+        """Writes a bundle, from which `tcjit.load` gives a kernel that runs without the tool chain.
+
+        Inputs are arrays or shape tuples, in order, and `also` lists the inputs of further calls.
+
+        - `target`, `gpu_model`, `cpu_model`: one name or several. By default, the code is for where the inputs are.
+        - `dynamic`: the least and the greatest value of some sizes, as in `{"N": (1, 4096)}`.
+        - `grad`: adds the gradient, of all inputs or of the named ones.
+        """
+        from tcjit.jit.exporting import destinations, export
+
+        function = concrete(self.__tcjit__, inputs, {})
+        if not isinstance(also, list | tuple) or not all(isinstance(each, list | tuple) for each in also):
+            raise ArgumentError("also= takes a list of calls, each of which is a list of inputs")
+        calls = [function.parsed.describe(function.parsed.in_order(each, {})) for each in (inputs, *also)]
+        export(function, path, calls, destinations(target, gpu_model, cpu_model, calls[0]), options, dynamic, grad)
+
     def reference(self, /, *inputs: Any, **named: Any) -> Any:
         """The results as NumPy arrays, from a slow evaluator that shares nothing with code generation."""
         parsed = concrete(self.__tcjit__, inputs, named).parsed
@@ -130,14 +156,16 @@ class Kernel:
         return f"<tcjit.Kernel {self.name}{inputs}>"
 
     def __reduce__(self) -> Any:
-        """Only text and plain data, so that a pickle names nothing but the two functions below."""
+        """Only text and plain data, so that a pickle names nothing but the `_load` functions below."""
         own = self.__tcjit__
         winners = [each.to_data() for each in own.compiler.winners] if isinstance(own, JitFunction) else []
         if self._origin or not isinstance(own, JitFunction):
             return _load_gradient, (*(self._origin or ()), winners)
         function, options = own.parsed.function, own.compiler.options
         state = own.parsed.defaults, (options.preset, options.to_dict()), winners, own.parsed.dynamic_names
-        return _load, (*_as_data(function), *state, own.training, own.backward)
+        plain = (*as_data(function), *state, own.training, own.backward)
+        shipped = own.compiler.shipped
+        return (_load_shipped, (plain, shipped.path, shipped.data)) if shipped else (_load, plain)
 
 
 def make_kernel(
@@ -146,27 +174,17 @@ def make_kernel(
     return Kernel(JitFunction(Compiler(parsed, options), HOOKS, training, backward))
 
 
-def _as_data(function: Function) -> tuple[Any, ...]:
-    """Its text with the kernels that this calls, its name, and a short form's inputs and results."""
-    called = [{name: _as_data(each) for name, each in function.kernels.items()}] if function.kernels else []
-    names = [[each.name.text for each in listed] for listed in (function.inputs, function.results)]
-    return (*astuple(function.span.source), *called), function.name, names if function.short_form else None
-
-
-def _from_data(source: Any, name: str, short_form: Any) -> Function:
-    text, called = Source(*source[:4]), dict(*source[4:])
-
-    def outside(name: str) -> Function | None:
-        return _from_data(*called[name]) if name in called else None
-
-    if short_form:
-        return parse_short_form(text, name, short_form[0], short_form[1], outside)
-    return parse_function(text, name, outside)
-
-
 def _load(source: Any, name: str, short_form: Any, defaults: Any, options: Any, winners: Any, *rest: Any) -> Kernel:
-    function = _from_data(source, name, short_form)
+    function = from_data(source, name, short_form)
     return _unpickle(function, defaults, restored(*options), list(map(Winner.from_data, winners)), *rest)
+
+
+def _load_shipped(plain: Sequence[Any], path: str, data: bytes) -> Kernel:
+    from tcjit.jit.bundles.manifest import loads
+    from tcjit.jit.loading import attach
+
+    attach(likeliest((kernel := _load(*plain)).__tcjit__), loads(data, path), path, data)
+    return kernel
 
 
 def _load_gradient(forward: Kernel, wrt: Sequence[str], winners: Sequence[Any]) -> Kernel:

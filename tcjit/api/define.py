@@ -83,9 +83,34 @@ def load(
     training: bool = False,
     backward: BackwardLike = None,
 ) -> Kernel:
-    """A Kernel from a `.tc` file."""
+    """A Kernel from a `.tc` file, or from a bundle that `Kernel.export` wrote.
+
+    A bundle holds machine code, so load only one that you would trust as a library.
+    """
+    from tcjit.jit.bundles.archive import is_bundle
+
+    if is_bundle(path):
+        return _from_bundle(path, name, options, dynamic, training, backward)
     parsed = from_text(read_text(path), str(path), name, None)
     return _kernel(parsed.with_dynamic(dynamic), options, training, backward)
+
+
+def _from_bundle(
+    path: StrPath, name: str | None, options: OptionsLike, dynamic: object, training: bool, backward: BackwardLike
+) -> Kernel:
+    from tcjit.jit import loading
+    from tcjit.jit.bundles import archive, manifest
+
+    bundle = manifest.loads(data := archive.read(path), path)
+    parsed = loading.comprehension_of(bundle)
+    if name not in (None, parsed.function.name):
+        raise ArgumentError(f"{path} holds {parsed.function.name}, not {name}")
+    if dynamic is not None:
+        raise ArgumentError(f"{path} is a bundle, whose dynamic sizes are those that it was exported with")
+    backward = loading.missing_backward if backward is None and bundle.has_own_backward else backward
+    kernel = _kernel(parsed, bundle.options.updated_with(as_options(options)), training, backward)
+    loading.attach(likeliest(kernel.__tcjit__), bundle, str(path), data)
+    return kernel
 
 
 def _kernel(parsed: Comprehension, options: OptionsLike, training: bool, backward: BackwardLike) -> Kernel:

@@ -13,6 +13,7 @@ from tcjit.cli import machine, run, show, tune
 from tcjit.cli.request import FlagError, Request
 from tcjit.codegen.device import GPU_MODELS
 from tcjit.errors import Error, PerformanceWarning, ProgramWarning, TuningWarning
+from tcjit.jit.bundles.machines import CPU_MODELS
 from tcjit.runtime.binaries import cache
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -125,6 +126,30 @@ def show_command(
 ) -> None:
     """Print the fusion plan, the schedules and the generated code. Needs no GPU."""
     show.show(Request(file, name, options, size, inputs), target.value, gpu_model, grad, ptx, as_json)
+
+
+@app.command("export")
+def export_command(
+    file: File,
+    output: Annotated[Path, _option("-o", "--output", metavar="NAME.tcb", help="The bundle to write.")],
+    size: Sizes = None,
+    inputs: Inputs = None,
+    name: NameFlag = None,
+    options: OptionsFile = None,
+    target: Annotated[list[TargetFlag] | None, _option(help="What to compile for. Default: GPU 0, if any.")] = None,
+    gpu_model: Annotated[list[str] | None, _option(metavar="NAME", help=f"GPUs: {', '.join(GPU_MODELS)}.")] = None,
+    cpu_model: Annotated[list[str] | None, _option(metavar="NAME", help=f"CPUs: {', '.join(CPU_MODELS)}.")] = None,
+    dynamic: Annotated[list[str] | None, _option(metavar="N=1..4096", help="The range of a size that varies.")] = None,
+    grad: Annotated[bool, _option("--grad", help="Add the gradient.")] = False,
+    wrt: Annotated[list[str] | None, _option(metavar="W,b", help="Add the gradient of just these inputs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile ahead of time, into a file that tcjit.load runs without the tool chain."""
+    from tcjit.cli.export import export
+
+    targets = [each.value for each in target or ()]
+    request = Request(file, name, options, size, inputs)
+    export(request, output, targets, gpu_model or [], cpu_model or [], dynamic or [], grad, wrt or [], as_json)
 
 
 @app.command()

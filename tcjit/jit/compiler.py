@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tcjit.codegen.device import TYPICAL_GPU, DeviceModel, named_gpu
 from tcjit.codegen.ir.statements import DeviceKernel
@@ -11,7 +11,7 @@ from tcjit.codegen.planner.variant import Variant
 from tcjit.codegen.schedule import Choice
 from tcjit.errors import OptionsError, PerformanceWarning, RecompilationWarning, TuningWarning
 from tcjit.jit.advice import faster_spelling
-from tcjit.jit.comprehension import Comprehension, Described
+from tcjit.jit.comprehension import Comprehension, Described, Placeholder
 from tcjit.jit.selection import Selection
 from tcjit.lang.binding import Bound
 from tcjit.options.options import Options, OptionsLike, as_options, call_options
@@ -23,12 +23,16 @@ from tcjit.runtime.call.arguments import Scalar
 from tcjit.runtime.call.fast_path_sizes import WarmCalls
 from tcjit.runtime.call.general import Executable, variant_of
 from tcjit.runtime.cpu.launch import CpuExecutable, cpu_model
-from tcjit.runtime.cuda.device import gpu, gpu_count
+from tcjit.runtime.cuda.device import Gpu, gpu, gpu_count
 from tcjit.runtime.cuda.launch import GpuExecutable
+from tcjit.runtime.recipe import Recipe
 from tcjit.support.files import StrPath
 from tcjit.support.forking import exclusively
 from tcjit.support.memo import forgetting_afterwards
 from tcjit.support.messages import warn
+
+if TYPE_CHECKING:
+    from tcjit.jit.bundles.shipped import Shipped
 
 _RECOMPILATIONS_TO_WARN = 8
 
@@ -50,6 +54,7 @@ class Compiler:
         self.parsed, self.options = parsed, Options().updated_with(as_options(options))
         self.winners: list[Winner] = []
         self.executables: dict[Hashable, list[Executable]] = {}  # those of one bucket differ in their guards
+        self.shipped: Shipped | None = None  # code from a bundle, which is used where it fits
         self.warm = WarmCalls()
         self.recorded: dict[Hashable, Any] = {}  # what runs in place of calls that autograd records
         self._recompilations = _Recompilations()
@@ -72,6 +77,12 @@ class Compiler:
             or (isinstance(each, View) and each.is_aligned and (each.gpu is not None) == device.is_gpu)
         }
         return bound, variant_of(in_place, device.is_gpu), device
+
+    def unset_numbers(self, inputs: Sequence[Described]) -> set[str]:
+        """The scalars of which only the shape is given. A caller would pass them as numbers."""
+        typed = self.parsed.function.declared_dtypes.keys() - self.parsed.bind(inputs).program.updated
+        pairs = zip(self.parsed.inputs, inputs, strict=True)
+        return {name for name, each in pairs if isinstance(each, Placeholder) and not each.shape and name in typed}
 
     def plan(self, inputs: Sequence[Described], device: DeviceModel, selection: Selection) -> Pins:
         """A plan with its pins, for a new search, which the stored winner must not steer."""
@@ -101,13 +112,17 @@ class Compiler:
         for executable in known:
             if executable.recipe.admits(bound.sizes):
                 return executable
-        self._recompilations.note(bound, self.parsed.dynamic(bound.program).sizes)
         device = None if ordinal is None else gpu(ordinal)
-        lowered = self.lower(bound, variant, device.model if device else cpu_model(), selection)
-        self._warn_once(selection.other_device(lowered.pins.plan))
-        recipe = make_recipe(lowered.pins.plan, lowered.kernels, compiled(lowered.jobs, device))
+        recipe = self.shipped.recipe(bound, variant, device, selection.options) if self.shipped else None
+        recipe = recipe or self._compile(bound, variant, device, selection)
         known.append(executable := GpuExecutable(recipe, device) if device else CpuExecutable(recipe))
         return executable
+
+    def _compile(self, bound: Bound, variant: Variant, device: Gpu | None, selection: Selection) -> Recipe:
+        self._recompilations.note(bound, self.parsed.dynamic(bound.program).sizes)
+        lowered = self.lower(bound, variant, device.model if device else cpu_model(), selection)
+        self._warn_once(selection.other_device(lowered.pins.plan))
+        return make_recipe(lowered.pins.plan, lowered.kernels, compiled(lowered.jobs, device))
 
     def adopt(self, winners: Sequence[Winner]) -> None:
         self.winners = merged(self.winners, winners)

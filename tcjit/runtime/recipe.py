@@ -41,6 +41,7 @@ class Launch:
     tensor_maps: tuple[TensorMap, ...] = ()
     grid: Size | None = None  # the blocks, in terms of dynamic sizes; `blocks` is then the most
     loops: tuple[HostLoop, ...] = ()
+    name: str = ""
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,14 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Var
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.planner.plan import Plan
+from tcjit.codegen.planner.variant import Variant
 from tcjit.codegen.planner.workspace import workspace
 from tcjit.codegen.printer import to_source
 from tcjit.codegen.schedule import Choice, Schedule
 from tcjit.codegen.translate.definitions import earlier_contents, scalar_type
 from tcjit.codegen.translate.sizes import as_size
 from tcjit.errors import DeviceError
+from tcjit.lang.program import Program
 from tcjit.runtime.binaries import cache as disk
 from tcjit.runtime.binaries import toolchain
 from tcjit.runtime.binaries.toolchain import Job
@@ -37,11 +39,17 @@ def job_for(kernel: DeviceKernel, plan: Plan, fast_math: bool) -> Job:
     return Job(to_source(kernel, plan.device, fast_math), capability, fast_math)
 
 
+def argument_order(program: Program, variant: Variant) -> list[str]:
+    """What a call passes to an executable."""
+    return [*program.inputs, *map(earlier_contents, sorted(variant.continued)), *program.new_results]
+
+
 def make_recipe(plan: Plan, kernels: Sequence[DeviceKernel], binaries: Sequence[Binary]) -> Recipe:
     bound, variant = plan.bound, plan.variant
-    program = bound.program
-    arguments = {name: scalar_type(bound.dtype(name)) if name in variant.scalars else None for name in program.inputs}
-    arguments |= dict.fromkeys([*map(earlier_contents, sorted(variant.continued)), *program.results])
+    arguments = {
+        name: scalar_type(bound.dtype(name)) if name in variant.scalars else None
+        for name in argument_order(bound.program, variant)
+    }
     launches = tuple(
         Launch(
             binary,
@@ -53,6 +61,7 @@ def make_recipe(plan: Plan, kernels: Sequence[DeviceKernel], binaries: Sequence[
             tuple(kernel.tensor_maps),
             as_size(al.length(kernel.block)) if plan.launch_sizes else None,
             tuple(HostLoop(each.step.name, as_size(each.start), as_size(each.stop)) for each in kernel.repetitions),
+            kernel.name,
         )
         for kernel, binary in zip(kernels, binaries, strict=True)
     )
@@ -71,7 +80,8 @@ def compiled(jobs: Sequence[Job], gpu: Gpu | None) -> list[Binary]:
     missing = sorted((job for job in dict.fromkeys(jobs) if job not in binaries), key=lambda job: -len(job.source))
     if missing and gpu:
         require_toolchain(gpu)
-    for job, binary in zip(missing, side_by_side(toolchain.build, missing, usable_cores() if gpu else 1), strict=True):
+    threads = usable_cores() if any(job.compute_capability for job in missing) else 1
+    for job, binary in zip(missing, side_by_side(toolchain.build, missing, threads), strict=True):
         store_binary(job, gpu, binary)
         binaries[job] = binary
     return [binaries[job] for job in jobs]
@@ -87,7 +97,7 @@ def store_binary(job: Job, gpu: Gpu | None, binary: Binary) -> None:
 
 
 def _key(job: Job, gpu: Gpu | None) -> str:
-    machine = (gpu.driver.version[0], _cuda_installation()) if gpu else toolchain.host_cpu()
+    machine = (gpu and gpu.driver.version[0], _cuda_installation()) if job.compute_capability else toolchain.host_cpu()
     ours = _digest("codegen/primitives", "runtime/binaries")
     return disk.key_of(job, machine, _versions(_CPU_PACKAGES), ours)
 

@@ -22,6 +22,8 @@ def numba_config() -> Any:
     try:
         from numba.core import config
     except Exception as failure:
+        if isinstance(failure, ModuleNotFoundError) and failure.name == "numba":
+            raise DeviceError("compiling a kernel needs Numba, which is not installed") from None
         settings = [name for name in sorted(os.environ) if name.startswith("NUMBA_")]
         settings += [_FILE] if os.path.isfile(_FILE) else []
         hint = f"; check {', '.join(settings)}" if settings else ""

@@ -28,8 +28,9 @@ class Job:
     """Everything that decides a kernel's machine code, beside the installed tool chain."""
 
     source: str
-    compute_capability: tuple[int, int] | None  # None for this machine's CPU
+    compute_capability: tuple[int, int] | None  # None for a CPU
     fast_math: bool = False
+    cpu: tuple[str, str] | None = None  # its name and features, unless it is this machine's
 
 
 def build(job: Job) -> Binary:
@@ -210,13 +211,25 @@ def cuda_version(driver_major: int = 13) -> tuple[int, int]:
     return major, minor
 
 
-def host_machine(without: tuple[str, ...] = ()) -> Any:
-    """`without` has the beginnings of features to leave out."""
-    import llvmlite.binding as llvm
+def _llvm() -> Any:
+    try:
+        import llvmlite.binding as llvm
+    except ModuleNotFoundError:
+        raise DeviceError("kernels on the CPU are loaded by llvmlite, which is missing: pip install llvmlite") from None
+    return llvm
 
+
+def host_triple() -> str:
+    """The processor's architecture and the operating system, as LLVM names them."""
+    return str(_llvm().get_process_triple())
+
+
+def host_machine(without: tuple[str, ...] = (), cpu: tuple[str, str] | None = None) -> Any:
+    """`without` has the beginnings of features to leave out. `cpu` is another processor of this architecture."""
+    llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name, features = host_cpu()
+    name, features = cpu or host_cpu()
     kept = ",".join("-" + each[1:] if each[1:].startswith(without) else each for each in features.split(","))
     return llvm.Target.from_default_triple().create_target_machine(name, kept, opt=3, jit=True)
 
@@ -224,8 +237,7 @@ def host_machine(without: tuple[str, ...] = ()) -> Any:
 @cache
 def host_cpu() -> tuple[str, str]:
     """The processor's name and features."""
-    import llvmlite.binding as llvm
-
+    llvm = _llvm()
     try:
         return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     except RuntimeError:
@@ -241,12 +253,12 @@ def _to_object(job: Job) -> Binary:
     with llvm.create_context() as context, llvm.parse_assembly(_to_llvm(job), context) as module:
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
         tuning.slp_vectorization = tuning.loop_vectorization = False
-        machine = host_machine()
+        machine = host_machine(cpu=job.cpu)
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
         # LLVM 22 miscompiles some selects on short masks with AVX-512, so kernels that have one do without it.
         if any(int(lanes) % 8 for lanes in re.findall(r"<(\d+) x i1>", str(module))):
-            machine = host_machine(without=("avx512", "avx10", "amx"))
+            machine = host_machine(("avx512", "avx10", "amx"), job.cpu)
         return Binary(machine.emit_object(module), _CPU_ENTRY)
 
 

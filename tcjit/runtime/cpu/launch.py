@@ -10,7 +10,7 @@ import numpy as np
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.ir.statements import FIRST_FAULT, STATUS
-from tcjit.errors import IndexOutOfRange, OptionsError
+from tcjit.errors import DeviceError, IndexOutOfRange, OptionsError
 from tcjit.runtime.binaries import toolchain
 from tcjit.runtime.capsules import capsule_name, capsule_pointer
 from tcjit.runtime.cpu.pool import run_in_parallel
@@ -113,8 +113,10 @@ class CpuExecutable:
 
 
 def _special_function(name: str) -> int:
-    from scipy.special import cython_special
-
+    try:
+        from scipy.special import cython_special
+    except ModuleNotFoundError:
+        raise DeviceError(f"on the CPU, this kernel calls SciPy's {name}: pip install scipy") from None
     for exported, capsule in cython_special.__pyx_capi__.items():
         if re.fullmatch(rf"(__pyx_fuse_\d+)?{name}", exported) and capsule_name(capsule) == _SPECIAL_SIGNATURE:
             return capsule_pointer(capsule)
