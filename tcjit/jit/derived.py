@@ -84,6 +84,7 @@ def _made_once(
     if known := forward.gradients.get((types, *recipe)):
         return known
     function = JitFunction(Compiler(make(), without_pins(forward.compiler.select().options)), forward.hooks)
+    function.compiler.shipped = forward.compiler.shipped and forward.compiler.shipped.for_gradient()
     spelled = types and [(str(each.dtype), each.rank, each.is_number) for each in types]
     function.handle = f"{forward.handle}/{json.dumps([spelled, *recipe])}"
     return forward.gradients.setdefault((types, *recipe), function)
@@ -99,10 +100,10 @@ def for_training(
 ) -> JitFunction:
     """What a call that autograd records should run. Some dimensions of some inputs may have `guessed` lengths.
 
-    Pins, and winners for a gradient that takes nothing saved, are for kernels that would then not run.
+    Pins, a bundle's code, and winners for a gradient that takes nothing saved, are for kernels that would then not run.
     """
     parsed, chosen = function.parsed, function.compiler.select(options).options
-    if function.backward or chosen.schedule or not wrt:
+    if function.backward or chosen.schedule or not wrt or function.compiler.shipped:
         return function
     bound, types = parsed.bind(inputs), parsed.types(inputs)
     program = bound.program
