@@ -32,6 +32,7 @@ _HOMES = {
     "kernel": ("Kernel",),
     "options.options": ("Options",),
     "runtime.arrays.device_array": ("DeviceArray",),
+    "tune.report.benchmark": ("Benchmark",),
 }
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from tcjit.kernel import Kernel
     from tcjit.options.options import Options
     from tcjit.runtime.arrays.device_array import DeviceArray
+    from tcjit.tune.report.benchmark import Benchmark
 else:
 
     def __getattr__(name: str) -> object:
@@ -63,6 +65,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "Benchmark",
     "BundleError",
     "DeviceArray",
     "DeviceError",

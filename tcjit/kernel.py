@@ -1,7 +1,8 @@
 """The Kernel class: a program that can be called, tuned and inspected."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from tcjit.errors import ArgumentError, Error
 from tcjit.jit.compiler import Compiler, target_model
@@ -18,6 +19,9 @@ from tcjit.runtime.call import fast_path
 from tcjit.runtime.call.arguments import read_argument
 from tcjit.runtime.call.fast_path_sizes import WarmCalls
 from tcjit.support.files import StrPath
+
+if TYPE_CHECKING:
+    from tcjit.tune.report.benchmark import Benchmark
 
 
 class Kernel:
@@ -76,6 +80,27 @@ class Kernel:
 
         function = concrete(self.__tcjit__, inputs, keywords)
         return autotune_for_training(function, inputs, options, cache, progress, keywords)
+
+    def benchmark(
+        self,
+        /,
+        *inputs: Any,
+        against: Callable[..., Any] | None = None,
+        options: OptionsLike = None,
+        device: Any = None,
+        **named: Any,
+    ) -> "Benchmark":
+        """Times the kernel where a call on these inputs would run. The result prints as a report.
+
+        Inputs are arrays, or shape tuples for random data. They are never written. `against` is a function of the same
+        inputs, which must agree with the kernel, and is timed beside it.
+        """
+        from tcjit.tune.benchmark import benchmark
+
+        function = concrete(self.__tcjit__, inputs, named)
+        keywords = {key: value for key, value in (("options", options), ("device", device)) if value is not None}
+        rivals = None if against is None else (partial(self, **keywords), against)
+        return benchmark(function, function.parsed.in_order(inputs, named), options, device, rivals)
 
     def grad(self, *wrt: str) -> "Kernel":
         """The kernel that gives the gradients of the named inputs; by default, of all that are floating-point.

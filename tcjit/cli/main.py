@@ -39,6 +39,7 @@ Inputs = Annotated[
 ]
 OptionsFile = Annotated[str | None, _option("--options", metavar="O.yaml", help="An options file, or a preset.")]
 Json = Annotated[bool, _option("--json", help="Print the result as JSON.")]
+Device = Annotated[str | None, _option(metavar="D", help="cpu, cuda or cuda:1. Default: GPU 0, if any.")]
 Seed = Annotated[int | None, _option("--seed", metavar="N", help="For random inputs, and for the search.")]
 
 
@@ -87,7 +88,7 @@ def run_command(
     inputs: Inputs = None,
     name: NameFlag = None,
     options: OptionsFile = None,
-    device: Annotated[str | None, _option(metavar="D", help="cpu, cuda or cuda:1. Default: GPU 0, if any.")] = None,
+    device: Device = None,
     output: Annotated[Path | None, _option("-o", "--output", metavar="OUT.npz", help="Save the results.")] = None,
     check: Annotated[bool, _option("--check", help="Compare the results with the reference evaluator.")] = False,
     seed: Seed = None,
@@ -96,6 +97,22 @@ def run_command(
     """Run a program, on random data for the inputs that are not given."""
     if not run.run(Request(file, name, options, size, inputs), device, output, check, seed or 0, as_json):
         raise typer.Exit(1)
+
+
+@app.command("bench")
+def bench_command(
+    file: File,
+    size: Sizes = None,
+    inputs: Inputs = None,
+    name: NameFlag = None,
+    options: OptionsFile = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Time a program and each of its launches, and compare its rates with the device's peaks."""
+    from tcjit.cli.bench import bench
+
+    bench(Request(file, name, options, size, inputs), device, as_json)
 
 
 @app.command()

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tcjit.api.define import load
-from tcjit.errors import ArgumentError, Error, FileError, OptionsError, ProgramError
+from tcjit.errors import ArgumentError, Error, FileError, OptionsError, PlacementError, ProgramError
 from tcjit.jit.comprehension import Placeholder
 from tcjit.jit.derived import likeliest
 from tcjit.kernel import Kernel
@@ -23,6 +23,8 @@ from tcjit.lang.program import Program
 from tcjit.lang.source import Span
 from tcjit.options.options import Options, as_options
 from tcjit.options.values import whole_number
+from tcjit.runtime.call.placement import parse_device
+from tcjit.runtime.cuda.device import gpu_count
 from tcjit.support.files import unreadable
 from tcjit.support.host_memory import require_host_memory
 from tcjit.support.messages import brief, suggest, typing_slip, with_slip
@@ -140,6 +142,14 @@ class Request:
         }
         known = {name: sizes[name] for name in declared.scalar_sizes if name in sizes} | known
         return [known.get(name, Placeholder(shape)) for name, shape in shapes.items()]
+
+
+def chosen_gpu(device: str | None) -> int | None:
+    """What --device asks for: a GPU's number, or None for the CPU."""
+    try:
+        return parse_device(device) if device else 0 if gpu_count() else None
+    except PlacementError as problem:
+        raise FlagError(f"--device: {problem}") from None
 
 
 def _parse_sizes(text: str) -> dict[str, int]:

@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tcjit.cli.request import FlagError, Request
-from tcjit.errors import PlacementError
+from tcjit.cli.request import FlagError, Request, chosen_gpu
 from tcjit.jit.comprehension import as_given, host_values
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import Array
 from tcjit.lang.reference import evaluator
 from tcjit.runtime.call.arguments import Scalar
-from tcjit.runtime.call.placement import parse_device
-from tcjit.runtime.cuda.device import gpu, gpu_count
+from tcjit.runtime.cuda.device import gpu
 from tcjit.support.files import write_atomically
 from tcjit.support.host_memory import require_host_memory
 from tcjit.tune.measure.random_inputs import blaming_random_inputs, random_inputs
@@ -27,10 +25,7 @@ _MAX_TERMS = 30_000_000  # a few seconds of the reference evaluator
 
 def run(request: Request, device: str | None, output: Path | None, check: bool, seed: int, as_json: bool) -> bool:
     """Returns false if a check failed."""
-    try:
-        ordinal = parse_device(device) if device else 0 if gpu_count() else None
-    except PlacementError as problem:
-        raise FlagError(f"--device: {problem}") from None
+    ordinal = chosen_gpu(device)
     if seed < 0:
         raise FlagError("--seed must be a whole number from 0")
     place = "the CPU" if ordinal is None else str(gpu(ordinal))

@@ -275,3 +275,42 @@ def install_fake_cuda(monkeypatch):
     gc.collect()
     vars(faults).update(real_faults)
     assert not cuda.stack, "the current context was not put back"
+
+
+def add_timing(cuda, launch_us=500):
+    """Gives it what the tuner's timers call. Every launch takes the same time, and a captured one does not run."""
+    launch, record, graphs, captured, marks = cuda._LaunchKernelEx, cuda._EventRecord, [None], [], {}
+    replayed = []
+
+    def set_current(context):
+        cuda.stack[-1] = context
+
+    def launch_or_capture(config, *rest):
+        return captured.append(1) if config.stream in cuda.capturing else launch(config, *rest)
+
+    def end_capture(stream, graph):
+        cuda.capturing.remove(stream)
+        graph.value = len(graphs)
+        graphs.append(len(captured))
+        captured.clear()
+
+    def mark(event, stream):
+        marks[event] = (len(cuda.launches) + sum(replayed)) * launch_us / 1000
+        record(event, stream)
+
+    vars(cuda).update(
+        dict.fromkeys(
+            ("_EventSynchronize", "_GraphDestroy", "_GraphExecDestroy", "_ModuleUnload", "_StreamDestroy"),
+            cuda._needs_only_a_context,
+        ),
+        _CtxSetCurrent=set_current,
+        _MemAlloc=lambda result, nbytes: cuda._MemAllocAsync(result, nbytes, 0),
+        _MemFree=lambda address: cuda._MemFreeAsync(address, 0),
+        _LaunchKernelEx=launch_or_capture,
+        _StreamBeginCapture=lambda stream, mode: cuda.capturing.add(stream),
+        _StreamEndCapture=end_capture,
+        _GraphInstantiateWithFlags=lambda result, graph, flags: setattr(result, "value", graph),
+        _GraphLaunch=lambda graph, stream: replayed.append(graphs[graph]),
+        _EventRecord=mark,
+        _EventElapsedTime=lambda result, start, end: setattr(result, "value", marks[end] - marks[start]),
+    )

@@ -44,6 +44,12 @@ class CpuBackend:
     def read(self, address: int, nbytes: int) -> Array:
         return _bytes_at(address, nbytes)
 
+    def wait(self) -> None:
+        """Work on the CPU is done, and has raised any bad index, by the time its call returns."""
+
+    def close(self) -> None:
+        self._blocks.clear()
+
     @contextmanager
     def loaded(self, recipe: Recipe, arguments: Sequence[int | float], workspace: int) -> Iterator[Callable[..., None]]:
         executable = CpuExecutable(recipe)
@@ -68,12 +74,15 @@ class GpuBackend:
         self.stream = self.driver.handle("cuStreamCreate", 0)
         self.events = [self.driver.handle("cuEventCreate", 0) for _ in range(2)]
         self._pinned, self._pinned_bytes = 0, 0
+        self._blocks: set[int] = set()
 
     def allocate(self, nbytes: int) -> int:
         with self.gpu.allocating(nbytes):
-            return self.driver.handle("cuMemAlloc_v2", max(nbytes, 1))
+            self._blocks.add(address := self.driver.handle("cuMemAlloc_v2", max(nbytes, 1)))
+        return address
 
     def free(self, address: int) -> None:
+        self._blocks.remove(address)
         self.driver.call("cuMemFree_v2", address)
 
     def write(self, address: int, data: Array) -> None:
@@ -86,9 +95,21 @@ class GpuBackend:
         if nbytes >= self._pinned_bytes:
             self._pinned, self._pinned_bytes = self.driver.handle("cuMemHostAlloc", nbytes + 1, 0), nbytes + 1
         self.driver.call("cuMemcpyDtoHAsync_v2", self._pinned, address, nbytes, self.stream)
+        self.wait()
+        return _bytes_at(self._pinned, nbytes)
+
+    def wait(self) -> None:
         self.driver.call("cuStreamSynchronize", self.stream)
         faults.raise_pending()
-        return _bytes_at(self._pinned, nbytes)
+
+    def close(self) -> None:
+        """For one in the user's own process. A worker's memory goes when the worker does."""
+        self.driver.call("cuStreamSynchronize", self.stream)
+        for address in list(self._blocks):
+            self.free(address)
+        for event in self.events:
+            self.driver.call("cuEventDestroy_v2", event)
+        self.driver.call("cuStreamDestroy_v2", self.stream)
 
     @contextmanager
     def loaded(self, recipe: Recipe, arguments: Sequence[int | float], workspace: int) -> Iterator[Callable[..., None]]:

@@ -41,6 +41,14 @@ class WrongAnswer(Exception):
     pass
 
 
+def in_turn(timers: Sequence[Timer]) -> list[float]:
+    """The median of each. They take turns, so that a drifting clock treats them alike."""
+    rounds = [[timer() for timer in timers]]
+    while len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _COMPARING_US * len(timers):
+        rounds.append([timer() for timer in timers])
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
 class Runner:
     def __init__(self, ordinal: int | None) -> None:
         self.backend = CpuBackend() if ordinal is None else GpuBackend(ordinal)
@@ -110,14 +118,18 @@ class Runner:
         return time_us, True
 
     def compare(self, trials: Sequence[Trial]) -> list[float]:
-        """Times the trials in turn, so that a drifting clock treats them alike."""
         self._reserve([trial.recipe for trial in trials])
         with ExitStack() as stack:
-            timers = [self._timer(stack, trial) for trial in trials]
-            rounds = [[timer() for timer in timers]]
-            while len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _COMPARING_US * len(trials):
-                rounds.append([timer() for timer in timers])
-            return list(map(statistics.median, zip(*rounds, strict=True)))
+            return in_turn([self._timer(stack, trial) for trial in trials])
+
+    def profile(self, recipe: Recipe, stops: Sequence[int]) -> list[float]:
+        """The time of the launches before each stop. One launch alone could meet stale counters and offsets."""
+        self._reserve([recipe])
+        with self._loaded(recipe) as run, ExitStack() as stack:
+            run()
+            self.backend.wait()
+            parts = [self._timed(run, slice(stop)) for stop in stops]
+            return in_turn([stack.enter_context(self.backend.timer(x, self.backend.once_us(x))) for x in parts])
 
     def _timer(self, stack: ExitStack, trial: Trial) -> Timer:
         run = stack.enter_context(self._loaded(trial.recipe))

@@ -1,19 +1,15 @@
 """One HTML page about a tuning run. It has no scripts, and fetches nothing."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
-from math import prod
 
 from tcjit.codegen.schedule import Schedule
-from tcjit.lang.binding import Bound
-from tcjit.lang.program import Apply, Read, Statement
 from tcjit.options.document import dump
 from tcjit.support.files import StrPath, write_atomically
-from tcjit.support.graph import walk
+from tcjit.tune.measure.work import float_operations, least_bytes
 from tcjit.tune.report.plot import convergence_plot
-from tcjit.tune.report.progress import format_counts, format_time
+from tcjit.tune.report.progress import format_counts, format_rate, format_time
 from tcjit.tune.task import Outcome, Record, measured_by_device
 
 _BEST_SHOWN = 8
@@ -70,8 +66,8 @@ def _summary(outcome: Outcome) -> Iterator[str]:
         "default": format_time(best.default_us),
         "best": format_time(best.best_us),
         "speed-up": f"{best.default_us / best.best_us:.2f}x",
-        "bandwidth": _rate(nbytes, best.best_us, "B/s"),
-        "arithmetic": _rate(operations, best.best_us, "FLOP/s"),
+        "bandwidth": format_rate(nbytes / best.best_us / 1e3, "B/s"),
+        "arithmetic": format_rate(operations / best.best_us / 1e3, "FLOP/s"),
     }
     yield "<dl>" + "".join(f"<div>{_tag('dt', k)}{_tag('dd', v)}</div>" for k, v in figures.items()) + "</dl>"
     counts = format_counts(measured_by_device(outcome.records), " on ")
@@ -80,12 +76,6 @@ def _summary(outcome: Outcome) -> Iterator[str]:
     yield _tag("p", f"Candidates measured in {outcome.seconds:.1f} s{ending}: {counts}{resumed}.")
     yield _tag("p", f"The winner was checked against {outcome.checked_against}.")
     yield _tag("p", f"The rates count {nbytes:,} bytes of inputs and results, and {operations:,} operations.")
-
-
-def _rate(count: int, time_us: float, unit: str) -> str:
-    rate = count / time_us
-    prefix, scale = ("T", 1e6) if rate >= 1e6 else ("G", 1e3) if rate >= 1e3 else ("M", 1)
-    return f"{rate / scale:.4g} {prefix}{unit}"
 
 
 def _best_schedules(records: Sequence[Record], winner: Schedule | None) -> str:
@@ -110,28 +100,3 @@ def _failures(outcome: Outcome) -> str:
     details = {record.cause: record.detail for record in outcome.records}
     rows = [[escape(cause), str(count), escape(details[cause])] for cause, count in outcome.failures.items()]
     return _table(["cause", "candidates", "the last message"], rows) if rows else _tag("p", "None.")
-
-
-def _points(bound: Bound, statement: Statement) -> int:
-    return prod(map(len, bound.ranges(statement).values()))
-
-
-def least_bytes(bound: Bound) -> int:
-    """Each result once, and each input once, or as much of it as is read, as in a gather from a large table."""
-    program, read_bytes = bound.program, Counter[str]()
-    for statement in program.statements:
-        for read in statement.reads:
-            read_bytes[read.tensor] += _points(bound, statement) * read.dtype.itemsize
-    inputs = sum(min(bound.nbytes(name), read_bytes[name]) for name in program.inputs)
-    return inputs + sum(map(bound.nbytes, program.results))
-
-
-def float_operations(bound: Bound) -> int:
-    """As the program is written. Each operator, built-in and step of a reduction is one, and conversions are none."""
-
-    def at_each_point(statement: Statement) -> int:
-        nodes = walk([statement.value], lambda node: () if isinstance(node, Read) else node.operands)
-        applied = sum(isinstance(node, Apply) and node.dtype.is_float and node.op != "cast" for node in nodes)
-        return applied + (statement.reducer is not None and statement.value.dtype.is_float)
-
-    return sum(at_each_point(statement) * _points(bound, statement) for statement in bound.program.statements)

@@ -23,6 +23,11 @@ def format_time(time_us: float) -> str:
     return f"{time_us:.2f} us" if time_us < 10 else f"{time_us:.1f} us" if time_us < 1e4 else f"{time_us / 1e3:.1f} ms"
 
 
+def format_rate(billions_s: float, unit: str) -> str:
+    prefix, scale = ("T", 1e3) if billions_s >= 1e3 else ("G", 1) if billions_s >= 1 else ("M", 1e-3)
+    return f"{billions_s / scale:.4g} {prefix}{unit}"
+
+
 def format_counts(counts: Mapping[str, int], joint: str = " ") -> str:
     return ", ".join(f"{count}{joint}{name}" for name, count in counts.items())
 
