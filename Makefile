@@ -12,8 +12,7 @@ EDITABLE := --config-settings editable_mode=compat -e
 .PHONY: demo test lint benchmark
 
 demo: $(VENV)/installed
-	$(BIN)/tcjit tune examples/matmul.tc --budget 20
-	$(BIN)/tcjit run examples/matmul.tc --check
+	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8
