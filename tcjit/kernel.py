@@ -188,9 +188,17 @@ class Kernel:
             return _load_gradient, (*(self._origin or ()), winners)
         function, options = own.parsed.function, own.compiler.options
         state = own.parsed.defaults, (options.preset, options.to_dict()), winners, own.parsed.dynamic_names
-        plain = (*as_data(function), *state, own.training, own.backward)
-        shipped = own.compiler.shipped
-        return (_load_shipped, (plain, shipped.path, shipped.data)) if shipped else (_load, plain)
+        plain = (*as_data(function), *state, own.training)
+        if not (shipped := own.compiler.shipped):
+            return _load, (*plain, own.backward)
+        from tcjit.jit.loading import missing_backward
+
+        return _load_shipped, (
+            plain,
+            None if own.backward is missing_backward else own.backward,
+            shipped.path,
+            shipped.data,
+        )
 
 
 def make_kernel(
@@ -204,11 +212,13 @@ def _load(source: Any, name: str, short_form: Any, defaults: Any, options: Any, 
     return _unpickle(function, defaults, restored(*options), list(map(Winner.from_data, winners)), *rest)
 
 
-def _load_shipped(plain: Sequence[Any], path: str, data: bytes) -> Kernel:
+def _load_shipped(plain: Sequence[Any], backward: Any, path: str, data: bytes) -> Kernel:
     from tcjit.jit.bundles.manifest import loads
-    from tcjit.jit.loading import attach
+    from tcjit.jit.loading import attach, backward_for
 
-    attach(likeliest((kernel := _load(*plain)).__tcjit__), loads(data, path), path, data)
+    bundle = loads(data, path)
+    kernel = _load(*plain, backward_for(bundle, backward))
+    attach(likeliest(kernel.__tcjit__), bundle, path, data)
     return kernel
 
 

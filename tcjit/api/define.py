@@ -107,8 +107,8 @@ def _from_bundle(
         raise ArgumentError(f"{path} holds {parsed.function.name}, not {name}")
     if dynamic is not None:
         raise ArgumentError(f"{path} is a bundle, whose dynamic sizes are those that it was exported with")
-    backward = loading.missing_backward if backward is None and bundle.has_own_backward else backward
-    kernel = _kernel(parsed, bundle.options.updated_with(as_options(options)), training, backward)
+    options = bundle.options.updated_with(as_options(options))
+    kernel = _kernel(parsed, options, training, loading.backward_for(bundle, backward))
     loading.attach(likeliest(kernel.__tcjit__), bundle, str(path), data)
     return kernel
 

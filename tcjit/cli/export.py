@@ -9,7 +9,7 @@ from pathlib import Path
 from tcjit.cli.request import FlagError, Request
 from tcjit.errors import OptionsError
 from tcjit.jit import exporting
-from tcjit.jit.bundles.archive import VERSION, is_bundle
+from tcjit.jit.bundles.archive import VERSION
 from tcjit.jit.bundles.manifest import Entry
 from tcjit.lang.sizes import LONGEST
 from tcjit.options.values import whole_number
@@ -28,8 +28,6 @@ def export(
     wrt: Sequence[str],
     as_json: bool,
 ) -> None:
-    if output.is_file() and not is_bundle(output):
-        raise FlagError(f"-o: {output} is not a bundle, and would be overwritten; name a .tcb file")
     ranges = _ranges(_items(dynamic))
     usual = [] if gpu_models or cpu_models else ["cuda" if gpu_count() else "cpu"]
     try:

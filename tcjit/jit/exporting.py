@@ -1,5 +1,6 @@
 """Compiling a function ahead of time, into a bundle."""
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,8 +9,8 @@ from typing import Any
 
 from tcjit.codegen.device import named_gpu
 from tcjit.codegen.translate.sizes import Guards
-from tcjit.errors import ArgumentError, OptionsError
-from tcjit.jit.bundles import manifest
+from tcjit.errors import ArgumentError, FileError, OptionsError
+from tcjit.jit.bundles import archive, manifest
 from tcjit.jit.bundles.build import Positions, conditions, make_build, substituted
 from tcjit.jit.bundles.coverage import Box, cover
 from tcjit.jit.bundles.machines import Destination, cpu_destination, gpu_destination
@@ -70,7 +71,11 @@ def export(
     """`dynamic` has the least and the greatest value of some sizes. `grad` may name the inputs to differentiate by."""
     if any(function.parsed.bind(each).forward for each in calls):
         raise ArgumentError(f"{function.name} is a gradient: export the kernel that it comes from, with grad")
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"export takes the bundle's path first, not {type(path).__name__}")
     check_writable(path)
+    if os.path.exists(path) and not archive.is_bundle(path):
+        raise FileError(f"cannot write {path}: it is not a bundle, and would be lost; name a {archive.SUFFIX} file")
     numba_config()
     ranges = _ranges({} if dynamic is None else dynamic)
     bundle = _without_code(function, options, ranges)

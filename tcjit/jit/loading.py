@@ -24,6 +24,10 @@ def attach(function: JitFunction, bundle: Bundle, path: str, data: bytes) -> Non
         compiler.shipped.builds.append((compiler.parsed.declared or compiler.parsed.program(entry.types), entry.build))
 
 
+def backward_for(bundle: Bundle, given: Any) -> Any:
+    return missing_backward if given is None and bundle.has_own_backward else given
+
+
 def missing_backward(*_: Any) -> Any:
     """Stands in for a backward function that a bundle could not hold, since the derived gradient may differ."""
     raise ArgumentError("this bundle's kernel was defined with its own backward=, so pass that to tc.load too")

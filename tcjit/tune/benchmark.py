@@ -94,7 +94,8 @@ def _time_launches(
     else:
         gpu(ordinal).synchronize()
     faults.raise_pending()
-    with nullcontext() if ordinal is None else gpu(ordinal).current(), closing((runner := Runner(ordinal)).backend):
+    context = nullcontext() if ordinal is None else gpu(ordinal).current()
+    with context, closing((runner := Runner(ordinal, is_guest=True)).backend):
         runner.load(_fixture(bound, variant, values))
         times = runner.profile(recipe, list(accumulate(map(len, groups))))
     rising = [0.0, *reversed(list(accumulate(reversed(times), min)))]  # noise must not make a share negative

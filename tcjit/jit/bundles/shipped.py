@@ -42,7 +42,7 @@ class Shipped:
             reason = self._reason(call, usable, gpu, options)
             raise BundleError(
                 f"{self.path} has no code for this call of {bound.program.name}: {reason}\n"
-                f"help: export it for this call too, or have it compiled here, where now {problem}"
+                f"help: export it for this call too; it cannot be compiled here ({problem})"
             ) from None
         return None
 

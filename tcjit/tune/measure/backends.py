@@ -17,6 +17,7 @@ from tcjit.runtime.recipe import Recipe
 Timer = Callable[[], float]
 
 _TIMED_US = 400
+_NON_BLOCKING, _RELAXED_CAPTURE = 1, 2
 
 
 def _bytes_at(address: int, nbytes: int) -> Array:
@@ -67,11 +68,12 @@ class CpuBackend:
 
 
 class GpuBackend:
-    def __init__(self, ordinal: int) -> None:
-        self.gpu = gpu(ordinal)
+    def __init__(self, ordinal: int, is_guest: bool = False) -> None:
+        """A guest in the user's process neither hinders the work of other threads, nor has a capture spoilt by it."""
+        self.gpu, self._capture_mode = gpu(ordinal), _RELAXED_CAPTURE if is_guest else 0
         self.driver = self.gpu.driver
         self.driver.call("cuCtxSetCurrent", self.gpu.context)
-        self.stream = self.driver.handle("cuStreamCreate", 0)
+        self.stream = self.driver.handle("cuStreamCreate", _NON_BLOCKING if is_guest else 0)
         self.events = [self.driver.handle("cuEventCreate", 0) for _ in range(2)]
         self._pinned, self._pinned_bytes = 0, 0
         self._blocks: set[int] = set()
@@ -103,7 +105,7 @@ class GpuBackend:
         faults.raise_pending()
 
     def close(self) -> None:
-        """For one in the user's own process. A worker's memory goes when the worker does."""
+        """For a guest. A worker's memory goes when the worker does."""
         self.driver.call("cuStreamSynchronize", self.stream)
         for address in list(self._blocks):
             self.free(address)
@@ -131,7 +133,7 @@ class GpuBackend:
     def timer(self, run: Callable[[], None], once_us: float) -> Iterator[Timer]:
         """Replays a graph of several launches, so that the host's launch time is left out."""
         count, graph = min(max(int(_TIMED_US / once_us), 1), 20), ctypes.c_void_p()
-        self.driver.call("cuStreamBeginCapture_v2", self.stream, 0)
+        self.driver.call("cuStreamBeginCapture_v2", self.stream, self._capture_mode)
         for _ in range(count):
             run()
         self.driver.call("cuStreamEndCapture", self.stream, ctypes.byref(graph))

@@ -1,4 +1,4 @@
-"""Inside a measuring worker: its own copy of the inputs, and checking and timing recipes on them."""
+"""Inside a measuring worker or a benchmark: its own copy of the inputs, and checking and timing recipes on them."""
 
 import statistics
 import time
@@ -50,8 +50,8 @@ def in_turn(timers: Sequence[Timer]) -> list[float]:
 
 
 class Runner:
-    def __init__(self, ordinal: int | None) -> None:
-        self.backend = CpuBackend() if ordinal is None else GpuBackend(ordinal)
+    def __init__(self, ordinal: int | None, is_guest: bool = False) -> None:
+        self.backend = CpuBackend() if ordinal is None else GpuBackend(ordinal, is_guest)
         self._workspace, self._workspace_bytes = self.backend.allocate(0), 0
         self._opened, self._checking_s = time.monotonic(), 0.0
 

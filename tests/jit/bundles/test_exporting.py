@@ -195,12 +195,19 @@ def test_gradients_come_along(device, path, uninstall):
         loaded.grad("w")(*inputs, device=device)
 
 
+def test_a_gpu_takes_a_broadcast_gradient(fake_cuda, path, uninstall):
+    tc.define(SCALE).export(path, (6, 3), (), target="cuda", grad="x", dynamic={"N": (5, 8)})
+    uninstall()
+    for dy in (random(7, 3), np.broadcast_to(np.float32(3), (7, 3))):
+        assert_agree(tc.load(path).grad("x")(random(7, 3), 2.0, fake_cuda.array(dy, 0)), 2 * dy)
+
+
 def test_a_backward_of_its_own_is_never_replaced_by_the_derived_one(path):
     torch = pytest.importorskip("torch")
     tc.define(SCALE, backward=lambda x, a, dy: dy).export(path, (3, 4), ())
     x = torch.ones(3, 4, requires_grad=True)
     with pytest.raises(tc.ArgumentError, match="its own backward="):
-        tc.load(path)(x, 2.0).sum().backward()
+        pickle.loads(pickle.dumps(tc.load(path)))(x, 2.0).sum().backward()
     tc.load(path, backward=lambda x, a, dy: dy)(x, 2.0).sum().backward()
     assert x.grad.eq(1).all()
 
