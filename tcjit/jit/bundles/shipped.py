@@ -48,7 +48,7 @@ class Shipped:
 
     def _reason(self, call: Positions, usable: Sequence[Build], gpu: Gpu | None, options: Options) -> str:
         if not self.builds:
-            return "it holds no gradient of just these inputs, in these types and from all the results"
+            return "of what is derived from a kernel, it holds only the gradients that it was exported with"
         machines = {build.machine: build.machine.shortfall(gpu) for _, build in self.builds}
         if all(machines.values()):
             return "; ".join(f"it was built for {machine}, but {problem}" for machine, problem in machines.items())

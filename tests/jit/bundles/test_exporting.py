@@ -191,7 +191,7 @@ def test_gradients_come_along(device, path, uninstall):
     assert_agree(torch.autograd.grad(loaded(x, w, 2.0), (x, w), weights), expected[:2])
     loaded(x, w, 2.0).sum().backward()
     assert_agree(w.grad, 2 * inputs[0].sum(0))
-    with pytest.raises(tc.BundleError, match="no gradient of just these inputs"):
+    with pytest.raises(tc.BundleError, match="only the gradients that it was exported with"):
         loaded.grad("w")(*inputs, device=device)
 
 
