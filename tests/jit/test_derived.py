@@ -94,7 +94,7 @@ def test_dynamic_sizes_stay_dynamic():
 
 
 @pytest.mark.parametrize("reducer", ["max", "min", "+", "*"])
-@pytest.mark.parametrize("first", ["t(n, m) = a(n) * b(m) + 1", "t(n, m) +=! a(k) * b(m) + a(n)"])
+@pytest.mark.parametrize("first", ["t(n, m) = a(n) * b(m) + 1", "t(n, m) +=! (a(k) * b(m) + a(n))"])
 def test_the_gradient_of_an_empty_range_is_zero(first, reducer, device):
     text = f"def best(float(N) a, float(M) b) -> (y) {{ {first}  y(n) {reducer}=! t(n, m) }}"
     gradient, ones = tc.define(text, dynamic="M").grad(), np.ones(2, np.float32)
