@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tcjit.errors import ArgumentError, Error
+from tcjit.hooks import HOOKS
 from tcjit.jit.compiler import Compiler, target_model
 from tcjit.jit.comprehension import Comprehension, as_given, host_values, program_text
 from tcjit.jit.derived import AnyFunction, concrete, gradient_of, likeliest
@@ -13,7 +14,6 @@ from tcjit.jit.function_data import as_data, from_data
 from tcjit.lang.reference import evaluator
 from tcjit.options.options import Options, OptionsLike, restored
 from tcjit.options.winners import Winner
-from tcjit.pytorch.hooks import HOOKS
 from tcjit.runtime.arrays.tensors import is_compiling
 from tcjit.runtime.call import fast_path
 from tcjit.runtime.call.arguments import read_argument

@@ -1,4 +1,4 @@
-"""The entry to this package, and its only module that loads without PyTorch."""
+"""The entry to `pytorch/`, which is imported only when a call needs it."""
 
 from typing import Any
 
