@@ -1,4 +1,4 @@
-"""The entry to `pytorch/`, which is imported only when a call needs it."""
+"""The entries to `pytorch/` and `jax/`, which are imported only when a call needs them."""
 
 from typing import Any
 
@@ -17,4 +17,10 @@ def _dispatch(*arguments: Any) -> tuple[Any, ...]:
     return dispatch(*arguments)
 
 
-HOOKS = Hooks(_trace, _dispatch)
+def _stage(*arguments: Any) -> tuple[Any, ...]:
+    from tcjit.jax.dispatch import dispatch
+
+    return dispatch(*arguments)
+
+
+HOOKS = Hooks(_trace, _dispatch, _stage)

@@ -3,14 +3,16 @@
 import operator
 import re
 import string
+import sys
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
-from tcjit.errors import ArgumentError, ProgramError, ShapeError
-from tcjit.jit.comprehension import Comprehension, outline
+from tcjit.errors import ArgumentError, Error, ProgramError, ShapeError
+from tcjit.hooks import HOOKS
+from tcjit.jit.comprehension import Comprehension, Described, Placeholder, outline
 from tcjit.kernel import Kernel, make_kernel
 from tcjit.lang.binding import Shape
 from tcjit.lang.check.function import InputType
@@ -18,15 +20,18 @@ from tcjit.lang.dtypes import LITERAL_TYPES, DType, promote
 from tcjit.lang.parser import parse_function
 from tcjit.lang.source import Source
 from tcjit.options.options import OptionsLike
+from tcjit.runtime.arrays.tensors import is_compiling
 from tcjit.runtime.arrays.view import dtype_named
-from tcjit.runtime.call.arguments import input_type
+from tcjit.runtime.call.arguments import Scalar, input_type
 from tcjit.support.messages import counted
 
 _Labels = tuple[str, ...]  # letters, and dot0, dot1... for the dimensions of an ellipsis, counted from the last
+_TracedShape = tuple[int | None, ...]  # with None for a symbolic length
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order that NumPy numbers them
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 _MAX_SIGNATURES = 4096
+_GUESSED_LENGTH = 4096
 _by_signature: dict[Hashable, Kernel] = {}
 
 
@@ -46,6 +51,8 @@ def einsum(
     the order is always chosen. The other keywords are a Kernel's.
     """
     subscripts, arrays = _split(operands)
+    if is_compiling():
+        return _traced(subscripts, arrays, dynamic, dtype, out, options=options, device=device)
     kernel = _kernel(subscripts, arrays, dynamic, dtype, out)
     if out is None and options is None and device is None:
         return kernel(*arrays)
@@ -74,13 +81,52 @@ def _spell(labels: Any) -> str:
         raise ArgumentError(f"einsum: labels are lists of numbers from 0 to 51 and '...', not {labels!r}") from None
 
 
+def _traced(subscripts: str, arrays: Sequence[Any], dynamic: Any, dtype: Any, out: Any, **keywords: Any) -> Any:
+    """torch.compile traces this function."""
+    from tcjit.pytorch.outlines import Named, outline_of
+
+    outlines, outs = (tuple([outline_of(each) for each in side]) for side in (arrays, _listed(out)))
+    handle, mistake = _handle(subscripts, outlines, dynamic, dtype, outs)
+    if mistake:  # PyTorch shows this, or else runs the call eagerly, which raises the real one
+        raise ArgumentError(mistake)
+    return HOOKS.trace(Named("einsum", handle), arrays, out=out, **keywords)
+
+
+def _handle(subscripts: str, operands: Sequence[Any], dynamic: Any, dtype: Any, outs: Sequence[Any]) -> tuple[str, str]:
+    """That of the kernel for these outlines, or else what is wrong with them."""
+    from tcjit.pytorch.portable import from_handle
+
+    def described(each: Any) -> Described:
+        return Placeholder(each[0], dtype_named(each[1])) if isinstance(each, tuple) else Scalar(each)
+
+    try:
+        given, held = (list(map(described, side)) for side in (operands, outs))
+        handle = _for_outlines(subscripts, given, _letters(dynamic), dtype, held).__tcjit__.handle
+    except Error as mistake:
+        return "", str(mistake)
+    from_handle(handle)  # which keeps it alive for the graph
+    return handle, ""
+
+
+vars(_handle)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does
+
+
+def _listed(out: Any) -> Sequence[Any]:
+    return out if isinstance(out, (list, tuple)) else [] if out is None else [out]
+
+
+def _letters(dynamic: str | Sequence[str]) -> str:
+    """The warning about recompiling names them as sizes."""
+    if not isinstance(dynamic, Sequence) or not all(isinstance(each, str) for each in dynamic):
+        raise ArgumentError(f"einsum: dynamic= takes letters of the subscripts, such as 'bt', not {dynamic!r}")
+    return re.sub(r"dot\d+", "...", "".join(dynamic).replace(_size(""), ""))
+
+
 def _kernel(
     subscripts: str, arrays: Sequence[Any], dynamic: str | Sequence[str], dtype: Any, out: Any = None
 ) -> Kernel:
-    if not isinstance(dynamic, str):  # as the warning about recompiling names them
-        if not isinstance(dynamic, Sequence) or not all(isinstance(each, str) for each in dynamic):
-            raise ArgumentError(f"einsum: dynamic= takes letters of the subscripts, such as 'bt', not {dynamic!r}")
-        dynamic = re.sub(r"dot\d+", "...", "".join(dynamic).replace(_size(""), ""))
+    if not isinstance(dynamic, str):
+        dynamic = _letters(dynamic)
     try:
         wanted = None if dtype is None and out is None else (str(dtype), None if out is None else out.dtype)
         key: Hashable = subscripts, dynamic, wanted, *[(each.shape, each.dtype) for each in arrays]
@@ -89,18 +135,25 @@ def _kernel(
     except (AttributeError, TypeError, RuntimeError):  # a Python number, or an array with no plain shape
         key = None
     arguments = [outline(f"operand {at}", each) for at, each in enumerate(arrays)]
-    shapes = [tuple(map(int, each.shape)) for each in arguments]
-    types = list(map(input_type, arguments))
-    text, sizes = _program(subscripts, shapes, types, _computed_type(types, dtype, out))
-    if unknown := [letter for letter in dynamic if letter.isalpha() and letter not in subscripts]:
-        raise ArgumentError(f"einsum: dynamic= has '{unknown[0]}', which is not in '{subscripts}'")
-    varying = [label for label in sizes if label in dynamic or (label.startswith("dot") and "..." in dynamic)]
-    kernel = _defined(text, tuple(map(_size, varying)))
+    kernel = _for_outlines(subscripts, arguments, dynamic, dtype, [outline("out=", each) for each in _listed(out)])
     if len(_by_signature) > _MAX_SIGNATURES:
         _by_signature.clear()
     if key:
         _by_signature[key] = kernel
     return kernel
+
+
+def _for_outlines(
+    subscripts: str, arguments: Sequence[Described], dynamic: str, dtype: Any, outs: Sequence[Described]
+) -> Kernel:
+    symbolic = type(None), getattr(sys.modules.get("torch"), "SymInt", ())
+    shapes = [tuple(None if isinstance(n, symbolic) else int(n) for n in each.shape) for each in arguments]
+    types = list(map(input_type, arguments))
+    text, sizes = _program(subscripts, shapes, types, _computed_type(types, dtype, outs))
+    if unknown := [letter for letter in dynamic if letter.isalpha() and letter not in subscripts]:
+        raise ArgumentError(f"einsum: dynamic= has '{unknown[0]}', which is not in '{subscripts}'")
+    varying = [label for label in sizes if label in dynamic or (label.startswith("dot") and "..." in dynamic)]
+    return _defined(text, tuple(map(_size, varying)))
 
 
 @lru_cache(maxsize=1024)
@@ -114,10 +167,11 @@ def _size(label: str) -> str:
 
 
 def _program(
-    subscripts: str, shapes: Sequence[Shape], types: Sequence[InputType], dtype: DType
+    subscripts: str, traced: Sequence[_TracedShape], types: Sequence[InputType], dtype: DType
 ) -> tuple[str, dict[str, int]]:
     """The text, and the length of each label."""
-    terms, output = _parse(subscripts, shapes)
+    terms, output = _parse(subscripts, traced)
+    shapes = _with_guesses(terms, traced)
     lengths = _lengths(terms, shapes)
     parameters, factors = [], []
     for at, (labels, shape, given) in enumerate(zip(terms, shapes, types, strict=True)):
@@ -140,7 +194,7 @@ def _program(
     return f"def einsum({', '.join(parameters)}) -> (result) {{\n{''.join(statements)}}}", lengths
 
 
-def _parse(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[_Labels], _Labels]:
+def _parse(subscripts: str, shapes: Sequence[_TracedShape]) -> tuple[list[_Labels], _Labels]:
     def mistake(message: str) -> ProgramError:
         return ProgramError(f"einsum('{subscripts}'): {message}")
 
@@ -165,6 +219,13 @@ def _parse(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[_Labels], _La
         if label not in every or output.count(label) > 1:
             raise mistake(f"the output has '{label}' " + ("twice" if label in every else "but no operand does"))
     return terms, output
+
+
+def _with_guesses(terms: Sequence[_Labels], shapes: Sequence[_TracedShape]) -> list[Shape]:
+    """A symbolic length is taken not to be broadcast. The kernel checks that at each call."""
+    dims = [list(zip(labels, shape, strict=True)) for labels, shape in zip(terms, shapes, strict=True)]
+    known = {label: n for each in dims for label, n in each if n is not None and n != 1}
+    return [tuple(known.get(label, _GUESSED_LENGTH) if n is None else n for label, n in each) for each in dims]
 
 
 def _lengths(terms: Sequence[_Labels], shapes: Sequence[Shape]) -> dict[str, int]:
@@ -199,7 +260,7 @@ def _common_type(dtypes: Sequence[DType]) -> DType:
     return dtype_named(np.result_type(*(each.numpy for each in dtypes)).name)
 
 
-def _computed_type(types: Sequence[InputType], dtype: Any, out: Any) -> DType:
+def _computed_type(types: Sequence[InputType], dtype: Any, outs: Sequence[Described]) -> DType:
     computed = _result_type(types)
     if dtype is not None:
         computed = _named_type(dtype)
@@ -210,8 +271,8 @@ def _computed_type(types: Sequence[InputType], dtype: Any, out: Any) -> DType:
             raise ArgumentError(f"einsum: dtype={computed} cannot hold a complex number; take its real part first")
         if not computed.is_float and any(each.dtype.is_float for each in types):
             raise ArgumentError(f"einsum: dtype={computed} cannot hold a float; convert that first")
-    for array in out if isinstance(out, list | tuple) else [] if out is None else [out]:
-        if (held := outline("out=", array).dtype) and _common_type([computed, held]) is held:
+    for out in outs:
+        if (held := out.dtype) and _common_type([computed, held]) is held:
             computed = held
     return computed
 

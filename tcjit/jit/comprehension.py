@@ -17,6 +17,7 @@ from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.pairs.statements import with_pairs
 from tcjit.lang.program import Program
 from tcjit.runtime.arrays.tensors import require_dense, tensors_in
+from tcjit.runtime.arrays.tracers import is_jax_array, is_traced_number
 from tcjit.runtime.arrays.transfer import to_host
 from tcjit.runtime.arrays.view import View, dtype_named
 from tcjit.runtime.call import arguments
@@ -31,6 +32,7 @@ class Placeholder:
 
     shape: Shape
     dtype: DType | None = None
+    is_number: bool = False  # it stands for a Python number
 
 
 Described = Argument | Placeholder
@@ -40,7 +42,10 @@ _MAX_BINDINGS = 1024  # that are remembered; dynamic sizes would add one at ever
 
 
 def outline(name: str, value: Any) -> Described:
-    """Enough of an argument to choose a program by. A tensor is not read, so it may be one that has no memory."""
+    """Enough of an argument to choose a program by. A tensor or a JAX array is not read, so it may have no memory."""
+    if is_jax_array(value):
+        with arguments.about_argument(name):
+            return Placeholder(tuple(value.shape), dtype_named(value.dtype.name), is_traced_number(value))
     if not tensors_in([value]):
         return read_argument(name, value)
     with arguments.about_argument(name):
@@ -65,6 +70,7 @@ class Comprehension:
         self._bound: dict[tuple[Program, tuple[Shape, ...], tuple[int, ...]], Bound] = {}
         self.dynamic_names: tuple[str, ...] = ()
         self._dynamic: dict[Program, Dynamic] = {}
+        self.gradient_of: tuple[Comprehension, Types] | None = None  # whose inputs are then its first ones
         if program:
             self._programs[None] = program
         elif function.is_generic:
@@ -136,8 +142,9 @@ class Comprehension:
 
         return list(map(one, self.inputs, values))
 
-    def bind(self, inputs: Sequence[Described]) -> Bound:
-        program = self.program(self.types(inputs))
+    def bind(self, inputs: Sequence[Described], types: Types = None) -> Bound:
+        """The inputs decide the `types`, unless those are given."""
+        program = self.program(types or self.types(inputs))
         arguments.check_dtypes(program, inputs)
         scalars = (_size_value(program, name, inputs[self.inputs.index(name)]) for name in program.scalar_sizes)
         key = program, tuple(each.shape for each in inputs), tuple(scalars)
@@ -165,7 +172,8 @@ class Comprehension:
             return InputType(dtype, len(given.shape))
         if not isinstance(given, Placeholder):
             return arguments.input_type(given)
-        return InputType(given.dtype or (DType.INT32 if self._is_subscript(name) else DType.FLOAT32), len(given.shape))
+        dtype = given.dtype or (DType.INT32 if self._is_subscript(name) else DType.FLOAT32)
+        return InputType(dtype, len(given.shape), given.is_number)
 
     def _is_subscript(self, name: str) -> bool:
         statements = self.function.statements

@@ -1,17 +1,18 @@
-"""Functions that are derived from other functions: gradients, and forward passes that save values for them."""
+"""Functions that are derived from other functions: gradients, forward passes that save values, and batches."""
 
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
-from tcjit.errors import ArgumentError, ShapeError
+from tcjit.errors import ShapeError
 from tcjit.jit import handles
+from tcjit.jit.batched import Batched
 from tcjit.jit.compiler import Compiler
 from tcjit.jit.comprehension import Comprehension, Described, Types, outline
-from tcjit.jit.function import Hooks, JitFunction, Saves
+from tcjit.jit.function import Batches, Hooks, JitFunction, Saves
 from tcjit.jit.saving import values_to_save
+from tcjit.lang.batching import varying_tensors
 from tcjit.lang.binding import Bound
 from tcjit.lang.check.function import InputType
 from tcjit.lang.dtypes import BY_NAME
@@ -24,6 +25,7 @@ from tcjit.lang.syntax import Function, Name, Parameter
 from tcjit.options import store
 from tcjit.options.options import Options, without_pins
 from tcjit.runtime.arrays.tensors import is_compiling, tensors_in
+from tcjit.runtime.arrays.tracers import has_tracers
 
 TypesOf = Callable[[Comprehension, Sequence[Any]], Types]
 
@@ -78,6 +80,18 @@ def saving(forward: JitFunction, types: Types, saved: Sequence[int]) -> JitFunct
     return function
 
 
+def batching(single: JitFunction, types: Types, mapped: Collection[str]) -> JitFunction:
+    """The function for a batch of the `mapped` tensors. An input that it updates from those needs the batch too."""
+    program = single.parsed.program(types)
+    # A backward pass that is written by hand takes all the gradients of an item together.
+    varying = varying_tensors(program, [*mapped, *(program.results if single.backward else ())])
+    names = tuple(name for name in program.inputs + program.new_results if name in varying)
+    function = _made_once(single, types, ("vmap", names), lambda: Batched(single.parsed, types, names))
+    function.backward, function.backward_function = single.backward, single.backward_function
+    function.batches = Batches(single, *(tuple(x in names for x in side) for side in (program.inputs, program.results)))
+    return function
+
+
 def _made_once(
     forward: JitFunction, types: Types, recipe: tuple[Any, ...], make: Callable[[], Comprehension]
 ) -> JitFunction:
@@ -97,6 +111,7 @@ def for_training(
     options: Options | None,
     guessed: Collection[tuple[int, int]] = (),
     heeds_winners: bool = True,
+    types: Types = None,
 ) -> JitFunction:
     """What a call that autograd records should run. Some dimensions of some inputs may have `guessed` lengths.
 
@@ -105,7 +120,7 @@ def for_training(
     parsed, chosen = function.parsed, function.compiler.select(options).options
     if function.backward or chosen.schedule or not wrt or function.compiler.shipped:
         return function
-    bound, types = parsed.bind(inputs), parsed.types(inputs)
+    bound = parsed.bind(inputs, types := types or parsed.types(inputs))
     program = bound.program
     if not differentiable(program, program.results):
         return function
@@ -127,7 +142,9 @@ def _described_types(parsed: Comprehension, values: Sequence[Any]) -> Types:
     if parsed.declared:
         return None
     pairs = zip(parsed.inputs, values, strict=True)
-    return parsed.types(parsed.describe([outline(name, x) if tensors_in([x]) else x for name, x in pairs]))
+    return parsed.types(
+        parsed.describe([outline(name, x) if tensors_in([x]) or has_tracers([x]) else x for name, x in pairs])
+    )
 
 
 def concrete(
@@ -153,19 +170,13 @@ def likeliest(function: AnyFunction) -> JitFunction:
     )
 
 
-@cache
-def from_handle(handle: str) -> AnyFunction:
-    """A graph that PyTorch loads from disk may name a gradient that this process has not derived yet."""
-    origin, _, derivation = handle.rpartition("/")
-    if origin:
-        types, *recipe = json.loads(derivation)
-        types = types and tuple(InputType(BY_NAME[dtype], rank, is_number) for dtype, rank, is_number in types)
-        forward = likeliest(from_handle(origin))
-        return derive(forward, types, *recipe) if recipe[1:] else saving(forward, types, *recipe)
-    function: AnyFunction | None = handles.by_handle.get(handle)
-    if function is None:
-        raise ArgumentError(f"this graph calls the kernel {handle}, which this process has not defined; trace it again")
-    return function
+def rederived(origin: JitFunction, step: str) -> JitFunction:
+    """The function whose handle is that of `origin`, a slash, and `step`."""
+    types, *recipe = json.loads(step)
+    types = types and tuple(InputType(BY_NAME[dtype], rank, is_number) for dtype, rank, is_number in types)
+    if recipe[0] == "vmap":
+        return batching(origin, types, recipe[1])
+    return derive(origin, types, *recipe) if recipe[1:] else saving(origin, types, *recipe)
 
 
 class _Saving(Comprehension):
@@ -188,13 +199,14 @@ class _Derived(Comprehension):
     def __init__(
         self, forward: Comprehension, types: Types, wrt: Sequence[str], of: Sequence[str], saved: Sequence[int]
     ) -> None:
-        self._forward, self._of, program = forward, of, forward.program(types)
+        self._forward, self._types, self._of, program = forward, types, of, forward.program(types)
         self._results = program.results
         function = parse_function(Source(differentiate(program, wrt, of, saved), f"<gradient of {program.name}>"))
         self._saved = kept = [program.statements[at].target for at in saved]
         names = list(zip([*forward.inputs, *of, *kept], (each.name.text for each in function.inputs), strict=True))
         own = dict(names[: len(forward.inputs)])
         super().__init__(function, {own[name]: value for name, value in forward.defaults.items()}, warn=False)
+        self.gradient_of = forward, types
         gradients = zip(wrt, (each.name.text for each in function.results), strict=True)
         arrays = [*names[: len(names) - len(kept)], *gradients]  # what is saved stays in parts
         pairs = frozenset(new_name for name, new_name in arrays if name in program.pairs)
@@ -214,9 +226,9 @@ class _Derived(Comprehension):
             positional = [*positional[:count], *(value for name, value in given if name in self._of)]
         return super().in_order(positional, named)
 
-    def bind(self, inputs: Sequence[Described]) -> Bound:
+    def bind(self, inputs: Sequence[Described], types: Types = None) -> Bound:
         count = len(self._forward.inputs)
-        bound = self._forward.bind(inputs[:count])
+        bound = self._forward.bind(inputs[:count], self._types)
         for result, name, given in zip(self._of, self.inputs[count:], inputs[count:], strict=False):
             if given.shape != (shape := bound.array_type(result)[0]):
                 message = f"'{name}' must have the shape of '{result}', {shape}, but has {given.shape}"

@@ -8,6 +8,7 @@ from tcjit.jit import handles
 from tcjit.jit.compiler import Compiler
 from tcjit.options.options import Options, OptionsLike, call_options
 from tcjit.runtime.arrays.tensors import is_compiling, is_watched, mark_written
+from tcjit.runtime.arrays.tracers import has_tracers
 from tcjit.runtime.call import fast_path
 from tcjit.runtime.call.arguments import read_argument, read_outputs
 from tcjit.runtime.call.general import GeneralCall
@@ -18,10 +19,11 @@ _CALL_KEYWORDS = ("out", "outputs", "options", "device", "cache")
 
 
 class Hooks(NamedTuple):
-    """How PyTorch, which is built on this module, takes over a call: under torch.compile, and in eager mode."""
+    """How a framework takes over a call: torch.compile, PyTorch in eager mode, and JAX."""
 
     trace: Callable[..., Any]
     dispatch: Callable[..., tuple[Any, ...]]
+    stage: Callable[..., tuple[Any, ...]]
 
 
 class Saves(NamedTuple):
@@ -29,6 +31,14 @@ class Saves(NamedTuple):
 
     function: "JitFunction"
     statements: tuple[int, ...]
+
+
+class Batches(NamedTuple):
+    """Which function this one computes for each item, and which of its inputs and results have the batch first."""
+
+    function: "JitFunction"
+    inputs: tuple[bool, ...]
+    results: tuple[bool, ...]
 
 
 class JitFunction:
@@ -46,6 +56,7 @@ class JitFunction:
         self.has_new_results = len(self.updated) < len(results)
         self.gradients: dict[Hashable, JitFunction] = {}
         self.saves: Saves | None = None
+        self.batches: Batches | None = None
         pulled_by = backward and (self.backward_function.handle if self.backward_function else uuid.uuid4().hex)
         self.handle = handles.register(self, self.name, self.parsed.function.identity, pulled_by)
 
@@ -86,6 +97,8 @@ class JitFunction:
             return repeated
         if is_watched([*inputs, *_listed(out)]):
             return self.hooks.dispatch(self, inputs, out, own, device)
+        if has_tracers(inputs):
+            return self.hooks.stage(self, inputs, out, own, device)
         return self.execute(inputs, out, own, device)
 
     def _repeat(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...] | None:

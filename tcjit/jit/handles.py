@@ -15,3 +15,12 @@ def register(kernel: object, name: str, *meaning: object) -> str:
     handle = f"{name}.{cache.key_of(*meaning)[:16]}.{next(_serials)}"
     by_handle[handle] = kernel
     return handle
+
+
+def find(handle: str) -> Any:
+    """A stored graph may number a kernel otherwise than this process does. That matters only among twins."""
+    if found := by_handle.get(handle):
+        return found
+    stem = handle.rpartition(".")[0]
+    alike = [kernel for name, kernel in list(by_handle.items()) if name.rpartition(".")[0] == stem]
+    return alike[0] if len(alike) == 1 else None

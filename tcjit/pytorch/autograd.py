@@ -5,20 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from tcjit.errors import ArgumentError
-from tcjit.jit.comprehension import Comprehension, Types, outline
+from tcjit.jit.comprehension import outline
 from tcjit.jit.derived import derive, for_training
 from tcjit.jit.function import JitFunction
-from tcjit.lang.check.function import InputType
 from tcjit.options.options import Options, without_pins
-from tcjit.pytorch.batching import each_item
+from tcjit.pytorch.batching import Dims, each_item, options_for, over_batch
 from tcjit.pytorch.updates import with_copies, written_back
+from tcjit.pytorch.values import as_argument, as_tuple, types_of
 from tcjit.runtime.arrays.tensors import is_plain, mode_probe, requires_gradients, tensors_in
-from tcjit.runtime.arrays.view import dtype_named
-from tcjit.runtime.call.arguments import input_type, read_argument
 from tcjit.support.messages import counted
 
 Gradients = Sequence[torch.Tensor | None]
@@ -27,58 +24,33 @@ Pull = Callable[[Sequence[Any], Sequence[bool], Gradients], Gradients]
 
 _MAX_REMEMBERED = 1024
 NO_FORWARD_MODE = "cannot differentiate in forward mode: use backward(), or kernel.grad()"
-NUMBERS = bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat
-
-
-@dataclass(frozen=True)
-class Boxed:
-    """A Python float or complex number that travels through a graph as a tensor on the host."""
-
-    tensor: torch.Tensor
-
-
-def as_tuple(results: Any) -> tuple[Any, ...]:
-    return tuple(results) if isinstance(results, list | tuple) else (results,)
-
-
-def types_of(parsed: Comprehension, values: Sequence[Any]) -> Types:
-    """Tensors and numbers may be symbolic."""
-
-    def type_of(name: str, value: Any) -> InputType:
-        if isinstance(value, torch.Tensor):
-            return InputType(dtype_named(str(value.dtype).removeprefix("torch.")), value.dim())
-        if isinstance(value, Boxed):
-            value = 1j if value.tensor.is_complex() else 1.0
-        sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(value), value)
-        return input_type(read_argument(name, sample))
-
-    return None if parsed.declared else tuple(map(type_of, parsed.inputs, values))
-
-
-def as_argument(value: Any) -> Any:
-    """Other libraries' arrays become tensors, so that the results are tensors too."""
-    if isinstance(value, (torch.Tensor, np.generic, *NUMBERS)):
-        return value
-    if isinstance(value, np.ndarray):
-        is_shareable = value.flags.writeable and min(value.strides, default=0) >= 0
-        return torch.from_numpy(value if is_shareable else value.copy())
-    return torch.utils.dlpack.from_dlpack(value) if hasattr(value, "__dlpack__") else value
 
 
 def record(
     kernel: JitFunction, inputs: Sequence[Any], options: Options | None, device: Any
 ) -> tuple[torch.Tensor, ...]:
-    run, pull = partial(kernel, **_keywords(options, device)), pull_for(kernel, options, device)
     if not (updated := kernel.updated):
-        inputs = list(map(as_argument, inputs))
-        if (forward := _for_training(kernel, inputs, options)).saves:
-            run, pull = partial(forward, **_keywords(options, device)), pull_for(forward, options, device)
-            return _SavingCall.apply(run, pull, len(forward.saves.statements), *inputs)  # type: ignore[no-any-return]
-        return recorded(run, pull, inputs, bool(kernel.backward))
+        return _on_copies(kernel, list(map(as_argument, inputs)), options, device)
     require_updatable(kernel, inputs)
     saved = with_copies(list(map(as_argument, inputs)), updated)  # the gradient needs the old values
-    results = recorded(lambda *given: run(*with_copies(given, updated)), pull, saved, bool(kernel.backward))
-    return tuple(written_back(results, inputs, updated))
+    return tuple(written_back(_on_copies(kernel, saved, options, device), inputs, updated))
+
+
+def _on_copies(
+    kernel: JitFunction, inputs: Sequence[Any], options: Options | None, device: Any
+) -> tuple[torch.Tensor, ...]:
+    """It changes none of the inputs."""
+    kernel = kernel if kernel.updated else _for_training(kernel, inputs, options)
+
+    def run(*given: Any) -> Any:
+        return kernel(*(with_copies(given, kernel.updated) if kernel.updated else given), **_keywords(options, device))
+
+    def call(function: JitFunction, given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        return _on_copies(function, given, options_for(function, options), device)
+
+    saved = len(kernel.saves.statements) if kernel.saves else 0
+    vmap = partial(over_batch, kernel, call=call)
+    return _apply(_Rules(run, pull_for(kernel, options, device), vmap, bool(kernel.backward), saved), inputs)
 
 
 def _for_training(kernel: JitFunction, inputs: Sequence[Any], options: Options | None) -> JitFunction:
@@ -110,60 +82,68 @@ def require_updatable(kernel: JitFunction, inputs: Sequence[Any]) -> None:
 
 
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:
-    """With `fills_zeros`, `pull` gets zeros in place of None for a result that the loss does not use."""
+    """For any Python function. That has no program to add an index to, so `vmap` calls it for each item."""
+
+    def vmap(values: Sequence[Any], dims: Dims, size: int) -> Any:
+        return each_item(lambda item: recorded(run, pull, item, fills_zeros), values, dims, size), 0
+
+    return _apply(_Rules(run, pull, vmap, fills_zeros), inputs)
+
+
+@dataclass(slots=True)
+class _Rules:
+    run: Callable[..., Any]
+    pull: Pull
+    vmap: Callable[[Sequence[Any], Dims, int], Any]
+    fills_zeros: bool  # whether `pull` gets zeros in place of None for a result that the loss does not use
+    saved: int = 0  # so many of the last results of `run` go to `pull`, after the inputs
+
+
+def _apply(rules: _Rules, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     function = _TransformedCall if torch._C._are_functorch_transforms_active() else _RecordedCall
-    return function.apply(run, pull, fills_zeros, *inputs)  # type: ignore[no-any-return]
+    return function.apply(rules, *inputs)  # type: ignore[no-any-return]
 
 
-def _save(ctx: Any, pull: Pull, fills_zeros: bool, *inputs: Any) -> None:
-    ctx.set_materialize_grads(fills_zeros)
-    ctx.pull, ctx.numbers = pull, [None if isinstance(each, torch.Tensor) else each for each in inputs]
-    ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
+def _save(ctx: Any, rules: _Rules, *values: Any) -> None:
+    ctx.set_materialize_grads(rules.fills_zeros)
+    ctx.pull, ctx.numbers = rules.pull, [None if isinstance(each, torch.Tensor) else each for each in values]
+    ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in values))
 
 
 class _RecordedCall(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], pull: Pull, fills_zeros: bool, *inputs: Any) -> Any:
-        _save(ctx, pull, fills_zeros, *inputs)
-        return as_tuple(run(*inputs))
+    def forward(ctx: Any, rules: _Rules, *inputs: Any) -> Any:
+        results = as_tuple(rules.run(*inputs))
+        count = len(results) - rules.saved
+        _save(ctx, rules, *inputs, *results[count:])
+        return results[:count]
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         inputs = [
             number if saved is None else saved for saved, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)
         ]
-        return None, None, None, *ctx.pull(inputs, ctx.needs_input_grad[3:], gradients)
-
-
-class _SavingCall(_RecordedCall):
-    """So many of the last results of `run` go to `pull`, after the inputs."""
-
-    @staticmethod
-    def forward(ctx: Any, run: Callable[..., Any], pull: Pull, count: int, *inputs: Any) -> Any:
-        results = run(*inputs)
-        _save(ctx, pull, False, *inputs, *results[-count:])
-        return results[:-count]
+        return None, *ctx.pull(inputs, ctx.needs_input_grad[1:], gradients)
 
 
 class _TransformedCall(_RecordedCall):
     """The form that torch.func needs, which takes longer to apply."""
 
     @staticmethod
-    def forward(run: Callable[..., Any], _pull: Pull, _fills_zeros: bool, *inputs: Any) -> Any:  # type: ignore[override]
-        return as_tuple(run(*inputs))
+    def forward(rules: _Rules, *inputs: Any) -> Any:  # type: ignore[override]
+        return as_tuple(rules.run(*inputs))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, *inputs[1:])
+        _save(ctx, *inputs)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise ArgumentError(f"a kernel {NO_FORWARD_MODE}")
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *values: Any) -> Any:
-        run, pull, fills_zeros, *inputs = values
-        return each_item(lambda item: recorded(run, pull, item, fills_zeros), inputs, in_dims[3:], info.batch_size), 0
+    def vmap(info: Any, in_dims: tuple[int | None, ...], rules: _Rules, *inputs: Any) -> Any:
+        return rules.vmap(inputs, in_dims[1:], info.batch_size)
 
 
 def _keywords(options: Options | None, device: Any) -> dict[str, Any]:
@@ -174,6 +154,8 @@ def pull_for(kernel: JitFunction, options: Options | None, device: Any) -> Pull:
     keywords = _keywords(options and without_pins(options), device)
     if kernel.saves:
         return partial(_pull_derived, *kernel.saves, keywords)
+    if kernel.batches and kernel.backward:
+        return partial(_pull_batch, kernel, pull_for(kernel.batches.function, options, device))
     if kernel.backward_function:
         return partial(pull_by_hand, partial(kernel.backward, **keywords))
     return partial(pull_by_hand, kernel.backward) if kernel.backward else partial(_pull_derived, kernel, (), keywords)
@@ -214,6 +196,28 @@ def pull_by_hand(
         raise ArgumentError(f"the backward function must give {expected}, one for each input, but gave {len(found)}")
     by_input = dict(zip(range(len(inputs)) if len(found) == len(inputs) else real, found, strict=True))
     return [_beside(by_input[at], inputs[at]) if is_needed else None for at, is_needed in enumerate(needs)]
+
+
+def _pull_batch(
+    kernel: JitFunction, pull: Pull, inputs: Sequence[Any], needs: Sequence[bool], gradients: Gradients
+) -> Gradients:
+    """`pull` is written by hand, for one item. A Python function may do what `vmap` cannot, so it gets each in turn."""
+    assert kernel.batches
+    values, mapped = [*inputs, *gradients], kernel.batches.inputs
+    dims = [0 if is_mapped else None for is_mapped in (*mapped, *(each is not None for each in gradients))]
+
+    def for_item(*item: Any) -> tuple[torch.Tensor, ...]:
+        found = zip(pull(item[: len(inputs)], needs, item[len(inputs) :]), item, needs, strict=False)
+        return tuple(torch.zeros_like(x) if each is None else each for each, x, is_needed in found if is_needed)
+
+    if kernel.backward_function:
+        stacks = iter(torch.vmap(for_item, tuple(dims))(*values))
+    else:
+        stacks = iter(each_item(lambda item: for_item(*item), values, dims, len(inputs[dims.index(0)])))
+    return [
+        (next(stacks) if own else next(stacks).sum(0)) if is_needed else None
+        for is_needed, own in zip(needs, mapped, strict=True)
+    ]
 
 
 def _has_gradient(tensor: torch.Tensor) -> bool:

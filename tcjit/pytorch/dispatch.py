@@ -13,9 +13,10 @@ from tcjit.jit.comprehension import outline
 from tcjit.jit.function import JitFunction
 from tcjit.options.options import Options
 from tcjit.pytorch.autocast import widened
-from tcjit.pytorch.autograd import NO_FORWARD_MODE, NUMBERS, Boxed, as_argument, as_tuple, record, require_updatable
-from tcjit.pytorch.batching import each_legacy_item, is_legacy_batch
+from tcjit.pytorch.autograd import NO_FORWARD_MODE, record, require_updatable
+from tcjit.pytorch.batching import is_legacy_batch, options_for, over_legacy_batch
 from tcjit.pytorch.checks import require_usable
+from tcjit.pytorch.values import NUMBERS, Boxed, as_argument, as_tuple
 from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, mode_probe, requires_gradients, tensors_in
 from tcjit.runtime.call.arguments import read_argument
 
@@ -32,11 +33,14 @@ def dispatch(
         )
     if mode_probe()() or not all(map(is_plain, tensors)):
         transforms = {each.key() for each in torch._C._functorch.get_interpreter_stack() or ()}
-        if transforms and out is None and TransformType.Functionalize not in transforms:
+        is_traced_batch = transforms == {TransformType.Vmap} and is_intercepted()  # torch.export needs the operator
+        if transforms and out is None and TransformType.Functionalize not in transforms and not is_traced_batch:
             return record(kernel, inputs, options, device)
         _require_supported(kernel, tensors, transforms)
         if out is None and any(map(is_legacy_batch, inputs)):
-            return each_legacy_item(lambda item: dispatch(kernel, item, None, options, device), inputs)
+            return over_legacy_batch(
+                kernel, inputs, lambda f, given: dispatch(f, given, None, options_for(f, options), device)
+            )
         if transforms or is_intercepted() or not all(map(is_plain, tensors)):
             return _through_operator(kernel, inputs, out, options, device)
     return record(kernel, inputs, options, device) if is_recorded else kernel.execute(inputs, out, options, device)

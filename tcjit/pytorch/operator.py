@@ -1,7 +1,8 @@
 """The custom operator `torch.ops.tcjit.run`, which is how a tracer, a mode or a tensor subclass sees any kernel.
 
-`order` has a letter for each argument: t for a tensor, n for a number, y for a bool among the numbers, b for a float
-that is boxed in a tensor, and o for an out= that a result continues from, or - where it has none.
+`order` has a letter for each argument: t for a tensor, n for a number, y for a bool among the numbers, f for a float's
+bits among them, b for a float that is boxed in a tensor, and o for an out= that a result continues from, or - where it
+has none.
 
 `run` changes none of its arguments. `run_into` updates in place, where no gradient is needed. Its last argument has
 all the results, and u stands for an input that is among them.
@@ -10,6 +11,7 @@ all the results, and u stands for an input that is among them.
 import contextlib
 import ctypes
 import json
+import struct
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -18,13 +20,16 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from tcjit.errors import ArgumentError, Error, ShapeError
-from tcjit.jit.derived import AnyFunction, concrete, for_training, from_handle
+from tcjit.jit.derived import AnyFunction, concrete, for_training
 from tcjit.jit.function import JitFunction
 from tcjit.options.options import Options, OptionsLike, call_options, restored
 from tcjit.pytorch.autocast import widened
-from tcjit.pytorch.autograd import NUMBERS, Boxed, as_tuple, pull_for, types_of
-from tcjit.pytorch.batching import each_item
+from tcjit.pytorch.autograd import pull_for
+from tcjit.pytorch.batching import items_of, options_for, over_batch
+from tcjit.pytorch.outlines import fixed_shape
+from tcjit.pytorch.portable import from_handle, portable
 from tcjit.pytorch.updates import with_copies, written_back
+from tcjit.pytorch.values import NUMBERS, Boxed, as_tuple, types_of
 from tcjit.runtime.arrays.tensors import is_intercepted, is_plain
 from tcjit.support.files import StrPath
 from tcjit.support.messages import counted
@@ -40,12 +45,36 @@ def arguments(
     order = "".join([_letter(each) for each in inputs])
     tensors = [_as_tensor(each) for each in inputs if not isinstance(each, NUMBERS)]
     numbers = [(1 if x else 0) if _letter(x) == "y" else x for x in inputs if isinstance(x, NUMBERS)]
+    if _is_to_be_saved():  # PyTorch saves a list of numbers only if it has some, and they are of one type
+        order = "".join(["f" if isinstance(each, float) else _letter(each) for each in inputs])
+        numbers = [_bits(float(each)) if isinstance(each, float) else each for each in numbers] or [0]
     if isinstance(options, Options):
         spelled = _spelled(None, cache, id(options))
     else:
         spelled = "" if options is None and cache is None else _spelled(options, cache, 0)
     place = None if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
-    return getattr(kernel, "__tcjit__", kernel).handle, tensors, numbers, order, spelled, place
+    return _for_graph(getattr(kernel, "__tcjit__", kernel).handle), tensors, numbers, order, spelled, place
+
+
+@torch.compiler.assume_constant_result
+def _is_to_be_saved() -> bool:
+    """Traced by PyTorch 2.11, `is_exporting` is true under torch.compile too."""
+    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+
+
+@torch.compiler.assume_constant_result
+def _for_graph(handle: str) -> str:
+    """A long handle would slow each call of a graph that never leaves this process."""
+    return portable(handle) if _is_to_be_saved() else handle
+
+
+@torch.compiler.assume_constant_result
+def _bits(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
+def _from_bits(bits: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
 
 
 def _letter(value: Any) -> str:
@@ -68,7 +97,7 @@ def call_operator(
     outs = () if out is None else as_tuple(out)
     if not all(each is None or isinstance(each, torch.Tensor) for each in outs):
         raise ArgumentError(f"{kernel.name}: out= must be a tensor in a call that PyTorch traces or intercepts")
-    is_boxing = torch.jit.is_tracing() or (any(_changes(x) for x in inputs) and _can_box(kernel.handle))
+    is_boxing = torch.jit.is_tracing() or (any(_needs_box(x) for x in inputs) and _can_box(kernel.handle))
     if is_boxing or any(isinstance(x, Boxed) for x in inputs):
         inputs, is_boxing = [_boxed(x) for x in inputs], True
     if kernel.updated and not outs and _may_write(inputs):
@@ -77,12 +106,7 @@ def call_operator(
         kernel, *with_copies(inputs, kernel.updated), **keywords
     )
     saved = 0
-    if (
-        not outs
-        and torch.is_grad_enabled()
-        and torch.compiler.is_dynamo_compiling()
-        and not torch.compiler.is_exporting()
-    ):
+    if not outs and torch.is_grad_enabled() and torch.compiler.is_dynamo_compiling() and not _is_to_be_saved():
         handle, saved = _for_training(handle, tuple([_kind(each) for each in inputs]), options)
     if outs and kernel.continues:
         tensors += [each for each in outs if each is not None]
@@ -102,7 +126,7 @@ def call_operator(
 def _kind(value: Any) -> Any:
     """Enough to choose by, and nothing that would make a graph depend on a symbolic value."""
     if isinstance(value, torch.Tensor):
-        return tuple([int(n) if has_static_value(n) else None for n in value.shape]), value.dtype, value.requires_grad
+        return fixed_shape(value), value.dtype, value.requires_grad
     if isinstance(value, (int, torch.SymInt)):
         return int(value) if has_static_value(value) and not isinstance(value, bool) else None
     return 1.0 if isinstance(value, (float, torch.SymFloat, Boxed)) else None
@@ -146,7 +170,10 @@ def _call_in_place(kernel: AnyFunction, inputs: Sequence[Any], is_boxing: bool, 
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _changes(value: Any) -> bool:
+def _needs_box(value: Any) -> bool:
+    """Whether a graph cannot hold it among its numbers."""
+    if isinstance(value, complex):
+        return bool(_is_to_be_saved())
     return isinstance(value, (float, torch.SymFloat)) and not has_static_value(value)
 
 
@@ -188,7 +215,11 @@ def _delivered(new: torch.Tensor, old: torch.Tensor | None, mesh: Any) -> torch.
 def _spelled(options: OptionsLike, cache: StrPath | None, identity: int) -> str:
     """PyTorch 2.11 cannot pass Options here, so they come as their id, on which the graph then depends."""
     found = call_options(ctypes.cast(identity, ctypes.py_object).value if identity else options, cache)
-    return json.dumps([found.preset, found.to_dict()]) if found else ""
+    return _as_text(found)
+
+
+def _as_text(options: Options | None) -> str:
+    return json.dumps([options.preset, options.to_dict()]) if options else ""
 
 
 @lru_cache(maxsize=256)
@@ -200,6 +231,7 @@ def _unpacked(tensors: Sequence[Any], numbers: Sequence[Any], order: str) -> tup
     """The inputs, and what the results continue from."""
     rest, scalars = iter(tensors), iter(numbers)
     sources: dict[str, Iterator[Any]] = {"t": rest, "n": scalars, "y": map(bool, scalars), "b": map(Boxed, rest)}
+    sources["f"] = map(_from_bits, scalars)
     inputs = [None if kind == "u" else next(sources[kind]) for kind in order.rstrip("o-")]
     return inputs, [next(rest) if kind == "o" else None for kind in order[len(inputs) :]]
 
@@ -306,8 +338,22 @@ def _pull(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
 
 
 def _batched(operator: Any, info: Any, dims: tuple[Any, ...], kernel: str, tensors: _Tensors, *rest: Any) -> Any:
-    results = each_item(lambda item: operator(kernel, item, *rest), tensors, dims[1], info.batch_size)
-    return list(results), [0] * len(results)
+    numbers, order, options, device = rest
+    inputs, earlier = _unpacked(tensors, numbers, order)
+    input_dims, earlier_dims = _unpacked(dims[1], [0] * len(numbers), order)
+    input_dims = [dim if kind == "t" else None for dim, kind in zip(input_dims, order, strict=False)]
+    found = _kernel_of(kernel, items_of(inputs, input_dims))
+    pairs = found.parsed.in_order(list(zip(inputs, input_dims, strict=True)), {})
+    ordered, ordered_dims = zip(*(each if isinstance(each, tuple) else (each, None) for each in pairs), strict=True)
+
+    def call(function: JitFunction, values: Sequence[Any]) -> Any:
+        _, tensors, numbers, letters, *_ = arguments(function, *values[: len(ordered)])
+        tensors += [each for each in values[len(ordered) :] if each is not None]
+        own = _as_text(options_for(function, _options(options)))
+        return operator(function.handle, tensors, numbers, letters + order[len(inputs) :], own, device)
+
+    results, places = over_batch(found, [*ordered, *earlier], [*ordered_dims, *earlier_dims], info.batch_size, call)
+    return list(results), list(places)
 
 
 def _autocast(operator: Any, key: Any, kernel: str, tensors: _Tensors, numbers: Any, order: str, *rest: Any) -> Any:

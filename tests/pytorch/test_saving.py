@@ -116,7 +116,7 @@ def test_tuning_for_training_reaches_all_three_kernels(at_any_size):
     assert len(used) == 3
 
 
-def test_a_gradient_that_was_tuned_by_itself_stays_in_use(at_any_size):
+def test_a_gradient_that_was_tuned_by_itself_stays_in_use(at_any_size, own_cache):
     kernel, given = tc.define(OVERWRITTEN), leaves(*CASES["overwritten"][1])
     kernel.grad().autotune(*(each.detach() for each in (*given, *kernel(*given))), generations=1, pop_size=2)
     assert kept_by(lambda: tc.define(OVERWRITTEN)(*given))[1] == CASES["overwritten"][1]

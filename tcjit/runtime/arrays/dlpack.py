@@ -78,6 +78,13 @@ def view_of(array: Any, library: Library) -> View:
     return View(pointer, shape, strides, dtype, ordinal, LEGACY_STREAM, library, capsule, not flags & _READ_ONLY)
 
 
+def address_of(array: Any) -> int:
+    """Of an array whose type, layout and stream are known."""
+    capsule = array.__dlpack__()  # it owns the structure
+    tensor, _ = _open(capsule)
+    return int((tensor.data or 0) + tensor.byte_offset)
+
+
 def export(view: View, max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, since its deleter is C and can run at any time; only the labels are changed."""
     code = _CODES_BEYOND_NUMPY.get(view.dtype)

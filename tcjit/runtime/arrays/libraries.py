@@ -143,27 +143,31 @@ class _Foreign(Library):
         return self.namespace.from_dlpack(own) if hasattr(self.namespace, "from_dlpack") else own
 
 
+def require_wide_enough_jax(dtype: DType, fix: str) -> None:
+    if (narrowed := sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy)) != dtype.numpy:
+        raise ArgumentError(f"JAX would narrow a result of type {dtype.label} to {narrowed}: {fix}")
+
+
 class _Jax(_Foreign):
     is_immutable = True
 
     @staticmethod
     def view(array: Any) -> View:
         jax = sys.modules["jax"]
-        if not isinstance(array, jax.core.Tracer) and array.is_deleted():
+        if isinstance(array, jax.core.Tracer):
+            raise ArgumentError("it is traced, and so has no values; do this outside jax.jit, grad and vmap")
+        if array.is_deleted():
             raise ArgumentError("it has been deleted or donated")
-        if isinstance(array, jax.core.Tracer) or len(array.devices()) > 1:
-            raise ArgumentError("it is traced or sharded; call the kernel outside jax.jit, on an array on one device")
+        if len(array.devices()) > 1:
+            raise ArgumentError("it is sharded; put it on one device, or call the kernel inside jax.jit or shard_map")
         library = _Jax(jax.numpy)
         [device] = array.devices()
         view = numpy_view(np.asarray(array), library) if device.platform == "cpu" else dlpack.view_of(array, library)
         return replace(view, writable=False)
 
     def empty(self, shape: Shape, dtype: DType, ordinal: int | None) -> View:
-        if (narrowed := sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy)) != dtype.numpy:
-            raise ArgumentError(
-                f"JAX would narrow a result of type {dtype.label} to {narrowed}: turn on jax_enable_x64,"
-                " cast the result in the program, or pass another library's array as out="
-            )
+        fix = "turn on jax_enable_x64, cast the result in the program, or pass another library's array as out="
+        require_wide_enough_jax(dtype, fix)
         return super().empty(shape, dtype, ordinal)
 
     def finish(self, view: View) -> Any:
