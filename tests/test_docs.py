@@ -19,6 +19,8 @@ def test_code_blocks_work(language, text, tmp_path, monkeypatch, own_cache):
     if language == "python":
         if "import torch" in text and not pytest.importorskip("torch").cuda.is_available():
             text = text.replace('"cuda"', '"cpu"')
+        if "import jax" in text:
+            pytest.importorskip("jax")
         names = {}
         exec(re.sub(r"budget=\d+", "budget=3", text), names)
         assert any(isinstance(value, tc.Kernel) for value in names.values())
