@@ -41,6 +41,7 @@ class DeferredGradient:
         self.name: str = f"{forward.name}_grad"
         self.hooks: Hooks = forward.hooks
         self.handle: str = handles.register(self, self.name, forward.handle, wrt)
+        handles.add_former_name(self.handle, (forward.handle, wrt), None)
         self.latest: JitFunction | None = None
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:

@@ -17,6 +17,12 @@ def register(kernel: object, name: str, *meaning: object) -> str:
     return handle
 
 
+def add_former_name(handle: str, *meaning: object) -> None:
+    """For the graphs of a release that described the same kernel by another `meaning`."""
+    name, _, serial = handle.rsplit(".", 2)
+    by_handle[f"{name}.{cache.key_of(*meaning)[:16]}.{serial}"] = by_handle[handle]
+
+
 def find(handle: str) -> Any:
     """A stored graph may number a kernel otherwise than this process does. That matters only among twins."""
     if found := by_handle.get(handle):
