@@ -41,16 +41,21 @@ def _on_copies(
 ) -> tuple[torch.Tensor, ...]:
     """It changes none of the inputs."""
     kernel = kernel if kernel.updated else _for_training(kernel, inputs, options)
-
-    def run(*given: Any) -> Any:
-        return kernel(*(with_copies(given, kernel.updated) if kernel.updated else given), **_keywords(options, device))
-
-    def call(function: JitFunction, given: Sequence[Any]) -> tuple[torch.Tensor, ...]:
-        return _on_copies(function, given, options_for(function, options), device)
-
-    saved = len(kernel.saves.statements) if kernel.saves else 0
-    vmap = partial(over_batch, kernel, call=call)
+    run: Callable[..., Any] = partial(_run_on_copies, kernel) if kernel.updated else kernel
+    if keywords := _keywords(options, device):
+        run = partial(run, **keywords)
+    vmap, saved = partial(_batched, kernel, options, device), len(kernel.saves.statements) if kernel.saves else 0
     return _apply(_Rules(run, pull_for(kernel, options, device), vmap, bool(kernel.backward), saved), inputs)
+
+
+def _run_on_copies(kernel: JitFunction, /, *inputs: Any, **keywords: Any) -> Any:
+    return kernel(*with_copies(inputs, kernel.updated), **keywords)
+
+
+def _batched(
+    kernel: JitFunction, options: Options | None, device: Any, inputs: Sequence[Any], dims: Dims, size: int
+) -> Any:
+    return over_batch(kernel, inputs, dims, size, lambda f, x: _on_copies(f, x, options_for(f, options), device))
 
 
 def _for_training(kernel: JitFunction, inputs: Sequence[Any], options: Options | None) -> JitFunction:
@@ -104,7 +109,7 @@ def _apply(rules: _Rules, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     return function.apply(rules, *inputs)  # type: ignore[no-any-return]
 
 
-def _save(ctx: Any, rules: _Rules, *values: Any) -> None:
+def _save(ctx: Any, rules: _Rules, values: Sequence[Any]) -> None:
     ctx.set_materialize_grads(rules.fills_zeros)
     ctx.pull, ctx.numbers = rules.pull, [None if isinstance(each, torch.Tensor) else each for each in values]
     ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in values))
@@ -114,9 +119,10 @@ class _RecordedCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rules: _Rules, *inputs: Any) -> Any:
         results = as_tuple(rules.run(*inputs))
-        count = len(results) - rules.saved
-        _save(ctx, rules, *inputs, *results[count:])
-        return results[:count]
+        if rules.saved:
+            results, inputs = results[: -rules.saved], inputs + results[-rules.saved :]
+        _save(ctx, rules, inputs)
+        return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
@@ -135,7 +141,7 @@ class _TransformedCall(_RecordedCall):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, *inputs)
+        _save(ctx, inputs[0], inputs[1:])
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
