@@ -90,7 +90,7 @@ def test_the_programs_own_names_win(body, expected):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("(float(N) x) -> y { y(i) = x(i) ^ 2 }", r"pow\(x, y\)"),
+        ("(float(N) x) -> y { y(i) = x(i) ^ 3 }", r"pow\(x\(i\), 3\)"),
         ("(bool(N) x) -> y { y(i) = x(i) << 1 }", "has a bool"),
         ("(float(N) x) -> y { y(i) = bitcast(int64, x(i)) }", "one width"),
         ("(float(N) x) -> y { y(i) = bitcast(x(i), x(i)) }", "must be a type"),

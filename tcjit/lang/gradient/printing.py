@@ -148,7 +148,10 @@ class Printer:
         clauses += [f"{name} = {text}" for name, text in macros.items()]
         for name, bounds in ragged.items():
             clauses.append(_unbroken(f"{name} in {':'.join(texts[_unwidened(end)].at(_CHOICE + 1) for end in bounds)}"))
-        line = f"{self._read(target, texts)} {assignment} {texts[value].typed(value.dtype).text}"
+        # Parentheses say that every part of a sum's term is meant to be in it.
+        is_sum = assignment.startswith("+=") and not points.keys() <= {each.label for each in target.operands}
+        right = texts[value].typed(value.dtype)
+        line = f"{self._read(target, texts)} {assignment} {right.at(_SUM + 1 if is_sum and right.level == _SUM else 0)}"
         return _wrapped(self._indent, line, f"where {', '.join(clauses)}" if clauses else "")
 
     def _inferred(self, nodes: Sequence[Term], points: Axes) -> set[str]:

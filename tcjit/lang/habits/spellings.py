@@ -72,7 +72,9 @@ SPELLINGS = [
         "it ends before hi",
     ),
     Spelling(r"(?<=[\w)])\s+(?P<marked>(min|max)\s+=(?!=)\s*?(!?))", r"\2=\3", "the sign of a reduction has no space"),
-    Spelling(r"(?<=[\w)])\s+(?P<marked>(argm(?:in|ax))\s*=(?!=)!?)", r"\2=!", "this reduction has a '!', and no space"),
+    Spelling(
+        r"(?<=[\w)])\s+(?P<marked>(argm(?:in|ax))\s*=(?!=)!?)", r"\2=!", "it is written with the '!', and no space"
+    ),
     Spelling(r"=\+\s", None, "there is no '=+'", "write '+=' to add, or '=' alone"),
     Spelling(
         r"""(?<![\w("'])["']?[A-Za-z]+(?:, ?[A-Za-z]+)* ?-> ?[A-Za-z]*["']?(?=\s*$)""",

@@ -128,7 +128,7 @@ SCATTERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*does not start at 0")
+@pytest.mark.filterwarnings("ignore:.*does not start at 0", "ignore:.*the shorter wins")
 @pytest.mark.parametrize("name", GATHERS | SCATTERS)
 def test_two_derivatives_match_finite_differences(name):
     text, inputs = (GATHERS | SCATTERS)[name]

@@ -44,6 +44,6 @@ def test_callers_on_many_threads_each_get_their_own_results():
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "half", "float", "double"])
 def test_arguments_of_mixed_widths_reach_every_thread(dtype):
-    text = f"def f({dtype} a, float(N, K) x, int8 b, {dtype} c) -> y {{ y(n) +=! x(n, k) * float(a) + b * float(c) }}"
+    text = f"def f({dtype} a, float(N, K) x, int8 b, {dtype} c) -> y {{ y(n) +=! (x(n, k) * float(a) + b * float(c)) }}"
     found = tc.define(text, dynamic=("N", "K"))(3, np.ones((700, 900), "f"), -2, 5)
     assert found.tolist() == [900 * (3 - 2 * 5)] * 700
