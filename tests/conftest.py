@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -25,6 +26,12 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["TCJIT_CACHE_DIR"] = folder.name
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_collection_finish():
+    """The collector would otherwise spend a tenth of the run on walking modules and the planner's memos."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 def pytest_runtest_setup(item):

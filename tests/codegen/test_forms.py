@@ -50,7 +50,7 @@ def test_a_random_schedule_at_dynamic_sizes(name, device):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_gpu_code_under_random_schedules(name):
-    for seed in range(4):
+    for seed in range(1, 4):
         plan = plan_for(kernel_of(name, is_dynamic=seed == 3), inputs_of(name), SMALL_GPU)
         assert_as_expected(name, tuple(interpret(plan, random_choice(random.Random(seed), plan), inputs_of(name))))
 

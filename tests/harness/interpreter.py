@@ -5,6 +5,7 @@ between barriers, a barrier or shuffle that only some threads reach, and a value
 """
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tcjit.codegen.ir.expr import Buffer, Const, Load, Space, Sum, Var
 from tcjit.codegen.translate.sizes import as_size
 from tcjit.lang import numerics, philox
 from tcjit.lang.program import Reducer
-from tcjit.support.graph import fold
+from tcjit.support.graph import walk
 
 NOBODY, SEVERAL, ATOMICS = -1, -2, -3
 FIRST_BLOCK = -4  # and on down: one of a block's threads wrote a global element before a barrier
@@ -26,8 +27,18 @@ class KernelFault(AssertionError):
 
 
 def require(condition, message):
-    if not np.all(condition):
+    if condition is not True and np.count_nonzero(condition) < np.size(condition):
         raise KernelFault(message)
+
+
+def _of_active(values, active):
+    values = np.asarray(values)
+    return values[active] if values.shape == active.shape else np.full(np.count_nonzero(active), values)
+
+
+@lru_cache(maxsize=4096)
+def _in_order(expr):
+    return list(walk([expr]))
 
 
 @dataclass
@@ -190,7 +201,7 @@ class _Grid:
             require((addresses % (lanes * buffer.dtype.itemsize) == 0) | ~active, f"misaligned access to {buffer.name}")
 
     def _positions(self, buffer, offsets, active):
-        memory, offsets = self.memories[buffer], np.broadcast_to(offsets, active.shape)[active]
+        memory, offsets = self.memories[buffer], _of_active(offsets, active)
         if buffer.space is Space.GLOBAL:
             positions = offsets + memory.origin
             require((positions >= 0) & (positions < memory.values.size), f"access outside {buffer.name}")
@@ -229,7 +240,7 @@ class _Grid:
         if buffer in self.lent:
             require(~self.lent[buffer][positions], f"a write of {buffer.name} races with a peer's read")
             self.published[buffer][positions] = False
-        memory.values[positions] = np.broadcast_to(values, active.shape)[active]
+        memory.values[positions] = _of_active(values, active)
         if memory.written is not None:
             memory.written[positions] = True
 
@@ -250,12 +261,10 @@ class _Grid:
             self.writers[buffer][positions] = ATOMICS
             self.publishers.setdefault(buffer, np.zeros(memory.values.size, int))[positions] = self.block[active]
             if is_store:
-                memory.values[positions] = np.broadcast_to(values, active.shape)[active]
+                memory.values[positions] = _of_active(values, active)
                 continue
             with np.errstate(all="ignore"):
-                numerics.UFUNCS[atomic.reducer].at(
-                    memory.values, positions, np.broadcast_to(values, active.shape)[active]
-                )
+                numerics.UFUNCS[atomic.reducer].at(memory.values, positions, _of_active(values, active))
 
     def value(self, expr, active):
         def visit(node, operands):
@@ -303,4 +312,7 @@ class _Grid:
                 return operands[0]
             return numerics.apply(node.name, operands, node.dtype)
 
-        return fold(expr, visit)
+        values = {}
+        for node in _in_order(expr):
+            values[node] = visit(node, [values[operand] for operand in node.operands])
+        return values[expr]

@@ -97,7 +97,12 @@ def test_gradients(name, how, at_any_size, device):
 
 
 def test_second_derivatives(at_any_size):
-    assert torch.autograd.gradgradcheck(tc.define(ATTENTION), leaves(*[(1, 5, 2)] * 3))
+    text, shapes, twin, _ = CASES["overwritten"]
+    given, found = leaves(*shapes), []
+    for result in (tc.define(text)(*given)[0], twin(*given)):
+        [first] = torch.autograd.grad(result.sum(), given[0], create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), given))
+    torch.testing.assert_close(*found)
 
 
 def test_a_call_that_needs_no_gradient_saves_nothing(at_any_size):

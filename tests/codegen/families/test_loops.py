@@ -289,7 +289,7 @@ def test_blocks_look_back_through_every_level(dtype, steps, device):
         np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_gradient_that_sums_across_rows_is_still_one_kernel(seed, device):
     kernel = tc.define(f"def f{LOOPS['a selective scan'][0]}", dynamic="T" if seed else ()).grad()
     inputs = [

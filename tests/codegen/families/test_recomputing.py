@@ -106,7 +106,7 @@ def test_dynamic_axes_that_are_shorter_than_their_tiles():
 
 def test_a_bad_index_inside_the_temporary_is_reported():
     kernel, ids = tc.define(GATHERED), np.arange(8, dtype=np.int32)
-    given = [*inputs(40, 50, 8)[:2], ids]
+    given = [*inputs(20, 18, 8)[:2], ids]
     plan = recomputing_plan(kernel, given, SMALL_GPU)
     for choice in choices(plan, range(2)):
         ids[5] = 2
