@@ -68,7 +68,8 @@ def measure(workload: Workload, args: argparse.Namespace) -> Row:
     given = arguments(workload)
     exact = both_passes(workload.torch_fn, *(each.double() if each.is_floating_point() else each for each in given))
     dtypes = [given[0].dtype, *(each.dtype for each in given[1:] if each.is_floating_point())]
-    verify = partial(check, exact=exact, dtypes=dtypes)
+    has_narrow_steps = any(each.itemsize < 4 for each in dtypes)  # PyTorch rounds a float loss's logits
+    verify = partial(check, exact=exact, dtypes=dtypes, tf32=has_narrow_steps)
     return measure_sides(args.sides, lambda side: step_of(side, workload, given, args), given, verify)
 
 
