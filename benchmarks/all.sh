@@ -25,6 +25,14 @@ do_off_by_one() {
 do_tenfold() { measure results.json --only paper memory custom sgemm --sizes tenfold --sides default; }
 do_shapes() { measure shapes.json --suite shapes --sides eager default; }
 do_irregular() { measure irregular.json --suite irregular; }
+do_real_ops() { measure real_ops.json --suite real_ops; }
+do_field() { measure field.json --suite field; }
+do_recurrent() { measure recurrent.json --suite recurrent --sides eager default tuned; }
+do_composed() { measure composed.json --suite composed --sides eager default tuned; }
+do_convolutions() { measure convolutions.json --suite corpus.convolutions --tf32 --sides eager default; }
+do_accuracy() { "$python" accuracy.py; }
+do_transformer() { "$python" training.py --suite transformer --sides eager default; }
+do_llama() { "$python" ../examples/train_llama.py; }
 do_operators() { "$python" operators.py; }
 do_training() { "$python" training.py --budget 5; }
 do_recomputing() { "$python" recomputing.py; }
@@ -36,7 +44,8 @@ do_record() { "$python" record.py timings.jsonl && xz --force --keep timings.jso
 do_fit() { "$python" fit.py timings.jsonl.xz --leave-out; }
 
 reported=(paper memory custom sgemm tensor_cores tensor_shapes off_by_one tenfold shapes cpu latency)
-steps=("${reported[@]}" report irregular operators training recomputing compiling record fit)
+steps=("${reported[@]}" report real_ops field irregular recurrent composed convolutions accuracy operators)
+steps+=(training transformer llama recomputing compiling record fit)
 declare -A needs=([report]="${reported[*]}" [fit]=record)
 
 # Those of the given steps that are not done.
@@ -58,7 +67,8 @@ for argument in "$@"; do
 done
 
 if $fresh || [[ ! -d $state || -z $(left "${steps[@]}")${named[*]} ]]; then
-    rm -rf "$state" timings.jsonl{,.xz} {results,shapes,irregular,tensor_cores,cpu,latency}.json
+    rm -rf "$state" timings.jsonl{,.xz} {results,shapes,tensor_cores,cpu,latency}.json
+    rm -f {real_ops,field,irregular,recurrent,composed,convolutions}.json
     mkdir "$state"
     echo '*' >"$state/.gitignore"
 fi
