@@ -77,7 +77,7 @@ class Backward:
 
     def _matrix_type(self, step: Step) -> DType | None:
         """The type of the factors, if the step multiplies two 16-bit matrices."""
-        if step.reducer is not Reducer.SUM or step.start or step.domain or step.dtype is not DType.FLOAT32:
+        if step.reducer is not Reducer.SUM or step.start or step.dtype is not DType.FLOAT32:
             return None
         product, _ = Factored.of(step.value).split(step.reduced)
         if len(product.factors) != 2 or product.divisors:

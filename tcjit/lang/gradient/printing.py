@@ -99,7 +99,7 @@ class Printer:
         for name in {**step.axes, **step.reduced}:
             indices[name] = unused_name(written_name(name), {*self.builder.names, *indices.values()})
         step = step.renamed(indices)
-        ragged, test = as_ranges(step)
+        ragged, test = as_ranges(step, self.builder)
         value = step.value
         if step.reducer and test and step.reducer is not Reducer.ANY and not step.gives_position:
             value = terms.select(test, value, terms.number(step.reducer.identity(value.dtype), value.dtype))

@@ -129,3 +129,17 @@ def test_operands_that_share_a_byte_and_a_scale(where):
         plan = plan_for(kernel, inputs, DEVICES[where])
         results = interpret(plan, choose(plan, Schedule.from_nested(pins)), inputs)
     assert_matches_reference(kernel, inputs, results)
+
+
+@pytest.mark.parametrize("where", ["hopper", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gradient_of_packed_sequences_is_chains_with_no_atomics(where):
+    q, k, v, do = (rng.normal(size=(1, 100, 16)).astype(np.float16) / 2 for _ in range(4))
+    inputs = [q, k, v, np.int32([0] * 30 + [30] * 45 + [75] * 25), do]
+    gradient = tc.define(PACKED.format("half")).grad()
+    choice = choose(plan := plan_for(gradient, inputs, DEVICES["hopper"]), Schedule.from_nested(PINS))
+    assert "dv.chain" in choice
+    found = run(gradient, inputs, where, "") if where == "cuda" else interpret(plan, choice, inputs)
+    masked = PACKED.format("float").replace(" where t in start(s):s + 1", "")
+    masked = masked.replace("    top(", "    z(h, s, t) = start(s) <= t && t <= s ? z(h, s, t) : -inf\n    top(")
+    wanted = tc.define(masked).grad().reference(*(x if x.ndim == 1 else np.float32(x) for x in inputs))
+    np.testing.assert_allclose(np.float32(found), wanted, atol=4e-3)

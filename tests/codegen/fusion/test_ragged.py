@@ -20,6 +20,8 @@ ATTENTION = tc.define(f"""def f(int32(R) ptr, int32(E) col, float(N, D) q, float
     s(r, e) +=! q(r, d) * k(col(e), d) {IN_ROW}  top(r) max=! s(r, e) {IN_ROW}
     p(r, e) = exp(s(r, e) - top(r)) {IN_ROW}  total(r) +=! p(r, e) {IN_ROW}
     y(r, d) +=! p(r, e) / total(r) * v(col(e), d) {IN_ROW} }}""")
+POOLING = tc.define(f"""def f(int32(R) ptr, float(E) v, float(E, D) x) -> y {{ top(r) max=! v(e) {IN_ROW}
+    p(r, e) = exp(v(e) - top(r)) {IN_ROW}  y(r, d) +=! p(r, e) * x(e, d) {IN_ROW} }}""")
 rng = np.random.default_rng(0)
 
 
@@ -39,13 +41,15 @@ def sparse_inputs(ptr, entries, width=4):
 
 
 @pytest.mark.parametrize("is_gradient", [False, True])
-@pytest.mark.parametrize("name", ["product", "softmax", "attention"])
+@pytest.mark.parametrize("name", ["product", "softmax", "attention", "pooling"])
 def test_time_and_memory_follow_the_entries(name, is_gradient):
     rows, entries = 200_000, 1_000_000
     if name == "product":
         kernel, shapes, result = SPMM, [(rows + 1,), (entries,), (entries,), (rows, 32)], (rows, 32)
     elif name == "attention":
         kernel, shapes, result = ATTENTION, [(rows + 1,), (entries,), *[(rows, 16)] * 3], (rows, 16)
+    elif name == "pooling":
+        kernel, shapes, result = POOLING, [(rows + 1,), (entries,), (entries, 4)], (rows, 4)
     else:
         kernel, shapes, result = SOFTMAX, [(rows + 1,), (entries,)], (entries,)
     plan = plan_for(kernel.grad(), [*shapes, result], H100) if is_gradient else plan_for(kernel, shapes, H100)
