@@ -30,7 +30,7 @@ def _option(*names: str, metavar: str | None = None, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-File = Annotated[str, typer.Argument(metavar="FILE", help="A .tc file, or FILE.py:NAME for a decorated kernel.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A .tc file, a bundle, or FILE.py:NAME for a Python kernel.")]
 NameFlag = Annotated[str | None, _option("--name", metavar="F", help="The function, if the file has several.")]
 Sizes = Annotated[list[str] | None, _option("--size", metavar="M=128,K=64", help="The lengths to use.")]
 Inputs = Annotated[
