@@ -154,3 +154,9 @@ def test_an_operator_prints_tunes_and_pickles():
     assert str(kernel).startswith("def softmax(any(..., D) x)")
     kernel.autotune(x, generations=1, pop_size=2)
     assert kernel(x).tolist() == (x / 8).tolist()
+
+
+def test_a_row_of_zeros_has_a_finite_gradient():
+    zeros, row = np.zeros((1, 2)), np.array([[3.0, 4.0]])
+    assert library.normalize.grad("x").reference(zeros, 0.5, row).tolist() == [[6, 8]]
+    np.testing.assert_allclose(library.cosine_similarity.grad("a").reference(zeros, row, 0.5, np.ones(1)), [[1.2, 1.6]])
