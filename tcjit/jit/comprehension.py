@@ -14,6 +14,7 @@ from tcjit.lang.binding import Bound, Shape, bind
 from tcjit.lang.buckets import Dynamic
 from tcjit.lang.check.function import InputType, check, check_untyped, guessed_rank
 from tcjit.lang.dtypes import Array, DType
+from tcjit.lang.expansion.names import unused
 from tcjit.lang.pairs.statements import with_pairs
 from tcjit.lang.program import Program
 from tcjit.runtime.arrays.tensors import require_dense, tensors_in
@@ -101,7 +102,8 @@ class Comprehension:
             self.dynamic(self.declared)
         known = {*self.inputs, *(self.function.own_names - self.function.written_names)}
         for name in () if self.declared else listed:
-            if (tensor := name.partition(".")[0]) not in known:
+            is_of_run = self.function.has_input_run and re.fullmatch(r"N\d+", name)
+            if (tensor := name.partition(".")[0]) not in known and not is_of_run:
                 example = f"name a dimension of an input, such as '{''.join(self.inputs[:1])}.0'"
                 hint = suggest(tensor, self.inputs) or example
                 raise ArgumentError(f"dynamic=: {self.function.name} has no size '{name}'; {hint}")
@@ -172,16 +174,24 @@ class Comprehension:
             return InputType(dtype, len(given.shape))
         if not isinstance(given, Placeholder):
             return arguments.input_type(given)
-        dtype = given.dtype or (DType.INT32 if self._is_subscript(name) else DType.FLOAT32)
+        dtype = given.dtype or (DType.INT32 if is_position(self.function, name) else DType.FLOAT32)
         return InputType(dtype, len(given.shape), given.is_number)
 
-    def _is_subscript(self, name: str) -> bool:
-        statements = self.function.statements
-        tensors = {*self.inputs, *(statement.target.text for statement in statements)}
-        nodes = walk(expr for statement in statements for expr in statement.expressions)
-        subscripts = [operand for node in nodes if node.text in tensors for operand in node.operands]
-        bare = walk(subscripts, lambda node: node.operands if isinstance(node, syntax.Operator) else ())
-        return any(node.text == name for node in bare)
+
+def is_position(function: syntax.Function, name: str, callers: tuple[int, ...] = ()) -> bool:
+    """Whether an input stands in a subscript or a range, here or in a callee, and so must hold integers."""
+    statements, tensors = function.statements, function.written_names | {each.name.text for each in function.inputs}
+    nodes = walk(expr for statement in statements for expr in statement.expressions)
+    places = [operand for node in nodes if node.text in tensors for operand in node.operands]
+    for statement in statements:
+        ranges = (each for each in statement.clauses if isinstance(each, syntax.InClause))
+        places += [*statement.subscripts, *(end for each in ranges for end in (each.lo, each.hi))]
+        if (callee := function.callee_of(statement)) and id(function) not in callers:
+            for argument, parameter in zip(statement.value.operands, callee.inputs, strict=False):
+                if argument.text == name and is_position(callee, parameter.name.text, (*callers, id(function))):
+                    return True
+    bare = walk(places, lambda node: node.operands if isinstance(node, syntax.Operator) else ())
+    return any(node.text == name for node in bare)
 
 
 def _size_value(program: Program, name: str, given: Described) -> int:
@@ -193,23 +203,28 @@ def _size_value(program: Program, name: str, given: Described) -> int:
 
 
 def program_text(function: syntax.Function) -> str:
-    """After that of all that it calls, under the names that they are called by."""
+    """After that of all that it calls. Functions from different texts are told apart by a suffix where they clash."""
+    names = {(name, own_text(callee), callee.fingerprint): name for name, callee in function.callees.items()}
     texts: dict[str, str] = {}
 
-    def add(caller: syntax.Definition) -> None:
+    def text_of(caller: syntax.Definition) -> str:
+        text = own_text(caller)
         for name, callee in caller.callees.items():
-            if name not in texts:
-                add(callee)
-                is_short = isinstance(callee, syntax.Function) and callee.short_form
-                own = own_text(callee)
-                texts[name] = (
-                    textwrap.indent(f"{name}:\n{own}", "# ")
+            if (key := (name, own_text(callee), callee.fingerprint)) not in names:
+                taken = {*names.values(), function.name}
+                names[key] = unused(name, taken | set(re.findall(r"\w+", text))) if name in taken else name
+            if (new := names[key]) not in texts:
+                own, is_short = text_of(callee), isinstance(callee, syntax.Function) and callee.short_form
+                texts[new] = (
+                    textwrap.indent(f"{new}:\n{own}", "# ")
                     if is_short
-                    else re.sub(r"(?<=def)\s+\w+", f" {name}", own, count=1)
+                    else re.sub(r"(?<=def)\s+\w+", f" {new}", own, count=1)
                 )
+            text = re.sub(rf"\b{name}(?=\s*\()", new, text)
+        return text
 
-    add(function)
-    return "\n\n".join([*texts.values(), own_text(function)])
+    last = text_of(function)
+    return "\n\n".join([*texts.values(), last])
 
 
 def own_text(function: syntax.Definition) -> str:

@@ -17,7 +17,7 @@ from tcjit.jit.bundles.machines import Destination, cpu_destination, gpu_destina
 from tcjit.jit.bundles.manifest import Bundle, Entry
 from tcjit.jit.bundles.shipped import described
 from tcjit.jit.compiler import Compiler, Lowered, target_model
-from tcjit.jit.comprehension import Described, Placeholder, Types
+from tcjit.jit.comprehension import Described, Placeholder, Types, is_position
 from tcjit.jit.derived import derive
 from tcjit.jit.function import JitFunction
 from tcjit.jit.function_data import as_data
@@ -25,6 +25,7 @@ from tcjit.jit.loading import comprehension_of
 from tcjit.lang.binding import Bound
 from tcjit.lang.gradient import differentiable, refuse_unknown_inputs
 from tcjit.lang.sizes import LONGEST, Signed, Size
+from tcjit.lang.syntax import Function
 from tcjit.options.options import OptionsLike
 from tcjit.runtime.arrays.memory import PLAIN
 from tcjit.runtime.arrays.view import View
@@ -152,6 +153,7 @@ class _Example:
 
     def __init__(self, function: JitFunction, inputs: Sequence[Described], ranges: Box, grad: bool | Names) -> None:
         self._function, parsed = function, function.parsed
+        inputs = list(map(partial(_as_passed, parsed.function), parsed.inputs, inputs))
         bound, self._types = parsed.bind(inputs), parsed.types(inputs)
         self._program = program = bound.program
         numbers = function.compiler.unset_numbers(inputs)
@@ -242,6 +244,13 @@ class _Example:
             return Placeholder(tuple(each.evaluate(sizes) for each in lengths), given.dtype)
 
         return list(map(resized, self._program.inputs, self._inputs))
+
+
+def _as_passed(function: Function, name: str, given: Described) -> Described:
+    """A scalar whose type is open will be a Python number, and that selects another program than an array does."""
+    if given != Placeholder(()) or name in function.declared_dtypes or name in function.written_names:
+        return given
+    return given if is_position(function, name) else Scalar(0.0)
 
 
 def _gradient(bound: Bound, result: str, is_broadcast: bool, is_on_gpu: bool) -> Described:

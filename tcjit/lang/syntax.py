@@ -131,7 +131,9 @@ class Argument:
 
     value: Expr
     parameter: Parameter
-    function: str
+    call: Expr
+    callee: "Function"
+    is_result: bool = False  # it passes the other way, over the caller's tensor that `parameter` names
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,10 +206,13 @@ class Function:
         return {x.name.text: BY_NAME[x.type.text] for x in self.inputs if x.type and x.type.text in BY_NAME}
 
     @property
+    def has_input_run(self) -> bool:
+        return any(isinstance(dim, Run) for each in self.inputs for dim in each.dims or ())
+
+    @property
     def is_generic(self) -> bool:
         """Whether its arguments decide some types or ranks."""
-        has_run = any(isinstance(dim, Run) for each in self.inputs for dim in each.dims or ())
-        return self.short_form or has_run or any(each.type and each.type.text == ANY for each in self.inputs)
+        return self.short_form or self.has_input_run or any(x.type and x.type.text == ANY for x in self.inputs)
 
     @cached_property
     def callees(self) -> dict[str, "Definition"]:

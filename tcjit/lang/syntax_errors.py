@@ -54,7 +54,7 @@ def check_words(source: Source, node: Tree[Token]) -> None:
         require(node.children[0], "reversed", "lo:hi or reversed(lo:hi)", LOOP_FORM)
     elif node.data == "loop":
         require(node.children[0], "for", "for", LOOP_FORM)
-        if not any(node.find_data("statement")):
+        if not any(each.children for each in node.find_data("statements")):
             require(node.children[-1], "", "a statement", "give the loop something to repeat, or remove it")
 
 

@@ -389,7 +389,7 @@ def interpret(plan, choice, inputs):
         memory, dtype = arguments[name], bound.dtype(name).numpy
         if name in new:
             return memory.values.view(dtype).reshape(bound.shape(name))
-        given = inputs[bound.program.inputs.index(name)]
+        given = _in_parts(inputs[bound.program.inputs.index(name)])
         return np.ndarray(
             given.shape, dtype, memory.values.view(np.uint8), memory.origin * dtype.itemsize, given.strides
         )

@@ -199,3 +199,9 @@ def test_mistakes(body, message):
 def test_a_program_may_use_the_new_words_as_names():
     kernel = tc.define("def f(float(N) real, float(N) imag) -> (complex) { complex(conj) = real(conj) + imag(conj) }")
     assert kernel(np.float32([1]), np.float32([2])).tolist() == [3]
+
+
+def test_an_update_in_place_on_a_gpu():
+    kernel, z = tc.define("def f(complex64(N) z) -> (z) { z(i) *= z(i) }"), np.complex64([1 + 2j, 3j])
+    plan = plan_for(kernel, [z], H100)
+    assert interpret(plan, choose(plan), [z])[0].tolist() == [-3 + 4j, -9]

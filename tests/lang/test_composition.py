@@ -234,3 +234,102 @@ def test_calls_that_multiply_are_refused_quickly():
     levels = [f"def g{at + 1}(v) = g{at}(v) + g{at}(v + 1)" for at in range(28)]
     with pytest.raises(tc.ProgramError, match=r"limit|more than|at most"):
         tc.define("\n".join(["def g0(v) = v", *levels, "def f(float(N) x) -> (y) { y(i) = g28(x(i)) }"]))
+
+
+_X = np.float32([1, 2, 4])
+_SPREAD = "def g(float(N) x) -> (y) { k +=! int32(x(i)) * 0  y(i) = x(i) + k }"
+_ADD_UP = "z(i) = 0.0 where i in 0:N  for t in 0:N { s = g(x, t)  z(i) = z(i) + s(i) }"
+
+
+@pytest.mark.parametrize(
+    ("helpers", "body", "wanted"),
+    [
+        # A callee's tensor does not capture the index, the macro or the loop of a function in between.
+        (_SPREAD + "def h(float(N) x) -> (y) { u = g(x)  y +=! u(k) }", "z = h(x)", 7),
+        (_SPREAD + "def h(float(N) x) -> (y) { u = g(x)  y(i) = u(i) * k where k = 2 }", "z = h(x)", [2, 4, 8]),
+        (_SPREAD + "def h(float(N) x) -> (y) { for k in 0:N { y(k) = x(k) } }", "u = h(x)  z = g(u)", _X),
+        # Each call in a loop starts afresh.
+        ("def g(float(N) x, int k) -> (float(N) y) { y(k) = x(k) }", _ADD_UP, _X),
+        ("def g(float(N) x, int k) -> (y) { y(i) = x(i)  y(at) +=! x(i) where at = k }", _ADD_UP, [7, 7, 7]),
+        ("def g(float(N) x, int k) -> (y) { a += x(i)  y(i) = a * x(i) }", _ADD_UP, 21 * _X),
+        (
+            "def g(float(N) x, int k) -> (float(N) y) { for u in 1:N { y(u + 0) = x(u) }  y(i) += 1 }",
+            _ADD_UP,
+            [3, 9, 15],
+        ),
+        (
+            "def g(float(N) x, int k) -> (y) { s +=! x(j) where j in 0:k  y(i) = s * x(i) }",
+            _ADD_UP,
+            4 * _X,
+        ),
+        (
+            "def g(double(N) h, float(N) x) -> (y) { y(i) = h(i) + x(i) }",
+            "z(i) = 0.0 where i in 0:N  for t in 0:2 { z = g(z, x) }",
+            2 * _X,
+        ),
+        ("", "pad(i) = x(i)  z = linear_recurrence(pad, x)", [1, 4, 20]),
+        (
+            "def g(float(N) a, float(N) b) -> (a, b) { a(i) = a(i) + b(i)  b(i) = b(i) * 2 }",
+            "z(i) = x(i)  u(i) = x(i)  for t in 0:2 { (z, u) = g(z, u) }",
+            4 * _X,
+        ),
+        # One value is a tensor of rank 0, of the declared type.
+        ("def g(any(...) v) -> (y) { y(...) = v.dtype(v(...) * 2) }", "z = g(x(2))", 8),
+        ("def g(float(N) x, float s) -> (s) { s += x(i) }", "z = g(x, 1)", 8),
+        ("def exp(any v) -> (y) { y = v }", "s = x(0)  z = exp(s)", np.e),
+        (
+            "def less(n) = n - 1  def g(float(N) x) -> (float(less(N)) y) { y(i) = x(i) where i in 0:less(N) }",
+            "z = g(x)",
+            [1, 2],
+        ),
+    ],
+)
+def test_a_callee_means_what_it_does_alone(helpers, body, wanted):
+    kernel = tc.define(f"{helpers} def f(float(N) x) -> (z) {{ {body} }}", name="f")
+    np.testing.assert_allclose(kernel.reference(_X), wanted, rtol=1e-6)
+
+
+def test_a_result_cannot_replace_a_longer_tensor():
+    kernel = tc.define("def f(any(K) x, any(N, K) w, any(N) b) -> (h) { h = relu(x)  h = linear(h, w, b) }")
+    assert kernel.reference(_X, np.eye(3, dtype=np.float32), _X).tolist() == [2, 4, 8]
+    with pytest.raises(tc.ShapeError, match="'linear' gives 0:2 in dimension 0, but 'h' already has 0:3"):
+        kernel.reference(_X, np.eye(2, 3, dtype=np.float32), _X[:2])
+
+
+@pytest.mark.parametrize("window", ["t + 1", "n(0)"])
+def test_a_length_in_a_callee_cannot_vary(window):
+    body = f"for t in 0:2 {{ s = max_pool2d(x, {window}, 1)  z(t) +=! s(i, j) }}"
+    with pytest.raises(tc.ProgramError, match="'window' sets a length of 'y'"):
+        tc.define(f"def f(float(M, N) x, int32(1) n) -> (z) {{ {body} }}")
+
+
+def test_only_the_arguments_decide_the_rank_of_what_a_call_gives():
+    @tc.define
+    def f(x, s):
+        """
+        v = relu(x)
+        gate = sigmoid(s)
+        y(i) +=! v(i, j, k) * gate
+        """
+
+    assert f.reference(np.ones((2, 3, 2)), 0.0).tolist() == [3, 3]
+    with pytest.raises(tc.ProgramError, match="undefined variable 'u'"):
+        tc.define("def f(any(...) x) -> (y) { v = relu(x)  y(...) = u(...) * v(...) }")
+
+
+def test_the_sizes_of_a_run_can_be_dynamic():
+    kernel = tc.define(SOFTMAX, dynamic="N0")
+    assert kernel.source((5, 3), target="cpu") == kernel.source((6, 3), target="cpu")
+
+
+def test_a_shape_stands_for_integers_where_a_callee_needs_them():
+    kernel = tc.define("""def part(any(D) x, any(2) ends) -> (y) { y +=! x(d) where d in ends(0):ends(1) }
+        def f(any(N, C) x, any(N) t, any(2) ends) -> (y) { each = cross_entropy(x, t)  y = part(each, ends) }""")
+    assert kernel.source((4, 8), (4,), (2,), target="cpu")
+
+
+def test_printed_text_keeps_functions_of_one_name_apart():
+    kernel = tc.define("""def scale(a, b) = a * b
+        def f(float(T, D) x) -> (y) { q(t, d) = scale(x(t, d), 2)  y = attention(q, x, x) }""")
+    x = np.float32([[1, 0], [0.5, 1]])
+    np.testing.assert_array_equal(tc.define(str(kernel)).reference(x), kernel.reference(x))

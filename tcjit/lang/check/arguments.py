@@ -6,15 +6,19 @@ from tcjit.errors import TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.check.clauses import Clauses
 from tcjit.lang.check.expressions import ExpressionChecker, Scope, require_integer
-from tcjit.lang.dtypes import BY_NAME
+from tcjit.lang.check.statements import WiderState
+from tcjit.lang.dtypes import BY_NAME, promote
 from tcjit.lang.program import Rule, indices_in
 from tcjit.lang.sizes import Size
 
 
 def argument_rules(argument: syntax.Argument, scope: Scope) -> Iterator[Rule]:
     """Raises what does not depend on sizes. The ranks are known to agree."""
+    if argument.is_result:
+        yield from _result_rules(argument, scope)
+        return
     value, parameter, checker = argument.value, argument.parameter, ExpressionChecker(scope)
-    takes = f"'{argument.function}' takes {{}} for '{parameter.name.text}'"
+    takes = f"'{argument.call.text}' takes {{}} for '{parameter.name.text}'"
     wanted = BY_NAME.get(parameter.type.text) if parameter.type else None
     tensor = scope.tensors.get(value.text) if isinstance(value, syntax.Name) else None
     if not tensor or not tensor.box:
@@ -25,6 +29,8 @@ def argument_rules(argument: syntax.Argument, scope: Scope) -> Iterator[Rule]:
             require_integer(typed, value.span)
         return
     if wanted and tensor.dtype is not wanted:
+        if scope.loops and tensor.name in scope.literals and promote(tensor.dtype, wanted) is wanted:
+            raise WiderState(tensor.name, wanted)
         fix = f"convert it first, or declare '{parameter.name.text}' as any"
         raise value.span.error(f"{takes.format(wanted)}, but this is {tensor.dtype}", fix, TypeMismatch)
     for dim, (written, found) in enumerate(zip(parameter.dims or (), tensor.box, strict=False)):
@@ -42,6 +48,16 @@ def argument_rules(argument: syntax.Argument, scope: Scope) -> Iterator[Rule]:
         yield Rule(
             _apart(found.lo, Size.of(0)), value.span, message, (found.lo,), "shift its index where it is written"
         )
+
+
+def _result_rules(result: syntax.Argument, scope: Scope) -> Iterator[Rule]:
+    """A tensor keeps its lengths, so a shorter result would leave old values behind it."""
+    target = result.parameter.name
+    boxes = scope.tensors[result.value.text].box, scope.tensors[target.text].box
+    for dim, (new, old) in enumerate(zip(*boxes, strict=False)):
+        message = f"'{result.call.text}' gives {{}}:{{}} in dimension {dim}, but '{target.text}' already has {{}}:{{}}"
+        excess = _apart(new.lo, old.lo).max(_apart(new.hi, old.hi))
+        yield Rule(excess, target.span, message, (new.lo, new.hi, old.lo, old.hi), "give the result a new name")
 
 
 def _apart(first: Size, second: Size) -> Size:

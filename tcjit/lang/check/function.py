@@ -7,7 +7,7 @@ from functools import partial, reduce
 
 from tcjit.errors import Error, ProgramError, TypeMismatch
 from tcjit.lang import syntax
-from tcjit.lang.builtins import CONSTANTS
+from tcjit.lang.builtins import CONSTANTS, is_built_in
 from tcjit.lang.check.arguments import argument_rules
 from tcjit.lang.check.expressions import ExpressionChecker, Scope, refuse_builtin_name
 from tcjit.lang.check.loops import check_in_loops, check_loop
@@ -18,7 +18,7 @@ from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.expansion.calls import written_out
 from tcjit.lang.habits.helps import with_habit_help
 from tcjit.lang.habits.scene import Known
-from tcjit.lang.program import Loop, Program, Rule, SizeValue, Statement, Tensor
+from tcjit.lang.program import Loop, Program, Rule, SizeValue, Statement, Tensor, indices_in, reads_in
 from tcjit.lang.sizes import Range, Size
 from tcjit.lang.source import mistake_in
 from tcjit.support.graph import walk
@@ -128,6 +128,8 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
             scope.loops += (loops.get(loop) or loops.setdefault(loop, check_loop(loop, scope)),)
         for rule in (each for argument in written.arguments for each in argument_rules(argument, scope)):
             apply(rule)
+        for argument in written.arguments if warn else ():  # not in a trial
+            _require_fixed_lengths(argument, scope)
         checker, made = _check_statement(written, scope, declared, function.short_form)
         statements += made
         for rule in (*checker.rules, *(suspects(checker, made) if warn else ())):
@@ -141,6 +143,32 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
     scalar_sizes = tuple(name for name in inputs if name in scope.scalar_sizes)
     program = Program(*names, scope.tensors, tuple(statements), tuple(deferred), inputs, scalar_sizes)
     return with_wide_temporaries(program)
+
+
+def _require_fixed_lengths(argument: syntax.Argument, scope: Scope) -> None:
+    """A size that data or a loop's index took the place of would pad the callee's tensors, and change its results."""
+
+    def type_of(value: syntax.Expr) -> InputType:
+        if isinstance(value, syntax.Name) and (tensor := scope.tensors.get(value.text)):
+            return InputType(tensor.dtype, len(tensor.box), value.text in scope.numbers)
+        return InputType(ExpressionChecker(scope).check(value).type, 0)
+
+    value, name = argument.value, argument.parameter.name.text
+    if argument.is_result or (given := type_of(value)).rank or given.dtype.is_float:
+        return
+    found = ExpressionChecker(scope).check(value).expr
+    if not (reads_in([found]) or indices_in([found])):
+        return
+    try:
+        alone = _check(argument.callee, list(map(type_of, argument.call.operands)), warn=False)
+    except ProgramError:
+        return  # its statements will show what is wrong
+    for tensor in alone.tensors.values() if name in alone.scalar_sizes else ():
+        if any(name in dim.lo.names | dim.hi.names for dim in tensor.box):
+            raise value.span.error(
+                f"'{name}' sets a length of '{tensor.name}' in '{argument.call.text}', so it must act as a size",
+                "pass sizes, numbers or an integer input, and not data or a loop's index",
+            )
 
 
 def _is_assembled(result: syntax.Parameter, function: syntax.Function) -> bool:
@@ -173,32 +201,46 @@ def _where_read(rule: Rule, tensor: str, statements: Sequence[Statement]) -> Rul
 
 def check_untyped(function: syntax.Function) -> None:
     """Reports the mistakes in a generic function that no choice of arguments could mend."""
-    types = [InputType(DType.INT32, guessed_rank(function, parameter.name.text)) for parameter in function.inputs]
-    try:
-        _check(function, types, warn=False)
-    except TypeMismatch:
-        pass
-    except ProgramError as error:
-        raise _with_help(error, function, ()) from None
+    errors = list[ProgramError]()
+    guesses = (tuple(guessed_rank(function, each.name.text, run) for each in function.inputs) for run in (1, 0, 2))
+    for ranks in dict.fromkeys(guesses):
+        try:
+            _check(function, [InputType(DType.INT32, rank) for rank in ranks], warn=False)
+        except ProgramError as error:
+            errors.append(error)
+            if not isinstance(error, TypeMismatch) and _headline(error) == _headline(errors[0]):
+                continue
+        return
+    raise _with_help(errors[0], function, ()) from None
 
 
-def guessed_rank(function: syntax.Function, name: str, callers: tuple[int, ...] = ()) -> int:
+def _headline(error: Error) -> str:
+    return str(error).partition("\n")[0]
+
+
+def guessed_rank(function: syntax.Function, name: str, run: int = 1, callers: tuple[int, ...] = ()) -> int:
     """An input's rank as declared or in its first access, or else enough for the lengths that are asked of it.
 
-    A run counts as one dimension.
+    Each `...` counts as `run` dimensions. With 0, a call that could be a built-in's is taken for one.
     """
+
+    def count(listed: Sequence[syntax.Expr]) -> int:
+        return sum(run if isinstance(each, syntax.Run) else 1 for each in listed)
+
     for parameter in (each for each in function.inputs if each.name.text == name and each.type):
-        return len(parameter.dims or ())
+        return count(parameter.dims or ())
     nodes = list(walk(expr for statement in function.statements for expr in statement.expressions))
     written: dict[syntax.Expr, Sequence[syntax.Expr]] = {each.target: each.subscripts for each in function.statements}
     passed = {
-        argument: guessed_rank(callee, parameter.name.text, (*callers, id(function)))
+        argument: guessed_rank(callee, parameter.name.text, run, (*callers, id(function)))
+        if run or not is_built_in(statement.value.text)
+        else 0
         for statement in function.statements
         if (callee := function.callee_of(statement)) and id(function) not in callers
         for argument, parameter in zip(statement.value.operands, callee.inputs, strict=False)
         if argument.text == name
     }
-    ranks = [passed.get(node, len(written.get(node, node.operands))) for node in nodes if node.text == name]
+    ranks = [passed.get(node, count(written.get(node, node.operands))) for node in nodes if node.text == name]
     lengths = (node.text.partition(".") for node in nodes if isinstance(node, syntax.LengthOf))
     selected = [int(dim[:2]) + 1 for tensor, _, dim in lengths if tensor == name]
     return ranks[0] if ranks else max(selected, default=0)

@@ -76,9 +76,9 @@ def _with_loops(statement: Statement, loops: tuple[Loop, ...], checker: Statemen
 
 
 def _pads_own_target(written: syntax.Statement, scope: Scope) -> bool:
-    if "pad" in scope.targets or (scope.kind_of("pad") == "tensor" and scope.tensors["pad"].box):
-        return False
-    calls = (node for node in walk(written.expressions) if isinstance(node, syntax.Call) and node.text == "pad")
+    is_hidden = "pad" in scope.targets or (scope.kind_of("pad") == "tensor" and scope.tensors["pad"].box)
+    kind = syntax.BuiltIn if is_hidden else syntax.Call
+    calls = (node for node in walk(written.expressions) if isinstance(node, kind) and node.text == "pad")
     padded = (each for call in calls for each in call.operands[:1])
     return any(isinstance(each, syntax.Call) and each.text == written.target.text for each in padded)
 

@@ -19,24 +19,38 @@ def written_out(function: syntax.Function, ranks: Sequence[int]) -> syntax.Funct
     """For inputs of these ranks."""
     if not function.needs_expansion:
         return function
-    plain, run = signature_without_runs(function, ranks)
-    expander = _Expander(plain, ranks)
+    values = ValueExpander()
+    plain, run = _plain(function, ranks, values, (function,))
+    expander = _Expander(plain, ranks, values)
     expander.add(plain.statements, function, run, (function,))
     return replace(plain, statements=tuple(expander.statements), declared=tuple(expander.declared))
 
 
+def _plain(
+    function: syntax.Function, ranks: Sequence[int], values: ValueExpander, callers: Callers
+) -> tuple[syntax.Function, int | None]:
+    """With no run or call in its signature. It also gives the run's length."""
+    plain, run = signature_without_runs(function, ranks)
+    inputs, results = (
+        tuple(mapped(each, lambda root: values.expanded(root, function.callees, callers)) for each in side)
+        for side in (plain.inputs, plain.results)
+    )
+    return replace(plain, inputs=inputs, results=results), run
+
+
 class _Expander:
-    def __init__(self, root: syntax.Function, ranks: Sequence[int]) -> None:
+    def __init__(self, root: syntax.Function, ranks: Sequence[int], values: ValueExpander) -> None:
         self.ranks = {
             x.name.text: rank if x.type is None else len(x.dims or ())
             for x, rank in zip(root.inputs, ranks, strict=True)
         }
-        self.taken, self.values = names_in(root.expressions), ValueExpander()
+        self.taken, self.values = names_in(root.expressions), values
         self.lasting = root.own_names  # tensors and sizes, which an index must not be named after
         self.typed = {each.name.text: len(each.dims or ()) for each in root.results if each.type}
         self.statements: list[syntax.Statement] = []
         self.declared: list[syntax.Parameter] = []
         self._arguments: list[syntax.Argument] = []  # for the next statement to check
+        self._waiting = set[str]()  # the names in callees that are written out only in part
 
     def add(
         self, statements: Sequence[syntax.Statement], owner: syntax.Function, run: int | None, callers: Callers
@@ -50,7 +64,7 @@ class _Expander:
         for statement in statements:
             own = tuple(loops.get(x) or loops.setdefault(x, self._loop(x, with_values)) for x in statement.loops)
             statement = replace(statement, loops=own)
-            if callee := owner.callee_of(statement):
+            if (callee := owner.callee_of(statement)) and not self._means_built_in(statement):
                 call = replace(statement.value, operands=tuple(map(with_values, statement.value.operands)))
                 self._call(replace(statement, value=call), callee, callers)
             elif statement.further_targets:
@@ -61,6 +75,11 @@ class _Expander:
                 self._emit(
                     mapped(statement_without_runs(statement, self.typed | self.ranks, run, self.lasting), with_values)
                 )
+
+    def _means_built_in(self, call: syntax.Statement) -> bool:
+        """On single values, `y = sigmoid(s)` is an expression, whatever else has that name."""
+        has_tensor = any(isinstance(each, syntax.Name) and self.ranks.get(each.text) for each in call.value.operands)
+        return is_built_in(call.value.text) and not has_tensor and not call.further_targets
 
     def _loop(self, loop: syntax.Loop, change: Change) -> syntax.Loop:
         """The same one unless it changes, since a callee's statements have to stay in their caller's loops."""
@@ -74,7 +93,7 @@ class _Expander:
         limits.check_expanded_statements(len(self.statements), statement.span)
 
     def _new(self, wanted: str, beside: set[str]) -> str:
-        name = unused(wanted, self.taken | beside)
+        name = unused(wanted, self.taken | self._waiting | beside)
         self.taken.add(name)
         self.lasting.add(name)
         return name
@@ -90,17 +109,28 @@ class _Expander:
             )
         )
 
+    def _clear(self, tensor: str, call: syntax.Statement) -> None:
+        span = call.span
+        indices = tuple(syntax.Name(span, unused(f"i{at}", self.taken)) for at in range(self.ranks[tensor]))
+        zero = syntax.CastLike(span, f"{tensor}.dtype", (syntax.Number(span, "0"),))
+        self._emit(syntax.Statement(span, syntax.Name(span, tensor), indices, call.assignment, zero, (), call.loops))
+
     def _call(self, call: syntax.Statement, callee: syntax.Function, callers: Callers) -> None:
         inputs, given = [each.name.text for each in callee.inputs], call.value.operands
         callers, targets = enter(callee, call.value, inputs, callers), [call.target, *call.further_targets]
         _check_targets(targets, callee, call.value)
         ranks = [self.ranks.get(each.text, 0) if isinstance(each, syntax.Name) else 0 for each in given]
-        plain, run = signature_without_runs(callee, ranks)
+        plain, run = _plain(callee, ranks, self.values, callers)
         own_names, bound = names_in(plain.expressions), dict[str, syntax.Expr]()
         for parameter, argument, rank in zip(plain.inputs, given, ranks, strict=True):
             self._check_rank(parameter, argument, rank, callee)
             bound[parameter.name.text] = argument
         copies = self._place_results(call, plain, bound, own_names)
+        for parameter, argument in zip(plain.inputs, given, strict=True):
+            if self._needs_tensor(parameter, argument, plain, call):
+                name = parameter.name.text
+                bound[name] = syntax.Name(argument.span, self._new(name, own_names - {name}))
+                self._copy(bound[name].text, _as_declared(argument, parameter), call)
         for parameter in plain.inputs:
             for dim, length in enumerate(parameter.dims or ()):
                 if isinstance(length, syntax.Name) and length.text not in bound:
@@ -110,17 +140,37 @@ class _Expander:
             bound[name] = syntax.Name(call.span, self._new(name, own_names - {name}))
         renamer = _Renamer(plain, bound, call.value.span, self.lasting, self.taken | own_names)
         self._arguments += [
-            syntax.Argument(
-                argument, replace(parameter, dims=tuple(map(renamer.change, parameter.dims or ()))), call.value.text
-            )
-            for parameter, argument in zip(plain.inputs, given, strict=True)
+            syntax.Argument(argument, replace(x, dims=tuple(map(renamer.change, x.dims or ()))), call.value, callee)
+            for x, argument in zip(plain.inputs, given, strict=True)
         ]
         declared = [renamer.parameter(x) for x in plain.results if x.type and x.name.text not in inputs]
         self.declared += declared
         self.typed |= {each.name.text: len(each.dims or ()) for each in declared}
-        self.add(list(renamer.statements(call.loops)), callee, run, callers)
+        statements, outer = list(renamer.statements(call.loops)), self._waiting
+        self.taken |= {loop.index.text for each in statements for loop in each.loops}
+        self._waiting = outer | names_in(root for each in statements for root in each.expressions)
+        self.add(statements, callee, run, callers)
+        self._waiting = outer
         for target, source in copies:
-            self._copy(target, source, call)
+            if target.text in self.ranks:
+                self._arguments.append(syntax.Argument(source, syntax.Parameter(target), call.value, callee, True))
+            self._copy(target.text, source, call)
+        for name in _left_with_gaps(plain, call):
+            self._clear(bound[name].text, call)
+
+    def _needs_tensor(
+        self, parameter: syntax.Parameter, argument: syntax.Expr, callee: syntax.Function, call: syntax.Statement
+    ) -> bool:
+        """Whether one value cannot simply stand where the parameter does."""
+        name = parameter.name.text
+        if name in callee.written_names or (isinstance(argument, syntax.Name) and argument.text in self.ranks):
+            return False
+        uses = [node for node in walk(callee.expressions) if node.text.partition(".")[0] == name]
+        if any(isinstance(x, syntax.CastLike) or (type(x) is syntax.Call and not is_built_in(name)) for x in uses):
+            return True
+        # A loop's index on the left would write one slice, and keep those of earlier steps.
+        is_stepping = not names_in([argument]).isdisjoint(each.index.text for each in call.loops)
+        return is_stepping and any(name in _placing_names(each) for each in callee.statements)
 
     def _check_rank(
         self, parameter: syntax.Parameter, argument: syntax.Expr, rank: int, callee: syntax.Function
@@ -134,10 +184,10 @@ class _Expander:
 
     def _place_results(
         self, call: syntax.Statement, callee: syntax.Function, bound: dict[str, syntax.Expr], beside: set[str]
-    ) -> list[tuple[str, syntax.Expr]]:
+    ) -> list[tuple[syntax.Name, syntax.Expr]]:
         """The callee writes each target itself where nothing could tell. It gives the copies that follow otherwise."""
         used = [node.text.partition(".")[0] for each in call.value.operands for node in walk([each])]
-        first_writes, copies = {x.target.text: x.assignment.text for x in callee.statements[::-1]}, []
+        inputs, copies = {each.name.text: each for each in callee.inputs}, []
         for target, result in zip((call.target, *call.further_targets), callee.results, strict=True):
             name, argument = result.name.text, bound.get(result.name.text)
             if argument:
@@ -145,15 +195,41 @@ class _Expander:
                     isinstance(argument, syntax.Name) and argument.text == target.text and used.count(target.text) == 1
                 )
             else:
-                starts_afresh = first_writes.get(name, "=") == "=" or first_writes[name].endswith("!")
                 is_new = target.text not in self.ranks and target.text not in self.typed and target.text not in used
-                is_direct = is_new and starts_afresh
+                is_direct = is_new and name not in _left_with_gaps(callee, call)
             bound[name] = target if is_direct else syntax.Name(target.span, self._new(name, beside - {name}))
             if not is_direct:
-                copies.append((target.text, bound[name]))
+                copies.append((target, bound[name]))
                 if argument:
-                    self._copy(bound[name].text, argument, call)
+                    self._copy(bound[name].text, _as_declared(argument, inputs[name]), call)
         return copies
+
+
+def _as_declared(argument: syntax.Expr, parameter: syntax.Parameter) -> syntax.Expr:
+    if parameter.type and parameter.type.text in BY_NAME and not parameter.dims:
+        return syntax.BuiltIn(argument.span, parameter.type.text, (argument,))
+    return argument
+
+
+def _placing_names(statement: syntax.Statement) -> set[str]:
+    """Those in its left-hand subscripts, through any macros."""
+    macros = {each.name.text: each.value for each in statement.clauses if isinstance(each, syntax.Macro)}
+    nodes = walk(statement.subscripts, lambda node: [macros[node.text]] if node.text in macros else node.operands)
+    return {node.text for node in nodes}
+
+
+def _left_with_gaps(callee: syntax.Function, call: syntax.Statement) -> list[str]:
+    """The tensors that its own loops may not fill. In a caller's loop, they must be 0 again for the next step."""
+    inputs = {each.name.text for each in callee.inputs}
+    first_writes = {x.target.text: x for x in callee.statements[::-1] if call.loops and x.target.text not in inputs}
+
+    def has_gaps(write: syntax.Statement) -> bool:
+        steps, bare = {loop.index.text for loop in write.loops}, {each.text for each in write.subscripts}
+        is_shifted = not _placing_names(write) <= bare or any(each.operands for each in write.subscripts)
+        is_triangular = not steps.isdisjoint(names_in(end for loop in write.loops for end in (loop.lo, loop.hi)))
+        return not steps.isdisjoint(_placing_names(write)) and (is_shifted or is_triangular)
+
+    return [name for name, write in first_writes.items() if has_gaps(write)]
 
 
 def _check_targets(targets: Sequence[syntax.Expr], callee: syntax.Function, call: syntax.Expr) -> None:
@@ -193,7 +269,12 @@ class _Renamer:
 
     def statements(self, around: tuple[syntax.Loop, ...]) -> Iterator[syntax.Statement]:
         loops = {loop: mapped(loop, self.change) for each in self.callee.statements for loop in each.loops}
+        written = {each.name.text for each in self.callee.inputs}
         for statement in self.callee.statements:
+            sign, is_first = statement.assignment, statement.target.text not in written and not statement.loops
+            written.update(each.text for each in (statement.target, *statement.further_targets))
+            if is_first and sign.text != "=" and not sign.text.endswith("!"):  # a call has no `out=` to continue from
+                statement = replace(statement, assignment=replace(sign, text=f"{sign.text}!"))
             yield replace(
                 mapped(statement, self.change),
                 span=statement.span.called_at(self.call),

@@ -264,3 +264,9 @@ def test_tensor_maps_survive(path, uninstall):
     np.testing.assert_allclose(
         tc.load(path)(a, b, device="cuda"), a.astype(np.float32) @ b.astype(np.float32), atol=1e-2
     )
+
+
+def test_a_scalar_of_any_type_is_exported_as_a_number(path, uninstall):
+    tc.library.leaky_relu.export(path, (2,), (), target="cpu")
+    uninstall()
+    assert tc.load(path)(np.float32([-2, 3]), 0.5).tolist() == [-1, 3]
