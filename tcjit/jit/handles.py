@@ -1,6 +1,7 @@
 """Names for kernels, by which a compiled PyTorch graph calls them."""
 
 import itertools
+import re
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,6 +13,7 @@ _serials = itertools.count()
 
 def register(kernel: object, name: str, *meaning: object) -> str:
     """PyTorch keeps graphs on disk, so a handle changes with anything that could change the graph."""
+    name = re.sub(r"""[/\\'"\r\n]""", "_", name)  # a slash starts a step, and PyTorch writes handles into code
     handle = f"{name}.{cache.key_of(*meaning)[:16]}.{next(_serials)}"
     by_handle[handle] = kernel
     return handle

@@ -101,3 +101,13 @@ def test_a_mistake_in_a_compiled_einsum():
     torch._dynamo.reset()
     with pytest.raises(Exception, match="does not fit rank 1"):
         torch.compile(lambda x: tc.einsum("ij->", x), fullgraph=True, backend="eager")(torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["0.block/größe", 'a"\nb'])
+def test_any_text_may_name_a_short_form(name):
+    def cube(x):
+        """y(i) = x(i) * x(i) * x(i)"""
+
+    kernel = tc.define(cube, name=name)
+    assert from_handle(portable(kernel.__tcjit__.handle)).name == name
+    assert kernel.grad().reference(torch.ones(1), torch.ones(1)).tolist() == [3]

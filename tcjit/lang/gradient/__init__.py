@@ -1,5 +1,6 @@
 """Reverse-mode differentiation, from a checked program to the text of another."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -39,7 +40,8 @@ def differentiate(program: Program, wrt: Sequence[str] = (), of: Sequence[str] =
         builder.inputs[name] = step.dtype, step.axes
         declared[name] = [_declarable(builder, name, dim, found) for dim, found in enumerate(step.axes.values())]
     names, body = finished(builder, gradients) if isinstance(builder, ScopedSteps) else _ordered(builder, gradients)
-    return Printer(builder, declared, names).function(f"{program.name}_grad", derivation.wanted, body)
+    name = re.sub(r"^(?=\d)|\W", "_", program.name, flags=re.ASCII)  # a short form's may be any text
+    return Printer(builder, declared, names).function(f"{name}_grad", derivation.wanted, body)
 
 
 def worth_having(program: Program, wrt: Sequence[str], offered: Sequence[int]) -> tuple[int, ...]:
