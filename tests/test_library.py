@@ -160,3 +160,9 @@ def test_a_row_of_zeros_has_a_finite_gradient():
     zeros, row = np.zeros((1, 2)), np.array([[3.0, 4.0]])
     assert library.normalize.grad("x").reference(zeros, 0.5, row).tolist() == [[6, 8]]
     np.testing.assert_allclose(library.cosine_similarity.grad("a").reference(zeros, row, 0.5, np.ones(1)), [[1.2, 1.6]])
+
+
+@pytest.mark.parametrize("step", [2, np.array(2, np.int32), np.array(2, np.float32)])
+def test_adamw_takes_a_step_count_of_any_type(step):
+    p, *_ = library.adamw_step.reference(*np.float32([[1], [1], [0], [0]]), step, 1.0, 0.9, 0.999, 0.0, 0.0)
+    np.testing.assert_allclose(p, 1 - (0.1 / 0.19) / np.sqrt(0.001 / 0.001999), rtol=1e-4)
