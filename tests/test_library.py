@@ -166,3 +166,8 @@ def test_a_row_of_zeros_has_a_finite_gradient():
 def test_adamw_takes_a_step_count_of_any_type(step):
     p, *_ = library.adamw_step.reference(*np.float32([[1], [1], [0], [0]]), step, 1.0, 0.9, 0.999, 0.0, 0.0)
     np.testing.assert_allclose(p, 1 - (0.1 / 0.19) / np.sqrt(0.001 / 0.001999), rtol=1e-4)
+
+
+def test_a_recurrence_in_half_does_not_stall():
+    ones = torch.ones(3000, dtype=torch.float16)
+    assert tc.library.linear_recurrence(ones, ones)[-1] == 3000
