@@ -37,6 +37,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("no GPU")
+    if item.get_closest_marker("graph"):
+        gc.collect()  # an earlier test's graph would spoil a capture if it died there
 
 
 @pytest.fixture
