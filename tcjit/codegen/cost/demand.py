@@ -18,6 +18,7 @@ from tcjit.support.memo import remembered
 _Nest = tuple[tuple[Var, int], ...]  # unrolled loops, with their trips
 
 _RARE = 0.02  # how often a test that is expected to fail holds
+_POLLS = 8  # until the slowest of the blocks that are waited for has published
 
 
 @dataclass
@@ -70,6 +71,7 @@ class Demand:
 def demand_of(kernel: DeviceKernel) -> Demand:
     warp, traffic = _Warp(kernel), kernel.traffic
     whole = warp.run(kernel.body).wait()
+    whole.work.waits += _POLLS * len(warp.awaited)
     data_bytes = sum(each.nbytes for each in kernel.parameters if isinstance(each, Buffer))
     return Demand(
         whole.work,
@@ -120,6 +122,7 @@ class _Warp:
         self.varies: dict[Buffer, frozenset[Var]] = {}  # the unrolled loops around the last write of some registers
         self.unrolled: dict[Var, int] = {}  # the trips of those around the current statement
         self.loaded: dict[tuple[Buffer, Expr], frozenset[int]] = {}  # since the last barrier or branch
+        self.awaited: set[Load] = set()  # from other blocks: however few warps ask, the rest wait for them
 
     def run(self, body: Sequence[Statement]) -> _Stretch:
         done = _Stretch()
@@ -185,6 +188,8 @@ class _Warp:
         if move.source.buffer.space is Space.GLOBAL:
             is_gather = bool(_loaded_buffers(move.source.offset))
             done.loading = max(done.loading, 2 if is_gather else 1)
+        if move.awaits:
+            self.awaited.add(move.source)
 
     def _atomic(self, done: _Stretch, atomic: Atomic) -> None:
         target, buffer = atomic.target, atomic.target.buffer
