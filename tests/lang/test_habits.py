@@ -359,3 +359,8 @@ def test_an_error_with_a_help_keeps_its_class_and_pickles():
 def test_a_hostile_text_is_refused(value):
     with pytest.raises(tc.ProgramError):
         tc.define(in_function(f"y(i) = {value}"))
+
+
+def test_a_transpose_in_place_is_not_taken_for_a_recurrence():
+    with pytest.raises(tc.ProgramError, match=r"help: write the result to another tensor$"):
+        tc.define("def f(float(N, N) m) -> (m) { m(i, j) = m(j, i) }")

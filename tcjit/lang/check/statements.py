@@ -246,11 +246,11 @@ class StatementChecker:
                 message = f"a scatter cannot read its target '{self.name}'"
                 raise read.span.error(message, "write the result to another tensor")
             if tuple(each.name if isinstance(each, Index) else None for each in read.operands) != indices:
-                raise read.span.error(
-                    f"'{self.name}' may read itself only at its left-hand subscripts",
-                    "write the result to another tensor; recurrences take a 'for' loop,"
-                    f" or '=' with the read inside pad: 'pad({read.span.text}, 0)'",
-                )
+                fix = "write the result to another tensor"
+                if [indices_in([each]) for each in read.operands] == [[name] for name in indices]:
+                    fix += "; recurrences take a 'for' loop, or '=' with the read inside pad:"
+                    fix += f" 'pad({read.span.text}, 0)'"
+                raise read.span.error(f"'{self.name}' may read itself only at its left-hand subscripts", fix)
             if reduced:
                 message = f"'{self.name}' cannot read itself while reducing over '{reduced[0]}'"
                 raise read.span.error(message, "write the result to another tensor")
