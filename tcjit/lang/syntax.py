@@ -285,7 +285,9 @@ class Function:
             words += [";", *(type(clause).__name__ for clause in statement.clauses)]
             words += [f"for{loops.setdefault(each, len(loops))}/{each.is_reversed}" for each in statement.loops]
             words += map(spell, walk(statement.expressions))
-        return _digest([*words, *(each.fingerprint for each in self.callees.values())]), tuple(numbers)
+        # `u = relu(s)` may turn out to mean the built-in, as it always did in release 0.1.0.
+        sure = (x for name, x in self.callees.items() if not (isinstance(x, Function) and is_built_in(name)))
+        return _digest([*words, *(each.fingerprint for each in sure)]), tuple(numbers)
 
 
 Definition = Function | ValueFunction

@@ -267,6 +267,8 @@ _ADD_UP = "z(i) = 0.0 where i in 0:N  for t in 0:N { s = g(x, t)  z(i) = z(i) + 
             "z(i) = 0.0 where i in 0:N  for t in 0:2 { z = g(z, x) }",
             2 * _X,
         ),
+        ("def g(float(N) x, float s) -> (y) { y(pi) = x(pi) * s }", "z = g(x, pi)", np.pi * _X),
+        ("def g(float(N) x, int s) -> (y) { y(i) = x(i) * s }", "for pi in 0:3 { z = g(x, pi) }", 2 * _X),
         ("", "pad(i) = x(i)  z = linear_recurrence(pad, x)", [1, 4, 20]),
         (
             "def g(float(N) a, float(N) b) -> (a, b) { a(i) = a(i) + b(i)  b(i) = b(i) * 2 }",
@@ -333,3 +335,18 @@ def test_printed_text_keeps_functions_of_one_name_apart():
         def f(float(T, D) x) -> (y) { q(t, d) = scale(x(t, d), 2)  y = attention(q, x, x) }""")
     x = np.float32([[1, 0], [0.5, 1]])
     np.testing.assert_array_equal(tc.define(str(kernel)).reference(x), kernel.reference(x))
+
+
+@pytest.mark.parametrize(("dtype", "number"), [("int8", "300"), ("uint8", "-1"), ("int16", "200 * 200")])
+def test_a_literal_has_to_fit_its_parameter(dtype, number):
+    callee = f"def g(float(N) x, {dtype} s) -> (y) {{ y(i) = x(i) * s }}"
+    with pytest.raises(tc.TypeMismatch, match="cannot hold"):
+        tc.define(f"{callee} def f(float(N) x) -> (z) {{ z = g(x, {number}) }}")
+
+
+def test_a_built_in_on_a_scalar_keeps_the_fingerprint_of_the_first_release():
+    @tc.define
+    def scaled(x, s):
+        """u = relu(s)  y(i) = x(i) * u"""
+
+    assert scaled.__tcjit__.parsed.function.fingerprint == "cc3ebf4bf82180a6"

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from tcjit.errors import TypeMismatch
 from tcjit.lang import syntax
+from tcjit.lang.affine import form_of
 from tcjit.lang.check.clauses import Clauses
 from tcjit.lang.check.expressions import ExpressionChecker, Scope, require_integer
 from tcjit.lang.check.statements import WiderState
-from tcjit.lang.dtypes import BY_NAME, promote
+from tcjit.lang.dtypes import BY_NAME, DType, promote
 from tcjit.lang.program import Rule, indices_in
 from tcjit.lang.sizes import Size
 
@@ -27,6 +28,10 @@ def argument_rules(argument: syntax.Argument, scope: Scope) -> Iterator[Rule]:
             raise checker.indices[index].error(f"undefined variable '{index}'", "pass a tensor by name, or one value")
         if wanted and not wanted.is_float:
             require_integer(typed, value.span)
+            number = form.offset.constant if (form := form_of(typed.expr)) and not form.parts else None
+            if number is not None and wanted is not DType.BOOL and wanted.wrap(number) != number:
+                message = f"{takes.format(wanted)}, which cannot hold {number}"
+                raise value.span.error(message, f"declare '{parameter.name.text}' with a wider type", TypeMismatch)
         return
     if wanted and tensor.dtype is not wanted:
         if scope.loops and tensor.name in scope.literals and promote(tensor.dtype, wanted) is wanted:

@@ -64,8 +64,10 @@ class _Expander:
         for statement in statements:
             own = tuple(loops.get(x) or loops.setdefault(x, self._loop(x, with_values)) for x in statement.loops)
             statement = replace(statement, loops=own)
+            self.lasting |= {each.index.text for each in own} & CONSTANTS.keys()
             if (callee := owner.callee_of(statement)) and not self._means_built_in(statement):
-                call = replace(statement.value, operands=tuple(map(with_values, statement.value.operands)))
+                given = (fold(with_values(each), self._with_constants) for each in statement.value.operands)
+                call = replace(statement.value, operands=tuple(given))
                 self._call(replace(statement, value=call), callee, callers)
             elif statement.further_targets:
                 name = statement.value.text if isinstance(statement.value, syntax.Call) else ""
@@ -75,6 +77,12 @@ class _Expander:
                 self._emit(
                     mapped(statement_without_runs(statement, self.typed | self.ranks, run, self.lasting), with_values)
                 )
+
+    def _with_constants(self, node: syntax.Expr, operands: list[syntax.Expr]) -> syntax.Expr:
+        """Or a callee's index could capture `pi`."""
+        if isinstance(node, syntax.Name) and node.text in CONSTANTS and node.text not in self.lasting:
+            return constant(node.text, node.span)
+        return replace(node, operands=tuple(operands))
 
     def _means_built_in(self, call: syntax.Statement) -> bool:
         """On single values, `y = sigmoid(s)` is an expression, whatever else has that name."""
