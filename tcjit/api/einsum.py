@@ -13,6 +13,7 @@ import numpy as np
 from tcjit.errors import ArgumentError, Error, ProgramError, ShapeError
 from tcjit.hooks import HOOKS
 from tcjit.jit.comprehension import Comprehension, Described, Placeholder, outline
+from tcjit.jit.function import listed
 from tcjit.kernel import Kernel, make_kernel
 from tcjit.lang.binding import Shape
 from tcjit.lang.check.function import InputType
@@ -85,7 +86,7 @@ def _traced(subscripts: str, arrays: Sequence[Any], dynamic: Any, dtype: Any, ou
     """torch.compile traces this function."""
     from tcjit.pytorch.outlines import Named, outline_of
 
-    outlines, outs = (tuple([outline_of(each) for each in side]) for side in (arrays, _listed(out)))
+    outlines, outs = (tuple([outline_of(each) for each in side]) for side in (arrays, listed(out)))
     handle, mistake = _handle(subscripts, outlines, dynamic, dtype, outs)
     if mistake:  # PyTorch shows this, or else runs the call eagerly, which raises the real one
         raise ArgumentError(mistake)
@@ -111,10 +112,6 @@ def _handle(subscripts: str, operands: Sequence[Any], dynamic: Any, dtype: Any, 
 vars(_handle)["_dynamo_marked_constant"] = True  # as torch.compiler.assume_constant_result does
 
 
-def _listed(out: Any) -> Sequence[Any]:
-    return out if isinstance(out, (list, tuple)) else [] if out is None else [out]
-
-
 def _letters(dynamic: str | Sequence[str]) -> str:
     """The warning about recompiling names them as sizes."""
     if not isinstance(dynamic, Sequence) or not all(isinstance(each, str) for each in dynamic):
@@ -135,7 +132,7 @@ def _kernel(
     except (AttributeError, TypeError, RuntimeError):  # a Python number, or an array with no plain shape
         key = None
     arguments = [outline(f"operand {at}", each) for at, each in enumerate(arrays)]
-    kernel = _for_outlines(subscripts, arguments, dynamic, dtype, [outline("out=", each) for each in _listed(out)])
+    kernel = _for_outlines(subscripts, arguments, dynamic, dtype, [outline("out=", each) for each in listed(out)])
     if len(_by_signature) > _MAX_SIGNATURES:
         _by_signature.clear()
     if key:

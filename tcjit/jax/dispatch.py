@@ -11,11 +11,11 @@ from tcjit.errors import ArgumentError
 from tcjit.jax.calls import traced_number, with_constants
 from tcjit.jax.primitive import stage
 from tcjit.jit.comprehension import Described, Placeholder, Types, outline
-from tcjit.jit.function import JitFunction
+from tcjit.jit.function import JitFunction, gradients_by_input
+from tcjit.lang.binding import require_rank
 from tcjit.options.options import Options, without_pins
 from tcjit.runtime.arrays.tracers import has_tracers, is_jax_array, is_traced_number
 from tcjit.runtime.call.arguments import check_dtypes
-from tcjit.support.messages import counted
 
 
 def dispatch(
@@ -31,9 +31,7 @@ def dispatch(
     program = kernel.parsed.program(types)
     check_dtypes(program, list(map(_as_checked, described)))
     for name, each in zip(names, described, strict=True):
-        if len(each.shape) != len((tensor := program.as_written(name)).box):
-            message = f"expected rank {len(tensor.box)} for '{name}', but got shape {each.shape}"
-            raise program.declarations[name].error(message, f"pass {tensor}", ArgumentError)
+        require_rank(program, name, each.shape)
     inputs = [
         traced_number(name, x, program.as_written(name).dtype) if is_traced_number(x) else x
         for name, x in zip(names, inputs, strict=True)
@@ -72,12 +70,7 @@ def _with_own_backward(kernel: JitFunction, types: Types, inputs: Sequence[Any],
         found = kernel.backward(*given, *gradients, **keywords)
         found = found if isinstance(found, list | tuple) else [found]
         real = [at for at, each in enumerate(given) if _has_gradient(each)]
-        if len(found) not in (len(given), len(real)):
-            expected = counted(len(given), "gradient")
-            raise ArgumentError(
-                f"the backward function must give {expected}, one for each input, but gave {len(found)}"
-            )
-        by_input = dict(zip(range(len(given)) if len(found) == len(given) else real, found, strict=True))
+        by_input = gradients_by_input(found, len(given), real)
         return tuple(jnp.conj(by_input[at]) if at in real and by_input[at] is not None else None for at in traced)
 
     call.defvjp(lambda *values: (call(*values), values), pull)

@@ -11,6 +11,7 @@ from tcjit.lang.binding import Bound
 from tcjit.options.options import Options
 from tcjit.runtime.arrays.dlpack import address_of
 from tcjit.runtime.arrays.view import Library, View, byte_strides
+from tcjit.runtime.binaries.build import argument_order
 from tcjit.runtime.call.arguments import Scalar
 from tcjit.runtime.call.general import Executable, GeneralCall
 from tcjit.runtime.cuda.driver import LEGACY_STREAM, driver
@@ -36,7 +37,7 @@ class Launch:
         self._variant = Variant(scalars=frozenset(program.scalar_sizes))
         self._operands = [name for name in program.inputs if name not in program.scalar_sizes]
         self._sizes = {name: bound.sizes[name] for name in program.scalar_sizes}
-        self._parameters = program.inputs + program.new_results
+        self._parameters = argument_order(program, self._variant)
         self._alignments = [
             (name, WIDEST_ACCESS_BYTES if self._is_gpu else bound.dtype(name).itemsize)
             for name in (*self._operands, *program.new_results)

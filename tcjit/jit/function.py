@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from tcjit.errors import ArgumentError
 from tcjit.jit import handles
 from tcjit.jit.compiler import Compiler
 from tcjit.options.options import Options, OptionsLike, call_options
@@ -14,6 +15,7 @@ from tcjit.runtime.call.arguments import read_argument, read_outputs
 from tcjit.runtime.call.general import GeneralCall
 from tcjit.runtime.call.placement import choose_device
 from tcjit.support.files import StrPath
+from tcjit.support.messages import counted
 
 _CALL_KEYWORDS = ("out", "outputs", "options", "device", "cache")
 
@@ -95,7 +97,7 @@ class JitFunction:
         own = call_options(options, cache)
         if not self.compiler.warm.is_under_mode() and (repeated := self._repeat(inputs, out, own, device)):
             return repeated
-        if is_watched([*inputs, *_listed(out)]):
+        if is_watched([*inputs, *listed(out)]):
             return self.hooks.dispatch(self, inputs, out, own, device)
         if has_tracers(inputs):
             return self.hooks.stage(self, inputs, out, own, device)
@@ -103,7 +105,7 @@ class JitFunction:
 
     def _repeat(self, inputs: Sequence[Any], out: Any, own: Options | None, device: Any) -> tuple[Any, ...] | None:
         """The results, if a warm call fits."""
-        if not (supplied := _listed(out)) and out is not None:
+        if not (supplied := listed(out)) and out is not None:
             return None
         key, values = fast_path.signature(arrays := [*inputs, *supplied])
         if key is not None and all(map(fast_path.is_writable, supplied)):
@@ -116,7 +118,7 @@ class JitFunction:
         """Runs on the arrays' memory, unseen by PyTorch."""
         if repeated := self._repeat(inputs, out, own, device):
             return repeated
-        supplied, compiler = _listed(out), self.compiler
+        supplied, compiler = listed(out), self.compiler
         arguments = list(map(read_argument, self.parsed.inputs, inputs))
         bound = self.parsed.bind(arguments)
         given = [None] * len(bound.program.results) if out is None else supplied
@@ -130,7 +132,15 @@ class JitFunction:
         return tuple(mark_written(written[at]) if new is None else new for at, new in enumerate(made))
 
 
-def _listed(out: Any) -> Sequence[Any]:
+def gradients_by_input(found: Sequence[Any], count: int, real: Sequence[int]) -> dict[int, Any]:
+    """A hand-written backward gives a gradient for each of `count` inputs, or for those at the `real` positions."""
+    if len(found) not in (count, len(real)):
+        expected = counted(count, "gradient")
+        raise ArgumentError(f"the backward function must give {expected}, one for each input, but gave {len(found)}")
+    return dict(zip(range(count) if len(found) == count else real, found, strict=True))
+
+
+def listed(out: Any) -> Sequence[Any]:
     return () if out is None else out if isinstance(out, (list, tuple)) else (out,)
 
 

@@ -18,7 +18,7 @@ _LEEWAY = 4
 def values_to_save(bound: Bound, wrt: Sequence[str], guessed: Collection[str] = ()) -> tuple[int, ...]:
     """The numbers of their statements. The sizes in `guessed` may turn out far larger."""
     program = bound.program
-    terms = [prod(map(len, bound.ranges(each).values())) for each in program.statements]
+    terms = list(map(bound.points, program.statements))
     if program.updated or any(each.loops for each in program.statements) or max(terms, default=0) < _LEAST_TERMS:
         return ()
     elements = {name: prod(bound.shape(name)) for name in program.tensors}

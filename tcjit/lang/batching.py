@@ -1,9 +1,9 @@
 """A program for a whole batch: one more index, which leads in every tensor that differs from item to item."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
-from itertools import count
 
+from tcjit.lang.expansion.names import unused
 from tcjit.lang.loops import index
 from tcjit.lang.program import Expr, Program, Read, Statement, rewritten
 from tcjit.lang.sizes import Range, Size
@@ -22,11 +22,7 @@ def varying_tensors(program: Program, mapped: Collection[str]) -> frozenset[str]
 def batch_names(program: Program) -> tuple[str, str]:
     """Of the new index and of its size. The program has neither."""
     taken = {*program.tensors, *program.size_names, *(name for each in program.statements for name in each.ranges)}
-
-    def unused(stem: str) -> Iterator[str]:
-        return (name for number in count(1) if (name := stem + f"_{number}" * (number > 1)) not in taken)
-
-    return next(unused("item")), next(unused("Batch"))
+    return unused("item", taken), unused("Batch", taken)
 
 
 def batched(program: Program, mapped: Collection[str]) -> Program:

@@ -79,6 +79,9 @@ class Bound:
     def ranges(self, statement: Statement) -> dict[str, range]:
         return {index: found.evaluate(self.sizes) for index, found in statement.ranges.items()}
 
+    def points(self, statement: Statement) -> int:
+        return prod(map(len, self.ranges(statement).values()))
+
     def constant(self, node: lang.Literal | lang.SizeValue) -> Array:
         if isinstance(node, lang.Literal):
             return np.array(node.value, node.dtype.numpy)
@@ -126,14 +129,18 @@ def bind(
     return bound
 
 
+def require_rank(program: Program, name: str, shape: Shape) -> None:
+    if len(shape) != len((tensor := program.as_written(name)).box):
+        message = f"expected rank {len(tensor.box)} for '{name}', but got shape {shape}"
+        raise program.declarations[name].error(message, f"pass {tensor}", ArgumentError)
+
+
 def _read_sizes(program: Program, shapes: Sequence[Shape], scalars: Mapping[str, int]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     origins: dict[str, str] = {}
     for name, shape in zip(program.inputs, shapes, strict=True):
         tensor, span = program.as_written(name), program.declarations[name]
-        if len(shape) != len(tensor.box):
-            message = f"expected rank {len(tensor.box)} for '{name}', but got shape {shape}"
-            raise span.error(message, f"pass {tensor}", ArgumentError)
+        require_rank(program, name, shape)
         for dim, (length, declared) in enumerate(zip(shape, tensor.box, strict=True)):
             place, size = f"dimension {dim} of '{name}'", str(declared.hi)
             if length > LONGEST:

@@ -6,7 +6,6 @@ from itertools import count, groupby
 
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import (
-    Apply,
     Expr,
     Index,
     Loop,
@@ -15,6 +14,7 @@ from tcjit.lang.program import (
     Start,
     Statement,
     Tensor,
+    cast,
     indices_in,
     written_name,
 )
@@ -56,12 +56,15 @@ def overwrites(statement: Statement, target: Tensor) -> bool:
     return bool(statement.scatter) or (is_whole and bool(statement.reducer or not statement.bounds))
 
 
-def live_before(items: Sequence[Item], after: Collection[str], tensors: Mapping[str, Tensor]) -> set[str]:
+def live_before(
+    items: Sequence[Item], after: Collection[str], tensors: Mapping[str, Tensor], may_skip_any: bool = False
+) -> set[str]:
     """The tensors whose contents matter before the items, if these matter after. A dependent loop may be skipped."""
     live = set(after)
     for item in reversed(items):
         if isinstance(item, Nest):
-            live = live_before(item.body, live, tensors) | (live if item.loop.is_dependent else set())
+            may_skip = may_skip_any or item.loop.is_dependent
+            live = live_before(item.body, live, tensors, may_skip_any) | (live if may_skip else set())
         else:
             live = live - {item.target} if overwrites(item, tensors[item.target]) else live | {item.target}
             live |= {read.tensor for read in item.reads}
@@ -74,8 +77,7 @@ def index(name: str) -> Index:
 
 def value_of(tensor: Tensor, subscripts: Sequence[Expr], statement: Statement) -> Expr:
     """A read, in the type that it is computed in."""
-    read, dtype = Read(tensor.dtype, tuple(subscripts), tensor.name, statement.span), tensor.dtype.computed_as
-    return read if dtype is tensor.dtype else Apply(dtype, (read,), "cast")
+    return cast(Read(tensor.dtype, tuple(subscripts), tensor.name, statement.span), tensor.dtype.computed_as)
 
 
 def declare(tensors: MutableMapping[str, Tensor], like: Tensor, role: str) -> Tensor:

@@ -12,7 +12,7 @@ from lark.visitors import Transformer_NonRecursive
 
 from tcjit.errors import ProgramError, ProgramWarning
 from tcjit.lang import limits, syntax, syntax_errors
-from tcjit.lang.builtins import ARITY, REDEFINABLE, is_built_in
+from tcjit.lang.builtins import is_built_in
 from tcjit.lang.habits.helps import with_habit_help
 from tcjit.lang.habits.scene import Known
 from tcjit.lang.source import Source, Span
@@ -178,10 +178,7 @@ class _TreeBuilder(Transformer_NonRecursive[Token, Any]):
             raise each.name.span.error("a function of values takes no types", f"write '{each.name.text}' alone")
         for again in (each for at, each in enumerate(names) if any(each.text == x.text for x in names[:at])):
             raise again.span.error(f"'{again.text}' is already defined", "give each parameter its own name")
-        if name in ARITY and name not in REDEFINABLE:
-            raise self._span(name).error(
-                f"'{name}' is a built-in function and cannot be redefined", "choose another name"
-            )
+        syntax.refuse_builtin_name(self.name(name))
         return syntax.ValueFunction(self._span(keyword).through(value.span), str(name), tuple(names), value)
 
     def spaced_value_function(self, keyword: Token, name: Token, names: Token, value: Expr) -> syntax.ValueFunction:

@@ -250,6 +250,10 @@ class Program:
         return frozenset(s.target for s in self.statements if s.start is Start.CALLER and s.target in self.results)
 
 
+def cast(expr: Expr, dtype: DType) -> Expr:
+    return expr if expr.dtype is dtype else Apply(dtype, (expr,), "cast")
+
+
 def reads_in(roots: Iterable[Expr]) -> list[Read]:
     return [node for node in walk(roots) if isinstance(node, Read)]
 

@@ -197,6 +197,9 @@ class Size:
     def max(self, other: "Size | int") -> "Size":
         return self._extreme("max", Size.of(other))
 
+    def distance(self, other: "Size") -> "Size":
+        return (self - other).max(other - self)
+
     def is_positive(self) -> "Size":
         """1 where this size is above zero, and 0 elsewhere."""
         return self.max(0).min(1)

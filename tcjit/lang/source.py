@@ -67,7 +67,7 @@ class Span:
 
     def error(self, message: str, fix: str = "", kind: type[Error] = ProgramError) -> Error:
         error = kind(self.describe("error", message, fix))
-        vars(error)["mistake"] = Mistake(self, message, fix)
+        vars(error)["mistake"] = Mistake(self, message)
         return error
 
 
@@ -77,7 +77,6 @@ class Mistake:
 
     span: Span
     message: str
-    fix: str
 
 
 def mistake_in(error: Error) -> Mistake | None:

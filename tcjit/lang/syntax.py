@@ -1,14 +1,15 @@
 """The syntax tree: a program as it was written."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tcjit.lang.builtins import ARITY, is_built_in
+from tcjit.lang.builtins import ARITY, REDEFINABLE, is_built_in
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.source import Span
 from tcjit.support.forking import cached_property
 from tcjit.support.graph import walk
+from tcjit.support.messages import counted
 
 ANY = "any"  # the type of a parameter that takes its argument's
 
@@ -297,3 +298,14 @@ def is_call(statement: Statement) -> bool:
     """Whether it has the form `p = f(...)`."""
     is_bare = not statement.subscripts and not statement.clauses and statement.assignment.text == "="
     return is_bare and type(statement.value) is Call
+
+
+def refuse_builtin_name(name: Expr) -> None:
+    if name.text in ARITY and name.text not in REDEFINABLE:
+        raise name.span.error(f"'{name.text}' is a built-in function and cannot be redefined", "choose another name")
+
+
+def require_arguments(call: Expr, parameters: Sequence[str]) -> None:
+    if len(call.operands) != len(parameters):
+        message = f"'{call.text}' takes {counted(len(parameters), 'argument')}, but has {len(call.operands)}"
+        raise call.span.error(message, f"write {call.text}({', '.join(parameters)})")

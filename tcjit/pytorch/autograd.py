@@ -10,13 +10,12 @@ import torch
 from tcjit.errors import ArgumentError
 from tcjit.jit.comprehension import outline
 from tcjit.jit.derived import derive, for_training
-from tcjit.jit.function import JitFunction
+from tcjit.jit.function import JitFunction, gradients_by_input
 from tcjit.options.options import Options, without_pins
 from tcjit.pytorch.batching import Dims, each_item, options_for, over_batch
 from tcjit.pytorch.updates import with_copies, written_back
 from tcjit.pytorch.values import as_argument, as_tuple, types_of
 from tcjit.runtime.arrays.tensors import is_plain, mode_probe, requires_gradients, tensors_in
-from tcjit.support.messages import counted
 
 Gradients = Sequence[torch.Tensor | None]
 # Takes the inputs, whether each needs a gradient, and the results' gradients. Gives those of the inputs.
@@ -197,10 +196,7 @@ def pull_by_hand(
     """`backward` gives a gradient for each input, or for each floating-point tensor among them."""
     found = as_tuple(backward(*inputs, *(each if each is None else _dense(each) for each in gradients)))
     real = [at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and _has_gradient(each)]
-    if len(found) not in (len(inputs), len(real)):
-        expected = counted(len(inputs), "gradient")
-        raise ArgumentError(f"the backward function must give {expected}, one for each input, but gave {len(found)}")
-    by_input = dict(zip(range(len(inputs)) if len(found) == len(inputs) else real, found, strict=True))
+    by_input = gradients_by_input(found, len(inputs), real)
     return [_beside(by_input[at], inputs[at]) if is_needed else None for at, is_needed in enumerate(needs)]
 
 

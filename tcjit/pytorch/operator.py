@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from tcjit.errors import ArgumentError, Error, ShapeError
 from tcjit.jit.derived import AnyFunction, concrete, for_training
 from tcjit.jit.function import JitFunction
+from tcjit.lang.binding import require_rank
 from tcjit.options.options import Options, OptionsLike, call_options, restored
 from tcjit.pytorch.autocast import widened
 from tcjit.pytorch.autograd import pull_for
@@ -292,9 +293,7 @@ def _shapes(
     program, sizes = parsed.program(types_of(parsed, inputs)), dict[str, Any]()
     for name, value in zip(program.inputs, inputs, strict=True):
         box, shape = program.as_written(name).box, getattr(value, "shape", ())
-        if len(shape) != len(box):
-            message = f"expected rank {len(box)} for '{name}', but got shape {tuple(shape)}"
-            raise program.declarations[name].error(message, f"pass {program.as_written(name)}", ArgumentError)
+        require_rank(program, name, tuple(shape))
         sizes = {str(dim.hi): length for dim, length in zip(box, shape, strict=True)} | sizes
         if name in program.scalar_sizes:
             sizes[name] = value.item() if isinstance(value, torch.Tensor) else value

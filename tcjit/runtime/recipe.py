@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from tcjit.codegen.ir.statements import TensorMap
-from tcjit.codegen.translate.sizes import Guards
+from tcjit.codegen.translate.sizes import Guards, hold_at
 from tcjit.lang.dtypes import DType
 from tcjit.lang.sizes import Size
 from tcjit.support.forking import cached_property
@@ -88,7 +88,7 @@ class Recipe:
 
     def admits(self, sizes: Mapping[str, int]) -> bool:
         """Whether it is right for these sizes of the program, given that they lie in its bucket."""
-        return all((guard.evaluate(sizes) >= 0) is answer for guard, answer in self.guards.items())
+        return hold_at(self.guards, sizes)
 
     def sizing(self, arguments: Mapping[str, int]) -> Sizing:
         blocks = [each.grid.evaluate(arguments) if each.grid else each.blocks for each in self.launches]

@@ -313,8 +313,9 @@ def random_schedule(random, family):
     return family.repair(Schedule())
 
 
-def random_choice(random, plan):
-    families = [family for region in plan.regions for family in random.choice(Pins(plan, {}).alternatives(region))]
+def random_choice(random, plan, pins=()):
+    pinned = Pins(plan, dict(pins))
+    families = [family for region in plan.regions for family in random.choice(pinned.alternatives(region))]
     return {family.name: random_schedule(random, family) for family in families}
 
 

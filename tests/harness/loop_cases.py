@@ -4,9 +4,8 @@ import re
 
 import numpy as np
 
-from tcjit.codegen.planner.pins import Pins
 from tcjit.lang.dtypes import BY_NAME
-from tests.harness.cases import Case, in_random_layout, random_schedule
+from tests.harness.cases import Case, in_random_layout
 
 _TYPES = ("float",) * 5 + ("double", "half", "bfloat16", "int32", "int32", "int64", "int8", "uint16", "bool")
 _LENGTHS = {"B": (1, 2, 3, 4, 8), "T": (0, 1, 2, 3, 5, 5, 8, 8, 11), "D": (1, 2, 3, 4, 8, 12)}
@@ -200,9 +199,3 @@ def random_loop_case(random, lengths=_LENGTHS):
     share = random.choice((0, 0, 0.5, 1))
     dynamic = tuple(dim for dim in drawn if random.random() < share)
     return Case(f"def f({', '.join(inputs)}) -> ({', '.join(results)}) {{\n{body}\n}}", arrays, dynamic)
-
-
-def random_loop_choice(random, plan, fuse):
-    pins = Pins(plan, {("fuse",): fuse})
-    families = [family for region in plan.regions for family in random.choice(pins.alternatives(region))]
-    return {family.name: random_schedule(random, family) for family in families}

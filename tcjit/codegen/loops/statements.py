@@ -11,7 +11,19 @@ from tcjit.lang import numerics
 from tcjit.lang.affine import form_of
 from tcjit.lang.dtypes import Array, DType
 from tcjit.lang.loops import index, sliced_dims
-from tcjit.lang.program import Apply, Expr, Literal, Loop, Read, SizeValue, Start, Statement, Tensor, substituted
+from tcjit.lang.program import (
+    COMPARISONS,
+    Apply,
+    Expr,
+    Literal,
+    Loop,
+    Read,
+    SizeValue,
+    Start,
+    Statement,
+    Tensor,
+    substituted,
+)
 from tcjit.lang.sizes import Range, Size
 from tcjit.support.graph import fold
 
@@ -41,8 +53,7 @@ def zero(dtype: DType) -> Expr:
 
 
 def apply(op: str, *operands: Expr) -> Expr:
-    is_test = op in ("lt", "le", "gt", "ge", "eq", "ne")
-    return Apply(DType.BOOL if is_test else operands[-1].dtype, operands, op)
+    return Apply(DType.BOOL if op in COMPARISONS else operands[-1].dtype, operands, op)
 
 
 def assignment(

@@ -6,7 +6,6 @@ strip of its target.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.loops.statements import Setting, apply, assignment, size
@@ -120,7 +119,7 @@ def _width(cut: _Cut, nbytes: int, setting: Setting) -> int | None:
 
 def _total_points(cut: _Cut, setting: Setting) -> int:
     across = (each for each in cut.readers if cut.indices[each] in each.reduced)
-    return sum(prod(setting.points([each.ranges[name]]) for name in each.indices) for each in across)
+    return sum(setting.points([each.ranges[name] for name in each.indices]) for each in across)
 
 
 def _around(statements: Sequence[Statement], cut: _Cut) -> tuple[list[Statement], list[Statement]] | None:

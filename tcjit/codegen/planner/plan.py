@@ -107,7 +107,8 @@ def _plan(
     stretches = {each: translated(each, translator) for part in parts for each in part.stretches}
     groups = {each: _grouped(found, device, data_bytes, largest_stored) for each, found in stretches.items()}
     homes = {version: name for each in stretches.values() for version, name in each.homes.items()}
-    shapes, layouts = _lay_out([x for each in groups.values() for x in each], lengths, variant, device, homes)
+    every_group = [group for each in groups.values() for group in each]
+    shapes, layouts = _lay_out(every_group, lengths, variant, device, homes)
     texts = [each.span.text for each in lengths.bound.program.statements]
     context = Context(device, tf32, layouts, list(homes), texts)
     spare_bytes = data_bytes if largest_stored is None else min(data_bytes, 4 * largest_stored)
@@ -121,7 +122,7 @@ def _plan(
         regions += (
             [loop_region(part, own, stretches, translator, context, regions)] if is_loop else own[part.stretches[0]]
         )
-    stored = [each for found in groups.values() for group in found for each in group.outputs]
+    stored = [each for group in every_group for each in group.outputs]
     if bound.forward and largest_stored is not None and (looped := with_strips(lengths, stored, regions, data_bytes)):
         return _plan(bound, lengths.of(looped), (), variant, device, tf32, largest_stored)
     faults, launch_sizes = translator.faults, variant.in_bucket(bound)[1]

@@ -1,5 +1,6 @@
 """A program's sizes as expressions of the loop IR, and the other way round."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from functools import reduce
@@ -13,6 +14,10 @@ from tcjit.lang.sizes import LONGEST, SIZE_OPERATIONS, Memo, Range, Size
 from tcjit.support.graph import fold, walk
 
 Guards = dict[Size, bool]  # whether each size is at least 0
+
+
+def hold_at(guards: Guards, sizes: Mapping[str, int]) -> bool:
+    return all((guard.evaluate(sizes) >= 0) is answer for guard, answer in guards.items())
 
 
 def size_argument(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tcjit.codegen.translate.sizes import Guards
+from tcjit.codegen.translate.sizes import Guards, hold_at
 from tcjit.errors import OptionsError
 from tcjit.lang.sizes import Size
 
@@ -27,7 +27,7 @@ def cover(box: Box, excesses: Sequence[Size], build_at: Callable[[dict[str, int]
         if broken := [each - 1 for each in excesses if each.evaluate(corner) > 0]:
             doubtful = min(([] if _interval(each, box)[0] >= 0 else [each] for each in broken), key=len)
         else:
-            if (guards := next((each for each in reversed(built) if _hold_at(each, corner)), None)) is None:
+            if (guards := next((each for each in reversed(built) if hold_at(each, corner)), None)) is None:
                 built.append(guards := build_at(corner))
             doubtful = [each for each, answer in guards.items() if not _is_certain(each, answer, box)]
         if names := [name for name in box if len(box[name]) > 1 and any(name in each.names for each in doubtful)]:
@@ -35,10 +35,6 @@ def cover(box: Box, excesses: Sequence[Size], build_at: Callable[[dict[str, int]
             span, half = box[name], len(box[name]) // 2
             boxes += [{**box, name: span[:half]}, {**box, name: span[half:]}]
     raise OptionsError(f"the program's forms cut these ranges into over {_MAX_BOXES:,} parts, the limit; narrow them")
-
-
-def _hold_at(guards: Guards, point: Mapping[str, int]) -> bool:
-    return all((guard.evaluate(point) >= 0) is answer for guard, answer in guards.items())
 
 
 def _is_certain(guard: Size, answer: bool, box: Box) -> bool:

@@ -42,7 +42,7 @@ def argument_rules(argument: syntax.Argument, scope: Scope) -> Iterator[Rule]:
         length = Clauses(checker).length(written)
         message = f"{takes.format('length {}')} in dimension {dim}, but this has {{}}"
         yield Rule(
-            _apart(length, found.length),
+            length.distance(found.length),
             value.span,
             message,
             (length, found.length),
@@ -51,7 +51,7 @@ def argument_rules(argument: syntax.Argument, scope: Scope) -> Iterator[Rule]:
         )
         message = f"dimension {dim} of '{tensor.name}' starts at {{}}, and that of an argument has to start at 0"
         yield Rule(
-            _apart(found.lo, Size.of(0)), value.span, message, (found.lo,), "shift its index where it is written"
+            found.lo.distance(Size.of(0)), value.span, message, (found.lo,), "shift its index where it is written"
         )
 
 
@@ -61,9 +61,5 @@ def _result_rules(result: syntax.Argument, scope: Scope) -> Iterator[Rule]:
     boxes = scope.tensors[result.value.text].box, scope.tensors[target.text].box
     for dim, (new, old) in enumerate(zip(*boxes, strict=False)):
         message = f"'{result.call.text}' gives {{}}:{{}} in dimension {dim}, but '{target.text}' already has {{}}:{{}}"
-        excess = _apart(new.lo, old.lo).max(_apart(new.hi, old.hi))
+        excess = new.lo.distance(old.lo).max(new.hi.distance(old.hi))
         yield Rule(excess, target.span, message, (new.lo, new.hi, old.lo, old.hi), "give the result a new name")
-
-
-def _apart(first: Size, second: Size) -> Size:
-    return (first - second).max(second - first)

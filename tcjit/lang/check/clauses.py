@@ -30,7 +30,7 @@ class Clauses:
             case syntax.Exists(value):
                 self.witnesses.append(checker.check(value).expr)
             case syntax.Macro(name, value):
-                expressions.refuse_builtin_name(name)
+                syntax.refuse_builtin_name(name)
                 typed = checker.macro(value)
                 if kind := checker.kind_of(name.text):
                     raise name.span.error(f"'{name.text}' is already defined, as a {kind}", "choose another name")

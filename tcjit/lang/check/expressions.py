@@ -49,11 +49,6 @@ class Scope:
         return "tensor" if name in self.tensors else "size" if name in self.sizes else None
 
 
-def refuse_builtin_name(name: syntax.Expr) -> None:
-    if name.text in ARITY and name.text not in REDEFINABLE:
-        raise name.span.error(f"'{name.text}' is a built-in function and cannot be redefined", "choose another name")
-
-
 def read_before_write(name: str, span: Span, scope: Scope, subscripts: Sequence[syntax.Expr] = ()) -> Error:
     fix = first_value_fix(name, subscripts, scope) if scope.loops else "move the statement that writes it up"
     if not scope.loops and any(each.text in ("+", "-") for each in subscripts):
@@ -96,7 +91,7 @@ class ExpressionChecker:
         return "macro" if name in self.macros else "index" if name in self.indices else self.scope.kind_of(name)
 
     def index(self, name: syntax.Expr) -> Typed:
-        refuse_builtin_name(name)
+        syntax.refuse_builtin_name(name)
         self.indices.setdefault(name.text, name.span)
         return Typed(Index(DType.INT64, (), name.text), DType.INT32)
 
@@ -173,7 +168,7 @@ class ExpressionChecker:
         return promotion.of_size(box[int(dim)].length)
 
     def _cast_like(self, node: syntax.Expr, operands: Sequence[Typed]) -> Typed:
-        _require_arguments(node, ["value"])
+        syntax.require_arguments(node, ["value"])
         if (name := node.text.partition(".")[0]) not in self.scope.tensors:
             raise self._undefined(name, node.span)
         return _cast(operands[0], self._name_type(name), node.span)
@@ -198,7 +193,7 @@ class ExpressionChecker:
             if kind:
                 raise node.span.error(f"the {kind} '{name}' takes no subscripts", f"write '{name}' alone")
             raise self._undefined(name, node.span)
-        _require_arguments(node, "abcd"[: ARITY.get(name, 1)])
+        syntax.require_arguments(node, "abcd"[: ARITY.get(name, 1)])
         if name in BY_NAME:
             return _cast(operands[0], BY_NAME[name], node.span)
         complex_numbers.require_defined(name, operands, node.span)
@@ -251,12 +246,6 @@ class ExpressionChecker:
         )
 
 
-def _require_arguments(call: syntax.Expr, parameters: Sequence[str]) -> None:
-    if len(call.operands) != len(parameters):
-        message = f"'{call.text}' takes {counted(len(parameters), 'argument')}, but has {len(call.operands)}"
-        raise call.span.error(message, f"write {call.text}({', '.join(parameters)})")
-
-
 def _cast(value: Typed, dtype: DType, span: Span) -> Typed:
     if not dtype.is_complex:
         complex_numbers.require_defined(dtype.keyword, [value], span)
@@ -264,18 +253,18 @@ def _cast(value: Typed, dtype: DType, span: Span) -> Typed:
 
 
 def _complex(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
-    _require_arguments(call, ("re", "im"))
+    syntax.require_arguments(call, ("re", "im"))
     return complex_numbers.from_parts(operands)
 
 
 def _part(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
-    _require_arguments(call, "z")
+    syntax.require_arguments(call, "z")
     return complex_numbers.part_of(call.text, operands[0])
 
 
 def _expanded(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
     parameters, text = EXPANSIONS[call.text]
-    _require_arguments(call, parameters.split())
+    syntax.require_arguments(call, parameters.split())
     inner = ExpressionChecker(Scope())
     inner.macros = {name: (each, each) for name, each in zip(parameters.split(), operands, strict=True)}
     return inner.check(_parsed(FLOAT_CLAMP if call.text == "clamp" and operands[0].type.is_float else text))
@@ -287,7 +276,7 @@ def _parsed(text: str) -> syntax.Expr:
 
 
 def _bitcast(call: syntax.Expr, operands: Sequence[Typed]) -> Typed:
-    _require_arguments(call, ("int32", "x"))
+    syntax.require_arguments(call, ("int32", "x"))
     written = call.operands[0]
     if not isinstance(written, syntax.Name) or written.text not in BY_NAME:
         fix = suggest(written.text, BY_NAME) or "write bitcast(int32, x)"

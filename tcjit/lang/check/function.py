@@ -9,7 +9,7 @@ from tcjit.errors import Error, ProgramError, TypeMismatch
 from tcjit.lang import syntax
 from tcjit.lang.builtins import CONSTANTS, is_built_in
 from tcjit.lang.check.arguments import argument_rules
-from tcjit.lang.check.expressions import ExpressionChecker, Scope, refuse_builtin_name
+from tcjit.lang.check.expressions import ExpressionChecker, Scope
 from tcjit.lang.check.loops import check_in_loops, check_loop
 from tcjit.lang.check.statements import StatementChecker, WiderState
 from tcjit.lang.check.suspects import negative_subscripts, suspects
@@ -116,7 +116,7 @@ def _check_body(function: syntax.Function, scope: Scope, warn: bool) -> Program:
 
     for written in function.statements:
         target = written.target
-        refuse_builtin_name(target)
+        syntax.refuse_builtin_name(target)
         if target.text in scope.sizes:
             raise target.span.error(f"'{target.text}' is a size and cannot be written", "write to a new name")
         if target.text in inputs and target.text not in scope.updated:
@@ -256,11 +256,11 @@ def _declare(scope: Scope, parameter: syntax.Parameter, given: InputType | None)
     else:
         dtype, lengths = _declared_type(parameter), []
     for dim in (each for each in parameter.dims or () if isinstance(each, syntax.Name)):
-        refuse_builtin_name(dim)
+        syntax.refuse_builtin_name(dim)
         if dim.text in scope.tensors:
             raise dim.span.error(f"'{dim.text}' is already defined, as a tensor", "give the size its own name")
         scope.sizes.add(dim.text)
-    refuse_builtin_name(parameter.name)
+    syntax.refuse_builtin_name(parameter.name)
     if kind := scope.kind_of(name):
         raise parameter.name.span.error(f"'{name}' is already defined, as a {kind}", "give each input its own name")
     scope.tensors[name] = Tensor(name, dtype, tuple(Range(Size.of(0), length) for length in lengths))

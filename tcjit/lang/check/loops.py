@@ -6,7 +6,7 @@ from dataclasses import replace
 from tcjit.lang import syntax
 from tcjit.lang.affine import form_of
 from tcjit.lang.check.clauses import Clauses
-from tcjit.lang.check.expressions import ExpressionChecker, Scope, first_value_fix, refuse_builtin_name
+from tcjit.lang.check.expressions import ExpressionChecker, Scope, first_value_fix
 from tcjit.lang.check.statements import StatementChecker
 from tcjit.lang.dtypes import DType
 from tcjit.lang.loops import on_slice
@@ -19,7 +19,7 @@ _Shifts = dict[Read, dict[str, int]]  # of each read of the target, along each i
 
 def check_loop(written: syntax.Loop, scope: Scope) -> Loop:
     name, checker = written.index, ExpressionChecker(scope)
-    refuse_builtin_name(name)
+    syntax.refuse_builtin_name(name)
     if kind := checker.kind_of(name.text) or ("tensor" if name.text in scope.targets else None):
         kind = "loop's index" if kind == "index" else kind
         raise name.span.error(f"'{name.text}' is already defined, as a {kind}", "give the loop an index of its own")

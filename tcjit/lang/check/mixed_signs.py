@@ -7,7 +7,7 @@ taken apart from the magnitude.
 from collections.abc import Sequence
 
 from tcjit.lang.dtypes import DType
-from tcjit.lang.program import COMPARISONS, Apply, Expr, Literal, SizeValue
+from tcjit.lang.program import COMPARISONS, Apply, Expr, Literal, SizeValue, cast
 
 OPERATIONS = {*COMPARISONS, "div", "mod", "min", "max"}
 
@@ -42,13 +42,13 @@ def on_true_values(op: str, operands: Sequence[Expr], limits: Sequence[Limits]) 
     """A bool for a comparison, and otherwise an integer that converts to the `result_type`."""
     if all(operand.dtype is not _UNSIGNED for operand in operands):
         bits = max(each.dtype.bits for each in operands)
-        return _apply(op, *(_cast(operand, DType.INT32 if bits < 32 else _SIGNED) for operand in operands))
+        return _apply(op, *(cast(operand, DType.INT32 if bits < 32 else _SIGNED) for operand in operands))
     if all(lowest >= 0 for lowest, _ in limits):
-        return _apply(op, *(_cast(operand, _UNSIGNED) for operand in operands))
+        return _apply(op, *(cast(operand, _UNSIGNED) for operand in operands))
     is_unsigned_first = operands[0].dtype is _UNSIGNED
     unsigned, signed = operands if is_unsigned_first else operands[::-1]
-    signed = _cast(signed, _SIGNED)
-    is_negative, bits_of_signed = _apply("lt", signed, _number(0, _SIGNED)), _cast(signed, _UNSIGNED)
+    signed = cast(signed, _SIGNED)
+    is_negative, bits_of_signed = _apply("lt", signed, _number(0, _SIGNED)), cast(signed, _UNSIGNED)
     if op in COMPARISONS:
         op = op if is_unsigned_first else _MIRRORED.get(op, op)
         test = _apply(op, unsigned, bits_of_signed)
@@ -56,25 +56,21 @@ def on_true_values(op: str, operands: Sequence[Expr], limits: Sequence[Limits]) 
             return _apply("or", test, is_negative)
         return _apply("and", test, _apply("not", is_negative))
     if op == "min":
-        return _apply(op, _cast(_apply(op, unsigned, _number(_SIGNED.limits[1], _UNSIGNED)), _SIGNED), signed)
+        return _apply(op, cast(_apply(op, unsigned, _number(_SIGNED.limits[1], _UNSIGNED)), _SIGNED), signed)
     if op == "max":
-        return _apply(op, unsigned, _cast(_apply(op, signed, _number(0, _SIGNED)), _UNSIGNED))
-    magnitude = _cast(_apply("abs", signed), _UNSIGNED)
+        return _apply(op, unsigned, cast(_apply(op, signed, _number(0, _SIGNED)), _UNSIGNED))
+    magnitude = cast(_apply("abs", signed), _UNSIGNED)
     dividend, divisor = (unsigned, magnitude) if is_unsigned_first else (magnitude, unsigned)
     quotient, rest = _apply("div", dividend, divisor), _apply("mod", dividend, divisor)
     rounds_down = _apply("and", _apply("ne", rest, _number(0, _UNSIGNED)), is_negative)
     if op == "mod":
         return _apply("select", rounds_down, _apply("sub", *[rest, divisor][:: 1 if is_unsigned_first else -1]), rest)
-    magnitude = _apply("add", quotient, _cast(rounds_down, _UNSIGNED))
+    magnitude = _apply("add", quotient, cast(rounds_down, _UNSIGNED))
     return _apply("select", is_negative, _apply("neg", magnitude), quotient)
 
 
 def _apply(op: str, *operands: Expr) -> Expr:
     return Apply(DType.BOOL if op in COMPARISONS else operands[-1].dtype, operands, op)
-
-
-def _cast(expr: Expr, dtype: DType) -> Expr:
-    return expr if expr.dtype is dtype else Apply(dtype, (expr,), "cast")
 
 
 def _number(value: int, dtype: DType) -> Expr:

@@ -146,7 +146,7 @@ def _equal_length_rules(subscripts: Sequence[_Subscript], indices: Sequence[str]
         for other in bare[1:]:
             first, second = bare[0].valid.length, other.valid.length
             yield Rule(
-                (first - second).max(second - first),
+                first.distance(second),
                 other.read.span,
                 f"'{index}' runs over {{}} elements of '{bare[0].read.tensor}', but {{}} of '{other.read.tensor}'",
                 (first, second),

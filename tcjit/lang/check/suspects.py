@@ -221,7 +221,7 @@ class _Suspects:
                     message = f"'{index}' runs over {{}} elements of '{names[0]}', but {{}} of '{names[1]}'"
                     shorter = f"{index} in 0:min({names[0]}.{other_dim}, {names[1]}.{dim})"
                     fix = f"give both the same size, or if the shorter is to win, add 'where {shorter}'"
-                    excess = (length - box.hi).max(box.hi - length)
+                    excess = length.distance(box.hi)
                     yield Rule(excess, read.span, f"{message}; the shorter wins", (length, box.hi), fix, is_error=False)
 
 

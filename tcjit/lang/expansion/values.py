@@ -8,7 +8,7 @@ from tcjit.lang.builtins import CONSTANTS, is_built_in
 from tcjit.lang.dtypes import BY_NAME
 from tcjit.lang.source import Span
 from tcjit.support.graph import fold, walk
-from tcjit.support.messages import counted, suggest
+from tcjit.support.messages import suggest
 
 Callers = tuple[syntax.Definition, ...]  # whose calls are being expanded, the outermost first
 
@@ -20,9 +20,7 @@ def enter(callee: syntax.Definition, call: syntax.Expr, parameters: Sequence[str
         message = f"'{call.text}' calls itself" + "".join(f", through '{each.name}'" for each in cycle[1:])
         raise call.span.error(message, "functions are written out where they are called: repeat with a 'for' loop")
     limits.check_call_depth(len(callers), call.span)
-    if len(call.operands) != len(parameters):
-        message = f"'{call.text}' takes {counted(len(parameters), 'argument')}, but has {len(call.operands)}"
-        raise call.span.error(message, f"write {call.text}({', '.join(parameters)})")
+    syntax.require_arguments(call, parameters)
     return *callers, callee
 
 

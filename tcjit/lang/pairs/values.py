@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tcjit.lang.dtypes import DType
 from tcjit.lang.loops import index
-from tcjit.lang.program import Apply, Expr, Literal, Pad, Read, reads_in
+from tcjit.lang.program import Apply, Expr, Literal, Pad, Read, cast, reads_in
 from tcjit.support.graph import fold
 
 PART = "part.of"  # the index of a complex tensor's last dimension; a name in a program has no dot
@@ -84,9 +84,9 @@ def _visit(node: Expr, operands: list[Expr | Pair]) -> Expr | Pair:
         case Apply(op="complex"):
             return Pair.of(*reals)
         case Apply(op="cast") if reals:
-            return Pair.of(_cast(reals[0], real), None)
+            return Pair.of(cast(reals[0], real), None)
         case Apply(op="cast"):
-            return _partwise(lambda value: _cast(value, real), *pairs)
+            return _partwise(lambda value: cast(value, real), *pairs)
         case Apply(op="select" | "add" | "sub" | "neg"):
             return _partwise(lambda *values: op(node.op, *reals, *values), *pairs)
     assert isinstance(node, Apply)
@@ -96,10 +96,6 @@ def _visit(node: Expr, operands: list[Expr | Pair]) -> Expr | Pair:
 def _rebuilt(node: Expr, operands: Sequence[Expr]) -> Expr:
     node = replace(node, operands=tuple(operands))
     return replace(node, read=reads_in(operands[:1])[-1]) if isinstance(node, Pad) else node
-
-
-def _cast(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype is dtype else Apply(dtype, (value,), "cast")
 
 
 def product(a: Pair, b: Pair) -> Pair:

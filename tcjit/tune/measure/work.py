@@ -1,7 +1,6 @@
 """The bytes and the operations that a program asks for, whatever its kernels do."""
 
 from collections import Counter
-from math import prod
 
 from tcjit.lang.binding import Bound
 from tcjit.lang.program import Apply, Read, Statement
@@ -13,16 +12,12 @@ def has_fixed_ranges(bound: Bound) -> bool:
     return not any(each.bounds or any(loop.is_dependent for loop in each.loops) for each in bound.program.statements)
 
 
-def _points(bound: Bound, statement: Statement) -> int:
-    return prod(map(len, bound.ranges(statement).values()))
-
-
 def least_bytes(bound: Bound) -> int:
     """Each result once, and each input once, or as much of it as is read, as in a gather from a large table."""
     program, read_bytes = bound.program, Counter[str]()
     for statement in program.statements:
         for read in statement.reads:
-            read_bytes[read.tensor] += _points(bound, statement) * read.dtype.itemsize
+            read_bytes[read.tensor] += bound.points(statement) * read.dtype.itemsize
     inputs = sum(min(bound.nbytes(name), read_bytes[name]) for name in program.inputs)
     return inputs + sum(map(bound.nbytes, program.results))
 
@@ -35,4 +30,4 @@ def float_operations(bound: Bound) -> int:
         applied = sum(isinstance(node, Apply) and node.dtype.is_float and node.op != "cast" for node in nodes)
         return applied + (statement.reducer is not None and statement.value.dtype.is_float)
 
-    return sum(at_each_point(statement) * _points(bound, statement) for statement in bound.program.statements)
+    return sum(at_each_point(statement) * bound.points(statement) for statement in bound.program.statements)

@@ -27,7 +27,7 @@ from tests.harness.cases import (
 )
 from tests.harness.differences import as_tuple
 from tests.harness.forms.loops import LOOPS
-from tests.harness.loop_cases import random_loop_case, random_loop_choice
+from tests.harness.loop_cases import random_loop_case
 
 STEPWISE = {("fuse",): False}
 LINEAR = tc.define("def f(float(B, T) a, float(B, T) x) -> (h) { h(b, t) = a(b, t) * pad(h(b, t - 1), 0) + x(b, t) }")
@@ -210,7 +210,7 @@ def assert_random_program_is_exact(seed, model, run):
         return  # a few are invalid, or read out of range
     plan = plan_for(kernel, case.inputs, model)
     for fuse in (True, False):
-        choice = random_loop_choice(source, plan, fuse)
+        choice = random_choice(source, plan, {("fuse",): fuse})
         for got, want in zip(run(kernel, plan, choice, case), expected, strict=True):
             np.testing.assert_array_equal(tc.to_numpy(got).astype("d"), want.astype("d"), f"{case}\n{choice}")
 

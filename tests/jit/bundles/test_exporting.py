@@ -12,6 +12,7 @@ from tcjit.jit.bundles.coverage import cover
 from tcjit.lang.sizes import Signed, Size
 from tcjit.runtime.binaries import toolchain
 from tcjit.runtime.cuda.driver import Attribute, driver
+from tests.harness.differences import as_tuple
 from tests.harness.examples import ROOT, small_example
 
 SCALE = "def scale(float(N, D) x, float a) -> (y) { y(n, d) = a * x(n, d) }"
@@ -23,7 +24,7 @@ def random(*shape):
 
 
 def assert_agree(got, want):
-    for one, other in zip(*(x if isinstance(x, tuple) else (x,) for x in (got, want)), strict=True):
+    for one, other in zip(as_tuple(got), as_tuple(want), strict=True):
         np.testing.assert_allclose(tc.to_numpy(one), other, rtol=1e-4, atol=1e-4)
 
 

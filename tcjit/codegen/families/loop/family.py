@@ -18,7 +18,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.support.forking import cached_property
-from tcjit.support.integers import ceil_div
+from tcjit.support.integers import ceil_div, next_power_of_two
 
 # Each knob's field of the block's shape.
 _FIELDS = {
@@ -101,7 +101,7 @@ class LoopFamily:
         if not self.device.is_gpu:
             yield from (BlockShape(width=width) for width in (4, 8, 16, 32, 64))
             return
-        whole = min(1 << (self._widest - 1).bit_length(), 1024)
+        whole = min(next_power_of_two(self._widest), 1024)
         for threads in dict.fromkeys([whole, max(whole // 4, 1), *[1] * (whole <= 32)]):
             tilings = [(1, 4), (1, 8), (1, 16), (1, 32), (4, 4), (2, 16)] if whole == 1 else [(1, 1), (1, 8), (2, 4)]
             for width, unroll in tilings:

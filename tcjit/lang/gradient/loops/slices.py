@@ -1,13 +1,13 @@
 """What a loop does to the tensors that it writes: which it carries, which it fills a slice at a time, and how far."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from itertools import product
 
 from tcjit.lang.affine import form_of
 from tcjit.lang.check.ragged import passed_on
 from tcjit.lang.dtypes import DType
-from tcjit.lang.loops import Item, Nest, overwrites, sliced_dims
-from tcjit.lang.program import Apply, Expr, Loop, Program, Statement, Tensor
+from tcjit.lang.loops import Nest, live_before, sliced_dims
+from tcjit.lang.program import Apply, Expr, Loop, Program, Statement
 from tcjit.lang.sizes import Size
 from tcjit.support.graph import walk
 
@@ -15,23 +15,8 @@ from tcjit.support.graph import walk
 def carried(nest: Nest, program: Program) -> set[str]:
     """The tensors whose values matter after the step that writes them."""
     outside = (each for each in program.statements if nest.loop not in each.loops)
-    used = {name for each in outside for name in _needed_by(each, program.tensors)}
-    return _exposed(nest.body, set(), program.tensors) | used | set(program.results)
-
-
-def _needed_by(statement: Statement, tensors: Mapping[str, Tensor]) -> set[str]:
-    kept = [] if overwrites(statement, tensors[statement.target]) else [statement.target]
-    return {*kept, *(read.tensor for read in statement.reads)}
-
-
-def _exposed(items: Sequence[Item], live: set[str], tensors: Mapping[str, Tensor]) -> set[str]:
-    """The tensors that are read before they are written, given that any loop may have no steps."""
-    for item in reversed(items):
-        if isinstance(item, Nest):
-            live = live | _exposed(item.body, live, tensors)
-        else:
-            live = live - {item.target} | _needed_by(item, tensors)
-    return live
+    used = {name for each in outside for name in live_before([each], (), program.tensors)}
+    return live_before(nest.body, (), program.tensors, may_skip_any=True) | used | set(program.results)
 
 
 def own_slice(nest: Nest, tensor: str, dims: Collection[int]) -> tuple[int, Expr, int] | None:
