@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 from corpus import convolutions
-from measure import as_tuple, check, time_graph
+from measure import as_tuple, check, time_graph, widened
 from workloads import Workload
 
 from tcjit.codegen.cost.gpu import estimate_us
@@ -34,7 +34,7 @@ from tcjit.runtime.binaries import build, toolchain
 from tcjit.runtime.recipe import Recipe
 from tcjit.tune.measure.backends import GpuBackend
 
-SUITES = ("workloads", "real_ops", "field", "shapes", "corpus")
+SUITES = ("workloads", "real_ops", "field", "shapes", "irregular", "recurrent", "composed", "tensor_cores", "corpus")
 TF32 = "+tf32"  # ends the name of a program that runs with that option
 WORKLOADS = {each.name: each for suite in SUITES for each in importlib.import_module(suite).WORKLOADS}
 WORKLOADS |= {each.name + TF32: replace(each, name=each.name + TF32) for each in convolutions.WORKLOADS}
@@ -55,6 +55,11 @@ def pins_of(workload: Workload, device: DeviceModel) -> Pins:
     compiler = workload.kernel("default").__tcjit__.compiler
     inputs = compiler.parsed.describe([torch.empty(x.shape, dtype=x.dtype, device="meta") for x in workload.inputs])
     return compiler.plan(inputs, device, compiler.select({"precision": {"tf32": workload.name.endswith(TF32)}}))
+
+
+def updates_inputs(workload: Workload) -> bool:
+    parsed = workload.kernel().__tcjit__.parsed
+    return any(each.name.text in parsed.inputs for each in parsed.function.results)
 
 
 def read(lines: Iterable[str]) -> dict[str, dict]:
@@ -124,7 +129,7 @@ def compile_trials(
     began, found, first_s = time.time(), [], 0.0
     timed = known.get(name, {}).get("kernels", {})
     try:
-        if began < deadline:
+        if began < deadline and not updates_inputs(WORKLOADS[name]):
             for each in trials_of(pins_of(WORKLOADS[name], DEVICES[args.gpu_model]), args.schedules, timed):
                 found.append(each)
                 first_s = first_s or time.time() - began
@@ -133,6 +138,12 @@ def compile_trials(
     except Exception as failure:  # one program must not cost the rest of the run
         print(name, repr(failure)[:200], flush=True)
     return name, found, first_s
+
+
+def eager_us(workload: Workload, inputs: list[torch.Tensor]) -> float:
+    """From fewer calls than `measure.py` takes, since some twins are very slow."""
+    once_us, _ = time_graph(workload.torch_fn, inputs, calls=1, replays=1)
+    return once_us if once_us > 3000 else time_graph(workload.torch_fn, inputs, min(int(3000 / once_us), 10), 3)[0]
 
 
 def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is_new: bool) -> dict:
@@ -146,9 +157,9 @@ def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is
         {"name": workload.name, "kind": workload.group, "kernels": {}, "wrong": []},
     )
     if is_new:
-        row["eager_us"] = round(time_graph(workload.torch_fn, inputs)[0], 1)
+        row["eager_us"] = round(eager_us(workload, inputs), 1)
     torch.backends.cudnn.benchmark = False
-    expected = as_tuple(workload.torch_fn(*[x.double() if x.is_floating_point() else x for x in inputs]))
+    expected = as_tuple(workload.torch_fn(*widened(inputs)))
     workspace = torch.empty(max(each.recipe.workspace_bytes for each in trials) + 1, dtype=torch.uint8, device="cuda")
     for trial in trials:
         for result in results:
@@ -198,6 +209,7 @@ def main() -> None:
                     print(name, len(trials), row["default_us"], *row["wrong"][:1], flush=True)
             except RuntimeError as failure:  # of the twin
                 print(name, repr(failure)[:200], flush=True)
+            torch.cuda.synchronize()  # raises after a fault, which would spoil all later programs
             torch.cuda.empty_cache()
 
 
