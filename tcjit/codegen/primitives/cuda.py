@@ -147,10 +147,10 @@ def _load_if(unchanging: bool) -> Emit:
 
 
 def _await_words(builder: ir.IRBuilder, signature: Any, target: Any, to: Any, source: Any, origin: Any, _: Any) -> None:
-    """Each word carries its own flag, so nothing has to be ordered."""
+    """Each word carries its own flag, so nothing has to be ordered. Many blocks ask for one line, so they pause."""
     text = (
         "{ .reg .pred unset; .reg .b64 both; AGAIN: ld.volatile.global.v2.b64 {$0, $1}, [$2];"
-        " min.u64 both, $0, $1; setp.lt.u64 unset, both, 4294967296; @unset bra AGAIN; }"
+        " min.u64 both, $0, $1; setp.lt.u64 unset, both, 4294967296; @unset nanosleep.u32 200; @unset bra AGAIN; }"
     )
     words = asm(builder, text, [_global_address(builder, source, origin)], outputs=[I64, I64])
     _VectorAccess(builder, signature, source, origin).unpack(builder, words, target, to)

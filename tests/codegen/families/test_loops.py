@@ -33,11 +33,11 @@ STEPWISE = {("fuse",): False}
 LINEAR = tc.define("def f(float(B, T) a, float(B, T) x) -> (h) { h(b, t) = a(b, t) * pad(h(b, t - 1), 0) + x(b, t) }")
 CUMSUM = tc.define("def f(float(B, T) x) -> (c) { c(b, t) +=! x(b, k) where k in 0:t + 1 }")
 SCANS = [
-    {"step_threads": 8, "unroll": 4},
+    {"step_threads": 8, "unroll": 4, "runs": 4},
     {"step_threads": 64, "unroll": 2},
     {"step_threads": 1, "split": 5},
-    {"step_threads": 64, "unroll": 1, "split": 3},
-    {"step_threads": 64, "unroll": 2, "look_back": True},
+    {"step_threads": 64, "unroll": 1, "runs": 2, "split": 3},
+    {"step_threads": 64, "unroll": 2, "runs": 2, "look_back": True},
 ]
 rng = np.random.default_rng(0)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
 from math import gcd
 from typing import Any
 
@@ -27,11 +26,12 @@ _FIELDS = {
     "groups": "groups",
     "rows_per_group": "width",
     "unroll": "unroll",
+    "runs": "runs",
     "held_registers": "held",
     "split": "split",
     "look_back": "looks_back",
 }
-_MAX_SPLIT, _MAX_UNROLL = 2048, 64
+_MAX_SPLIT, _MAX_UNROLL, _MAX_RUNS = 2048, 64, 8
 _MIN_STEPS_IN_A_PART = 64
 
 
@@ -55,15 +55,17 @@ class LoopFamily:
         may_split = scans and not any(
             name.removesuffix(".after") in self.nest.reread for name in self.nest.written if name.endswith(".after")
         )
+        may_wait = is_gpu and self.device.compute_capability >= (7, 0)
         choices = {
             "row_threads": _powers(min(2 * self._widest - 1, 1024) if is_gpu else 1),
             "step_threads": _powers(min(self._steps, 1024) if is_gpu and scans else 1),
             "groups": _powers(min(max(2 * self._rows - 1, WARP), 1024) if is_gpu else 1),
             "rows_per_group": tuple(filter(self._may_take, _powers(8 if is_gpu else 64))),
             "unroll": _powers(min(self._steps, _MAX_UNROLL) if is_gpu else 1),
+            "runs": _powers(min(self._steps // 2, _MAX_RUNS) if is_gpu and scans else 1),
             "held_registers": (0, 16, 32, 64, 96, 128) if is_gpu and self._widest > 1 else (0,),
             "split": _powers(min(self._steps // 2, _MAX_SPLIT) if may_split else 1),
-            "look_back": (False, True) if may_split and is_gpu and self._steps > WARP else (),
+            "look_back": (False, True) if may_split and may_wait and self._steps > WARP else (),
         }
         return [Knob((name,), each) for name, each in choices.items() if len(each) > 1]
 
@@ -82,6 +84,8 @@ class LoopFamily:
         shape = BlockShape(**values)
         if shape.looks_back:
             shape = replace(shape, step_threads=max(shape.step_threads, WARP), split=1)
+        if shape.step_threads == 1:
+            shape = replace(shape, runs=1)
         if shape.step_threads > 1 or shape.split > 1:
             shape = replace(shape, row_threads=1, width=1)
         least = WARP // gcd(WARP, shape.group_threads) if shape.group_threads > 1 else 1  # shuffles need whole warps
@@ -114,14 +118,19 @@ class LoopFamily:
         if not self.composition or self._steps < WARP:
             return
         device = self.device
-        for threads, unroll in [*product((WARP, 256, 512), (4, 8)), (1, 8)] if device.is_gpu else [(1, 1)]:
-            groups = max(128 // threads, 1) if self._rows * threads >= 128 else self._rows
+        plain = [(WARP, 4), (WARP, 8), (256, 4), (256, 8), (512, 8), (1, 8)] if device.is_gpu else [(1, 1)]
+        staged = [BlockShape(1, threads, unroll=8, runs=runs) for threads, runs in ((128, 4), (256, 2), (256, 4))]
+        shapes = [BlockShape(1, threads, unroll=unroll) for threads, unroll in plain]
+        for shape in shapes + [each for each in staged if device.is_gpu and each.tile <= self._steps]:
+            threads = shape.step_threads
+            shape = replace(shape, groups=max(128 // threads, 1) if self._rows * threads >= 128 else self._rows)
             wanted = device.processors * max(device.threads_per_processor // 2, 1) // (self._rows * threads)
-            split = min(wanted, ceil_div(self._steps, max(threads * unroll, _MIN_STEPS_IN_A_PART)))
-            for parts in dict.fromkeys([1, max(split, 1)]):
-                yield BlockShape(1, threads, groups, 1, unroll, 0, parts)
-            if split > 1 and threads > WARP:
-                yield BlockShape(1, threads, groups, 1, 2 * unroll, looks_back=True)
+            split = min(wanted, ceil_div(self._steps, max(shape.tile, _MIN_STEPS_IN_A_PART)))
+            yield shape
+            if split > 1:
+                yield replace(shape, looks_back=True) if shape.runs > 1 else replace(shape, split=split)
+            if split > 1 and (threads, shape.unroll, shape.runs) == (256, 8, 1):
+                yield replace(shape, unroll=2 * shape.unroll, looks_back=True)
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         shape = self._shape(schedule)

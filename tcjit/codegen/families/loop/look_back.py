@@ -6,6 +6,7 @@ same ones, so results repeat. It waits only for blocks with lower numbers, which
 
 from dataclasses import replace
 
+from tcjit.codegen.cost.limits import REGISTER_FILE
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.loop.composition import Composition, Summary
 from tcjit.codegen.families.loop.nest import LoopNest, Steps
@@ -18,8 +19,9 @@ from tcjit.codegen.ir.stage import Stage, Sweep, Write
 from tcjit.codegen.ir.statements import Atomic, Comment, DeviceKernel, Move
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
-from tcjit.support.integers import ceil_div
+from tcjit.support.integers import ceil_div, round_up
 
+_SPARE_REGISTERS, _REGISTERS_PER_ENTRY = 8, 6
 _WORD = DType.UINT64
 _FLAG, _HALF = al.const(1 << 32, _WORD), al.const(32, _WORD)
 
@@ -27,7 +29,7 @@ _FLAG, _HALF = al.const(1 << 32, _WORD), al.const(32, _WORD)
 class LookBackLowering(ScanLowering):
     def __init__(self, nest: LoopNest, shape: BlockShape, device: DeviceModel, composition: Composition) -> None:
         steps = next(each.repetition.stop for each in nest.items if isinstance(each, Steps))
-        self.tile = shape.step_threads * shape.unroll
+        self.tile = shape.tile
         super().__init__(nest, replace(shape, split=ceil_div(steps.hi, self.tile)), device, composition)
         self.last_part = al.quotient(al.sub(steps, 1), self.tile)
         self.counts = [self.shape.split]  # of the summaries of one row, at each level
@@ -41,13 +43,23 @@ class LookBackLowering(ScanLowering):
         root = Sweep((word,), writes=(Write(al.load(self.published, word), al.const(0, _WORD)),))
         return default_kernels(Stage(f"{self.nest.name}.clear", ("No summary is published yet.",), root), self.device)
 
+    def kernel(self) -> DeviceKernel:
+        """Only other blocks' tiles hide a wait, so the assembler may not spend the registers that they need."""
+        kernel, device = super().kernel(), self.device
+        if self.shape.runs == 1:
+            return kernel
+        registers = kernel.live_registers + _SPARE_REGISTERS + _REGISTERS_PER_ENTRY * len(self.composition.step)
+        threads = min(REGISTER_FILE // round_up(registers, 8), device.threads_per_processor)
+        blocks = min(threads // round_up(self.thread.extent, 128), device.shared_bytes // (kernel.shared_bytes + 1024))
+        return replace(kernel, resident_blocks=blocks)
+
     def repeat(self, loop: Steps, start: Expr, stop: Expr, typical: int) -> None:
         """A last tile that is not whole publishes nothing, since no other follows it."""
         builder, carried, count = self.builder, self._first_states(), self.count
-        with builder.when(al.compare("eq", count, self.tile)):
-            first = al.linear([(self.start, 1), (self.member, self.shape.unroll)])
-            with self.fetched(loop, first, self.shape.unroll) as step:
-                self._enter(self._summary(step, al.TRUE), carried, lambda own: self._look_back(carried, own))
+        is_whole = al.compare("eq", count, self.tile)
+        with builder.when(is_whole), self._whole_tile(self.start, self.shape.runs) as share:
+            self._enter(self._summary(share), carried, lambda own: self._look_back(carried, own))
+            with share.each_run() as step:
                 self.take_steps(loop, step)
         if (rest := al.modulo(stop, self.tile)).hi:
             self.count, self.typical = rest, rest.hi
@@ -74,7 +86,7 @@ class LookBackLowering(ScanLowering):
             theirs = self._new("theirs", composition.identity)
             with builder.when(al.compare("lt", self.member, position)):
                 self._set(theirs, self._awaited(level, al.add(al.sub(number, position), self.member)))
-            total = self._in_warp(self._values(theirs))[1]
+            total = self._total(self._running(self._values(theirs)))
             self._set(earlier, composition.composed(total, self._values(earlier)))
             is_publisher = al.both(is_publisher, al.compare("eq", position, WARP - 1))
         self._set(carried, composition.applied(self._values(earlier), carried))

@@ -8,10 +8,11 @@ from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.loop import operands
 from tcjit.codegen.families.loop.nest import Item, LoopNest, Steps, Update, updates_in
 from tcjit.codegen.families.loop.placement import BlockShape, Nesting, PlacedSweep, PlacedUpdate, Placement
+from tcjit.codegen.families.loop.staging import direction
 from tcjit.codegen.families.tiled import register_tiles
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Const, Expr, Load, Space, Var
-from tcjit.codegen.ir.footprint import irregular_variables, split_offset
+from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.stage import NO_FAULT, Write, label
 from tcjit.codegen.ir.statements import Barrier, Comment, DeviceKernel, KernelBuilder, Store
@@ -47,6 +48,7 @@ class LoopLowering:
         self.placement = Placement(nest, shape, builder, self.group, member, rows, self.lane)
         self.placed = {update: self.placement.placed(update) for update in nest.updates}
         self.known: dict[Expr, Expr] = {}  # steps, results of reductions, and operands that have been loaded
+        self.diverted: dict[Update, Load] = {}  # results that go to shared memory first
         self.may_store = self.is_real
         self._read, self._written = set[str](), set[str]()  # of what threads exchange, since the last barrier
 
@@ -120,25 +122,28 @@ class LoopLowering:
         with builder.scope(), loop:
             yield al.add(trip)
 
+    def ahead(self, loop: Steps, count: int) -> Var:
+        step = loop.repetition.step
+        return al.counter(f"{label(step.name)}_ahead@{step.name}", count)
+
+    def streamed(self, loop: Steps) -> list[operands.Operand]:
+        found = operands.operands_of([self.placed[x] for x in updates_in(loop.body)], self._changing(loop))
+        return [each for each in found if operands.is_streamable(each, loop.repetition.step)]
+
     @contextmanager
     def fetched(self, loop: Steps, first: Expr, count: int) -> Iterator[Var]:
         """Loads what so many steps read, and gives a counter for them."""
-        before, name = dict(self.known), label(loop.repetition.step.name)
-        step = al.counter(f"{name}_ahead@{loop.repetition.step.name}", count)
-        self.known[loop.repetition.step] = al.add(self.builder.let(name, first), step)
-        if self.device.is_gpu and loop.is_innermost:
-            for each in operands.operands_of([self.placed[x] for x in updates_in(loop.body)], self._changing(loop)):
-                if operands.is_streamable(each, loop.repetition.step):
-                    self.known[each.load] = operands.fetch(self.builder, each, self.known, step)
+        before, step = dict(self.known), self.ahead(loop, count)
+        self.known[loop.repetition.step] = al.add(self.builder.let(label(loop.repetition.step.name), first), step)
+        for each in self.streamed(loop) if self.device.is_gpu and loop.is_innermost else ():
+            self.known[each.load] = operands.fetch(self.builder, each, self.known, step)
         yield step
         self.known = before
 
     def take_steps(self, loop: Steps, step: Var) -> None:
         """Results that lie along the steps wait in registers, and are stored in wide accesses."""
         builder, placed = self.builder, self.placed
-        waiting = {
-            x: placed[x] for x in loop.body if isinstance(x, Update) and step.extent > 1 and self._lies_along(x, loop)
-        }
+        waiting = self.results_along(loop) if step.extent > 1 else {}
         for update, each in waiting.items():
             counters = [step, *each.loops.unrolled]
             kept = builder.registers(f"{update.target.tensor}_steps", each.write.target.dtype, al.points(counters))
@@ -148,19 +153,22 @@ class LoopLowering:
             self.run(loop.body)
             self._meet()
         for update, each in waiting.items():
-            [offset], kept_value = self.now([each.write.target.offset]), self.placed[update].write.target
+            home = self.diverted.get(update, each.write.target)
+            [offset], kept_value = self.now([home.offset]), self.placed[update].write.target
             rising = {step: al.sub(step.hi, step)} if split_offset(offset)[step] < 0 else {}
-            target = al.load(each.write.target.buffer, al.substitute(offset, rising))
-            value = al.substitute(kept_value, rising)
+            target, value = al.load(home.buffer, al.substitute(offset, rising)), al.substitute(kept_value, rising)
             with builder.when(al.both(self.may_store, each.is_owner)):
                 register_tiles.store(builder, Write(target, value), [*each.loops.unrolled, step])
         self.placed = placed
+
+    def results_along(self, loop: Steps) -> dict[Update, PlacedUpdate]:
+        return {x: self.placed[x] for x in loop.body if isinstance(x, Update) and self._lies_along(x, loop)}
 
     def _lies_along(self, update: Update, loop: Steps) -> bool:
         each, step, name = self.placed[update], loop.repetition.step, update.target.tensor
         target, loops = each.write.target, each.loops
         is_plain = each.write.condition is loops.is_valid is al.TRUE and (loops.is_unrolled or not loops.outer)
-        is_next = abs(split_offset(target.offset).get(step, 0)) == 1 and step not in irregular_variables(target.offset)
+        is_next = direction(target, step) != 0
         is_free = name not in self.placement.exchanged and not update.reducer and self.nest.is_streamed(name, loop)
         return (
             target.buffer.space is Space.GLOBAL and is_plain and is_next and is_free and al.points(loops.unrolled) <= 4

@@ -31,10 +31,15 @@ class BlockShape:
     held: int = 0  # registers for operands that are the same in every step
     split: int = 1  # blocks that share a row's steps
     looks_back: bool = False  # there are then as many of those as it has tiles
+    runs: int = 1  # of `unroll` steps, that a thread takes in a scan's tile; several wait in shared memory
 
     @property
     def group_threads(self) -> int:
         return self.row_threads * self.step_threads
+
+    @property
+    def tile(self) -> int:
+        return self.step_threads * self.runs * self.unroll
 
 
 @dataclass(frozen=True)
