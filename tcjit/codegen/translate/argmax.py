@@ -1,7 +1,7 @@
 """Terms as unsigned keys, whose maximum tiles, splits and fuses as any other does. That gives `argmax` and `argmin`."""
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Expr, Var
+from tcjit.codegen.ir.expr import INDEX, Expr, Op, Var
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 
@@ -44,8 +44,20 @@ def key_near(key: Expr, top: Expr) -> Expr:
 
 def with_position(key: Expr, axis: Var) -> Expr:
     """The position rides in the low half, counted down so that the first of equals wins, and never down to 0."""
-    high = al.op("mul", al.cast(key, _WIDE), al.const(2**32, _WIDE))
-    return al.op("add", high, al.cast(al.sub(axis.extent, axis), _WIDE))
+    return with_low_half(key, al.sub(axis.extent, axis))
+
+
+def with_low_half(key: Expr, low: Expr) -> Expr:
+    return al.op("add", al.op("mul", al.cast(key, _WIDE), al.const(2**32, _WIDE)), al.cast(low, _WIDE))
+
+
+def float_and_low_half(packed: Expr) -> tuple[Expr, Expr] | None:
+    """The inverse of `with_low_half`, if its key is that of a float of 32 bits."""
+    match packed:
+        case Op(name="add", operands=(Op(name="mul", operands=(Op(name="cast", operands=(key,)), _)), low)):
+            if isinstance(key, Op) and key.name == "order_key" and packed is with_low_half(key, low):
+                return key.operands[0], low
+    return None
 
 
 def position_in(packed: Expr, axis: Var) -> Expr:

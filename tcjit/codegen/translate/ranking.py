@@ -58,6 +58,14 @@ class Ranking:
         return al.element(lists.tensor, NO_KEY.dtype, [*self.axes, al.confine(rank, lists.shape[-1])])
 
 
+def unmasked(term: Expr) -> tuple[Expr, Expr]:
+    """Whether a term counts, and its key if so."""
+    if isinstance(term, Op) and term.name == "select" and term.operands[2] is NO_KEY:
+        counts, key = unmasked(term.operands[1])
+        return al.both(term.operands[0], counts), key
+    return al.TRUE, term
+
+
 def _only_below(term: Expr, limit: Expr) -> Expr:
     """A mask stays outermost, where lowering looks for it."""
     if isinstance(term, Op) and term.name == "select" and term.operands[2] is NO_KEY:

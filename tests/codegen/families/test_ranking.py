@@ -12,6 +12,7 @@ ROWS = {
     "random": np.random.default_rng(0).normal(size=(33, 701)),
     "rising": np.arange(33 * 701).reshape(33, 701),
     "level": np.ones((33, 701)),
+    "special": np.random.default_rng(0).choice([-np.inf, -0.0, 0, np.nan], (33, 701), p=[0.99, 0.003, 0.003, 0.004]),
 }
 
 
@@ -23,4 +24,4 @@ def test_queued_keys_all_count(rows, threads, device):
     choice = choose(plan, Schedule.from_nested(pins))
     assert plan.lower(choice)[0].shared_bytes
     [got] = interpret(plan, choice, [x]) if device == "cpu" else [BEST(x, device=device, options={"schedule": pins})]
-    np.testing.assert_array_equal(got, np.argsort(-x, 1, kind="stable")[:, :5])
+    np.testing.assert_array_equal(got, np.argsort(np.where(np.isnan(x), -np.inf, -x), 1, kind="stable")[:, :5])

@@ -11,6 +11,7 @@ from itertools import product
 from tcjit.codegen.cost.limits import check_kernel
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.defaults import default_schedule
+from tcjit.codegen.families.ranking.queue import WAITING, FloatQueue, Queue
 from tcjit.codegen.families.split_reduction import part_of
 from tcjit.codegen.families.tiled import register_tiles
 from tcjit.codegen.families.tiled.accumulators import Accumulator
@@ -21,7 +22,7 @@ from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.families.tiled.seeds.draft import Draft
 from tcjit.codegen.families.tiled.tiling import Tiling
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Expr, Load, Var
+from tcjit.codegen.ir.expr import Expr, Load, Var
 from tcjit.codegen.ir.intervals import typical
 from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write
 from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder, Store
@@ -33,11 +34,11 @@ from tcjit.lang.program import Reducer
 from tcjit.support.forking import cached_property
 from tcjit.support.integers import ceil_div
 
-_BLOCK_THREADS = 128
+_BLOCK_THREADS, _RESIDENT_BLOCKS = 128, 6
 _SHORT_SWEEP = 8  # terms of a nested reduction, which a thread takes in one step
 _MOST_UNROLLED = 256  # places in lists, for all the terms of a step
 _LEAST_TERMS = 16  # of a thread, for each place in its list; with fewer, most terms go into it
-_QUEUED, _MAX_QUEUE_BYTES = 8, 32 << 10  # keys that may wait after a step
+_MAX_QUEUE_BYTES = 32 << 10
 
 
 class RankingFamily(TiledFamily):
@@ -52,18 +53,21 @@ class RankingFamily(TiledFamily):
         [sweep], found = stage.root.inner, []
         axis, terms = sweep.axes[-1], al.points(sweep.axes)
         lanes = AccessPattern(stage).widest.contiguous or axis
-        for threads, width in product((1, 4, 16, WARP) if is_gpu else (1,), (4, 1) if is_gpu else (16, 1)):
+        shapes = [*product((1, 4, 16, WARP), (4, 1)), (1, 8)] if is_gpu else [(1, 16), (1, 1)]
+        for threads, width in shapes:
             draft = Draft(stage, lanes if lanes in stage.root.axes and threads == 1 else axis)
             draft.fill("width", [axis], width)
             draft.fill("threads", [axis], threads, whole_warps=True)
             for inner in (each for nested in sweep.inner for each in nested.axes if each.extent <= _SHORT_SWEEP):
-                draft.fill("repeat", [inner], inner.extent)
+                draft.fill("width" if is_gpu else "repeat", [inner], inner.extent)
             rows = _BLOCK_THREADS // draft.factor("threads", axis) if is_gpu else 1
             draft.fill("threads", stage.root.axes[::-1], rows, whole_warps=True)
             seed = draft.schedule
             if draft.factor("threads", axis) > 1 and Tiling(stage, seed).threads % WARP:
                 continue
-            filling = ceil_div(self.device.processors * (8 if is_gpu else 1), Tiling(stage, seed).blocks.hi)
+            # Each part fills a list of its own, so there are few, and no more than share out evenly.
+            blocks, processors = Tiling(stage, seed).blocks.hi, self.device.processors
+            filling = processors * _RESIDENT_BLOCKS // blocks if is_gpu else ceil_div(processors, blocks)
             parts = max(min(filling, terms // (threads * _LEAST_TERMS * self.count)), 1)
             found.append(self.repair(seed | {("split",): parts}))
         return list(dict.fromkeys(found))
@@ -121,9 +125,10 @@ class _RankingLowering(TiledLowering):
             with self.builder.loops([each := al.counter("i0@loop", self.lists.size)]):
                 self.builder.emit(Store(al.load(self.lists, each), NO_KEY))
             if self._is_queued:
-                self.queue = self.builder.shared("queue", NO_KEY.dtype, self._queue_length * self.tiling.threads)
-                self.queued = al.load(self.builder.registers("queued", DType.INT32, 1), 0)
-                self.builder.emit(Store(self.queued, al.const(0, DType.INT32)))
+                is_float = len(sweep.axes) == 1 and FloatQueue.takes(sweep.reductions[0].term, sweep.axes[0])
+                sizes = self.tiling.threads, self._queue_length
+                kind = FloatQueue if is_float else Queue
+                self.queue = kind(self.builder, self.thread, *sizes, self._place(self.count - 1))
         super()._reduce(sweep, outer, part)
 
     def _accumulate(
@@ -139,44 +144,35 @@ class _RankingLowering(TiledLowering):
             return
         builder, moving = self.builder, [*self.rows, *self._counters(sweep.axes)]
         term, fault = register_tiles.load_fragments(builder, values, moving)
-        keys = builder.registers("keys", NO_KEY.dtype, al.points(moving))
-        key = al.load(keys, al.flatten(moving[::-1], [each.extent for each in moving[::-1]]))
-        with builder.loops(moving):
-            builder.emit(Store(key, al.select(counts, term, NO_KEY)))
-        with builder.loops(moving), builder.when(al.compare("gt", key, self._place(self.count - 1))):
-            (self._enqueue if self._is_queued else self._insert)(key)
         if self._is_queued:
-            is_full = al.op("any_in_warp", al.compare("gt", self.queued, al.const(_QUEUED, DType.INT32)))
-            with builder.when(al.expected(is_full, False)):
+            with builder.loops(moving):
+                self.queue.offer(term, counts)
+            with builder.when(al.expected(self.queue.is_full, False)):
                 self._insert_queued()
+        else:
+            keys = builder.registers("keys", NO_KEY.dtype, al.points(moving))
+            key = al.load(keys, al.flatten(moving[::-1], [each.extent for each in moving[::-1]]))
+            with builder.loops(moving):
+                builder.emit(Store(key, al.select(counts, term, NO_KEY)))
+            with builder.loops(moving), builder.when(al.compare("gt", key, self._place(self.count - 1))):
+                self._insert(key)
         self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), moving)
 
     @cached_property
     def _queue_length(self) -> int:
-        return _QUEUED + self.tiling.points_per_thread(self.sweep.axes)
+        return WAITING + self.tiling.points_per_thread(self.sweep.axes)
 
     @cached_property
     def _is_queued(self) -> bool:
-        """A warp pays for an insertion by any of its threads. So keys wait in a queue until many threads have some."""
         tiling = self.tiling
         terms = tiling.steps(self.sweep).hi * tiling.points_per_thread(self.sweep.axes) // tiling.split
         is_in_step = not self.builder.simd and tiling.threads % WARP == 0 and not self._window(self.sweep)
         fits = not self.rows and self._queue_length * tiling.threads * NO_KEY.dtype.itemsize <= _MAX_QUEUE_BYTES
         return is_in_step and fits and self.count > 2 and terms >= _LEAST_TERMS * self.count
 
-    def _in_queue(self, position: Expr) -> Load:
-        at = al.clamp(al.cast(position, INDEX), 0, self._queue_length - 1)
-        return al.load(self.queue, al.linear([(at, self.tiling.threads), (self.thread, 1)]))
-
-    def _enqueue(self, key: Expr) -> None:
-        longer = al.op("add", self.queued, al.const(1, DType.INT32))
-        self.builder.emit(Store(self._in_queue(self.queued), key), Store(self.queued, longer))
-
     def _insert_queued(self) -> None:
-        builder, at = self.builder, self.builder.counter("waiting", self._queue_length)
-        with builder.ragged_loop(at, al.ZERO, al.clamp(al.cast(self.queued, INDEX), 0, at.extent), _QUEUED):
-            self._insert(builder.let("key", self._in_queue(at)))
-        builder.emit(Store(self.queued, al.const(0, DType.INT32)))
+        with self.queue.emptied() as key:
+            self._insert(key)
 
     def _insert(self, key: Expr) -> None:
         """From the end, so that each place still finds the old key before it."""
