@@ -19,13 +19,15 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from corpus import convolutions
+import transformer
+from corpus import convolutions, entry
 from measure import as_tuple, check, time_graph, widened
 from workloads import Workload
 
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.device import GPU_MODELS, DeviceModel
 from tcjit.codegen.families.defaults import ranked_seeds
+from tcjit.codegen.families.tensor.emit.block_shape import SPECIALISE
 from tcjit.codegen.families.tensor.layout import Layout
 from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.schedule import Family, Schedule
@@ -38,6 +40,7 @@ SUITES = ("workloads", "real_ops", "field", "shapes", "irregular", "recurrent", 
 TF32 = "+tf32"  # ends the name of a program that runs with that option
 WORKLOADS = {each.name: each for suite in SUITES for each in importlib.import_module(suite).WORKLOADS}
 WORKLOADS |= {each.name + TF32: replace(each, name=each.name + TF32) for each in convolutions.WORKLOADS}
+WORKLOADS |= {each.name: each for each in map(entry.gradient, transformer.WORKLOADS)}
 H200 = replace(GPU_MODELS["H100"], name="NVIDIA H200", cache_bytes=60 << 20, bandwidth_gb_s=4814)
 DEVICES = GPU_MODELS | {"H200": H200}
 NEGLIGIBLE = 0.04  # of a program's time
@@ -78,13 +81,13 @@ def compact(schedule: Schedule) -> dict:
 
 
 def worth_timing(family: Family, program_us: float, count: int) -> list[Schedule]:
-    """The model's favourites, the best for each layout of a product's operands, and a third from further down."""
+    """The model's favourites, the best for each layout of operands and warps, and a third from further down."""
     ranked, favourites = ranked_seeds(family), count - count // 3
     kernels = family.lower(ranked[0])
     if estimate_us(kernels, family.device) < NEGLIGIBLE * program_us + 1.5:
         return ranked[:1]
     rest = ranked[favourites : 4 * favourites]
-    layouts = {(Layout.of(each), each.get(("staged",))): each for each in reversed(ranked)} if count > 1 else {}
+    layouts = {(Layout.of(x), x.get(("staged",)), x.get(SPECIALISE)): x for x in reversed(ranked)} if count > 1 else {}
     drawn = random.Random(0).sample(rest, min(count // 3, len(rest)))
     return list(dict.fromkeys([*ranked[:favourites], *layouts.values(), *drawn]))
 

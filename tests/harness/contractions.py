@@ -132,6 +132,9 @@ CONTRACTIONS = {
     "double_short_axes": Problem("double(5,4,7,3) A, double(3,6,4,3) B", "Y(a,b,i,j) +=! A(a,e,i,m) * B(m,b,e,j)"),
     "bytes": Problem("int8(70,144) A, int8(40,144) B", "Y(m,n) +=! int32(A(m,k)) * int32(B(n,k))"),
     "bytes_of_both_signs": Problem("uint8(33,50) A, int8(50,40) B", "Y(m,n) +=! int64(A(m,k)) * B(k,n)"),
+    "float8": Problem(
+        "float8_e4m3(70,144) A, float8_e5m2(144,40) B", "S(m,n) +=! A(m,k) * B(k,n)  Y(m,n) = bfloat16(S(m,n) / 4)"
+    ),
 }
 
 _AXIS_COUNTS = {"b": (0, 0, 1, 2), "m": (1, 1, 2), "n": (1, 1, 2), "k": (1, 1, 2), "e": (1, 1, 2)}
@@ -277,6 +280,17 @@ CHAINS = {
     ),
     "perceptron": Problem(
         "half(70,272) X, half(272,72) A, half(16,72) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! relu(H(m,n)) * B(e,n)"
+    ),
+}
+# Only Hopper makes chains of these.
+WIDE_CHAINS = {
+    "values_in_the_keys": Problem(
+        "half(2,40,320) Q, half(2,100,320) K",
+        f"{_SCORES}  X(b,s,t) = S(b,s,t) / 16  {_SOFTMAX.replace('V(b,t,e))', 'K(b,t,e)) where e in 0:288')}",
+    ),
+    "wide_values": Problem(
+        "half(2,70,32) Q, half(2,100,32) K, half(2,100,264) V",
+        f"{_SCORES}  X(b,s,t) = t <= s ? S(b,s,t) : -inf  {_SOFTMAX}",
     ),
 }
 

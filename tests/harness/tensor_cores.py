@@ -1,30 +1,79 @@
 """The tensor-core instructions for the interpreter, with the layouts that the PTX manual gives them.
 
 What is asynchronous on a GPU is so here: a copy lands, and a `wgmma` reads and writes, only when it is waited for.
-Until then its target counts as unwritten, so a missing wait or barrier fails.
+Until then its target counts as unwritten, so a missing wait or barrier fails. Specialised warp groups take turns, and
+the producer refills a slot as soon as it may.
 """
 
-from collections import defaultdict
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from tcjit.codegen.cost.limits import register_budget
 from tcjit.codegen.device import WARP
+from tcjit.codegen.ir.statements import If, Instruction, statements_in
 from tcjit.lang import numerics
 from tcjit.lang.dtypes import DType
 from tests.harness.interpreter import NOBODY, SEVERAL, require
+from tests.harness.turns import Turns
 
 TYPES = {"f16": DType.FLOAT16, "bf16": DType.BFLOAT16, "tf32": DType.FLOAT32}
 TYPES |= {"s8": DType.INT8, "u8": DType.UINT8, "f64": DType.FLOAT64}
+TYPES |= {"e4m3": DType.FLOAT8_E4M3, "e5m2": DType.FLOAT8_E5M2}
 SUMS = {"s8": np.int32, "u8": np.int32, "f64": np.float64}
 GROUP, IN_GROUP = np.divmod(np.arange(WARP), 4)
+GROUP_THREADS = 4 * WARP
+BY_ANY_THREADS = {"copy_async", "copy_box", "open_arrival", "seal_arrival", "wait_for_arrival", "publish_shared"}
 
 
 def run_blocks(grid):
-    for block in range(grid.kernel.block.extent):
-        cores = _TensorCores(grid, block)
-        grid.execute = cores.execute
-        grid.run(grid.kernel.body, grid.block == block)
-        require(not any([*cores.copies, *cores.products, *cores.boxes.values()]), "a block ends with work in flight")
+    body = grid.kernel.body
+    fork = next((at for at, each in enumerate(body) if isinstance(each, If) and _has_roles(each)), len(body))
+    for number in range(grid.blocks):
+        block, everyone = _Block(), grid.block == number
+        _run(grid, block, body[:fork], everyone)
+        if body[fork:]:
+            groups = reversed(range(grid.kernel.thread.extent // GROUP_THREADS))
+            masks = (everyone & (grid.thread // GROUP_THREADS == each) for each in groups)
+            block.turns.run([partial(_run, _forked(grid), block, body[fork:], each) for each in masks])
+        require(not any(each.started or each.complete for each in block.arrivals.values()), "a copy is never awaited")
+        require(not block.batons, "a baton is never taken")
+
+
+def _has_roles(statement):
+    return any(isinstance(each, Instruction) and each.name == "vacate" for each in statements_in(statement.otherwise))
+
+
+def _forked(grid):
+    own = copy(grid)
+    own.variables, own.memories = dict(grid.variables), dict(grid.memories)
+    return own
+
+
+def _run(grid, block, body, everyone):
+    cores = _TensorCores(grid, block, everyone)
+    grid.execute = cores.execute
+    grid.run(body, everyone)
+    require(not any([*cores.copies, *cores.products]), "a block ends with work in flight")
+
+
+@dataclass
+class _Arrival:
+    count: int
+    seals: int = 0
+    phase: int = 0
+    started: list = field(default_factory=list)  # the landings of this phase
+    complete: list = field(default_factory=list)  # and of the last one, until it is waited for
+
+
+@dataclass
+class _Block:
+    turns: Turns = field(default_factory=Turns)
+    arrivals: dict = field(default_factory=dict)
+    batons: set = field(default_factory=set)
+    free_registers: int = 0
 
 
 def swizzled(addresses, span_bytes):
@@ -119,16 +168,15 @@ class _Place:
 
 
 class _TensorCores:
-    def __init__(self, grid, block):
-        self.grid, self.everyone = grid, grid.block == block
+    def __init__(self, grid, block, everyone):
+        self.grid, self.block, self.everyone = grid, block, everyone
         self.copies, self.products = [[]], [[]]  # groups of deferred work, the last of them still open
-        self.boxes, self.sealed, self.phases = defaultdict(list), set(), {}
         self.in_flight = {}  # the sums of unfinished products, by buffer and offset
         self.is_fenced = False
 
     def execute(self, instruction, active):
         grid = self.grid
-        if instruction.name not in ("copy_async", "copy_box", "open_arrival", "seal_arrival", "publish_shared"):
+        if instruction.name not in BY_ANY_THREADS:
             require(active == self.everyone, f"only some threads reach {instruction.name}")
         places = [_Place(grid, each.buffer, grid.value(each.offset, active), active) for each in instruction.places]
         values = [np.broadcast_to(grid.value(each, active), active.shape)[active] for each in instruction.values]
@@ -149,7 +197,7 @@ class _TensorCores:
         loaded = np.stack([self.grid._load(source, offsets + lane, active)[active] for lane in range(lanes)], 1)
         loaded[~is_inside] = 0
         target.begin_write(positions := target.run(lanes))
-        self.copies[-1].append(lambda: target.write(positions, loaded, target.ids[:, None]))
+        self.copies[-1].append(partial(target.write, positions, loaded, writer=target.ids[:, None]))
 
     def commit_copies(self):
         self.copies.append([])
@@ -160,8 +208,12 @@ class _TensorCores:
     def publish_shared(self):
         pass
 
-    def open_arrival(self, arrival):
-        self.phases[arrival.offsets.item()] = 0
+    def open_arrival(self, arrival, count):
+        self.block.arrivals[arrival.buffer, arrival.offsets.item()] = _Arrival(count)
+
+    def _arrival(self, place):
+        [slot] = set(place.offsets)
+        return self.block.arrivals[place.buffer, slot]
 
     def copy_box(self, target, arrival, x, y, z, u, v, rank, nbytes, layout):
         itemsize = layout.buffer.dtype.itemsize
@@ -180,20 +232,57 @@ class _TensorCores:
         loaded[inside] = source.values[origins]
         positions = target.at_addresses(swizzled(target.addresses + itemsize * np.arange(inside.size), span_bytes))
         target.begin_write(positions)
-        require(arrival.offsets.item() not in self.sealed, "a box is added to a sealed arrival")
-        self.boxes[arrival.offsets.item()].append(lambda: target.write(positions, loaded))
+        self._arrival(arrival).started.append(lambda: target.write(positions, loaded))
+
+    def add_copies_to_arrival(self, arrival):
+        """What the threads have stored themselves is seen from the same moment on."""
+        started, grid = self._arrival(arrival).started, self.grid
+        started += [partial(each, writer=None) for each in self.copies[-1]]
+        self.copies[-1] = []
+        for writers in (grid.writers[each] for each in grid.shared_extents):
+            started.append(partial(writers.put, stored := np.flatnonzero(writers >= 0), NOBODY))
+            writers[stored] = SEVERAL
 
     def seal_arrival(self, arrival):
-        require(arrival.offsets.item() not in self.sealed, "an arrival is sealed twice")
-        self.sealed.add(arrival.offsets.item())
+        self._seal(self._arrival(arrival), arrival.ids.size)
 
-    def wait_for_arrival(self, arrival, parity):
-        [slot] = set(arrival.offsets)
-        require(slot in self.sealed, "a wait would never end")
-        require(parity == self.phases[slot] % 2, "a wait is for the wrong phase")
-        self.sealed.remove(slot)
-        self.phases[slot] += 1
-        self._finish([self.boxes.pop(slot, []), []], 0)
+    def vacate(self, arrival):
+        self._seal(self._arrival(arrival), arrival.ids.size // WARP)
+        self.block.turns.wait_until(lambda: True)
+
+    def _seal(self, arrival, times):
+        arrival.seals += times
+        require(arrival.seals <= arrival.count, "an arrival is sealed too often")
+        if arrival.seals == arrival.count:
+            require(not arrival.complete, "a phase is never waited for")
+            arrival.seals, arrival.phase, arrival.started, arrival.complete = 0, arrival.phase + 1, [], arrival.started
+
+    def wait_for_arrival(self, place, parity):
+        arrival, [parity] = self._arrival(place), set(parity)
+        self.block.turns.wait_until(lambda: arrival.phase % 2 != parity)
+        while arrival.complete:
+            arrival.complete.pop()()
+        if "vacancies" in place.buffer.name:  # a reader that still needs the slot will find it unwritten
+            for buffer in self.grid.shared_extents:
+                self.grid.readers[buffer][:] = NOBODY
+
+    def pass_baton(self, group):
+        require(group[0] not in self.block.batons, "a baton is passed twice")
+        self.block.batons.add(group[0])
+
+    def take_baton(self, group):
+        self.block.turns.wait_until(lambda: group[0] in self.block.batons)
+        self.block.batons.remove(group[0])
+
+    def give_registers(self, left):
+        require(24 <= left <= register_budget(self.grid.kernel) and left % 8 == 0, "a wrong number of registers")
+        self.block.free_registers += register_budget(self.grid.kernel) - left
+
+    def take_registers(self, total):
+        more = total - register_budget(self.grid.kernel)
+        require(more >= 0 and total <= 256 and total % 8 == 0, "a wrong number of registers")
+        self.block.turns.wait_until(lambda: self.block.free_registers >= more)
+        self.block.free_registers -= more
 
     def load_matrices(self, target, row, transposed):
         require(row.addresses % 16 == 0, "a misaligned row")

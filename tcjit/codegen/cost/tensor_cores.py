@@ -38,6 +38,9 @@ class Demand:
     is_continuous: float  # whether one step's products run on into the next's
     is_asynchronous: float  # whether the threads can issue copies while their products run
     hides_start: float
+    is_specialised: float
+    ping_pong: float
+    overlaps: float  # a warp group's arithmetic with its own products
     spills: float
     ending_instructions: float  # for a tile
     stored_bytes: float
@@ -64,6 +67,11 @@ class Constants:
     # The shares that are not hidden, even by other blocks' products.
     exposed_arithmetic: float = 0.5
     exposed_traffic: float = 0.25
+    # What is left of the first with each of these.
+    specialised: float = 0.8
+    ping_pong: float = 0.7
+    overlapping: float = 0.8
+    producer_copying: float = 1.3  # how much longer copies take one warp group, which has few registers
     exposed_ending: float = 0.5
     # Cycles of latency.
     barrier_cycles: float = 150
@@ -111,9 +119,16 @@ def _totals(d: Demand, device: DeviceModel, c: Constants) -> tuple[Amount, Amoun
     step, units, tiles = d.step, _units(d.step, c), np.ceil(d.tiles / device.processors)
     products, serial = units["the tensor cores"], step.arithmetic / SCHEDULERS
     busy = _overlapped(c, *units.values()) + c.exposed_traffic * units["the L2 cache"]
-    busy = (busy + c.exposed_arithmetic * np.minimum(products, serial)) * c.spill_slowdown**d.spills
-    in_turn = products + serial + (1 - d.is_asynchronous) * _copying(step, c) + c.copy_cycles * step.awaited_copies
-    alone = np.maximum(busy * np.maximum(SCHEDULERS / d.warps, 1), in_turn) + c.barrier_cycles * (1 - d.is_continuous)
+    exposed = (
+        c.exposed_arithmetic * c.specialised**d.is_specialised * c.ping_pong**d.ping_pong * c.overlapping**d.overlaps
+    )
+    busy = (busy + exposed * np.minimum(products, serial)) * c.spill_slowdown**d.spills
+    copying, awaiting = _copying(step, c), c.copy_cycles * step.awaited_copies
+    in_step = products + serial + (1 - d.is_asynchronous) * copying + awaiting
+    own = (products + serial - d.overlaps * np.minimum(products, serial) / 2) * SCHEDULERS / d.warps
+    in_turn = np.where(d.is_specialised, np.maximum(own, c.producer_copying * copying + awaiting), in_step)
+    meetings = (1 - d.is_continuous) * (1 - d.is_specialised)
+    alone = np.maximum(busy * np.maximum(SCHEDULERS / d.warps, 1), in_turn) + c.barrier_cycles * meetings
     alone = _overlapped(c, alone, c.copy_cycles / (d.steps_ahead - 0.5))
     ending = c.ending * d.ending_instructions / SCHEDULERS + d.stored_bytes / c.stored_bytes_per_cycle
     start = c.start_cycles / tiles**d.hides_start

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, islice
 
 from tcjit.codegen.families.tensor.chain import ChainFamily
-from tcjit.codegen.families.tensor.emit.block_shape import LONGEST_SIDE
+from tcjit.codegen.families.tensor.emit.block_shape import LONGEST_SIDE, has_wgmma
 from tcjit.codegen.families.tensor.match.chain import Chain, as_chain
 from tcjit.codegen.families.tensor.match.operands import Side
 from tcjit.codegen.families.tiled.tiling import AxisTile
@@ -193,6 +193,8 @@ def chain_family(group: Group, context: Context, is_nested: bool, guests: Sequen
     widest = LONGEST_SIDE // (2 if chain and any(each.scale != 1 for each in chain.seconds) else 1)
     if chain and chain.outputs.extent > widest and (is_nested or chain.outputs.extent <= LONGEST_SIDE):
         chain = in_pieces(epilogue, chain.outputs, widest, context.tf32)
+    elif has_wgmma(context.device):
+        widest *= 2  # two warp groups share a row
     if not chain or chain.outputs.extent > widest:
         return None
     texts = [context.texts[at] for at in group.statements]

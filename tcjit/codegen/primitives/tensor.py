@@ -5,7 +5,7 @@ A place is an array and an offset into it. Fragments have the layouts that the P
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
@@ -22,7 +22,12 @@ class Address:
     """A place in registers or memory that an instruction reads or writes."""
 
     builder: ir.IRBuilder
-    pointer: ir.Value
+    array: ir.Value
+    offset: ir.Value
+
+    @property
+    def pointer(self) -> ir.Value:
+        return self.builder.gep(self.array, [self.offset], inbounds=True)
 
     def _at(self, position: int) -> ir.Value:
         return self.builder.gep(self.pointer, [I64(position)], inbounds=True)
@@ -48,7 +53,7 @@ def instruction(emit: Callable[..., None]) -> Any:
     def generate(_: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> None:
         def argument(at: int) -> Any:
             if slots[at] is Address:
-                return Address(builder, builder.gep(values[at], [values[at + 1]], inbounds=True))
+                return Address(builder, values[at], values[at + 1])
             return signature.args[at].literal_value if slots[at] in (int, str) else values[at]
 
         emit(builder, *(argument(at) for at, slot in enumerate(slots) if slot))
@@ -82,9 +87,9 @@ def publish_shared(builder: ir.IRBuilder) -> None:
 
 
 @instruction
-def open_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
-    """An arrival is an `mbarrier`. Its phase ends when it has been sealed and all its boxes have landed."""
-    asm(builder, "mbarrier.init.shared::cta.b64 [$0], 1;", [arrival.shared_address])
+def open_arrival(builder: ir.IRBuilder, arrival: Address, count: int) -> None:
+    """An arrival is an `mbarrier`. Its phase ends when it has been sealed `count` times and its copies have landed."""
+    asm(builder, f"mbarrier.init.shared::cta.b64 [$0], {count};", [arrival.shared_address])
 
 
 @instruction
@@ -115,6 +120,46 @@ def copy_box(
 @instruction
 def seal_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
     asm(builder, "mbarrier.arrive.shared::cta.b64 _, [$0];", [arrival.shared_address])
+
+
+@instruction
+def add_copies_to_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
+    """Those that this thread has started with `copy_async`."""
+    asm(builder, "cp.async.mbarrier.arrive.shared::cta.b64 [$0];", [arrival.shared_address])
+
+
+@instruction
+def vacate(builder: ir.IRBuilder, arrival: Address) -> None:
+    """Seals it once for the warp."""
+    text = "{ .reg .pred is_one; elect.sync _|is_one, -1; @is_one mbarrier.arrive.shared::cta.b64 _, [$0]; }"
+    asm(builder, "bar.warp.sync -1;")
+    asm(builder, text, [arrival.shared_address])
+
+
+def _named_barrier(builder: ir.IRBuilder, action: str, group: ir.Value) -> None:
+    """One warp group arrives at it, and another waits there. Number 0 is the whole block's."""
+    asm(builder, f"bar.{action} $0, 256;", [builder.add(builder.trunc(group, I32), I32(1))])
+
+
+@instruction
+def take_baton(builder: ir.IRBuilder, group: ir.Value) -> None:
+    _named_barrier(builder, "sync", group)
+
+
+@instruction
+def pass_baton(builder: ir.IRBuilder, group: ir.Value) -> None:
+    _named_barrier(builder, "arrive", group)
+
+
+@instruction
+def give_registers(builder: ir.IRBuilder, left: int) -> None:
+    asm(builder, f"setmaxnreg.dec.sync.aligned.u32 {left};")
+
+
+@instruction
+def take_registers(builder: ir.IRBuilder, total: int) -> None:
+    """Waits until another warp group of the block has given them."""
+    asm(builder, f"setmaxnreg.inc.sync.aligned.u32 {total};")
 
 
 @instruction
@@ -155,11 +200,13 @@ def mma(builder: ir.IRBuilder, sums: Address, left: Address, right: Address, sha
     sums.write(halves[0] + halves[1])
 
 
-def _descriptor(builder: ir.IRBuilder, tile: Address, span: int, panel: int) -> ir.Value:
+def _descriptor(builder: ir.IRBuilder, tile: Address, depth: int, span: int, panel: int) -> ir.Value:
     """`span` is the bytes of a swizzled row. A transposed tile has its next lines `panel` bytes on; others give 0."""
-    strides = _SWIZZLE_MODES[span] << 62 | span * 8 // 16 << 32 | max(panel // 16, 1) << 16
-    start = builder.lshr(builder.and_(tile.shared_address, I32(0x3FFFF)), I32(4))
-    return builder.or_(builder.zext(start, I64), I64(strides))
+    # In units of 16 bytes. With the offset apart, the descriptors of one tile differ by a constant.
+    array = builder.lshr(builder.and_(replace(tile, offset=I64(0)).shared_address, I32(0x3FFFF)), I32(4))
+    start = builder.add(array, builder.trunc(builder.udiv(tile.offset, I64(depth // 2)), I32))
+    low = builder.add(start, I32(max(panel // 16, 1) << 16))
+    return builder.or_(builder.zext(low, I64), I64(_SWIZZLE_MODES[span] << 62 | span * 8 // 16 << 32))
 
 
 def _wgmma(
@@ -201,8 +248,9 @@ def wgmma(
     right_panel: int,
 ) -> None:
     """Starts the product of two shared tiles by four warps. It is added to their 64 rows of sums, or replaces them."""
-    tiles = _descriptor(builder, left, left_span, left_panel), _descriptor(builder, right, right_span, right_panel)
-    _wgmma(builder, sums, tiles[:1], tiles[1], adds, columns, depth, kinds, (left_panel, right_panel))
+    first = _descriptor(builder, left, depth, left_span, left_panel)
+    second = _descriptor(builder, right, depth, right_span, right_panel)
+    _wgmma(builder, sums, [first], second, adds, columns, depth, kinds, (left_panel, right_panel))
 
 
 @instruction
@@ -218,7 +266,7 @@ def wgmma_from_registers(
     span: int,
     panel: int,
 ) -> None:
-    tile = _descriptor(builder, right, span, panel)
+    tile = _descriptor(builder, right, depth, span, panel)
     _wgmma(builder, sums, _words(builder, left, 4), tile, adds, columns, depth, kinds, (panel,))
 
 

@@ -100,7 +100,8 @@ class _Evaluator:
     def __init__(
         self, bound: Bound, wanted: Mapping[str, Sample], tf32: bool = False, progress: Progress = lambda share: None
     ) -> None:
-        self.bound, self.wanted, self.tf32, self.progress = bound, wanted, tf32, progress
+        self.bound, self.wanted, self.progress = bound, wanted, progress
+        self.shortened = rounding.tensor_core_errors(bound.program, tf32)
         self.held: dict[str, tuple[_Positions, ...]] = dict(wanted)
         self.points: dict[Statement, _Points] = {}  # of the statements that are needed, in all steps of their loops
         self.items = nested(bound.program.statements)
@@ -234,8 +235,9 @@ class _Evaluator:
                 result = self._terms(statement, outer)
             else:
                 axes = tuple(range(len(outer), len(outer) + len(inner)))
+                lost = self.shortened.get(statement, 0)
                 parts = [
-                    self._reduce(reducer, self._terms(statement, outer | piece), axes, count, dtype)
+                    self._reduce(reducer, self._terms(statement, outer | piece), axes, count, dtype, lost)
                     for piece in (_pieces(inner, _POINTS_AT_ONCE) if count else ())
                 ]
                 identity = Estimate(np.array(reducer.identity(dtype), dtype.computed_as.numpy))
@@ -310,8 +312,7 @@ class _Evaluator:
         start = Estimate(before[None], self.errors[name][None] if self.with_errors else None)  # of rank 1 at least
         totals = (Assignments if reducer is Reducer.ANY else Totals)(reducer, start, _widest(dtype), self.with_errors)
         # One at affine subscripts may become a product on tensor cores.
-        is_float_sum = reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32
-        may_be_tf32 = self.tf32 and is_float_sum and not any(reads_in(element.operands))
+        lost = 0 if any(reads_in(element.operands)) else self.shortened.get(statement, 0)
         for grid in self._grids(statement, points):
             terms, *subscripts = self._evaluate(statement, [statement.value, *element.operands], grid)
             outside, place = self._outside(name, subscripts)
@@ -321,8 +322,8 @@ class _Evaluator:
                 continue
             slots, zeros = self._slots(name, place), np.zeros(terms.value.shape, np.int64)
             hits = [kept[slot] == at for kept, slot, at in zip(held, slots, place, strict=True)]
-            if may_be_tf32:
-                terms = Estimate(terms.value, terms.slack + rounding.tf32_error(terms, ()))
+            if lost:
+                terms = Estimate(terms.value, terms.slack + rounding.share_of_sizes(lost, terms, ()))
             totals.add(
                 terms, [zeros, *slots], [zeros == 0, *hits], [np.array(False), *(x.slack > 0 for x in subscripts)]
             )
@@ -331,14 +332,16 @@ class _Evaluator:
         if isinstance(totals, Assignments):  # the rest is not even rounded again
             self.values[name] = np.where(totals.is_written[0], self.values[name], before)
 
-    def _reduce(self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType) -> Estimate:
+    def _reduce(
+        self, reducer: Reducer, terms: Estimate, axes: tuple[int, ...], count: int, dtype: DType, lost: float = 0
+    ) -> Estimate:
         wide = _widest(dtype)
         total = np.asarray(numerics.UFUNCS[reducer].reduce(terms.value.astype(wide, copy=False), axes, wide))
         if not self.with_errors:
             return Estimate(total)
         error = rounding.reduction_error(reducer, terms, axes, count, dtype.computed_as)
-        if self.tf32 and reducer is Reducer.SUM and dtype.computed_as is DType.FLOAT32 and count > 1:
-            error = error + rounding.tf32_error(terms, axes)
+        if lost and count > 1:
+            error = error + rounding.share_of_sizes(lost, terms, axes)
         return Estimate(total, error)
 
     def _combine(self, reducer: Reducer, parts: Sequence[Estimate], dtype: DType) -> Estimate:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tcjit.lang import numerics
-from tcjit.lang.dtypes import BY_LABEL, Array, DType
-from tcjit.lang.program import BIT_OPERATIONS, Reducer
+from tcjit.lang.dtypes import BY_LABEL, FLOAT8, Array, DType
+from tcjit.lang.program import BIT_OPERATIONS, Program, Reducer, Statement, reads_in
+from tcjit.support.graph import walk
 
 # The relative error of one rounding, and the least error of one that underflows.
 _ROUNDING = {
@@ -89,9 +90,25 @@ def reduction_error(reducer: Reducer, terms: Estimate, axes: tuple[int, ...], co
     return np.asarray(distance((sizes + slack).prod(axes), sizes.prod(axes)) + own)
 
 
-def tf32_error(terms: Estimate, axes: tuple[int, ...]) -> Array:
-    """Tensor cores cut both factors of each term to 10 bits."""
-    return np.asarray(np.nan_to_num(np.abs(terms.value.astype(np.float64)).sum(axes), posinf=0) * 2.0**-9)
+def tensor_core_errors(program: Program, tf32: bool) -> dict[Statement, float]:
+    """The sums whose terms a tensor core may shorten, each with the share of their sizes that is lost.
+
+    tf32 cuts both factors to 10 bits. Up to 128 products of 8-bit floats are aligned to 14 bits of their sum.
+    """
+    written = {program.tensors[each.target].dtype for each in program.statements}
+    errors, from_float8 = {}, set[str]()
+    for statement in program.statements:
+        has_float8 = any(node.dtype in FLOAT8 for node in walk([statement.value]))
+        has_float8 |= any(read.tensor in from_float8 for read in reads_in([statement.value]))
+        if statement.reducer is not Reducer.SUM:
+            from_float8 |= {statement.target} if has_float8 else set()
+        elif program.tensors[statement.target].dtype.computed_as is DType.FLOAT32:
+            errors[statement] = 2.0**-7 if has_float8 and written & {DType.BFLOAT16, *FLOAT8} else 2.0**-9 * tf32
+    return {statement: share for statement, share in errors.items() if share}
+
+
+def share_of_sizes(share: float, terms: Estimate, axes: tuple[int, ...]) -> Array:
+    return np.asarray(np.nan_to_num(np.abs(terms.value.astype(np.float64)).sum(axes), posinf=0) * share)
 
 
 def roundings_in(count: int | Array) -> Array:

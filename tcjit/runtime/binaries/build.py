@@ -30,7 +30,10 @@ from tcjit.support.cgroups import usable_cores
 from tcjit.support.threads import side_by_side
 
 _CPU_PACKAGES = ("numba", "llvmlite")
-_CUDA_PACKAGES = ("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
+_CUDA_PACKAGES = (
+    *("numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvrtc"),
+    *("nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12", "nvidia-cuda-nvrtc-cu12"),
+)
 _OLDEST_GPU = {12: (6, 0), 13: (7, 5)}  # for each CUDA release
 
 

@@ -107,6 +107,8 @@ def ptx_architecture(compute_capability: tuple[int, int]) -> tuple[int | str, ..
 
 def to_cubin(ptx: str, compute_capability: tuple[int, int]) -> bytes:
     """The driver is never given PTX, which it refuses from a tool chain newer than itself."""
+    if "setmaxnreg" in ptx:
+        return _assemble_whole(ptx, compute_capability)
     own = re.search(r"(?m)^\.version (\d+)\.(\d)", ptx)
     assert own
     readable = _readable_version(int(own[1]), int(own[2]), compute_capability)
@@ -151,6 +153,29 @@ def _link(ptx: str, compute_capability: tuple[int, int]) -> bytes:
         raise RuntimeError(f"nvJitLink failed: {log.decode(errors='replace').strip(chr(0))}") from failure
     finally:
         nvjitlink.destroy(linker)
+    return bytes(cubin)
+
+
+@delaying_forks()
+def _assemble_whole(ptx: str, compute_capability: tuple[int, int]) -> bytes:
+    """nvJitLink assembles for separate compilation, in which `setmaxnreg` is ignored. NVRTC does not.
+
+    It takes only C++, but passes inline assembly on unread. So the module goes between two empty kernels.
+    """
+    from cuda.bindings import nvrtc
+
+    module = ptx.partition(".address_size 64")[2]
+    source = f'__global__ void before() {{ asm volatile(R"ptx(ret; }} {module}\n.entry after() {{)ptx"); }}'
+    flags = [b"-arch=sm_" + "".join(map(str, _architecture(compute_capability))).encode()]
+    flags += [b"-no-cache"] if nvrtc.nvrtcVersion()[1:] >= (12, 9) else []
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel", 0, [], [])
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
+            nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+            raise RuntimeError(f"NVRTC failed: {log.decode(errors='replace').strip(chr(0))}")
+        nvrtc.nvrtcGetCUBIN(program, cubin := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
     return bytes(cubin)
 
 

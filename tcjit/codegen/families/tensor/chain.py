@@ -10,6 +10,8 @@ from tcjit.codegen.families.split_reduction import Partial, SplitReduction, part
 from tcjit.codegen.families.tensor.emit import block_shape as knob
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape
 from tcjit.codegen.families.tensor.emit.chain import LAG, ChainLowering
+from tcjit.codegen.families.tensor.emit.chain_tiles import ChainTiles
+from tcjit.codegen.families.tensor.emit.specialised_chain import SpecialisedChain
 from tcjit.codegen.families.tensor.emit.split import DEEPEST_STEP
 from tcjit.codegen.families.tensor.family import LONGEST_PART, TensorCoreFamily
 from tcjit.codegen.families.tensor.layout import PACK, Layout
@@ -20,7 +22,7 @@ from tcjit.codegen.families.tensor.match.operands import global_loads
 from tcjit.codegen.families.tiled.family import default_kernels
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
-from tcjit.codegen.ir.statements import DeviceKernel
+from tcjit.codegen.ir.statements import DeviceKernel, KernelBuilder
 from tcjit.codegen.ir.summation import BLOCK_TERMS
 from tcjit.codegen.schedule import Knob, Schedule
 from tcjit.lang.dtypes import DType
@@ -30,6 +32,7 @@ from tcjit.support.integers import ceil_div, even_parts, round_up
 
 _SKIP = ("skip_masked",)
 _LARGE_MATRIX = 1 << 20
+_DEEPEST = 768  # beyond which the left tile and two right ones do not fit in shared memory
 
 # Rows, columns, warps, and blocks for a multiprocessor.
 _WGMMA = [(128, 128, 8, 1), (128, 96, 8, 2), (128, 64, 8, 2), (128, 64, 8, 1), (64, 128, 4, 2), (64, 64, 4, 3)]
@@ -42,6 +45,8 @@ _SPLIT_WGMMA = [(128, 128, 8, 1), (128, 64, 8, 2), (128, 64, 8, 1), (128, 32, 8,
 _SPLIT_WGMMA += [(64, 64, 4, 1), (64, 32, 4, 1), (128, 16, 8, 1)]
 _SPLIT_MMA = [(128, 64, 8, 1), (128, 32, 8, 1), (64, 64, 4, 2), (64, 32, 4, 2)]
 _SPLIT_BLOCKS = {"wgmma": _SPLIT_WGMMA, "mma": _SPLIT_MMA, "small": _SMALL}
+_SPECIALISED = [(128, 128, 8, 1), (128, 64, 8, 1), (192, 128, 12, 1), (192, 64, 12, 1), (64, 64, 4, 2)]
+_WIDE = [(64, 64, 4, 1), (64, 32, 4, 1)]  # two warp groups share each row's outputs
 
 
 class ChainFamily(TensorCoreFamily[Chain]):
@@ -71,16 +76,26 @@ class ChainFamily(TensorCoreFamily[Chain]):
         whole = round_up(max(self._laid_out(each).contraction.depth.extent for each in self._layouts), deep)
         shorter = (each for each in (deep, 2 * deep, 4 * deep, 8 * deep) if each < whole)
         shorter = (each for each in shorter if not is_split or each <= DEEPEST_STEP)
-        return (*shorter, whole) if whole <= (2 * DEEPEST_STEP if is_split else knob.LONGEST_SIDE) else tuple(shorter)
+        deepest = 2 * DEEPEST_STEP if is_split else _DEEPEST if self._is_wide else knob.LONGEST_SIDE
+        return (*shorter, whole) if whole <= deepest else tuple(shorter)
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.contraction.outputs.extent > knob.LONGEST_SIDE
 
     @cached_property
     def knobs(self) -> list[Knob]:
-        skipping = [Knob(_SKIP, (True, False))] if self.skips else []
-        return self._common_knobs(self._depths) + skipping + ([Knob(PACK, (False, True))] if self._layouts[1:] else [])
+        return [
+            *self._common_knobs(self._depths, *[Knob(knob.COLUMN_WARPS, (2,))] * self._is_wide),
+            *(Knob(path, (False, True)) for path in (knob.OVERLAP, knob.PERSISTENT) if knob.has_wgmma(self.device)),
+            *[Knob(_SKIP, (True, False))] * self.skips,
+            *[Knob(PACK, (False, True))] * (len(self._layouts) > 1),
+        ]
 
     @cached_property
     def _seeds(self) -> list[Schedule]:
-        choices = product(self._blocks(), self._layouts, (True, False) if self.skips else (False,))
+        choices = [*product(self._specialised_blocks(), self._layouts[:1], [self.skips])]
+        choices += product([] if self._is_wide else self._blocks(), self._layouts, {self.skips: 0, False: 0})
         return list(
             dict.fromkeys(self.repair(seed | layout.settings | {_SKIP: skip}) for seed, layout, skip in choices)
         )
@@ -93,21 +108,48 @@ class ChainFamily(TensorCoreFamily[Chain]):
         blocks = _SPLIT_BLOCKS if chain.has_pieces else _BLOCKS
         if len(chain.products) > 1:  # as in a gradient
             blocks = {name: [*own, *_CROWDED.get(name, ())] for name, own in blocks.items()}
-        for instruction, (rows, columns, warps, resident) in self._fitting(blocks, chain):
-            tiles = ceil_div(chain.rows.extent, rows) * chain.batch.extent
-            for depth, parts in product(depths, self._part_counts(tiles, resident)):
-                yield Schedule(
-                    {
-                        knob.ROWS: rows,
-                        knob.COLUMNS: min(columns, self._largest(knob.COLUMNS)),
-                        knob.DEPTH: depth,
-                        knob.ROW_WARPS: warps,
-                        knob.STAGES: 3 if depth >= chain.depth.extent or resident > 1 or chain.has_pieces else 4,
-                        knob.PARTS: parts,
-                        knob.BLOCKS_PER_PROCESSOR: resident,
-                        knob.INSTRUCTION: instruction,
-                    }
-                )
+        for (instruction, block), depth in product(self._fitting(blocks, chain), depths):
+            yield from self._sized(instruction, block, depth)
+
+    def _sized(self, instruction: str, block: tuple[int, ...], depth: int) -> Iterator[Schedule]:
+        chain, (rows, columns, warps, resident) = self.contraction, block
+        for parts in self._part_counts(ceil_div(chain.rows.extent, rows) * chain.batch.extent, resident):
+            yield Schedule(
+                {
+                    knob.ROWS: rows,
+                    knob.COLUMNS: min(columns, self._largest(knob.COLUMNS)),
+                    knob.DEPTH: depth,
+                    knob.ROW_WARPS: warps,
+                    knob.STAGES: 3 if depth >= chain.depth.extent or resident > 1 or chain.has_pieces else 4,
+                    knob.PARTS: parts,
+                    knob.BLOCKS_PER_PROCESSOR: resident,
+                    knob.INSTRUCTION: instruction,
+                }
+            )
+
+    def _specialised_blocks(self) -> Iterator[Schedule]:
+        chain, whole = self.contraction, self._depths[-1]
+        if not self._has_wgmma or (chain.rows.extent <= 32 and not self._is_wide):
+            return
+        depth = whole if whole >= chain.depth.extent else min(4 * instruction_depth(chain.dtype), whole)
+        blocks = _WIDE if self._is_wide else _SPECIALISED if chain.seconds else [(128, 256, 8, 1), *_SPECIALISED[:1]]
+        for block in (each for each in blocks if each[0] < max(2 * chain.rows.extent, 65)):
+            for sized in self._sized("wgmma", block, depth):
+                seed = sized | {knob.SPECIALISE: True}
+                seed |= {knob.STAGES: self._most_stages(seed)}
+                for settings in product((True, False), repeat=3):
+                    yield seed | dict(zip((knob.PING_PONG, knob.OVERLAP, knob.PERSISTENT), settings, strict=True))
+
+    def _most_stages(self, seed: Schedule) -> int:
+        """That fit in shared memory, up to four."""
+        chain = self._laid_out(self._layouts[0]).contraction
+
+        def nbytes(stages: int) -> int:
+            builder, shape = KernelBuilder(simd=False), BlockShape.of(self._completed(seed) | {knob.STAGES: stages})
+            ChainTiles(builder, chain, shape, round_up(chain.outputs.extent, 16 * shape.column_warps))
+            return (builder.shared_bytes + 1280) * shape.blocks_per_processor
+
+        return next((each for each in (4, 3) if nbytes(each) <= self.device.shared_bytes + 1024), 2)
 
     def repair(self, schedule: Schedule) -> Schedule:
         chain, schedule = self.contraction, self._completed(schedule)
@@ -117,16 +159,33 @@ class ChainFamily(TensorCoreFamily[Chain]):
         if any(each.drifts for each in chain.reductions):
             parts = max(parts, ceil_div(turns, 2 * BLOCK_TERMS))
         depth = min(shape.depth, self._depths[-1]) if chain.is_split else shape.depth
-        return schedule | {knob.PARTS: even_parts(turns, parts), knob.DEPTH: depth}
+        parts, is_one_step = even_parts(turns, parts), depth >= chain.depth.extent
+        may_overlap = shape.uses_wgmma and is_one_step and bool(chain.seconds) and not chain.has_pieces
+        tiles = ceil_div(chain.rows.extent, shape.rows) * chain.batch.extent * parts
+        possible = {
+            knob.PING_PONG: is_one_step,
+            knob.OVERLAP: may_overlap and not chain.checks_each_turn,
+            knob.PERSISTENT: tiles > self.device.processors * shape.blocks_per_processor,
+        }
+        schedule |= {
+            path: False for path, is_possible in possible.items() if not (is_possible and shape.is_specialised)
+        }
+        return (schedule | {knob.PARTS: parts, knob.DEPTH: depth}).only(self.knobs)
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
         chain, mask = layout.contraction, self._mask
         if mask and not (schedule.get(_SKIP) and mask.suits(shape.columns)):
             mask = replace(mask, tests={}) if chain.has_guard and not chain.checks_each_turn else None
-        shape.check(chain.dtype, LAG)
+        shape.check(chain.dtype, 0 if shape.is_specialised else LAG)
         chain = replace(chain, epilogue=self._first_pass(shape.parts)) if shape.parts > 1 else chain
-        kernel = ChainLowering(chain, shape, part_of(shape.parts), mask, self.device).lower(self.name, self.comments)
+        lowering, is_persistent = (
+            SpecialisedChain if shape.is_specialised else ChainLowering,
+            bool(schedule.get(knob.PERSISTENT)),
+        )
+        kernel = lowering(chain, shape, part_of(shape.parts), mask, is_persistent, self.device).lower(
+            self.name, self.comments
+        )
         before = [*(self._mask_check if mask else []), *layout.packing_kernels(self.device)]
         return [*before, kernel, *(self._second_pass(shape.parts) if shape.parts > 1 else [])]
 

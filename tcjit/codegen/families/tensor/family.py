@@ -6,6 +6,7 @@ from typing import Generic
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.split_reduction import SplitReduction, part_of
 from tcjit.codegen.families.tensor.emit import block_shape as knob
+from tcjit.codegen.families.tensor.emit.block_shape import BlockShape
 from tcjit.codegen.families.tensor.emit.copies import bulk_view
 from tcjit.codegen.families.tensor.layout import LaidOut, Layout, laid_out
 from tcjit.codegen.families.tensor.match.contraction import Contraction, Kind
@@ -73,6 +74,7 @@ class TensorCoreFamily(Generic[Kind]):
             Knob(knob.BLOCKS_PER_PROCESSOR, (1, 2, 3, 4)),
             Knob(knob.INSTRUCTION, ("wgmma", "mma") if self._has_wgmma else ("mma",)),
             *([Knob(knob.BULK_COPY, (True, False))] if knob.has_wgmma(self.device) and has_views else []),
+            *(Knob(path, (False, True)) for path in (knob.SPECIALISE, knob.PING_PONG) if knob.has_wgmma(self.device)),
         ]
 
     def _largest(self, path: Path) -> int:
@@ -98,6 +100,8 @@ class TensorCoreFamily(Generic[Kind]):
     def _completed(self, schedule: Schedule) -> Schedule:
         """Only the family's knobs, and all of them. One that is not set gets a value that suits most others."""
         whole = Schedule({k.path: schedule.get(k.path, _USUAL.get(k.path, k.choices[0])) for k in self.knobs})
+        shape = BlockShape.of(whole)
+        whole |= {knob.PING_PONG: shape.ping_pong and shape.is_specialised and shape.uses_wgmma and shape.groups > 1}
         return (whole | self._laid_out(Layout.of(whole)).layout.settings).only(self.knobs)
 
     def _first_pass(self, parts: int) -> Sweep:

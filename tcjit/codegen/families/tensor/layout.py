@@ -5,7 +5,7 @@ from typing import Generic
 
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.tensor.emit.swizzle import CHUNK_BYTES
-from tcjit.codegen.families.tensor.match.contraction import Kind
+from tcjit.codegen.families.tensor.match.contraction import Kind, in_float8
 from tcjit.codegen.families.tensor.match.operands import Operand
 from tcjit.codegen.families.tensor.packing import packed
 from tcjit.codegen.families.tiled.family import default_kernels
@@ -14,7 +14,7 @@ from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.schedule import Path, Schedule, Setting
 from tcjit.lang.dtypes import DType
 
-SWAP, IN_REGISTERS, PACK = ("swap",), ("left_in_registers",), ("pack",)
+SWAP, IN_REGISTERS, PACK, FLOAT8 = ("swap",), ("left_in_registers",), ("pack",), ("float8",)
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,15 @@ class Layout:
     swaps: bool = False
     in_registers: bool = False
     packs: bool = False
+    in_float8: bool = False
 
     @staticmethod
     def of(schedule: Schedule) -> "Layout":
-        return Layout(*(bool(schedule.get(path)) for path in (SWAP, IN_REGISTERS, PACK)))
+        return Layout(*(bool(schedule.get(path)) for path in (SWAP, IN_REGISTERS, PACK, FLOAT8)))
 
     @property
     def settings(self) -> dict[Path, Setting]:
-        return {SWAP: self.swaps, IN_REGISTERS: self.in_registers, PACK: self.packs}
+        return {SWAP: self.swaps, IN_REGISTERS: self.in_registers, PACK: self.packs, FLOAT8: self.in_float8}
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,14 @@ class LaidOut(Generic[Kind]):
 
 def laid_out(name: str, contraction: Kind, layout: Layout) -> LaidOut[Kind]:
     own = contraction.swapped() if layout.swaps else contraction
+    narrow = in_float8(own) if layout.in_float8 else None
+    own = narrow or own
     held = {each.left: replace(each.left, in_registers=True) for each in own.products if gains_in_registers(each.left)}
     if in_registers := layout.in_registers and bool(held):
         own = own.map(lambda each: [held.get(each, each)])
     own = own.map(Operand.pieces)
     stages, own = (layout.packs and packed(name, own)) or ([], own)
-    return LaidOut(Layout(layout.swaps, in_registers, bool(stages)), own, tuple(stages))
+    return LaidOut(Layout(layout.swaps, in_registers, bool(stages), bool(narrow)), own, tuple(stages))
 
 
 def gains_in_registers(left: Operand) -> bool:

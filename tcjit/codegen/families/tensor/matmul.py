@@ -11,7 +11,7 @@ from tcjit.codegen.families.tensor.emit.block_shape import BlockShape
 from tcjit.codegen.families.tensor.emit.matmul import MatmulLowering, Order, waits_each_step
 from tcjit.codegen.families.tensor.emit.split import DEEPEST_STEP
 from tcjit.codegen.families.tensor.family import LONGEST_PART, TensorCoreFamily, sides_for
-from tcjit.codegen.families.tensor.layout import IN_REGISTERS, PACK, SWAP, Layout, gains_in_registers
+from tcjit.codegen.families.tensor.layout import FLOAT8, IN_REGISTERS, PACK, SWAP, Layout, gains_in_registers
 from tcjit.codegen.families.tensor.match.contraction import Contraction
 from tcjit.codegen.families.tensor.match.formats import instruction_depth
 from tcjit.codegen.ir.footprint import split_offset
@@ -22,7 +22,7 @@ from tcjit.lang.dtypes import DType
 from tcjit.support.forking import cached_property
 from tcjit.support.integers import ceil_div, even_parts, round_up
 
-_BAND, _PERSISTENT, _STAGED = ("band",), ("persistent",), ("staged",)
+_BAND, _STAGED = ("band",), ("staged",)
 _LITTLE_WORK = 1 << 24  # multiply-adds, up to which another launch may cost more than packing saves
 
 # Rows, columns, warps along each, and blocks for a multiprocessor.
@@ -68,32 +68,37 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
             held = self._laid_out(Layout(swaps, in_registers=True, packs=True))
             if is_longer and held.layout.in_registers and not held.contraction.products[0].left.is_scattered:
                 found.append(held.layout)
+        if self._has_wgmma and (narrow := self._laid_out(Layout(packs=True, in_float8=True)).layout).in_float8:
+            found.append(narrow)
         return list(dict.fromkeys(found))
 
     @cached_property
     def knobs(self) -> list[Knob]:
         own, deep = self.contraction, instruction_depth(self.contraction.dtype)
         deepest = min(max(2 * own.depth.extent - 1, deep), DEEPEST_STEP if own.is_split else 8 * deep)
-        offered = [path for path in (PACK, SWAP, IN_REGISTERS) if any(each.settings[path] for each in self._layouts)]
+        offered = [
+            path for path in (PACK, SWAP, IN_REGISTERS, FLOAT8) if any(each.settings[path] for each in self._layouts)
+        ]
         return [
             *self._common_knobs(
                 tuple(each for each in (deep, 2 * deep, 4 * deep, 8 * deep) if each <= deepest),
                 Knob(knob.COLUMN_WARPS, (1, 2, 4)),
             ),
             Knob(_BAND, (1, 2, 4, 8, 16)),
-            Knob(_PERSISTENT, (True, False)),
+            Knob(knob.PERSISTENT, (True, False)),
             *(Knob(path, (False, True)) for path in [*offered, *[_STAGED] * self._writes_apart]),
         ]
 
     @cached_property
     def _seeds(self) -> list[Schedule]:
         blocks = [seed | layout.settings for layout in self._layouts for seed in self._blocks(layout)]
+        blocks += [each for seed in blocks if knob.has_wgmma(self.device) for each in _specialised(seed)]
         seeds = (seed | {_STAGED: staged} for seed, staged in product(blocks, {False, self._writes_apart}))
         return sorted(dict.fromkeys(map(self.repair, seeds)), key=lambda each: -each.number(*knob.ROWS))
 
     def _blocks(self, layout: Layout) -> Iterator[Schedule]:
         own, device = self._laid_out(layout).contraction, self.device
-        is_wide = own.is_split or own.dtype is DType.FLOAT64 or bool(own.pool.reductions)
+        is_wide = own.restarts or own.dtype is DType.FLOAT64 or bool(own.pool.reductions)
         line_bytes = (256, 128) if own.dtype is DType.FLOAT64 else (128, 64)
         for instruction, (rows, widest, *warps, resident) in self._fitting(_WIDE_BLOCKS if is_wide else _BLOCKS, own):
             widest //= 2 if len(own.products) > 1 and widest > 64 else 1
@@ -125,14 +130,18 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         if own.is_split:  # a short float32 sum loses little, and so must this one
             deepest = max(each for each in (16, 32, DEEPEST_STEP) if each == 16 or 4 * each <= own.depth.length.lo)
             schedule |= {knob.DEPTH: min(schedule.number(*knob.DEPTH), deepest)}
+        if schedule.get(FLOAT8):
+            depth = max(schedule.number(*knob.DEPTH), instruction_depth(own.dtype))
+            schedule |= {knob.DEPTH: depth} if BlockShape.of(schedule).uses_wgmma else {FLOAT8: False}
         shape = BlockShape.of(schedule)
         steps = ceil_div(own.depth.extent, shape.depth)
         parts = 1 if own.pool.reductions else even_parts(steps, max(shape.parts, ceil_div(self._terms, LONGEST_PART)))
         down, across = ceil_div(own.rows.extent, shape.rows), ceil_div(own.columns.extent, shape.columns)
         has_turns = down * across * parts * own.batch.extent > self.device.processors * shape.blocks_per_processor
         band = min(schedule.number(*_BAND), down) if across > 1 else 1
+        schedule |= {knob.PING_PONG: False} if shape.ping_pong and not waits_each_step(own) else {}
         schedule |= {_STAGED: False} if parts > 1 and _STAGED in schedule else {}
-        return schedule | {knob.PARTS: parts, _BAND: band, _PERSISTENT: schedule[_PERSISTENT] or not has_turns}
+        return schedule | {knob.PARTS: parts, _BAND: band, knob.PERSISTENT: schedule[knob.PERSISTENT] or not has_turns}
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
@@ -140,8 +149,14 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         shape.check(own.dtype, lag=shape.uses_wgmma and not waits_each_step(own))
         # Rounding the results to 16 bits, or the operands to tf32, loses more than the sums do.
         is_precise = own.dtype.is_narrow and not all(each.target.dtype.is_narrow for each in own.epilogue.writes)
-        in_blocks = is_precise and not own.is_split and own.depth.extent > LONGEST_PLAIN_SUM
+        in_blocks = is_precise and not own.restarts and own.depth.extent > LONGEST_PLAIN_SUM
         own = replace(own, epilogue=self._first_pass(shape.parts)) if is_staged else own
-        order, part = Order(schedule.number(*_BAND), bool(schedule[_PERSISTENT])), part_of(shape.parts)
+        order, part = Order(schedule.number(*_BAND), bool(schedule[knob.PERSISTENT])), part_of(shape.parts)
         kernel = MatmulLowering(own, shape, order, part, in_blocks, self.device).lower(self.name, self.comments)
         return [*layout.packing_kernels(self.device), kernel, *(self._second_pass(shape.parts) if is_staged else [])]
+
+
+def _specialised(seed: Schedule) -> list[Schedule]:
+    """A producer is worth its registers to a block that has a multiprocessor to itself."""
+    is_alone = seed[knob.BLOCKS_PER_PROCESSOR] == 1
+    return [seed | {knob.SPECIALISE: True, knob.PING_PONG: each} for each in (False, True) if is_alone]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tcjit.codegen.cost.limits import REGISTER_FILE
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.match.formats import instruction_depth
 from tcjit.codegen.ir import algebra as al
@@ -13,10 +14,13 @@ from tcjit.lang.dtypes import DType
 ROWS, COLUMNS, DEPTH = ("block", "rows"), ("block", "columns"), ("block", "depth")
 ROW_WARPS, COLUMN_WARPS = ("warps", "rows"), ("warps", "columns")
 STAGES, PARTS, INSTRUCTION, BULK_COPY = ("stages",), ("parts",), ("instruction",), ("bulk_copy",)
-BLOCKS_PER_PROCESSOR = ("blocks_per_processor",)
+BLOCKS_PER_PROCESSOR, PERSISTENT = ("blocks_per_processor",), ("persistent",)
+SPECIALISE, PING_PONG, OVERLAP = ("specialise",), ("ping_pong",), ("overlap",)
 
 LONGEST_SIDE = 256  # of a bulk copy's box, and of a `wgmma`
 GROUP = 4  # the warps that make one `wgmma`
+GROUP_THREADS = GROUP * WARP
+_MOST_REGISTERS = 240  # that `setmaxnreg` is asked for
 
 
 def has_tensor_cores(device: DeviceModel) -> bool:
@@ -41,6 +45,9 @@ class BlockShape:
     uses_wgmma: bool
     bulk_copy: bool
     blocks_per_processor: int
+    is_specialised: bool  # a further warp group makes the copies
+    ping_pong: bool
+    overlaps: bool
 
     @staticmethod
     def of(schedule: Schedule) -> "BlockShape":
@@ -51,21 +58,46 @@ class BlockShape:
             uses_wgmma=schedule[INSTRUCTION] == "wgmma",
             bulk_copy=bool(schedule.get(BULK_COPY)),
             blocks_per_processor=schedule.number(*BLOCKS_PER_PROCESSOR),
+            is_specialised=bool(schedule.get(SPECIALISE)),
+            ping_pong=bool(schedule.get(PING_PONG)),
+            overlaps=bool(schedule.get(OVERLAP)),
         )
 
     @property
     def threads(self) -> int:
+        """Those that multiply."""
         return self.row_warps * self.column_warps * WARP
+
+    @property
+    def all_threads(self) -> int:
+        return self.threads + GROUP_THREADS * self.is_specialised
+
+    @property
+    def groups(self) -> int:
+        return self.threads // GROUP_THREADS
+
+    def registers_by_role(self, threads_copy: bool) -> tuple[int, int]:
+        """For a thread of the producer, and of a consumer. The first passes on what it can spare."""
+        even = REGISTER_FILE // (self.all_threads * self.blocks_per_processor) // 8 * 8
+        fewer = 56 if threads_copy else 24
+        if not fewer < even < _MOST_REGISTERS:
+            return even, even
+        more = min((even + (even - fewer) // self.groups) // 8 * 8, _MOST_REGISTERS)
+        return even - (more - even) * self.groups, more
 
     def check(self, dtype: DType, lag: int) -> None:
         deep = instruction_depth(dtype)
         rules = [
-            (self.threads <= 1024, f"it has {self.threads} threads in a block, and the limit is 1024"),
-            (max(self.rows, self.columns, self.depth) <= LONGEST_SIDE, f"no side of a block may pass {LONGEST_SIDE}"),
+            (self.all_threads <= 1024, f"it has {self.all_threads} threads in a block, and the limit is 1024"),
+            (max(self.rows, self.columns) <= LONGEST_SIDE, f"no side of a block may pass {LONGEST_SIDE}"),
             (self.rows % (16 * self.row_warps) == 0, "block.rows must be a multiple of 16 times warps.rows"),
             (self.columns % (16 * self.column_warps) == 0, "block.columns must be a multiple of 16 for each warp"),
             (self.depth % deep == 0, f"block.depth must be a multiple of {deep}"),
             (not self.uses_wgmma or self.row_warps % GROUP == 0, f"wgmma needs a multiple of {GROUP} in warps.rows"),
+            (
+                not self.is_specialised or self.threads % GROUP_THREADS == 0,
+                f"specialise needs warps in lots of {GROUP}",
+            ),
             (self.stages >= lag + 2, f"it needs at least {lag + 2} stages"),
         ]
         if broken := next((message for holds, message in rules if not holds), None):

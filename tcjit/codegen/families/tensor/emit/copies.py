@@ -3,7 +3,7 @@
 Lines past the edge repeat the last one, or are zeros, and their results are never used. Depth past the edge is zeros.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -88,7 +88,26 @@ def _window_of_lines(operand: Operand, strides: Mapping[Expr, int]) -> Confined 
     return next((each for each in near if al.terms_of(each.position)[0].get(axis) == 1), None)
 
 
-def copy_in_bulk(builder: KernelBuilder, copy: Copy, view: BulkView, arrival: Load) -> None:
+class Copier:
+    """Starts the copies of some operands, each in the best way that it allows."""
+
+    def __init__(self, builder: KernelBuilder, operands: Sequence[Operand], in_bulk: bool) -> None:
+        self.builder, self.views = builder, {each: view for each in operands if in_bulk and (view := bulk_view(each))}
+        self.uses_threads = len(self.views) < len(set(operands))
+
+    def in_bulk(self, wanted: Sequence[Copy], arrival: Load) -> None:
+        for copy in (each for each in wanted if each.tile.operand in self.views):
+            with self.builder.when(copy.condition):
+                _copy_in_bulk(self.builder, copy, self.views[copy.tile.operand], arrival)
+
+    def by_threads(self, wanted: Sequence[Copy], thread: Var) -> None:
+        for copy in (each for each in wanted if each.tile.operand not in self.views):
+            with self.builder.when(copy.condition):
+                how = _copy_asynchronously if copy.tile.operand.async_lanes else _copy_through_registers
+                how(self.builder, copy, thread)
+
+
+def _copy_in_bulk(builder: KernelBuilder, copy: Copy, view: BulkView, arrival: Load) -> None:
     """One thread asks for each panel."""
     tile, rank = copy.tile, len(view.extents)
     box = (tile.span, tile.outer, *[1] * len(view.rest))
@@ -129,7 +148,7 @@ def _locate(copy: Copy, row: Expr, position: Expr, lanes: int) -> tuple[Point, E
     return copy.batch | across | along, is_inside
 
 
-def copy_asynchronously(builder: KernelBuilder, copy: Copy, thread: Var) -> None:
+def _copy_asynchronously(builder: KernelBuilder, copy: Copy, thread: Var) -> None:
     operand, lanes = copy.tile.operand, copy.tile.operand.async_lanes
     assert operand.as_copy
     with _pieces(builder, copy, thread, lanes, most_unrolled=16) as (row, position):
@@ -142,7 +161,7 @@ def copy_asynchronously(builder: KernelBuilder, copy: Copy, thread: Var) -> None
         builder.note_fault(fault)
 
 
-def copy_through_registers(builder: KernelBuilder, copy: Copy, thread: Var) -> None:
+def _copy_through_registers(builder: KernelBuilder, copy: Copy, thread: Var) -> None:
     """For operands that are computed, or not aligned. Each thread makes whole chunks."""
     tile, operand = copy.tile, copy.tile.operand
     side = operand.contiguous_side

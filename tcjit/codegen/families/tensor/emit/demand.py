@@ -94,12 +94,16 @@ class StepCounter:
         shape, device, epilogue = self.shape, self.device, self.contraction.epilogue
         check_kernel(kernel, device)
         wanted, budget = kernel.live_registers + SPARE_REGISTERS, register_budget(kernel)
+        taken = min(wanted + 24, budget)
+        if shape.is_specialised:
+            threads_copy = bool(self.step.async_copies or self.step.register_copies)
+            taken, budget = budget, shape.registers_by_role(threads_copy)[1]
         if wanted - kernel.spillable_registers > budget + 8:
             raise ScheduleError(f"it needs about {wanted} registers for each thread, and the limit is {budget}")
         fitting = (device.shared_bytes + 1024) // (kernel.shared_bytes + 1024)
         if fitting < shape.blocks_per_processor:
             raise ScheduleError(f"shared memory has room for {fitting} such blocks on a multiprocessor")
-        room = max(REGISTER_FILE // (min(wanted + 24, budget) * shape.threads), 1)
+        room = max(REGISTER_FILE // (taken * shape.all_threads), 1)
         values = [*(each.value for each in self.contraction.operands), *epilogue.values]
         buffers = {each.buffer for each in (*global_loads(values), *(write.target for write in epilogue.writes))}
         demand = Demand(
@@ -112,6 +116,9 @@ class StepCounter:
             shape.uses_wgmma and not self.step.arithmetic,
             shape.uses_wgmma and lag,
             hides_start,
+            shape.is_specialised,
+            shape.ping_pong,
+            shape.overlaps,
             wanted > budget + 8,
             *ending,
             used * sum(each.nbytes for each in buffers),

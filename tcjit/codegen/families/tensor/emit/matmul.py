@@ -1,6 +1,7 @@
 """Lowering a contraction: each block multiplies along the depth for a tile of results, and runs the epilogue."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tcjit.codegen.device import WARP, DeviceModel
@@ -9,8 +10,9 @@ from tcjit.codegen.families.tensor.emit.copies import Copy
 from tcjit.codegen.families.tensor.emit.demand import StepCounter
 from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, Known, write_results
 from tcjit.codegen.families.tensor.emit.mma import Fragments, Left, warps_for
-from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
+from tcjit.codegen.families.tensor.emit.pipeline import FedPipeline, Pass, Pipeline
 from tcjit.codegen.families.tensor.emit.recovery import recover_sums
+from tcjit.codegen.families.tensor.emit.roles import Baton, Ring, specialise
 from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.contraction import Contraction
@@ -45,7 +47,7 @@ class _TileOrigin:
 
 def waits_each_step(contraction: Contraction) -> bool:
     """Whether a step's products have to end before the next one's start."""
-    return contraction.is_split or any(each.in_registers for each in contraction.operands)
+    return contraction.restarts or any(each.in_registers for each in contraction.operands)
 
 
 class MatmulLowering:
@@ -55,41 +57,63 @@ class MatmulLowering:
         """`part` counts the pieces that the depth is split into. The epilogue may use it.
 
         Tensor cores round their sums toward zero. `in_blocks`, they start afresh often, and ordinary additions follow.
-        With split operands they do so at every step.
+        With split or 8-bit operands they do so at every step.
         """
         self.contraction, self.shape, self.order, self.part, self.device = contraction, shape, order, part, device
         self.steps = al.ceil_quotient(al.ceil_quotient(contraction.depth.length, shape.depth), part.extent)
         self.in_blocks = in_blocks and self.steps.hi * shape.depth > _BLOCK_DEPTH
         self.waits = waits_each_step(contraction)
-        self.lag = int(shape.uses_wgmma and (shape.stages > 2 or not self.waits))
+        self.lag = int(shape.uses_wgmma and (not self.waits or (shape.stages > 2 and not shape.is_specialised)))
         self.down = al.ceil_quotient(contraction.rows.length, shape.rows)
         self.across = al.ceil_quotient(contraction.columns.length, shape.columns)
         self.grid = al.product([self.down, self.across]), part.extent, contraction.batch.length
         self.count = al.product(self.grid)
         self.most_blocks = device.processors * shape.blocks_per_processor if order.is_persistent else self.count.hi
         self.block = al.counter("block@launch", al.minimum(self.count, self.most_blocks))
-        self.thread = al.counter("thread@launch", shape.threads)
+        self.thread = al.counter("thread@launch", shape.all_threads)
         self.builder = KernelBuilder(simd=False)
 
     def lower(self, name: str, comments: Sequence[str]) -> DeviceKernel:
         builder, shape, contraction = self.builder, self.shape, self.contraction
         builder.emit(*map(Comment, comments))
-        self.warps = warps_for(builder, shape, self.thread, self.device)
         self.tiles = {
             each: SwizzledTile.declare(builder, each, lines, shape.depth, shape.stages, share)
             for each in contraction.operands
             for lines, share in [self._lines(each.lines == contraction.rows)]
         }
-        self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.lag)
-        results = (each.result for each in contraction.products)
-        self.sums = {each: self.warps.fragments("sums", shape.columns, each.dtype) for each in results}
+        self.pipeline: Pipeline | FedPipeline
+        if shape.is_specialised:
+            ring = Ring(builder, shape, "tile", shape.stages, contraction.operands)
+            self.pipeline = FedPipeline(ring, self.lag)
+            specialise(builder, shape, self.thread, [ring], lambda thread: self._produce(ring, thread), self._consume)
+        else:
+            self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.lag)
+            self.pipeline.fill(self._pass(self._locate(al.ZERO), al.ZERO))
+            self._consume(self.thread)
+        return self._counted(builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor))
 
-        turn = builder.counter("turn", ceil_div(self.count.hi, self.most_blocks))
-        self.pipeline.fill(self._pass(self._locate(al.ZERO), al.ZERO))
-        with builder.loop(turn, unrolled=False), builder.when(self._exists(al.add(turn))):
-            self._compute_tile(al.add(turn))
-        kernel = builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor)
-        return self._counted(kernel)
+    @contextmanager
+    def _each_turn(self) -> Iterator[Expr]:
+        turn = self.builder.counter("turn", ceil_div(self.count.hi, self.most_blocks))
+        with self.builder.loop(turn, unrolled=False), self.builder.when(self._exists(al.add(turn))):
+            yield al.add(turn)
+
+    def _produce(self, ring: Ring, thread: Var) -> None:
+        with self._each_turn() as turn:
+            trip = self._pass(self._locate(turn), turn)
+            step = self.builder.counter("step", trip.steps)
+            with self.builder.loop(step, unrolled=False):
+                ring.fill(al.add(trip.earlier, step), lambda slot: trip.copies(al.add(step), slot), thread)
+
+    def _consume(self, thread: Var) -> None:
+        self.warps = warps_for(self.builder, self.shape, thread, self.device)
+        results = (each.result for each in self.contraction.products)
+        self.sums = {each: self.warps.fragments("sums", self.shape.columns, each.dtype) for each in results}
+        self.baton = Baton(self.builder, self.shape, self.warps.group)
+        self.baton.hand_out()
+        with self._each_turn() as turn:
+            self._compute_tile(turn)
+        self.baton.put_away()
 
     def _lines(self, is_left: bool) -> tuple[int, int]:
         """An operand's lines in a block, and in one instruction."""
@@ -138,7 +162,7 @@ class MatmulLowering:
         results = (self._pooled if contraction.pool.reductions else self._summed)(
             window, place, self._pass(place, turn)
         )
-        if turn.hi:
+        if turn.hi and isinstance(self.pipeline, Pipeline):
             with builder.when(self._exists(following := al.add(turn, 1))):
                 self.pipeline.fill(self._pass(self._locate(following), following))
         write_results(window, next(iter(results.values())).pieces, contraction.epilogue, _known(results))
@@ -170,7 +194,7 @@ class MatmulLowering:
         """The products' results, from the steps of `trip` that follow the `earlier` ones."""
         builder, warps, contraction, sums = self.builder, self.warps, self.contraction, list(self.sums.values())
         step, totals = builder.counter("step", self.steps), self.sums
-        if self.in_blocks or contraction.is_split:
+        if self.in_blocks or contraction.restarts:
             totals = {each: warps.fragments("totals", self.shape.columns, may_spill=self.in_blocks) for each in totals}
             warps.clear(list(totals.values()))
 
@@ -187,7 +211,7 @@ class MatmulLowering:
                 self._step(trip, al.add(earlier, step), al.compare("gt", step, 0))
             warps.wait(sums)
         else:
-            longest = 1 if contraction.is_split else _BLOCK_DEPTH // self.shape.depth
+            longest = 1 if contraction.restarts else _BLOCK_DEPTH // self.shape.depth
             with loop_in_blocks(builder, step, al.ZERO, self.steps, longest, add_block) as first:
                 self._step(trip, al.add(earlier, step), al.compare("gt", step, first))
         for each in contraction.products:
@@ -207,7 +231,9 @@ class MatmulLowering:
             for rights in [[(self.tiles[right], slot) for right in each.rights]]
             for multiplication in piece_products(self.sums[each.result], lefts[each.lefts], rights, each.pairs)
         ]
+        self.baton.take()
         warps.multiply(work, adds)
+        self.baton.pass_on()
         if not self.waits:
             warps.wait_for_earlier()
         if self.lag:
@@ -231,7 +257,7 @@ class MatmulLowering:
             step.multiply(shape.columns, shape.depth, contraction.dtype, not each.left.in_registers, len(each.pairs))
         for tile in self.tiles.values():
             step.copy(tile)
-        step.compute(len(self.sums) * contraction.is_split)
+        step.compute(len(self.sums) * contraction.restarts)
         pooling = instruction_count(each.term for each in pool.reductions) + len(pool.reductions)
         instructions, points = (
             instruction_count(epilogue.values) + 3 + pooling * pool.points.extent,

@@ -1,7 +1,9 @@
 """How a block's warps share a tile of sums, and the two instructions that multiply for them."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
+from typing import Self
 
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import GROUP, BlockShape
@@ -60,7 +62,19 @@ class Warps:
         self.lane = builder.let("lane", al.modulo(al.add(thread), WARP))
         self.warp = al.quotient(al.add(thread), WARP)
         self.bands = shape.rows // shape.row_warps // 16  # of 16 rows, for each warp
-        self.first_column = al.scale(self._column_warp(), shape.columns // shape.column_warps)
+        self.group = self._group(al.quotient(al.add(thread), GROUP * WARP))
+        self.sharers = shape.column_warps
+        self.first_column = al.scale(self._column_warp(), shape.columns // self.sharers)
+
+    def across(self, columns: int, is_shared: bool) -> Self:
+        """The same warps, on a tile of so many columns. Unless it is shared, each of a row's warps has all of them."""
+        view = copy(self)
+        view.sharers = self.shape.column_warps if is_shared else 1
+        view.first_column = al.scale(self._column_warp(), is_shared * columns // view.sharers)
+        return view
+
+    def _group(self, number: Expr) -> Expr:
+        return number
 
     def _column_warp(self) -> Expr:
         return al.quotient(self.warp, self.shape.row_warps)
@@ -86,7 +100,7 @@ class Warps:
         return al.linear([(self.first_column, 1), (piece, 8), (self.in_quad, 2)])
 
     def fragments(self, name: str, columns: int, dtype: DType = DType.FLOAT32, may_spill: bool = False) -> Fragments:
-        pieces = columns // self.shape.column_warps // 8
+        pieces = columns // self.sharers // 8
         return Fragments(self.builder.registers(name, dtype, 4 * self.bands * pieces, may_spill), pieces)
 
     def clear(self, sums: Sequence[Fragments], value: float = 0) -> None:
@@ -178,8 +192,8 @@ class Warps:
     def wait_for_earlier(self) -> None:
         """Waits for every `multiply` but the latest."""
 
-    def wait(self, sums: Sequence[Fragments]) -> None:
-        """Waits for every `multiply`."""
+    def wait(self, sums: Sequence[Fragments], pending: int = 0) -> None:
+        """Waits for every `multiply` but the last `pending`."""
 
 
 class WarpGroups(Warps):
@@ -187,11 +201,8 @@ class WarpGroups(Warps):
 
     lag = 1
 
-    def __init__(self, builder: KernelBuilder, shape: BlockShape, thread: Var, device: DeviceModel) -> None:
-        group = al.quotient(al.add(thread), GROUP * WARP)
-        uniform = Op(INDEX, (group,), group.lo, group.hi, 1, "warp_uniform") if group.hi else group
-        self.group = builder.let("group", uniform)
-        super().__init__(builder, shape, thread, device)
+    def _group(self, number: Expr) -> Expr:
+        return self.builder.let("group", warp_uniform(number))
 
     def _column_warp(self) -> Expr:
         return al.quotient(self.group, self.shape.row_warps // GROUP)
@@ -239,12 +250,17 @@ class WarpGroups(Warps):
     def wait_for_earlier(self) -> None:
         self.builder.emit(Instruction("wait_for_products", modifiers=(1,)))
 
-    def wait(self, sums: Sequence[Fragments]) -> None:
-        self.builder.emit(Instruction("wait_for_products", modifiers=(0,)))
+    def wait(self, sums: Sequence[Fragments], pending: int = 0) -> None:
+        self.builder.emit(Instruction("wait_for_products", modifiers=(pending,)))
         self._pin([each.buffer for each in sums])
 
     def _pin(self, buffers: Sequence[Buffer]) -> None:
         self.builder.emit(*(Instruction("pin", (al.load(each, 0),), (), (each.size,)) for each in buffers))
+
+
+def warp_uniform(index: Expr) -> Expr:
+    """Tells the assembler that a warp's lanes agree, without which it would wait for each product."""
+    return index if index.lo == index.hi else Op(INDEX, (index,), index.lo, index.hi, 1, "warp_uniform")
 
 
 def warps_for(builder: KernelBuilder, shape: BlockShape, thread: Var, device: DeviceModel) -> Warps:

@@ -28,10 +28,11 @@ class RowState:
     sums: dict[Var, Fragments]  # of the second products
 
     @staticmethod
-    def declare(warps: Warps, chain: Chain, width: int) -> "RowState":
+    def declare(warps: Warps, wide: Warps, chain: Chain, width: int) -> "RowState":
+        """`wide` is `warps` across the second products."""
         builder = warps.builder
         scores = {each.result: warps.fragments("scores", warps.shape.columns) for each in chain.products}
-        sums = {each.result: warps.fragments("sums", width) for each in chain.seconds}
+        sums = {each.result: wide.fragments("sums", width) for each in chain.seconds}
         warps.clear(list(sums.values()))
         running = {}
         for each in chain.reductions:
@@ -40,6 +41,18 @@ class RowState:
             with builder.loop(own, unrolled=True):
                 builder.emit(Store(al.load(running[each.result], al.add(own)), _identity(each)))
         return RowState(scores, running, sums)
+
+    def postponed_ratios(self, warps: Warps, chain: Chain) -> dict[Var, Buffer]:
+        """Room for what each row of the sums must be rescaled by, once their products have finished."""
+        return {
+            each: warps.builder.registers("ratios", _F32, warps.rows) for each in self.sums if chain.weight_of(each)
+        }
+
+    def rescale(self, warps: Warps, ratios: Mapping[Var, Buffer]) -> None:
+        for result, buffer in ratios.items():
+            own = warps.builder.counter("row", warps.rows)
+            with warps.builder.loop(own, unrolled=True):
+                _rescale_row(warps.builder, self.sums[result], al.add(own), al.load(buffer, al.add(own)))
 
     def combine(self, warps: Warps, chain: Chain) -> None:
         """Only the running maxima have been combined across lanes at every tile."""
@@ -68,9 +81,10 @@ class RowUpdate:
         self.kept: dict[Reduction, Buffer] = {}  # the terms of the running maxima
         self.shifts: dict[Reduction, Expr] = {}
 
-    def emit(self, lefts: Mapping[Var, Fragments]) -> None:
+    def emit(self, lefts: Mapping[Var, Fragments], ratios: Mapping[Var, Buffer]) -> None:
+        """The sums that have `ratios` are not rescaled yet."""
         for top in dict.fromkeys(weight.top for weight in self.chain.weights):
-            self._raise_top(top)
+            self._raise_top(top, ratios)
         self._accumulate(lefts)
 
     def _keep(self, name: str, value: Expr) -> Load:
@@ -84,7 +98,7 @@ class RowUpdate:
     def _known(self, piece: Expr, lane: Expr) -> dict[Expr, Expr]:
         return self.answers | {each: scores.at(self.own, piece, lane) for each, scores in self.state.scores.items()}
 
-    def _raise_top(self, top: Reduction) -> None:
+    def _raise_top(self, top: Reduction, ratios: Mapping[Var, Buffer]) -> None:
         builder, running = self.builder, self._running(top.result)
         builder.emit(Comment("Raise the row's running maximum, and rescale what was summed under the old one."))
         old, piece = self._keep("old_top", running), builder.counter("piece", self.pieces)
@@ -102,20 +116,18 @@ class RowUpdate:
         for weight in (each for each in self.chain.weights if each.top == top):
             ratio = self._keep("ratio", al.select(al.compare("eq", old, _LOWEST), _ZERO, self._weigh(weight, old)))
             for result in (each for each in self.chain.terms if self.chain.weight_of(each) == weight):
-                self._rescale(result, ratio)
+                if result in ratios:
+                    builder.emit(Store(al.load(ratios[result], self.own), ratio))
+                elif result in self.state.sums:
+                    _rescale_row(builder, self.state.sums[result], self.own, ratio)
+                else:
+                    builder.emit(Store(self._running(result), al.op("mul", self._running(result), ratio)))
 
     def _weigh(self, weight: Weight, value: Expr) -> Expr:
         rate = product([al.substitute(weight.rate, self.row), al.const(math.log2(math.e), _F32)])
         folded = rate if (number := constant_value(rate)) is None else al.const(number, _F32)
         # The difference comes first. Folded into one multiply-add, a mask of -1e30 would leave a huge residue.
         return al.op("fast_exp2", al.op("mul", al.op("sub", value, self.shifts[weight.top]), folded))
-
-    def _rescale(self, result: Var, ratio: Expr) -> None:
-        builder, sums = self.builder, self.state.sums.get(result)
-        piece, lane = builder.counter("piece", sums.pieces if sums else 1), builder.counter("e", 2 if sums else 1)
-        place = sums.at(self.own, al.add(piece), al.add(lane)) if sums else self._running(result)
-        with builder.loops([piece, lane]):
-            builder.emit(Store(place, al.op("mul", place, ratio)))
 
     def _accumulate(self, lefts: Mapping[Var, Fragments]) -> None:
         builder, chain = self.builder, self.chain
@@ -140,6 +152,13 @@ class RowUpdate:
         for each, block in blocks.items():
             running = self._running(each.result)
             builder.emit(Store(running, al.op("add", running, block)))
+
+
+def _rescale_row(builder: KernelBuilder, sums: Fragments, row: Expr, ratio: Expr) -> None:
+    piece, lane = builder.counter("piece", sums.pieces), builder.counter("e", 2)
+    place = sums.at(row, al.add(piece), al.add(lane))
+    with builder.loops([piece, lane]):
+        builder.emit(Store(place, al.op("mul", place, ratio)))
 
 
 def _identity(reduction: Reduction) -> Expr:

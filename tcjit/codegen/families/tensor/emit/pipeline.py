@@ -6,9 +6,9 @@ TMA copies signal an mbarrier for each slot (its arrival), and `cp.async` copies
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tcjit.codegen.families.tensor.emit import copies
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape
-from tcjit.codegen.families.tensor.emit.copies import Copy
+from tcjit.codegen.families.tensor.emit.copies import Copier, Copy
+from tcjit.codegen.families.tensor.emit.roles import Ring
 from tcjit.codegen.families.tensor.match.operands import Operand
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
@@ -36,15 +36,15 @@ class Pipeline:
     ) -> None:
         self.builder, self.shape, self.thread = builder, shape, thread
         self.ahead = shape.stages - lag
-        self.views = {each: view for each in operands if shape.bulk_copy and (view := copies.bulk_view(each))}
-        self.threads_copy = len(self.views) < len(set(operands))
+        self.copier = Copier(builder, operands, shape.bulk_copy)
+        self.views, self.threads_copy = self.copier.views, self.copier.uses_threads
         self.is_first_thread = al.compare("eq", thread, 0)
         if self.views:
             self.arrivals = builder.shared("arrivals", DType.UINT64, shape.stages)
             slot = builder.counter("slot", shape.stages)
             with builder.when(self.is_first_thread):
                 with builder.loop(slot, unrolled=True):
-                    builder.emit(Instruction("open_arrival", (al.load(self.arrivals, al.add(slot)),)))
+                    builder.emit(Instruction("open_arrival", (al.load(self.arrivals, al.add(slot)),), (), (1,)))
                 builder.emit(Instruction("publish_shared"))
             builder.emit(Barrier())
 
@@ -97,11 +97,25 @@ class Pipeline:
         builder, wanted = self.builder, trip.copies(step, slot)
         if self.views:
             with builder.when(self.is_first_thread):
-                for copy in (each for each in wanted if each.tile.operand in self.views):
-                    with builder.when(copy.condition):
-                        copies.copy_in_bulk(builder, copy, self.views[copy.tile.operand], self._arrival(slot))
+                self.copier.in_bulk(wanted, self._arrival(slot))
                 builder.emit(Instruction("seal_arrival", (self._arrival(slot),)))
-        for copy in (each for each in wanted if each.tile.operand not in self.views):
-            with builder.when(copy.condition):
-                how = copies.copy_asynchronously if copy.tile.operand.async_lanes else copies.copy_through_registers
-                how(builder, copy, self.thread)
+        self.copier.by_threads(wanted, self.thread)
+
+
+@dataclass(frozen=True)
+class FedPipeline:
+    """A consumer's side of a pipeline that a producer fills."""
+
+    ring: Ring
+    lag: int
+
+    def start(self) -> None:
+        """There is nothing to wait for."""
+
+    def acquire(self, trip: Pass, step: Expr) -> Expr:
+        return self.ring.acquire(al.add(trip.earlier, step))
+
+    def release(self, trip: Pass, step: Expr) -> None:
+        finished = al.add(trip.earlier, step, -self.lag)
+        with self.ring.builder.when(al.compare("ge", finished, 0)):
+            self.ring.vacate(al.maximum(finished, 0))

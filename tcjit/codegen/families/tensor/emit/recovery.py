@@ -13,7 +13,7 @@ from tcjit.codegen.families.tensor.emit.epilogue import FragmentView
 from tcjit.codegen.families.tensor.emit.mma import Fragments
 from tcjit.codegen.families.tensor.match.chain import SecondProduct
 from tcjit.codegen.families.tensor.match.factors import zero
-from tcjit.codegen.families.tensor.match.operands import Side, Term
+from tcjit.codegen.families.tensor.match.operands import Term
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load
 from tcjit.codegen.ir.statements import Comment, KernelBuilder, Store
@@ -42,7 +42,7 @@ def recover_sums(window: FragmentView, sums: Fragments, term: Term, first: Expr,
 
 
 def recover_second_sums(
-    window: FragmentView, sums: Fragments, lefts: Fragments, second: SecondProduct, outputs: Side
+    window: FragmentView, sums: Fragments, lefts: Fragments, second: SecondProduct, outputs: FragmentView
 ) -> None:
     builder = window.warps.builder
     with builder.when(al.op("any_in_warp", _any_not_finite(builder, sums))):
@@ -50,7 +50,7 @@ def recover_second_sums(
 
 
 def add_second_sums(
-    window: FragmentView, sums: Fragments, lefts: Fragments, second: SecondProduct, outputs: Side
+    window: FragmentView, sums: Fragments, lefts: Fragments, second: SecondProduct, outputs: FragmentView
 ) -> None:
     window.warps.builder.emit(Comment("The second operand is not finite somewhere, so add only the terms that count."))
     _second_sums(window, sums, lefts, second, outputs, lambda old, new: al.op("add", old, new))
@@ -61,14 +61,15 @@ def _second_sums(
     sums: Fragments,
     lefts: Fragments,
     second: SecondProduct,
-    outputs: Side,
+    outputs: FragmentView,
     merge: Callable[[Expr, Expr], Expr],
 ) -> None:
     """`lefts` are the window's. Four lanes share a row of them, so they work together."""
     warps, builder = window.warps, window.warps.builder
     with _each_element(builder, sums) as (own, piece, lane, place):
         owner, source = builder.counter("owner", _QUAD), builder.counter("i", 2 * lefts.pieces)
-        output = outputs.confined(al.linear([(piece, 8), (owner, 2), (lane, 1)]))[0]
+        position = al.linear([(outputs.warps.first_column, 1), (piece, 8), (owner, 2), (lane, 1)])
+        output = outputs.columns.confined(position)[0]
         at = al.quotient(source, 2), al.modulo(source, 2)
         column, is_inside = window.columns.confined(al.add(window.first_column, warps.column(at[0]), at[1]))
         counts = al.both(is_inside, al.substitute(second.guard, window.row_point(own)[0] | column))

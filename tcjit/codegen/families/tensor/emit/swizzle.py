@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from math import gcd
 
+from tcjit.codegen.families.tensor.emit.block_shape import LONGEST_SIDE
 from tcjit.codegen.families.tensor.match.operands import Operand
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Load, Op, Space
 from tcjit.codegen.ir.statements import KernelBuilder
+from tcjit.errors import ScheduleError
 
 CHUNK_BYTES = 16
 _WIDEST_SPAN_BYTES = 128
@@ -31,6 +33,8 @@ class SwizzledTile:
     ) -> "SwizzledTile":
         """The tensor cores take the lines `share` at a time, and each share starts a panel."""
         outer, inner = (depth, lines) if operand.is_transposed else (lines, depth)
+        if outer > LONGEST_SIDE:
+            raise ScheduleError(f"no side of a block may pass {LONGEST_SIDE}")
         span = gcd(share if operand.is_transposed else depth, _WIDEST_SPAN_BYTES // operand.dtype.itemsize)
         name, period_bytes = builder.unique(f"{operand.name}_tiles"), 8 * span * operand.dtype.itemsize
         buffer = builder.declare_shared(Buffer(name, operand.dtype, Space.SHARED, slots * lines * depth, period_bytes))

@@ -375,6 +375,9 @@ class _Finder:
 
 def _without_scale(value: Expr) -> tuple[Expr, Expr]:
     """`value` as something times a positive constant, which makes no difference to where it is largest."""
+    if isinstance(value, Op) and value.name == "select" and value.operands[2] is _LOWEST:
+        bare, scale = _without_scale(value.operands[1])
+        return al.select(value.operands[0], bare, _LOWEST), scale
     constants = [factor for factor in factors(value) if 0 < (constant_value(factor) or 0) < float("inf")]
     rest = [factor for factor in factors(value) if factor not in constants]
     return (product(rest), product(constants)) if constants else (value, ONE)

@@ -16,13 +16,13 @@ from tcjit.codegen.families.tensor.match.factors import (
 )
 from tcjit.codegen.families.tensor.match.formats import FORMATS, Split
 from tcjit.codegen.families.tensor.match.operands import Operand, Product, Side, Term, axes_in, scale_of
-from tcjit.codegen.families.tensor.match.precision import needs_two_pieces_only, operand_types
+from tcjit.codegen.families.tensor.match.precision import as_float8, needs_two_pieces_only, operand_types
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Op, Var
 from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.guards import guarded, is_zero, unguarded
 from tcjit.codegen.ir.stage import Reduction, Stage, Sweep
-from tcjit.lang.dtypes import DType
+from tcjit.lang.dtypes import FLOAT8, DType
 from tcjit.lang.program import Reducer
 
 _MAX_PRODUCTS = 4
@@ -79,6 +79,11 @@ class Contraction:
     @property
     def is_split(self) -> bool:
         return any(each.scale != 1 for each in self.products)
+
+    @property
+    def restarts(self) -> bool:
+        """Whether the tensor cores sum too coarsely to go on for more than one step."""
+        return self.is_split or self.dtype in FLOAT8
 
     @property
     def has_pieces(self) -> bool:
@@ -235,6 +240,19 @@ def as_contraction(stage: Stage, tf32: bool) -> Contraction | None:
         return None
     epilogue, checking, unplaced = operands.place_faults([sweep.fault, around.fault], epilogue, found.operands)
     return None if unplaced else replace(found.map(lambda each: [checking[each]]), epilogue=epilogue)
+
+
+def in_float8(contraction: Kind) -> Kind | None:
+    """With 8-bit operands, if it has those. Their sums keep only 14 bits, so no result may be finer than bfloat16."""
+    results = {each.result for each in contraction.pool.reductions or contraction.products}
+    writes = (each for each in contraction.epilogue.writes if not results.isdisjoint(al.variables([each.value])))
+    values = {each: value for each in contraction.operands if (value := as_float8(each.value))}
+    if len(values) < len(contraction.operands) or not {each.target.dtype for each in writes} <= {
+        DType.BFLOAT16,
+        *FLOAT8,
+    }:
+        return None
+    return contraction.map(lambda each: [replace(each, value=values[each])])
 
 
 def is_asked_for(contraction: Contraction) -> bool:

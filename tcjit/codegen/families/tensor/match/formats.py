@@ -25,6 +25,8 @@ FORMATS = {
     DType.FLOAT16: Format("f16", _F32, "f32", is_transposable=True),
     DType.BFLOAT16: Format("bf16", _F32, "f32", is_transposable=True),
     _F32: Format("tf32", _F32, "f32"),
+    DType.FLOAT8_E4M3: Format("e4m3", _F32, "f32"),
+    DType.FLOAT8_E5M2: Format("e5m2", _F32, "f32"),
     DType.INT8: Format("s8", DType.INT32, "s32"),
     DType.UINT8: Format("u8", DType.INT32, "s32"),
     DType.FLOAT64: Format("f64", DType.FLOAT64, "f64", DType.FLOAT64, has_wgmma=False, is_transposable=True),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tcjit.codegen.families.tensor.match.factors import is_exact_product, product_with_quotients
 from tcjit.codegen.families.tensor.match.formats import FOR_TF32, Split
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Var
+from tcjit.codegen.ir.expr import Expr, Op, Var
 from tcjit.codegen.ir.stage import Sweep
 from tcjit.lang.dtypes import FLOAT8, DType
 from tcjit.support.graph import walk
@@ -21,6 +21,13 @@ def exact_type(left: Factors, right: Factors) -> DType | None:
     halves, used = (DType.FLOAT16, DType.BFLOAT16), {node.dtype for node in walk([*left, *right])}
     exact = [dtype for dtype in halves if is_exact_product(left, dtype) and is_exact_product(right, dtype)]
     return max(exact, key=used.__contains__, default=None)
+
+
+def as_float8(value: Expr) -> Expr | None:
+    """What it was widened from."""
+    while value.dtype not in FLOAT8 and value.dtype.is_float and isinstance(value, Op) and value.name == "cast":
+        value = value.operands[0]
+    return value if value.dtype in FLOAT8 else None
 
 
 def in_pieces(factors: Factors) -> Typed:
