@@ -138,18 +138,22 @@ class _Balancer:
     def _in_pieces(self, definition: Definition, node: Reduce, rows: _Rows, idle: Expr, name: str) -> Expr:
         chunks, (axis, *inner), [term] = self._chunks(rows, definition), node.axes, node.operands
         rest = [each for each in definition.axes if each is not rows.row and each in al.variables([node])]
-        chunk, side = al.counter(f"chunk@{name}", chunks.count), al.counter(f"side@{name}", 2)
+        # Those at the chunks' starts come first. The others seldom exist, and so get blocks that end at once.
+        number = al.counter(f"chunk@{name}", al.scale(chunks.count, 2))
+        side = al.cast(al.compare("ge", number, chunks.count), INDEX)
+        chunk = al.clamp(al.sub(number, al.op("mul", side, chunks.count)), 0, chunks.count.hi - 1)
         inside = al.counter(f"{axis.name}piece", chunks.size)
         (row, exists), position = chunks.piece(chunk, side), al.linear([(chunk, chunks.size), (inside, 1)])
         moved = al.substitute(term, {rows.row: row, axis: al.confine(position, al.length(axis))})
-        counts = al.both(al.expected(exists, True), al.inside(position, al.length(axis)))
+        counts = al.both(al.expected(exists, True), al.within(position, *rows.at(row)))
         pieces = al.reduction(node.reducer, [inside, *inner], al.select(counts, moved, idle))
-        self._new.append(Definition(name, (chunk, side, *rest), pieces, definition.statements, is_stored=True))
+        self._new.append(Definition(name, (number, *rest), pieces, definition.statements, is_stored=True))
 
         is_long, own = chunks.is_long(rows.row), al.counter(f"chunk@{name}sum", chunks.count)
         start = al.scale(own, chunks.size)
         reached = al.both(al.compare("gt", al.add(start, chunks.size), rows.lo), al.compare("lt", start, rows.hi))
-        piece = al.element(name, node.dtype, [own, al.cast(al.compare("lt", start, rows.lo), INDEX), *rest])
+        at = al.add(own, al.select(al.compare("lt", start, rows.lo), chunks.count, al.ZERO))
+        piece = al.element(name, node.dtype, [at, *rest])
         long = al.reduction(node.reducer, [own], al.select(al.both(al.expected(is_long, False), reached), piece, idle))
         return al.op(node.reducer.value, al.rebuild(node, [al.select(al.op("not", is_long), term, idle)]), long)
 

@@ -33,13 +33,17 @@ def conjuncts(test: Expr, holds: bool = True) -> list[Expr]:
     return found
 
 
-def unguarded(term: Expr) -> tuple[Expr, list[Expr]]:
-    """A value and tests. The term is that value where they all hold, and else 0."""
+def unguarded(term: Expr, idle: Expr | None = None) -> tuple[Expr, list[Expr]]:
+    """A value and tests. The term is that value where they all hold, and else `idle`, which by default is 0."""
+
+    def is_idle(value: Expr) -> bool:
+        return value is idle if idle else is_zero(value)
+
     tests: list[Expr] = []
-    while isinstance(term, Op) and term.name == "select" and any(map(is_zero, term.operands[1:])):
+    while isinstance(term, Op) and term.name == "select" and any(map(is_idle, term.operands[1:])):
         test, chosen, other = term.operands
-        tests += conjuncts(test, holds=is_zero(other))
-        term = chosen if is_zero(other) else other
+        tests += conjuncts(test, holds=is_idle(other))
+        term = chosen if is_idle(other) else other
     return term, tests
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Load, Op, Var
-from tcjit.codegen.ir.guards import conjuncts
+from tcjit.codegen.ir.guards import conjuncts, unguarded
 from tcjit.codegen.ir.stage import NO_FAULT, Stage, Sweep
 from tcjit.lang.sizes import LONGEST
 from tcjit.support.memo import remembered
@@ -39,13 +39,19 @@ class Window:
     def parts(self) -> list[Expr]:
         return [part for each in self.intervals for part in each.parts]
 
+    @property
+    def has_offsets(self) -> bool:
+        """Whether data says where it starts."""
+        return _reads_data([start for each in self.intervals for start in each.starts])
+
     def typical_length(self, spans: dict[Var, int]) -> int:
         """For a tile with so many points along each of the other axes. Offsets are taken to share the axis."""
         extent = _USUAL_LENGTH if self.axis.extent == LONGEST else self.axis.extent
         lengths = []
         for each in self.intervals:
             if hints := [test.operands[1] for test in each.tests if isinstance(test, Op) and test.name == "expected"]:
-                lengths.append(extent * (al.FALSE not in hints))
+                # A range that is expected to exist still covers only half, as any other that data limits.
+                lengths.append(extent // 2 * (al.FALSE not in hints))
             elif sharing := _axes_of([start for start in each.starts if _reads_data([start])]):
                 share = extent if self.axis.extent == LONGEST else extent / al.points(sharing)
                 lengths.append(int(share * al.points(al.counter(x.name, spans.get(x, 1)) for x in sharing)))
@@ -115,12 +121,7 @@ def _sources(fault: Expr) -> Iterator[Expr]:
 
 def guard_of(term: Expr, idle: Expr) -> list[Expr]:
     """Tests that all hold wherever the term is not `idle`."""
-    tests: list[Expr] = []
-    while isinstance(term, Op) and term.name == "select" and idle in term.operands[1:]:
-        test, chosen, other = term.operands
-        tests += conjuncts(test, holds=other is idle)
-        term = chosen if other is idle else other
-    return tests
+    return unguarded(term, idle)[1]
 
 
 def interval_of(tests: Sequence[Expr], axis: Var, late: set[Var]) -> Interval:

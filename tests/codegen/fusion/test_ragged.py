@@ -10,7 +10,7 @@ from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.fusion import balancing
 from tcjit.codegen.ir.statements import For, statements_in
 from tcjit.codegen.planner.workspace import workspace
-from tests.harness.cases import H100, SMALL_GPU, assert_matches_reference, choose, interpret, plan_for
+from tests.harness.cases import H100, SMALL_GPU, as_options, assert_matches_reference, choose, interpret, plan_for
 from tests.harness.forms.ragged import IN_ROW, RAGGED, SEGMENTS
 
 SPMM = tc.define(f"def f{RAGGED['sparse product'][0]}")
@@ -72,6 +72,21 @@ def test_long_rows_are_cut_into_pieces(name, disorder, monkeypatch):
     default = choose(plan)
     for choice in (default, {each: random.Random(1).choice(plan.families[each].seeds()) for each in default}):
         assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+@pytest.mark.parametrize("tile", [(1, 6, 1), (4, 2, 2), (1, 1, 4)], ids=str)
+def test_tiles_that_start_at_an_offset_take_each_term_once(tile, device):
+    inputs = sparse_inputs(np.int32([0, 1, 1, 8, 29, 57, 58, 61]), 61)
+    plan = plan_for(SPMM, inputs, SMALL_GPU)
+    [name] = choose(plan)
+    pins = {(name, level, "e"): n for level, n in zip(("threads", "repeat", "width"), tile, strict=True)}
+    choice = choose(plan, pins)
+    got = (
+        SPMM(*inputs, device=device, options=as_options(choice))
+        if device == "cuda"
+        else interpret(plan, choice, inputs)
+    )
+    assert_matches_reference(SPMM, inputs, got)
 
 
 @pytest.mark.parametrize("kernel", [SOFTMAX, ATTENTION], ids=["softmax", "attention"])

@@ -58,7 +58,7 @@ class TiledFamily:
         return SplitReduction.of(self.name, self.stage)
 
     def _lowering(self, builder: KernelBuilder, tiling: Tiling, thread: Expr, schedule: Schedule) -> TiledLowering:
-        return TiledLowering(builder, tiling, thread)
+        return TiledLowering(builder, tiling, thread, may_shift=True)
 
 
 @lru_cache(maxsize=256)  # many schedules of a family have the same second pass

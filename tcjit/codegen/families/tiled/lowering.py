@@ -20,10 +20,11 @@ from tcjit.codegen.families.tiled.block_reduce import ThreadGroup, block_reduce
 from tcjit.codegen.families.tiled.cpu_panels import Panel
 from tcjit.codegen.families.tiled.shared_tiles import SharedLayout, SharedTile
 from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling, staging_axes
-from tcjit.codegen.families.tiled.windows import Spread, Steps, steps_in, with_tests_named
+from tcjit.codegen.families.tiled.windows import Spread, Steps, gathered_positions, steps_in, with_tests_named
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import Footprint, footprint, unconfined
+from tcjit.codegen.ir.guards import unguarded
 from tcjit.codegen.ir.intervals import Window, window_of
 from tcjit.codegen.ir.pairs import combine
 from tcjit.codegen.ir.stage import NO_FAULT, Reduction, Sweep, Write, label
@@ -101,7 +102,7 @@ def lower_in_block(
     """One tile, by as many of a block's threads as the tiling has."""
     with builder.capture() as body:
         member = builder.let("member", al.add(al.minimum(thread, tiling.threads - 1)))
-        (lowering or TiledLowering)(builder, tiling, member).lower(tile)
+        (lowering or partial(TiledLowering, may_shift=True))(builder, tiling, member).lower(tile)
     builder.emit(*only_if(al.compare("lt", thread, tiling.threads), body))
 
 
@@ -113,14 +114,17 @@ def lower_all_in_block(builder: KernelBuilder, tiling: Tiling, thread: Expr, low
 
 
 class TiledLowering:
-    def __init__(self, builder: KernelBuilder, tiling: Tiling, thread: Expr) -> None:
-        self.builder, self.tiling, self.thread = builder, tiling, thread
+    """With `may_shift`, nothing else relies on where a reduction's tiles lie."""
+
+    def __init__(self, builder: KernelBuilder, tiling: Tiling, thread: Expr, may_shift: bool = False) -> None:
+        self.builder, self.tiling, self.thread, self.may_shift = builder, tiling, thread, may_shift
         self.order, self.parts = tiling.thread_order, tiling.split
         coordinates = al.unflatten(thread, [tiling.tiles[axis].threads for axis in self.order])
         self.axes = {axis: self._axis(axis, at) for axis, at in zip(self.order, coordinates, strict=True)}
         self.origins: dict[Var, Expr] = {}
         self.results: dict[Expr, Expr] = {}
         self.panels: dict[Load, Panel] = {}
+        self.gathers: dict[Expr, Expr] = {}  # for a subscript that is read from data, where it is of use
         self.steps_taken: dict[Sweep, Expr] = {}
 
     def _axis(self, axis: Var, coordinate: Expr) -> _Axis:
@@ -197,7 +201,9 @@ class TiledLowering:
                 first, last = ends if own.tile.repeat == 1 or own.tile.width == 1 else (origin, last)
                 spreads[axis] = Spread(point, tuple(own.counters), first, last, True)
         share = None if part is None or self.parts == 1 else (part, self.parts)
-        return steps_in(self.builder, window, tiling.tiles[window.axis], spreads, per_tile, share)
+        is_alone = sweep is not tiling.stage.root and len(sweep.axes) == 1
+        may_shift = self.may_shift and is_alone and not meets and not self.builder.simd
+        return steps_in(self.builder, window, tiling.tiles[window.axis], spreads, per_tile, share, may_shift)
 
     def _meets_inside(self, sweep: Sweep) -> bool:
         """Whether a step has a barrier or a shuffle."""
@@ -235,6 +241,14 @@ class TiledLowering:
         self.origins |= self._tile_origins(indices, "_origin")
         return indices
 
+    def _enter_shifted_tile(self, axis: Var, step: Var, shift: Expr) -> Expr:
+        """Gives the mask of the points that the tile before did not have."""
+        own = self.axes[axis]
+        wanted = self.builder.let(f"{own.name}_start", al.linear([(step, own.tile.span), (shift, 1)]))
+        last = al.maximum(al.sub(own.tile.length, own.tile.span), 0)
+        self.origins[own.origin] = origin = self.builder.let(f"{own.name}_origin", al.minimum(wanted, last))
+        return al.both(own.is_new(None), al.compare("ge", own.local, al.sub(wanted, origin)))
+
     def _counters(self, axes: Sequence[Var]) -> list[Var]:
         """The register loops of some axes, outermost first."""
         ordered = sorted(axes, key=lambda axis: axis is self.tiling.lanes)
@@ -253,7 +267,14 @@ class TiledLowering:
         table.update(self.results.items())
         for axis in scope:
             table[axis] = al.add(self.origins[self.axes[axis].origin], self.axes[axis].local)
-        return al.rewrite(values, table.get)
+
+        def sparing(old: Expr, node: Expr) -> Expr:
+            """Past the end of its window, a gather reads what is in the cache."""
+            if old in self.gathers:
+                return al.select(al.substitute(self.gathers[old], {x: table[x] for x in scope}), node, al.ZERO)
+            return table.get(old, node)
+
+        return al.rewrite(values, sparing if self.gathers else table.get)
 
     def _shared_tiles(self, sweep: Sweep, scope: Sequence[Var], slots: int) -> dict[Expr, SharedTile]:
         tiles: dict[Expr, SharedTile] = {}
@@ -358,6 +379,7 @@ class TiledLowering:
         lanes = self.axes[tiling.lanes].lane if builder.simd and tiling.lanes in sweep.axes else None
         lanes = None if self._takes_terms_singly(sweep) else lanes
         accumulators = [self._accumulator(each, sweep, outer, lanes) for each in sweep.reductions]
+        outer_gathers = dict(self.gathers)
 
         step, first, trips = self._steps(sweep, part)
         steps, self.steps_taken[sweep] = al.length(step), al.sub(step, first)
@@ -366,13 +388,18 @@ class TiledLowering:
             per_tile = al.product(tiling.tiles[axis].count for axis in sweep.axes[1:])
             ragged = self._steps_in(window, sweep, outer, per_tile, part)
             first = ragged.first
+            if ragged.end:
+                self.gathers |= dict.fromkeys(gathered_positions(sweep), al.compare("lt", window.axis, ragged.end))
         self._count_reads(sweep.loads, scope, ragged.typical if ragged else trips.hi)
         overlapped = tiling.double_buffer and trips.hi > 1 and any(load in tiling.shared for load in sweep.loads)
         tiles = self._shared_tiles(sweep, scope, slots=1 + overlapped)
         if overlapped:
             self._prefetch(sweep, tiles, al.minimum(first, al.sub(steps, 1)), "_first")
         with self._each_step(sweep, step, ragged or first, trips, accumulators, lanes.extent if lanes else 1):
-            indices = self._enter_tile(sweep.axes, al.add(step))
+            if ragged and ragged.shift is not al.ZERO:
+                indices, is_new = {}, self._enter_shifted_tile(sweep.axes[0], step, ragged.shift)
+            else:
+                indices, is_new = self._enter_tile(sweep.axes, al.add(step)), None
             slot = builder.let("slot", al.modulo(step, 2)) if overlapped else al.ZERO
             if overlapped:
                 # Loading before the barrier keeps the compiler from putting the loads off until they are needed.
@@ -385,12 +412,17 @@ class TiledLowering:
                 self._copy(tiles)
             self._nested(sweep, scope, follows_barrier=bool(tiles))
             values = self._for_thread(sweep.values, scope, tiles, slot)
-            self._each_point_once(sweep, indices, partial(self._accumulate, sweep, outer, values, accumulators))
+            accumulate = partial(self._accumulate, sweep, outer, values, accumulators)
+            if is_new:
+                accumulate(is_new)
+            else:
+                self._each_point_once(sweep, indices, accumulate)
             if tiles and not overlapped and builder.repeats > 1:
                 builder.emit(Barrier())
         if overlapped and builder.repeats > 1:
             builder.emit(Barrier())
 
+        self.gathers = outer_gathers
         if lanes and lanes.extent > 1:
             accumulators = [each.with_lanes_folded() for each in accumulators]
         stride = prod(self.axes[axis].tile.threads for axis in self.order[: min(map(self.order.index, sweep.axes))])
@@ -485,10 +517,13 @@ class TiledLowering:
             loaded = register_tiles.load_fragments(builder, values, moving)
             *terms, fault = with_tests_named(builder, loaded, moving) if self._window(sweep) else loaded
             for accumulator, term in zip(accumulators, terms, strict=True):
-                own = accumulator.current
+                own, reducer = accumulator.current, accumulator.reduction.reducer
+                tests: list[Expr] = []
+                # A mask around the update is a predicate, and leaves a product free to fuse with its sum.
+                if self._window(sweep) and not builder.simd and not sweep.is_ordered:
+                    term, tests = unguarded(term, al.const(reducer.identity(term.dtype), term.dtype))
                 kept = accumulator.counters[::-1]
                 with builder.loops((var for var in lanes if var not in kept), may_unroll), builder.loops(kept):
-                    combined = combine(accumulator.reduction.reducer, own, term)
-                    builder.emit(Store(own, al.select(counts, combined, own)))
+                    builder.emit(Store(own, al.select(al.both(counts, *tests), combine(reducer, own, term), own)))
                 accumulator.carry_within_step(runs, al.points(var for var in lanes if var not in kept))
             self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), moving)

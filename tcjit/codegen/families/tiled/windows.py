@@ -6,9 +6,10 @@ from functools import reduce
 
 from tcjit.codegen.families.tiled.tiling import AxisTile
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Expr, Op, Var
-from tcjit.codegen.ir.footprint import irregular_variables, split_offset
+from tcjit.codegen.ir.expr import INDEX, Confined, Expr, Load, Op, Var
+from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined
 from tcjit.codegen.ir.intervals import Interval, Window
+from tcjit.codegen.ir.stage import Sweep
 from tcjit.codegen.ir.statements import REACH, KernelBuilder, Store
 from tcjit.support.integers import ceil_div
 
@@ -29,6 +30,8 @@ class Steps:
     first: Expr
     stop: Expr
     typical: int
+    shift: Expr = al.ZERO  # how far each tile lies past its usual place
+    end: Expr | None = None  # of the window, where offsets give it
 
 
 def steps_in(
@@ -38,8 +41,12 @@ def steps_in(
     spreads: Mapping[Var, Spread],
     per_tile: Expr,
     part: tuple[Expr, int] | None,
+    may_shift: bool,
 ) -> Steps:
-    """Each tile of the window's axis takes `per_tile` steps. With `part`, that is one of so many equal shares."""
+    """Each tile of the window's axis takes `per_tile` steps. With `part`, that is one of so many equal shares.
+
+    With `may_shift`, the first tile starts where an offset says, as nearly as a run's alignment allows.
+    """
 
     def extreme(value: Expr, name: str) -> Expr:
         """The least or the greatest over the points."""
@@ -67,19 +74,34 @@ def steps_in(
         return al.select(exists, first, tile.length), al.select(exists, stop, al.ZERO)
 
     starts, stops = zip(*map(ends, window.intervals), strict=True)
-    first = al.minimum(al.quotient(reduce(al.minimum, starts), tile.span), al.sub(tile.count, 1))
+    start, stop, shift, end = reduce(al.minimum, starts), reduce(al.maximum, stops), al.add(0), None
+    if may_shift and window.has_offsets:
+        start, stop = builder.let("first", start), (end := builder.let("end", stop))
+        shift = builder.let("shift", al.scale(al.quotient(al.modulo(start, tile.span), tile.width), tile.width))
+    first = al.minimum(al.quotient(start, tile.span), al.sub(tile.count, 1))
     first = builder.let("first_step", al.op("mul", first, per_tile))
-    stop = al.op("mul", al.ceil_quotient(reduce(al.maximum, stops), tile.span), per_tile)
+    stop = al.op("mul", al.ceil_quotient(al.sub(stop, shift), tile.span), per_tile)
     stop = builder.let("last_step", al.maximum(stop, al.add(first, int(window.is_never_empty))))
 
     length = window.typical_length({axis: al.points(each.counters) for axis, each in spreads.items()})
-    is_shifted = any(each.starts for each in window.intervals)
-    typical = ceil_div(length + is_shifted * tile.span // 2, tile.span) * per_tile.hi
+    unit = tile.span if shift is al.ZERO else tile.width
+    typical = ceil_div(length + any(each.starts for each in window.intervals) * unit // 2, tile.span) * per_tile.hi
     if not part:
-        return Steps(first, stop, typical)
+        return Steps(first, stop, typical, shift, end)
     share = builder.let("share", al.ceil_quotient(al.maximum(al.sub(stop, first), 0), part[1]))
     own = builder.let("own_step", al.add(first, al.op("mul", part[0], share)))
-    return Steps(own, al.minimum(al.add(own, share), stop), ceil_div(typical, part[1]))
+    return Steps(own, al.minimum(al.add(own, share), stop), ceil_div(typical, part[1]), shift, end)
+
+
+def gathered_positions(sweep: Sweep) -> list[Expr]:
+    """The subscripts that are read from data, anew at each point of the sweep's first axis."""
+    axis, nodes = sweep.axes[0], al.nodes_of(*(load for each in sweep.nest() for load in each.loads))
+
+    def moves(index: Expr) -> bool:
+        offsets = (unconfined(node.offset) for node in al.nodes_of(index) if isinstance(node, Load))
+        return any(split_offset(each).get(axis) and axis not in irregular_variables(each) for each in offsets)
+
+    return [node for node in nodes if type(node) is Confined and moves(node)]
 
 
 def with_tests_named(builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var]) -> list[Expr]:

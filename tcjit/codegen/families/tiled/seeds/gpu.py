@@ -12,12 +12,12 @@ from tcjit.codegen.families.tiled.tiling import LARGE_TILE, SHARED_TOTALS, Tilin
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Load, Var
 from tcjit.codegen.ir.footprint import footprint, split_offset
-from tcjit.codegen.ir.intervals import typical
+from tcjit.codegen.ir.intervals import typical, window_of
 from tcjit.codegen.ir.stage import Stage
 from tcjit.codegen.schedule import Schedule
 from tcjit.support.integers import ceil_div, next_power_of_two, round_up
 
-_THREADS = 256
+_THREADS, _UNEVEN_THREADS = 256, 64
 
 
 def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = None) -> Iterator[Schedule]:
@@ -60,12 +60,15 @@ def _along_outputs(stage: Stage, s: AccessPattern, block_threads: int | None) ->
     order = sorted(s.outer, key=lambda axis: axis is not leader.contiguous)
     lanes = max(leader.lanes, s.widest.lanes if s.widest.contiguous is order[0] else 1)
     teams = [team for team in (1, 8, 32) if team < 2 * al.points(s.reduced)] if s.reduced else []
+    # A block lasts as long as its longest row, so it has few of those that offsets give.
+    is_uneven = any(window.has_offsets for window in filter(None, map(window_of, stage.root.inner)))
     for team, runs in [(team, 1) for team in teams] or [(1, 1), (1, 2), (1, 4 if lanes > 1 else 8)]:
         draft = Draft(stage, order[0])
         draft.fill("width", order[:1], lanes)
         draft.fill("repeat", order[:1], s.full_lanes // lanes if s.reduced and team == 1 else 1)
         spare = draft.fill("threads", s.reduced, team, whole_warps=True)
-        draft.fill("threads", order, max((block_threads or _THREADS) * spare // team, 1))
+        threads = block_threads or (min(_UNEVEN_THREADS * team, _THREADS) if is_uneven else _THREADS)
+        draft.fill("threads", order, max(threads * spare // team, 1))
         draft.fill("repeat", order, runs)
         draft.fill("repeat", s.reduced, 12 if al.points(s.reduced) <= 12 * team else 8)
         yield draft
