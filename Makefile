@@ -14,7 +14,9 @@ EDITABLE := --config-settings editable_mode=compat -e
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
+# Many tests start a process, which would compile tcjit again where Python is told to write no bytecode.
 test: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q tcjit
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/installed-dev

@@ -33,6 +33,7 @@ _EXTENTS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 40, 64, 67, 130, 256)
 _TYPES = ("float",) * 8 + ("double", "half", "bfloat16", "int32", "int64", "int8", "uint8", "uint16", "bool")
 _TYPES += ("float8_e4m3",)
 _MAX_POINTS = 6000
+_MAX_THREADS = 1 << 22  # the interpreter holds every thread's registers at once
 
 
 @dataclass
@@ -305,8 +306,10 @@ def random_schedule(random, family):
         if family.device.is_gpu and random.random() < 0.15:
             drawn[("blocks",)] = random.choice((1, 2, 3))
         try:
-            family.lower(schedule := family.repair(start | drawn))
+            kernels = family.lower(schedule := family.repair(start | drawn))
         except tc.ScheduleError:
+            continue
+        if family.device is SMALL_GPU and any(x.block.extent * x.thread.extent > _MAX_THREADS for x in kernels):
             continue
         check_knobs(family, schedule)  # else it could not be pinned, or stored as a winner
         return schedule

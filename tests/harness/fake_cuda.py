@@ -270,6 +270,8 @@ def install_fake_cuda(monkeypatch):
     monkeypatch.setattr(toolchain, "build", build)
     monkeypatch.setattr(toolchain, "cuda_version", lambda driver_major=13: (13, 0))
     faults.reset()
+    gc.collect(1)
+    gc.freeze()  # so that the collection below walks only what the test made
     yield cuda
     transfer._copier.cache_clear()
     gc.collect()

@@ -36,6 +36,17 @@ def _of_active(values, active):
     return values[active] if values.shape == active.shape else np.full(np.count_nonzero(active), values)
 
 
+def _wherever(active, holds):
+    return bool(np.all(holds)) or holds | ~active
+
+
+def _is_multiple(values, of):
+    """NumPy's remainder is many times slower than a mask."""
+    if of == 1:
+        return True
+    return (values & of - 1 if of.bit_count() == 1 and np.result_type(values) == np.int64 else values % of) == 0
+
+
 @lru_cache(maxsize=4096)
 def _in_order(expr):
     return list(walk([expr]))
@@ -129,9 +140,10 @@ class _Grid:
                 case statements.For(var, start, stop, trips, _, inner):
                     first, end = self.value(start, active), self.value(stop, active)
                     trips = np.where(active, end - first, 0).max() if statement.is_ragged else trips
-                    require(~active | (end - first <= trips), "a loop makes more trips than it says")
+                    require(_wherever(active, end - first <= trips), "a loop makes more trips than it says")
                     for trip in range(trips):
-                        running = active & (first + trip < end)
+                        goes_on = first + trip < end
+                        running = active if goes_on.all() else active & goes_on
                         self._assign(var, first + trip, running)
                         self.run(inner, running)
                 case statements.If(condition, first, second):
@@ -157,8 +169,8 @@ class _Grid:
             self.memories[buffer].address = offset_bytes
 
     def _assign(self, var, values, active):
-        fits = (var.lo <= values) & (values <= var.hi) & (values % (var.multiple or 2**62) == 0)
-        require(fits | ~active, f"{var.name} leaves its bounds")
+        fits = (var.lo <= values) & (values <= var.hi) & _is_multiple(values, var.multiple or 2**62)
+        require(_wherever(active, fits), f"{var.name} leaves its bounds")
         self.variables[var.name] = values
 
     def _barrier(self, active):
@@ -198,9 +210,13 @@ class _Grid:
     def _check_alignment(self, buffer, offsets, lanes, active):
         if buffer.space is not Space.REGISTERS:
             addresses = self.memories[buffer].address + offsets * buffer.dtype.itemsize
-            require((addresses % (lanes * buffer.dtype.itemsize) == 0) | ~active, f"misaligned access to {buffer.name}")
+            is_aligned = _is_multiple(addresses, lanes * buffer.dtype.itemsize)
+            require(_wherever(active, is_aligned), f"misaligned access to {buffer.name}")
 
     def _positions(self, buffer, offsets, active):
+        if buffer.space is Space.REGISTERS and not np.ndim(offsets) and active.all():
+            require(0 <= int(offsets) < buffer.size, f"access outside {buffer.name}")
+            return slice(int(offsets), None, buffer.size)
         memory, offsets = self.memories[buffer], _of_active(offsets, active)
         if buffer.space is Space.GLOBAL:
             positions = offsets + memory.origin
@@ -222,6 +238,8 @@ class _Grid:
             before = readers[positions]
             readers[positions] = who
             readers[positions[(readers[positions] != who) | ((before != NOBODY) & (before != who))]] = SEVERAL
+        if isinstance(positions, slice):
+            return memory.values[positions].copy()
         values = np.zeros(active.shape, memory.values.dtype)
         values[active] = memory.values[positions]
         return values
@@ -240,7 +258,7 @@ class _Grid:
         if buffer in self.lent:
             require(~self.lent[buffer][positions], f"a write of {buffer.name} races with a peer's read")
             self.published[buffer][positions] = False
-        memory.values[positions] = _of_active(values, active)
+        memory.values[positions] = values if isinstance(positions, slice) else _of_active(values, active)
         if memory.written is not None:
             memory.written[positions] = True
 
