@@ -57,7 +57,7 @@ def to_ptx(job: Job) -> str:
     with exclusively(), _row_stack_restored(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         _numba_cuda()
-        from tcjit.runtime.binaries.numba_pipeline import to_nvvm_ir
+        from tcjit.runtime.binaries.gpu_pipeline import to_nvvm_ir
 
         module, signature = _execute(job)
         with own_settings():
@@ -289,46 +289,7 @@ def _to_object(job: Job) -> Binary:
 
 def _to_llvm(job: Job) -> str:
     numba_config()
-    from llvmlite import ir
-    from numba.core import compiler, cpu, registry, target_extension
+    from tcjit.runtime.binaries.cpu_pipeline import to_llvm_ir
 
     module, signature = _execute(job)
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.error_model = "numpy"
-    flags.fastmath = cpu.FastMathOptions({"arcp", "afn"} if job.fast_math else False)
-    typing, target = registry.cpu_target.typing_context, registry.cpu_target.target_context
-    library, translated = target.codegen().create_library("kernel"), list[Any]()
-    library.add_ir_module = translated.append
-    target.refresh()  # which compiles the run time that the user's functions share
-    with own_settings(), target_extension.target_override("cpu"):
-        result = compiler.compile_extra(
-            typing, target, module["KERNEL"], signature.args, signature.return_type, flags, {}, library
-        )
-
-    # Numba's calling convention has two more parameters in front, for the result and for exceptions.
-    [unit] = translated
-    inner = unit.globals[result.fndesc.llvm_func_name]
-    inner.linkage = "internal"
-    outer = ir.Function(unit, ir.FunctionType(ir.VoidType(), [each.type for each in inner.args[2:]]), "blocks")
-    outer.attributes.add("noinline")  # which would lose what its parameters promise
-    for parameter in (each for each in outer.args if isinstance(each.type, ir.PointerType)):
-        parameter.add_attribute("noalias")  # a call never writes to memory that it also reads by another name
-    builder = ir.IRBuilder(outer.append_basic_block())
-    builder.call(inner, [*(builder.alloca(each.type.pointee) for each in inner.args[:2]), *outer.args])
-    builder.ret_void()
-    _add_entry(outer)
-    return str(unit)
-
-
-def _add_entry(kernel: Any) -> None:
-    """All kernels are entered alike: with a structure of arguments, and the first block and the one past the last."""
-    from llvmlite import ir
-
-    *fields, first, stop = (each.type for each in kernel.args)
-    signature = ir.FunctionType(ir.VoidType(), [ir.LiteralStructType(fields).as_pointer(), first, stop])
-    entry = ir.Function(kernel.module, signature, _CPU_ENTRY)
-    builder, (packed, *blocks) = ir.IRBuilder(entry.append_basic_block()), entry.args
-    places = (builder.gep(packed, [ir.IntType(32)(0), ir.IntType(32)(at)]) for at in range(len(fields)))
-    builder.call(kernel, [*map(builder.load, places), *blocks])
-    builder.ret_void()
+    return to_llvm_ir(module["KERNEL"], signature.args, job.fast_math, _CPU_ENTRY)
