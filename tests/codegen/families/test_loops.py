@@ -157,7 +157,7 @@ def test_a_remembered_choice_is_for_one_program_with_its_loops(own_cache):
 
 def test_code_does_not_grow_with_the_steps():
     lengths = [
-        len(LINEAR.source((65536, steps), (65536, steps), target="cuda").splitlines()) for steps in (1024, 32768)
+        len(LINEAR.source((2048, steps), (2048, steps), target="cuda").splitlines()) for steps in (1 << 15, 1 << 20)
     ]
     assert lengths[0] == lengths[1]
 
