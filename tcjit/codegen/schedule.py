@@ -1,7 +1,7 @@
 """Schedules as plain data, and what every schedule family provides."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -30,17 +30,28 @@ class Schedule(Mapping[Path, Setting]):
     def __len__(self) -> int:
         return len(self._settings)
 
+    # Mapping's own versions of these go through the three above, which is several times slower.
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._settings
+
+    def get(self, path: Path, default: Any = None) -> Any:
+        return self._settings.get(path, default)
+
+    def items(self) -> ItemsView[Path, Setting]:
+        return self._settings.items()
+
     def __hash__(self) -> int:
         return hash(frozenset(self._settings.items()))
 
     def __or__(self, changes: Mapping[Path, Setting]) -> "Schedule":
-        return Schedule({**self, **changes})
+        return Schedule(self._settings | dict(changes.items()))
 
     def __repr__(self) -> str:
         return f"Schedule({self.to_nested()})"
 
     def number(self, *path: str, default: int = 1) -> int:
-        return int(self.get(path, default))
+        return int(self._settings.get(path, default))
 
     def only(self, knobs: Iterable["Knob"]) -> "Schedule":
         return Schedule({knob.path: self[knob.path] for knob in knobs if knob.path in self})

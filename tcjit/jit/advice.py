@@ -62,6 +62,8 @@ def faster_spelling(parsed: Comprehension, plan: Plan, choice: Choice, kernels: 
         return None
     for trial in trials:
         program = parsed.respelled(plan.bound.program, trial.applied_to(parsed.function))
+        if program is plan.bound.program:
+            return None
         other = make_plan(replace(plan.bound, program=program), plan.variant, plan.device, plan.tf32)
         chosen = remembered_choice(other, Schedule(), Pins(other, {}).choose)
         if (gain := now_us / estimate_us(other.lower(chosen), plan.device)) >= _LEAST_GAIN:

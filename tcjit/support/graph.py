@@ -20,18 +20,21 @@ def walk(roots: Iterable[T], follow: Callable[[T], Sequence[T]], known: Containe
 def walk(roots: Iterable[Any], follow: Any = None, known: Container[Any] = ()) -> Iterator[Any]:
     """Every node under `roots`, operands before their users. `follow` narrows the operands, and `known` are skipped."""
     seen: set[Any] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen and node not in known:
-            seen.add(node)
-            if operands := follow(node) if follow else node.operands:
-                stack.append((node, True))
-                stack += [(operand, False) for operand in reversed(operands)]
-            else:
+    stack, siblings = list[tuple[Any, Iterator[Any]]](), iter(list(roots))
+    while True:
+        for node in siblings:
+            if node not in seen and node not in known:
+                seen.add(node)
+                if operands := follow(node) if follow else node.operands:
+                    stack.append((node, siblings))
+                    siblings = iter(operands)
+                    break
                 yield node
+        else:
+            if not stack:
+                return
+            node, siblings = stack.pop()
+            yield node
 
 
 def fold(root: N, visit: Callable[[N, list[T]], T]) -> T:

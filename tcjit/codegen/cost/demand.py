@@ -11,7 +11,19 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined
 from tcjit.codegen.ir.instruction_count import instructions_of
-from tcjit.codegen.ir.statements import Assign, Atomic, Barrier, DeviceKernel, For, If, Move, Statement, Store
+from tcjit.codegen.ir.statements import (
+    Assign,
+    Atomic,
+    Barrier,
+    DeviceKernel,
+    For,
+    If,
+    Move,
+    Statement,
+    Store,
+    expressions_of,
+    statements_in,
+)
 from tcjit.lang.program import Reducer
 from tcjit.support.memo import remembered
 
@@ -72,7 +84,7 @@ def demand_of(kernel: DeviceKernel) -> Demand:
     warp, traffic = _Warp(kernel), kernel.traffic
     whole = warp.run(kernel.body).wait()
     whole.work.waits += _POLLS * len(warp.awaited)
-    data_bytes = sum(each.nbytes for each in kernel.parameters if isinstance(each, Buffer))
+    data_bytes = sum(each.nbytes for each in _buffers_of(kernel) if each.space is Space.GLOBAL)
     return Demand(
         whole.work,
         kernel.block.extent,
@@ -87,6 +99,17 @@ def demand_of(kernel: DeviceKernel) -> Demand:
         max(whole.most_words, whole.words),
         whole.code,
     )
+
+
+def _buffers_of(kernel: DeviceKernel) -> set[Buffer]:
+    """Those of `kernel.parameters`, and more, from what following the warp has remembered."""
+    found = {each.buffer for each in kernel.tensor_maps}
+    for value in {value for statement in statements_in(kernel.body) for value in expressions_of(statement)}:
+        if isinstance(value, Load):
+            found.add(value.buffer)
+            value = value.offset
+        found.update(_loaded_buffers(value))
+    return found
 
 
 class _Stretch:

@@ -1,9 +1,10 @@
 """Choosing a schedule without running anything."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from functools import lru_cache
 
 from tcjit.codegen.cost.gpu import estimate_us
+from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.schedule import Family, Schedule
 from tcjit.errors import ScheduleError
 from tcjit.support.messages import suggest
@@ -11,10 +12,9 @@ from tcjit.support.messages import suggest
 _NO_PINS = Schedule()
 
 
-@lru_cache(maxsize=128)  # the tuner asks for what the default has just ranked
 def ranked_seeds(family: Family, pins: Schedule = _NO_PINS) -> list[Schedule]:
     """The family's legal seeds with `pins` applied, the most promising first."""
-    estimates = dict(_legal_seeds(family, pins))
+    estimates = seed_estimates_us(family, pins)
     return sorted(estimates, key=estimates.__getitem__)
 
 
@@ -22,19 +22,24 @@ def default_schedule(family: Family, pins: Schedule = _NO_PINS) -> Schedule:
     return ranked_seeds(family, pins)[0]
 
 
-def _legal_seeds(family: Family, pins: Schedule) -> Iterator[tuple[Schedule, float]]:
+@lru_cache(maxsize=128)  # the tuner asks for what the default has just ranked
+def seed_estimates_us(family: Family, pins: Schedule) -> Mapping[Schedule, float]:
     check_knobs(family, pins)
-    seeds, failures = [*family.seeds(), _NO_PINS] if pins else family.seeds(), []
-    schedules = dict.fromkeys(family.repair(seed | pins) for seed in seeds)
-    for schedule in schedules:
+    seeds = [*family.seeds(), _NO_PINS] if pins else family.seeds()
+    estimates, failures = dict[Schedule, float](), []
+    # Seeds share their small kernels. Each is kept here, so that its id stays its own.
+    costed: dict[int, tuple[float, DeviceKernel]] = {}
+    for schedule in dict.fromkeys(family.repair(seed | pins) for seed in seeds):
         try:
             kernels = family.lower(schedule)
         except ScheduleError as failure:
             failures.append(failure)
         else:
-            yield schedule, estimate_us(kernels, family.device)
-    if len(failures) == len(schedules):
+            costed |= {id(x): (estimate_us([x], family.device), x) for x in kernels if id(x) not in costed}
+            estimates[schedule] = sum(costed[id(each)][0] for each in kernels)
+    if not estimates:
         raise ScheduleError(f"the schedule of '{family.name}' cannot run on {family.device.name}: {failures[-1]}")
+    return estimates
 
 
 def check_knobs(family: Family, settings: Schedule) -> None:

@@ -1,4 +1,4 @@
-"""The expressions of the loop IR. Nodes are interned, so equal expressions are one object.
+"""The expressions of the loop IR. Nodes and buffers are interned, so equal ones are one object.
 
 Build them with `tcjit.codegen.ir.algebra`, which simplifies. Evaluating one has no effect and cannot trap: the
 bounds of every load's offset lie inside its buffer.
@@ -22,13 +22,18 @@ _interning = child_safe_lock()
 
 class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
-        # repr tells 0.0 from -0.0, and makes NaN equal to itself.
-        key = (cls, *[repr(field) if type(field) is float else field for field in fields])
+        # Only a constant's value can be a float. repr tells 0.0 from -0.0, and makes NaN equal to itself.
+        key = (cls, *fields[:-1], repr(fields[-1])) if type(fields[-1]) is float else (cls, *fields)
         node = _interned.get(key)
         if node is None:
             with _interning:
-                node = _interned.setdefault(key, super().__call__(*fields))
+                node = _interned.setdefault(key, type.__call__(cls, *fields))
         return node
+
+
+class _InternedBuffer(_Interned):
+    def __call__(cls, *fields: Any, **named: Any) -> Any:
+        return super().__call__(*vars(type.__call__(cls, *fields, **named)).values())
 
 
 class Space(Enum):
@@ -39,8 +44,8 @@ class Space(Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python, and every load's key has a buffer
 
 
-@dataclass(frozen=True)
-class Buffer:
+@dataclass(frozen=True, eq=False)
+class Buffer(metaclass=_InternedBuffer):
     """Flat memory. `size` counts the elements that matter; a strided input may reach further, or backwards."""
 
     name: str
@@ -48,6 +53,9 @@ class Buffer:
     space: Space
     size: int
     alignment_bytes: int = WIDEST_ACCESS_BYTES
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer, tuple(vars(self).values())
 
     @property
     def nbytes(self) -> int:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from math import inf
 
-from tcjit.codegen.cost.gpu import estimate_us, issuing_us
-from tcjit.codegen.families.defaults import check_knobs, default_schedule
+from tcjit.codegen.cost.gpu import issuing_us
+from tcjit.codegen.families.defaults import check_knobs, default_schedule, seed_estimates_us
+from tcjit.codegen.families.fused.family import FusedFamily
 from tcjit.codegen.planner.plan import Plan
 from tcjit.codegen.planner.regions import Alternative, Region, comparable
 from tcjit.codegen.schedule import NAME, Choice, Family, Knob, Path, Schedule, Setting
@@ -113,13 +114,12 @@ class Pins:
         best, least_us, alternatives = None, inf, comparable(self._allowed(region))
         for each in alternatives:
             choice, time_us = Choice(), 0.0
-            if self.plan.device.is_gpu and issuing_us(each.least_instructions, self.plan.device) > least_us:
+            if best is not None and self._is_slower(each, least_us):
                 continue
             try:
                 for family in each.families:
                     choice[family.name] = default_schedule(family, self.of(family))
-                    if len(alternatives) > 1:
-                        time_us += estimate_us(family.lower(choice[family.name]), self.plan.device)
+                    time_us += seed_estimates_us(family, self.of(family))[choice[family.name]]
                     if best is not None and time_us >= least_us:
                         break  # it has lost, whatever its other kernels take
                 else:
@@ -129,3 +129,10 @@ class Pins:
                     raise
         assert best is not None
         return best
+
+    def _is_slower(self, alternative: Alternative, time_us: float) -> bool:
+        """Whether that shows before all its seeds are ranked."""
+        if self.plan.device.is_gpu and issuing_us(alternative.least_instructions, self.plan.device) > time_us:
+            return True
+        fused = (each for each in alternative.families if isinstance(each, FusedFamily) and not self.of(each))
+        return any(each.is_slower_than(time_us) for each in fused)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import tcjit as tc
+from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.device import GPU_MODELS
 from tcjit.codegen.families.defaults import ranked_seeds
 from tcjit.codegen.families.fused import family as fused
@@ -161,3 +162,11 @@ def test_columns_that_read_other_rows_wait_for_them(read):
     text = f"def f(float(N,N) x) -> (s, c) {{ s(n) +=! x(n,d)  c(d) +=! x(n,d) * {read} }}"
     plan = plan_for(tc.define(text), [(4096, 4096)], H100)
     assert not any(isinstance(each, ColumnsFamily) for each in plan.families.values())
+
+
+def test_a_fused_kernel_is_given_up_only_if_it_would_lose():
+    text = "def f(float(N, K) x, float(K, K) w) -> y { t(n, j) +=! x(n, k) * w(k, j)  y(n, i) +=! t(n, j) * w(j, i) }"
+    family = plan_for(tc.define(text), [(64, 256), (256, 256)], H100).families["t+y"]
+    best_us = estimate_us(family.lower(ranked_seeds(family)[0]), H100)
+    assert family.is_slower_than(best_us / 4)
+    assert not family.is_slower_than(best_us)

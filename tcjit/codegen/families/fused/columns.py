@@ -124,6 +124,9 @@ class ColumnsFamily(FusedFamily):
         splits += [each | {LOOK_AHEAD.path: True} for each in splits]
         return list(dict.fromkeys(self.repair(seed | split) for seed in super().seeds() for split in splits))
 
+    def is_slower_than(self, time_us: float) -> bool:
+        return False  # its grid is not that of its stages alone
+
     def _settings(self, schedule: Schedule) -> dict[Path, Setting]:
         return super()._settings(schedule) | {("split",): self._column_tiling(schedule).split}
 

@@ -6,6 +6,8 @@ shared memory. A cluster of blocks can take the place of one. Independent stages
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import inf
+from operator import itemgetter
 
 from tcjit.codegen.cost.gpu import estimate_us
 from tcjit.codegen.cost.limits import REGISTER_FILE, check_kernel
@@ -27,6 +29,9 @@ from tcjit.support.integers import next_power_of_two
 
 _LONG_ROW = 16 * 1024  # points, from which a cluster can pay
 _HELD_IN_64_REGISTERS = 40  # points
+_CLEAR_MARGIN = 1.1  # the model is not strictly monotonic in the work that a kernel has
+
+_Shape = tuple[int, int, int]  # rows and threads in a block, and blocks in a cluster
 
 
 class FusedFamily:
@@ -38,6 +43,7 @@ class FusedFamily:
         self._row_points = max(al.points(stage.axes.values()) for stage in view.phases(1).stages)
         self._is_streaming = all(AccessPattern(stage).is_streaming for stage in self._widest)
         self._may_cluster = view.chained and device.has_clusters
+        self._ranked: dict[tuple[int, ...], tuple[Schedule, float]] = {}
 
     @cached_property
     def knobs(self) -> list[Knob]:
@@ -58,17 +64,38 @@ class FusedFamily:
 
     def seeds(self) -> Sequence[Schedule]:
         found = []
-        shapes = [*((rows, threads, 1) for rows, threads in self._block_shapes()), *self._cluster_shapes()]
-        for rows, threads, cluster in dict.fromkeys(shapes):
+        for rows, threads, cluster in self._shapes:
             schedule = Schedule({("rows",): rows, CLUSTER.path: cluster})
             for leader in self._leaders:
-                stage = self.view.phases(rows).stages[leader]
-                own = (spread_over(cluster, stage, seed) for seed in seeds_for(stage, self.device, threads * cluster))
-                options = [schedule | seed.within(stage.name) for seed in own]
-                schedule = min(dict.fromkeys(options), key=lambda option: self._estimate_us(option, leader))
+                schedule |= self._best_alone(leader, rows, threads, cluster)[0]
             found.append(self.repair(schedule | self._room_for_neighbours(threads, cluster)))
             found.append(self.repair(found[-1] | {LOOK_AHEAD.path: cluster > 1}))
         return list(dict.fromkeys(found))
+
+    def is_slower_than(self, time_us: float) -> bool:
+        """Whether every seed has stages that alone take far longer, so that the others need not be ranked."""
+
+        def takes_longer(leader: int, shape: _Shape) -> bool:
+            return time_us * _CLEAR_MARGIN < self._best_alone(leader, *shape)[1] < inf
+
+        if not self.device.is_gpu or any(cluster > 1 for _, _, cluster in self._shapes):
+            return False
+        largest_first = sorted(self._leaders, key=lambda at: -self.view.groups[at].work)
+        return all(any(takes_longer(leader, shape) for leader in largest_first) for shape in self._shapes)
+
+    @cached_property
+    def _shapes(self) -> list[_Shape]:
+        shapes = [*((rows, threads, 1) for rows, threads in self._block_shapes()), *self._cluster_shapes()]
+        return list(dict.fromkeys(shapes))
+
+    def _best_alone(self, leader: int, rows: int, threads: int, cluster: int) -> tuple[Schedule, float]:
+        """A leader's best tiling, and the time of a kernel of only the stages that follow it."""
+        if (key := (leader, rows, threads, cluster)) not in self._ranked:
+            shape, stage = Schedule({("rows",): rows, CLUSTER.path: cluster}), self.view.phases(rows).stages[leader]
+            own = (spread_over(cluster, stage, seed) for seed in seeds_for(stage, self.device, threads * cluster))
+            options = dict.fromkeys(seed.within(stage.name) for seed in own)
+            self._ranked[key] = min(((x, self._estimate_us(shape | x, leader)) for x in options), key=itemgetter(1))
+        return self._ranked[key]
 
     def _block_shapes(self) -> Iterator[tuple[int, int]]:
         """Rows and threads for a block: enough work to keep the threads busy, and blocks for every processor."""
@@ -89,7 +116,7 @@ class FusedFamily:
         else:
             yield from [(most, 256), (max(most // 2, 1), 256)]
 
-    def _cluster_shapes(self) -> Iterator[tuple[int, int, int]]:
+    def _cluster_shapes(self) -> Iterator[_Shape]:
         """Rows, threads in a block, and blocks, whose registers together hold a long row."""
         is_held = _LONG_ROW <= self._row_points <= LARGEST_CLUSTER * REGISTER_FILE
         if self._may_cluster and self._is_streaming and is_held:
@@ -107,7 +134,7 @@ class FusedFamily:
         try:
             kernel = self._kernel(schedule, self.view.followers(leader))
         except ScheduleError:
-            return float("inf")
+            return inf
         return estimate_us([kernel], self.device)
 
     def repair(self, schedule: Schedule) -> Schedule:

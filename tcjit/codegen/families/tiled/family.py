@@ -32,6 +32,10 @@ class TiledFamily:
         return [knob for knob in knobs_of(self.stage, self.device) if self._may_split or knob.path != ("split",)]
 
     def seeds(self) -> Sequence[Schedule]:
+        return self._seeds
+
+    @cached_property
+    def _seeds(self) -> list[Schedule]:
         return list(dict.fromkeys(map(self.repair, seeds_for(self.stage, self.device))))
 
     def repair(self, schedule: Schedule) -> Schedule:

@@ -76,6 +76,9 @@ def _fill_that_gives(wanted: Const, value: Expr, load: Load) -> Expr | None:
     nodes = list(_outside_loads(value))
     if not all(isinstance(node, Const | Load) or (isinstance(node, Op) and node.name in _EXACT) for node in nodes):
         return None
+    is_converted = all(node is load or (isinstance(node, Op) and node.name == "cast") for node in nodes)
+    if is_converted and wanted is al.const(0, wanted.dtype):  # NumPy knows bfloat16 only from a slow import
+        return al.cast(al.const(0, load.dtype.computed_as), load.dtype)
     found, goal = dict[Expr, Array](), np.array(wanted.value).astype(wanted.dtype.numpy)
     for node in nodes:
         if isinstance(node, Op):
