@@ -26,19 +26,19 @@ def default_schedule(family: Family, pins: Schedule = _NO_PINS) -> Schedule:
 def seed_estimates_us(family: Family, pins: Schedule) -> Mapping[Schedule, float]:
     check_knobs(family, pins)
     seeds = [*family.seeds(), _NO_PINS] if pins else family.seeds()
-    estimates, failures = dict[Schedule, float](), []
+    estimates, reason = dict[Schedule, float](), ""
     # Seeds share their small kernels. Each is kept here, so that its id stays its own.
     costed: dict[int, tuple[float, DeviceKernel]] = {}
     for schedule in dict.fromkeys(family.repair(seed | pins) for seed in seeds):
         try:
             kernels = family.lower(schedule)
         except ScheduleError as failure:
-            failures.append(failure)
+            reason = str(failure)
         else:
             costed |= {id(x): (estimate_us([x], family.device), x) for x in kernels if id(x) not in costed}
             estimates[schedule] = sum(costed[id(each)][0] for each in kernels)
     if not estimates:
-        raise ScheduleError(f"the schedule of '{family.name}' cannot run on {family.device.name}: {failures[-1]}")
+        raise ScheduleError(f"the schedule of '{family.name}' cannot run on {family.device.name}: {reason}")
     return estimates
 
 
