@@ -41,6 +41,8 @@ LIMITS = {
     "exposed_arithmetic": (0.01, 1),
     "exposed_traffic": (0.01, 1),
     "exposed_ending": (0.01, 1),
+    "uneven_blocks": (0.01, 1),
+    "spill_slowdown": (1.25, 8),
 }
 SOFTNESS = 0.08  # estimates within about this share of the least are all likely to be picked
 INERTIA = 4e-4  # against moving a constant that the timings say little about

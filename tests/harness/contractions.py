@@ -278,6 +278,11 @@ CHAINS = {
         """S(h,s,t) +=! float(Q(h,s,d)) * K(t,d)  P(h,s,t) = half(t <= s && s < t + 90 ? tanh(S(h,s,t)) : 0.0)
         Y(t,d) +=! float(P(h,s,t)) * G(h,s,d)""",
     ),
+    "decay_for_each_head": Problem(
+        "half(70,32) Q, half(70,32) K, half(70,2,24) V, float(2,70) D",
+        """S(s,t) +=! float(Q(s,d)) * K(t,d)  W(h,s,t) = half(t <= s ? S(s,t) * exp(D(h,s) - D(h,t)) : 0.0)
+        Y(s,h,e) +=! float(W(h,s,t)) * V(t,h,e)""",
+    ),
     "perceptron": Problem(
         "half(70,272) X, half(272,72) A, half(16,72) B", "H(m,n) +=! X(m,k) * A(k,n)  Y(m,e) +=! relu(H(m,n)) * B(e,n)"
     ),

@@ -9,6 +9,7 @@ from tcjit.codegen.cost.limits import SCHEDULERS
 from tcjit.codegen.device import DeviceModel
 
 Amount = float | NDArray[np.float64]  # the fit takes all its kernels at once
+_PRODUCER_COPIES = 128  # in a step, whose addresses fit its registers
 
 
 @dataclass
@@ -49,36 +50,38 @@ class Demand:
 
 @dataclass(frozen=True)
 class Constants:
-    throttling: float = 1.15  # the clock falls under a full load
-    shared_bytes_per_cycle: float = 128
-    cache_bytes_per_cycle: float = 56
-    stored_bytes_per_cycle: float = 24
-    bandwidth_share: float = 0.9
-    short_rows: float = 0.5
+    throttling: float = 1  # the clock falls under a full load
+    shared_bytes_per_cycle: float = 102
+    cache_bytes_per_cycle: float = 48.5
+    stored_bytes_per_cycle: float = 11
+    bandwidth_share: float = 0.831
+    short_rows: float = 0.501
     # Cycles of the L1 cache for each.
-    scattered_element: float = 0.5
-    async_copy: float = 4
-    register_copy: float = 4
+    scattered_element: float = 0.397
+    async_copy: float = 6.42
+    register_copy: float = 2.29
+    spilled_copy: float = 15.6  # one of a producer's, whose address is no longer in a register
     # Instructions for each.
-    copy_instructions: float = 6
-    address_instructions: float = 7
-    element_instructions: float = 8
-    ending: float = 1
+    copy_instructions: float = 44.2
+    address_instructions: float = 7.51
+    element_instructions: float = 15.5
+    ending: float = 1.37
     # The shares that are not hidden, even by other blocks' products.
-    exposed_arithmetic: float = 0.5
-    exposed_traffic: float = 0.25
+    exposed_arithmetic: float = 1
+    exposed_traffic: float = 0.108
     # What is left of the first with each of these.
-    specialised: float = 0.8
-    ping_pong: float = 0.7
-    overlapping: float = 0.8
-    producer_copying: float = 1.3  # how much longer copies take one warp group, which has few registers
-    exposed_ending: float = 0.5
+    specialised: float = 0.837
+    ping_pong: float = 0.322
+    overlapping: float = 0.695
+    producer_copying: float = 0.877  # the time that copies take a producer, over what they take all warps
+    uneven_blocks: float = 0.759  # the chance that it is so
+    exposed_ending: float = 1
     # Cycles of latency.
-    barrier_cycles: float = 150
-    copy_cycles: float = 900
-    start_cycles: float = 2000
-    spill_slowdown: float = 2
-    overlap: float = 6  # the norm that combines the bounds
+    barrier_cycles: float = 396
+    copy_cycles: float = 251
+    start_cycles: float = 2430
+    spill_slowdown: float = 1.45
+    overlap: float = 8  # the norm that combines the bounds
 
 
 FITTED = Constants()
@@ -117,11 +120,14 @@ def _copying(step: Step, c: Constants) -> Amount:
 def _totals(d: Demand, device: DeviceModel, c: Constants) -> tuple[Amount, Amount, Amount]:
     """The cycles of a multiprocessor's work, of its blocks one after another, and of the memory."""
     step, units, tiles = d.step, _units(d.step, c), np.ceil(d.tiles / device.processors)
+    # Persistent blocks share out the tiles beforehand, and those with one more may be on the same multiprocessor.
+    tiles += c.uneven_blocks * d.hides_start * (tiles > d.resident) * (-tiles % d.resident)
     products, serial = units["the tensor cores"], step.arithmetic / SCHEDULERS
     busy = _overlapped(c, *units.values()) + c.exposed_traffic * units["the L2 cache"]
     exposed = (
         c.exposed_arithmetic * c.specialised**d.is_specialised * c.ping_pong**d.ping_pong * c.overlapping**d.overlaps
     )
+    busy += c.spilled_copy * d.is_specialised * np.maximum(step.async_copies - _PRODUCER_COPIES, 0)
     busy = (busy + exposed * np.minimum(products, serial)) * c.spill_slowdown**d.spills
     copying, awaiting = _copying(step, c), c.copy_cycles * step.awaited_copies
     in_step = products + serial + (1 - d.is_asynchronous) * copying + awaiting
@@ -135,7 +141,7 @@ def _totals(d: Demand, device: DeviceModel, c: Constants) -> tuple[Amount, Amoun
     bytes_per_cycle = c.bandwidth_share * device.bandwidth_gb_s * 1000 / device.clock_mhz
     return (
         tiles * (d.steps * busy + c.exposed_ending * ending),
-        np.ceil(tiles / d.resident) * (d.steps * alone + ending + start),
+        np.ceil(tiles / d.resident - 1e-9) * (d.steps * alone + ending + start),
         d.data_bytes / bytes_per_cycle * (d.data_bytes > 0.6 * device.cache_bytes),
     )
 

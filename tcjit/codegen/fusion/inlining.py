@@ -18,6 +18,7 @@ _DEEPEST_NESTING = 3
 _DEEPEST_GATHER = 16  # lowering x(p(p(...))) takes time that grows with the square of its depth
 _USES_IN_A_BLOCK = 128  # of a recomputed element; further uses compute it again
 _NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
+_AFFORDABLE_EXCESS = 4  # for a long sum that would be taken several times
 _SPARSE_EXCESS = 4  # from which a temporary that counts only within ragged ranges is never stored
 _FEW_ELEMENTS, _MANY_TERMS = 1 << 18, 1 << 10
 _TERMS_FOR_TILES = 1 << 25
@@ -190,7 +191,9 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
     # Storing a temporary that outgrows the program's own data would make memory grow faster than the inputs.
     excess = size * value.dtype.itemsize / max(footprint_bytes, 1)
     most_copies = max(use.copies for use in uses)
-    oversized = (excess > 1 and most_copies <= 16) or (excess > 32 and size > 1 << 28)
+    repeats_much = most_copies > 2 and any(terms(each) >= _CHEAP_INSTRUCTIONS for each in inner)
+    allowed = _AFFORDABLE_EXCESS if repeats_much else 1
+    oversized = (excess > allowed and most_copies <= 16) or (excess > 32 and size > 1 << 28)
     if largest_stored is not None and size > largest_stored:
         oversized |= excess > max(most_copies / _USES_IN_A_BLOCK, 1)
     once = sum(use.copies for use in uses) <= 1

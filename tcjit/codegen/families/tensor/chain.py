@@ -18,7 +18,7 @@ from tcjit.codegen.families.tensor.layout import PACK, Layout
 from tcjit.codegen.families.tensor.match.chain import Chain
 from tcjit.codegen.families.tensor.match.formats import instruction_depth
 from tcjit.codegen.families.tensor.match.masks import mask_of
-from tcjit.codegen.families.tensor.match.operands import global_loads
+from tcjit.codegen.families.tensor.match.operands import axes_in, global_loads
 from tcjit.codegen.families.tiled.family import default_kernels
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
@@ -32,6 +32,7 @@ from tcjit.support.integers import ceil_div, even_parts, round_up
 
 _SKIP = ("skip_masked",)
 _LARGE_MATRIX = 1 << 20
+_UNEVEN_BLOCKS = 32  # for each multiprocessor
 _DEEPEST = 768  # beyond which the left tile and two right ones do not fit in shared memory
 
 # Rows, columns, warps, and blocks for a multiprocessor.
@@ -45,7 +46,7 @@ _SPLIT_WGMMA = [(128, 128, 8, 1), (128, 64, 8, 2), (128, 64, 8, 1), (128, 32, 8,
 _SPLIT_WGMMA += [(64, 64, 4, 1), (64, 32, 4, 1), (128, 16, 8, 1)]
 _SPLIT_MMA = [(128, 64, 8, 1), (128, 32, 8, 1), (64, 64, 4, 2), (64, 32, 4, 2)]
 _SPLIT_BLOCKS = {"wgmma": _SPLIT_WGMMA, "mma": _SPLIT_MMA, "small": _SMALL}
-_SPECIALISED = [(128, 128, 8, 1), (128, 64, 8, 1), (192, 128, 12, 1), (192, 64, 12, 1), (64, 64, 4, 2)]
+_SPECIALISED = [(128, 128, 8, 1), (128, 64, 8, 1), (192, 128, 12, 1)]
 _WIDE = [(64, 64, 4, 1), (64, 32, 4, 1)]  # two warp groups share each row's outputs
 
 
@@ -62,7 +63,10 @@ class ChainFamily(TensorCoreFamily[Chain]):
         """Whether the matrix that it never stores is large, and larger than all that it reads and writes."""
         chain = self.contraction
         loads = [*global_loads(each.value for each in chain.operands), *(each.target for each in chain.epilogue.writes)]
-        points = chain.batch.extent * chain.rows.extent * chain.columns.extent
+        repeats = axes_in(chain.terms.values()) - axes_in(
+            x.value for each in chain.products for x in (each.left, each.right)
+        )
+        points = al.points(set(chain.batch.axes) - repeats) * chain.rows.extent * chain.columns.extent
         return points > max(sum(buffer.size for buffer in {each.buffer for each in loads}), _LARGE_MATRIX)
 
     @cached_property
@@ -94,8 +98,10 @@ class ChainFamily(TensorCoreFamily[Chain]):
 
     @cached_property
     def _seeds(self) -> list[Schedule]:
-        choices = [*product(self._specialised_blocks(), self._layouts[:1], [self.skips])]
-        choices += product([] if self._is_wide else self._blocks(), self._layouts, {self.skips: 0, False: 0})
+        # With few rows, the check that skipping takes may cost more than it saves.
+        skipping, is_short = (True, False) if self.skips else (False,), self.contraction.rows.extent <= 512
+        choices = [*product(self._specialised_blocks(), self._layouts[:1], skipping[: 1 + is_short])]
+        choices += product([] if self._is_wide else self._blocks(), self._layouts, skipping)
         return list(
             dict.fromkeys(self.repair(seed | layout.settings | {_SKIP: skip}) for seed, layout, skip in choices)
         )
@@ -113,7 +119,9 @@ class ChainFamily(TensorCoreFamily[Chain]):
 
     def _sized(self, instruction: str, block: tuple[int, ...], depth: int) -> Iterator[Schedule]:
         chain, (rows, columns, warps, resident) = self.contraction, block
-        for parts in self._part_counts(ceil_div(chain.rows.extent, rows) * chain.batch.extent, resident):
+        tiles = ceil_div(chain.rows.extent, rows) * chain.batch.extent
+        is_uneven = bool(self._mask and self._mask.used < 1)  # then it takes many more blocks to keep the device full
+        for parts in self._part_counts(tiles, resident) | self._part_counts(tiles, _UNEVEN_BLOCKS * is_uneven):
             yield Schedule(
                 {
                     knob.ROWS: rows,
@@ -137,8 +145,9 @@ class ChainFamily(TensorCoreFamily[Chain]):
             for sized in self._sized("wgmma", block, depth):
                 seed = sized | {knob.SPECIALISE: True}
                 seed |= {knob.STAGES: self._most_stages(seed)}
-                for settings in product((True, False), repeat=3):
-                    yield seed | dict(zip((knob.PING_PONG, knob.OVERLAP, knob.PERSISTENT), settings, strict=True))
+                ways = [(True, True)] * (seed[knob.STAGES] != 2) + [(True, False), (False, False)]
+                for (ping_pong, overlaps), is_persistent in product(ways, (True, False)):
+                    yield seed | {knob.PING_PONG: ping_pong, knob.OVERLAP: overlaps, knob.PERSISTENT: is_persistent}
 
     def _most_stages(self, seed: Schedule) -> int:
         """That fit in shared memory, up to four."""

@@ -31,6 +31,8 @@ _WGMMA += [(64, 128, 4, 1, 2), (64, 64, 4, 1, 3)]
 _MMA = [(128, 256, 2, 4, 1), (128, 128, 2, 2, 2), (128, 64, 2, 2, 2), (64, 64, 2, 2, 3)]
 _SMALL = [(32, 64, 2, 2, 2), (16, 64, 1, 4, 2), (32, 32, 2, 2, 4)]
 _BLOCKS = {"wgmma": _WGMMA, "mma": _MMA, "small": _SMALL}
+# Only other blocks can hide the loads of an operand that goes through registers.
+_CROWDED = {"wgmma": [(128, 32, 8, 1, 4), (64, 32, 4, 1, 4)], "mma": [(64, 32, 4, 1, 4)]}
 # Where each sum takes two registers.
 _WIDE_WGMMA = [(128, 128, 8, 1, 1), (128, 192, 8, 1, 1), (256, 64, 8, 1, 1), (128, 64, 8, 1, 2), (64, 128, 4, 1, 2)]
 _WIDE_WGMMA += [(64, 64, 4, 1, 3)]
@@ -93,14 +95,25 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
     def _seeds(self) -> list[Schedule]:
         blocks = [seed | layout.settings for layout in self._layouts for seed in self._blocks(layout)]
         blocks += [each for seed in blocks if knob.has_wgmma(self.device) for each in _specialised(seed)]
+        blocks += [seed | {knob.PERSISTENT: False} for seed in blocks if self._shares_unevenly(seed)]
         seeds = (seed | {_STAGED: staged} for seed, staged in product(blocks, {False, self._writes_apart}))
         return sorted(dict.fromkeys(map(self.repair, seeds)), key=lambda each: -each.number(*knob.ROWS))
+
+    def _shares_unevenly(self, seed: Schedule) -> bool:
+        """Whether persistent blocks could leave one multiprocessor with far more tiles than it need have."""
+        own, shape = self._laid_out(Layout.of(seed)).contraction, BlockShape.of(seed)
+        tiles = ceil_div(own.rows.extent, shape.rows) * ceil_div(own.columns.extent, shape.columns) * own.batch.extent
+        least = ceil_div(tiles * shape.parts, self.device.processors)
+        return shape.blocks_per_processor < least < 0.92 * round_up(least, shape.blocks_per_processor)
 
     def _blocks(self, layout: Layout) -> Iterator[Schedule]:
         own, device = self._laid_out(layout).contraction, self.device
         is_wide = own.restarts or own.dtype is DType.FLOAT64 or bool(own.pool.reductions)
         line_bytes = (256, 128) if own.dtype is DType.FLOAT64 else (128, 64)
-        for instruction, (rows, widest, *warps, resident) in self._fitting(_WIDE_BLOCKS if is_wide else _BLOCKS, own):
+        blocks = _WIDE_BLOCKS if is_wide else _BLOCKS
+        if own.columns.extent <= 32 and not all(each.async_lanes for each in own.operands):
+            blocks = {name: [*each, *_CROWDED.get(name, ())] for name, each in blocks.items()}
+        for instruction, (rows, widest, *warps, resident) in self._fitting(blocks, own):
             widest //= 2 if len(own.products) > 1 and widest > 64 else 1
             columns = min(widest, sides_for(own.columns.extent)[-1])
             per_term = sum((rows if x.lines == own.rows else columns) * x.dtype.itemsize for x in own.operands)
@@ -159,4 +172,4 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
 def _specialised(seed: Schedule) -> list[Schedule]:
     """A producer is worth its registers to a block that has a multiprocessor to itself."""
     is_alone = seed[knob.BLOCKS_PER_PROCESSOR] == 1
-    return [seed | {knob.SPECIALISE: True, knob.PING_PONG: each} for each in (False, True) if is_alone]
+    return [seed | {knob.SPECIALISE: True, knob.PING_PONG: True}] * is_alone

@@ -167,7 +167,7 @@ class ChainLowering:
     def _after_first_products(self, turn: Expr) -> None:
         """Nothing is due unless warps are specialised."""
 
-    def _after_softmax(self) -> None:
+    def _before_second_products(self) -> None:
         """Nor here."""
 
     def _second_slot(self, turn: Expr) -> Expr:
@@ -190,9 +190,10 @@ class ChainLowering:
         self._after_first_products(turn)
         lefts = self._weighted()
         self._reduce_tile(window, lefts, {})
-        self._after_softmax()
-        if chain.seconds:
-            slot, is_safe = self._second_slot(turn), self._is_safe
+        slot = self._second_slot(turn) if chain.seconds else None
+        self._before_second_products()
+        if slot:
+            is_safe = self._is_safe
             with builder.when(is_safe):
                 self._second_products(window, lefts, slot)
             self._add_unless_safe(window, lefts, is_safe)
@@ -316,6 +317,11 @@ class ChainLowering:
         pieces = next((each.pieces for each in self.state.sums.values()), 1)
         write_results(self._outputs, pieces, self.chain.epilogue, self.state.results)
 
+    @property
+    def _lag(self) -> int:
+        """The steps for which a slot stays in use after its own."""
+        return LAG
+
     def _counted(self, kernel: DeviceKernel) -> DeviceKernel:
         chain, shape, share, repeats = self.chain, self.shape, 1 / self.depths, self.shape.column_warps
         step, width = StepCounter(chain, shape, self.device), self.width // repeats
@@ -337,7 +343,5 @@ class ChainLowering:
         turns = min(self.turns.hi, math.ceil(self.turns.hi * share + 0.5))
         points = self.folds * shape.rows * self.width
         ending = points * (instruction_count(chain.epilogue.values) + 3) / WARP, 2 * points
-        steps, lag = self.folds * turns * self.depths, LAG if self.held.lent or not shape.is_specialised else 0
-        return step.finish(
-            kernel, steps, self.jobs.hi, lag, ending, self.is_persistent, self.mask.used if self.mask else 1
-        )
+        hides_start, used = self.is_persistent and turns > 1, self.mask.used if self.mask else 1
+        return step.finish(kernel, self.folds * turns * self.depths, self.jobs.hi, self._lag, ending, hides_start, used)

@@ -121,9 +121,6 @@ class SpecialisedChain(ChainLowering):
             """Of the turn before."""
             assert self.turn_ring
             exists, number = al.compare("gt", turn, 0), al.add(self.earlier.turns, al.maximum(al.sub(turn, 1), 0))
-            if not self.held.lent:
-                with builder.when(exists):
-                    self.turn_ring.acquire(number)
             with builder.capture() as products:
                 self.wide.multiply(self._second_work(self.state.sums, words, self.turn_ring.slot(number)))
             builder.emit(If(al.both(exists, is_safe), tuple(products), (Instruction("commit_products"),)))
@@ -145,6 +142,7 @@ class SpecialisedChain(ChainLowering):
             lefts = self._weighted()
             ratios = self.state.postponed_ratios(self.warps, chain)
             self._reduce_tile(window, lefts, ratios)
+            self._second_slot(turn)
             finish_seconds(turn)
             self.state.rescale(self.warps, ratios)
             for each in chain.seconds:
@@ -154,9 +152,21 @@ class SpecialisedChain(ChainLowering):
         start_seconds(self.own_turns)
         finish_seconds(self.own_turns)
 
+    def _step(self, turn: Expr, chunk: Expr) -> Expr:
+        return al.linear([(al.add(self.earlier.turns, turn), self.depths), (chunk, 1)])
+
+    @property
+    def _step_lag(self) -> int:
+        """Split products are waited for in each step anyway."""
+        return int(self.depths > 1 and not self.chain.is_split)
+
+    @property
+    def _lag(self) -> int:
+        return min(1 + self.shape.overlaps, self.shape.stages - 1) if self.held.lent else self._step_lag
+
     def _acquire(self, turn: Expr, chunk: Expr) -> tuple[Expr, Expr, Expr]:
         number = al.add(self.earlier.turns, turn)
-        own = self.step_ring.acquire(al.linear([(number, self.depths), (chunk, 1)])) if self.step_ring else al.ZERO
+        own = self.step_ring.acquire(self._step(turn, chunk)) if self.step_ring else al.ZERO
         lent = self.turn_ring.acquire(number) if self.turn_ring and self.held.lent else al.ZERO
         return al.ZERO if self.band_ring else own, own, lent
 
@@ -164,21 +174,21 @@ class SpecialisedChain(ChainLowering):
         if self.depths == 1:
             self.baton.pass_on()
         elif self.step_ring:
-            self.warps.wait_for_earlier()
-            with self.builder.when(al.compare("gt", chunk, 0)):
-                step = al.linear([(al.add(self.earlier.turns, turn), self.depths), (al.maximum(chunk, 1), 1)], -1)
-                self.step_ring.vacate(step)
+            self.warps.wait([], pending=(lag := self._step_lag))
+            with self.builder.when(al.compare("ge", chunk, lag)):
+                self.step_ring.vacate(self._step(turn, al.maximum(al.sub(chunk, lag), 0)))
 
     def _after_first_products(self, turn: Expr) -> None:
-        if self.step_ring:
-            self.step_ring.vacate(al.linear([(al.add(self.earlier.turns, turn), self.depths)], self.depths - 1))
+        if self.step_ring and (self.depths == 1 or self._step_lag):
+            self.step_ring.vacate(self._step(turn, al.const(self.depths - 1)))
         if self.band_ring:
             with self.builder.when(al.compare("eq", al.add(turn, 1), self.own_turns)):
                 self.band_ring.vacate(self.earlier.bands)
 
-    def _after_softmax(self) -> None:
+    def _before_second_products(self) -> None:
         self.baton.take()
 
     def _second_slot(self, turn: Expr) -> Expr:
+        """Its loop also keeps the assembler from moving the softmax below the next wait, so a lent tile has it too."""
         assert self.turn_ring
-        return (self.turn_ring.slot if self.held.lent else self.turn_ring.acquire)(al.add(self.earlier.turns, turn))
+        return self.turn_ring.acquire(al.add(self.earlier.turns, turn))

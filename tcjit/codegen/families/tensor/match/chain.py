@@ -217,8 +217,8 @@ class _Finder:
         return not al.variables([value]).isdisjoint(results)
 
     def _varies(self, value: Expr) -> bool:
-        weights = [each.value for each in self.weights.values()]
-        return self._has_products(value) or not al.variables([value]).isdisjoint([*self.columns, *weights])
+        has_columns = not al.variables([value]).isdisjoint(self.columns)
+        return has_columns or self._has_products(value) or self._has_weights(value)
 
     def _add(self, reducer: Reducer, term: Expr) -> Reduction:
         _require(not self._is_late(term))
@@ -243,12 +243,12 @@ class _Finder:
         inside, outside = self._split(term, al.TRUE)
         term = product(inside)
         _require(self.exponentials <= 1)  # rescaling takes the sum to be linear in its weight
-        if axes_in([term]).isdisjoint(set(self.epilogue.axes) - self.products.axes):
+        if not self._output_axes(term):
             return product([self._add(reducer, term).result, *outside])
         term, tests = unguarded(term)
         if tests:  # they can only zero the left factor
             left, right = self._second_factors(term)
-            _require(axes_in(tests).isdisjoint(set(self.epilogue.axes) - self.products.axes))
+            _require(axes_in(tests).isdisjoint(self._output_axes(term)))
             _require(not any(map(self._has_products, tests)))
             term = product([guarded(tests, product(left)), *right])
         if not exact_type(*self._second_factors(term)):  # a scale must not make an operand of 16 bits wider
@@ -331,16 +331,23 @@ class _Finder:
         found = tuple(self.reductions.values()), tuple(self.weights.values()), seconds
         return Chain(tuple(products), epilogue, Pool(Side(), ()), *found, outputs)
 
+    def _output_axes(self, term: Expr) -> set[Var]:
+        """An axis that is mixed with the first products, as in a decay for each head, repeats them as a batch."""
+        mixed = [each for each in factors(unguarded(term)[0]) if self._has_products(each) or self._has_weights(each)]
+        return axes_in([term]) & set(self.epilogue.axes) - self.products.axes - axes_in(mixed)
+
+    def _has_weights(self, value: Expr) -> bool:
+        return not al.variables([value]).isdisjoint(each.value for each in self.weights.values())
+
     def _second_factors(self, term: Expr) -> tuple[list[Expr], list[Expr]]:
-        own = set(self.epilogue.axes) - self.products.axes
+        own = self._output_axes(term)
         right = [factor for factor in factors(term) if axes_in([factor]) & own]
         return [factor for factor in factors(term) if factor not in right], right
 
     def _second(
         self, result: Var, left: Sequence[Expr], right: Sequence[Expr], outputs: Side, columns: Side, epilogue: Sweep
     ) -> SecondProduct:
-        weights = {each.value for each in self.weights.values()}
-        _require(not any(self._has_products(each) or al.variables([each]) & weights for each in right))
+        _require(not any(self._has_products(each) or self._has_weights(each) for each in right))
         split, (dtype, right_split) = self._second_types(result, left, right, columns, epilogue)
         value, operand = product(left), Operand(al.cast(product(right), dtype), outputs, columns, split=right_split)
         if not split and not right_split:  # packing the fragments rounds it
@@ -352,8 +359,8 @@ class _Finder:
         )
 
     def _quick(self, node: Expr) -> Expr:
-        """The exponential of a product, which has rounded more than this adds, on its way into 16 bits."""
-        if isinstance(node, Op) and node.name == "exp" and node.dtype is _F32 and self._has_products(node):
+        """An exponential on its way into 16 bits, which round far more than this does."""
+        if isinstance(node, Op) and node.name == "exp" and node.dtype is _F32:
             return al.op("fast_exp2", al.op("mul", node.operands[0], al.const(math.log2(math.e), _F32)))
         return node
 
