@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import transformer
 from corpus import convolutions, entry
-from measure import as_tuple, check, time_graph, widened
+from measure import as_tuple, check, time_calls, widened
 from workloads import Workload
 
 from tcjit.codegen.cost.gpu import estimate_us
@@ -43,7 +43,7 @@ WORKLOADS |= {each.name + TF32: replace(each, name=each.name + TF32) for each in
 WORKLOADS |= {each.name: each for each in map(entry.gradient, transformer.WORKLOADS)}
 H200 = replace(GPU_MODELS["H100"], name="NVIDIA H200", cache_bytes=60 << 20, bandwidth_gb_s=4814)
 DEVICES = GPU_MODELS | {"H200": H200}
-NEGLIGIBLE = 0.04  # of a program's time
+NEGLIGIBLE, HOPELESS = 0.04, 30  # of a program's time
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,11 @@ def trials_of(pins: Pins, count: int, known: dict[str, list]) -> Iterator[Trial]
             is_rival = estimate_us(plan.lower(base), plan.device) < 1.8 * program_us
             for family in families:
                 for schedule in worth_timing(family, program_us, count if is_rival else 1):
-                    if all(compact(schedule) != each for _, each in known.get(family.name, ())):
+                    is_new = all(compact(schedule) != each for _, each in known.get(family.name, ()))
+                    if (
+                        is_new
+                        and estimate_us(plan.lower(base | {family.name: schedule}), plan.device) < HOPELESS * program_us
+                    ):
                         yield trial(base | {family.name: schedule}, family)
 
 
@@ -143,12 +147,6 @@ def compile_trials(
     return name, found, first_s
 
 
-def eager_us(workload: Workload, inputs: list[torch.Tensor]) -> float:
-    """From fewer calls than `measure.py` takes, since some twins are very slow."""
-    once_us, _ = time_graph(workload.torch_fn, inputs, calls=1, replays=1)
-    return once_us if once_us > 3000 else time_graph(workload.torch_fn, inputs, min(int(3000 / once_us), 10), 3)[0]
-
-
 def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is_new: bool) -> dict:
     torch.manual_seed(0)
     inputs = [spec.make("cuda") for spec in workload.inputs]
@@ -160,7 +158,7 @@ def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is
         {"name": workload.name, "kind": workload.group, "kernels": {}, "wrong": []},
     )
     if is_new:
-        row["eager_us"] = round(eager_us(workload, inputs), 1)
+        row["eager_us"] = round(time_calls(workload.torch_fn, inputs, replays=2)[0], 1)
     torch.backends.cudnn.benchmark = False
     expected = as_tuple(workload.torch_fn(*widened(inputs)))
     workspace = torch.empty(max(each.recipe.workspace_bytes for each in trials) + 1, dtype=torch.uint8, device="cuda")

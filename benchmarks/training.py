@@ -8,19 +8,18 @@ Every floating-point input requires a gradient. Timing and checking are those of
 
 import argparse
 import importlib
-import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from measure import SIDES, Row, Tensors, check, describe, measure_sides, prepare, speedup
+from measure import SIDES, Row, Tensors, check, configure, measure_sides, prepare, report, speedup
+from turns import in_turns
 from workloads import Workload
 
 import tcjit
@@ -55,17 +54,21 @@ def step_of(side: str, workload: Workload, given: Tensors, args: argparse.Namesp
     return partial(both_passes, kernel)
 
 
-def compile_ahead(workloads: Sequence[Workload], args: argparse.Namespace) -> None:
-    """Fills both compilers' disk caches, from a process for each workload and side. Nothing is timed meanwhile."""
-    sides = [side for side in args.sides if side != "tuned"]
-    flags = ["--compile-only", "--suite", args.suite or "workloads", "--sides"]
-    commands = [[*flags, side, "--only", each.name] for each in workloads for side in sides]
-    for process in [subprocess.Popen([sys.executable, __file__, *command]) for command in commands]:
-        process.wait()
+def chosen(args: argparse.Namespace) -> dict[str, Workload]:
+    suite = importlib.import_module(args.suite or "workloads").WORKLOADS
+    names = args.only or ([each.name for each in suite] if args.suite else NAMES)
+    return {each.name: each for each in suite if each.name in names}
 
 
-def measure(workload: Workload, args: argparse.Namespace) -> Row:
-    given = arguments(workload)
+def warm(name: str, args: argparse.Namespace) -> None:
+    configure(tf32=False)
+    given = arguments(workload := chosen(args)[name])
+    for side in (each for each in args.sides if each != "tuned"):
+        step_of(side, workload, given, args)(*given)
+
+
+def measure(name: str, args: argparse.Namespace) -> Row:
+    given = arguments(workload := chosen(args)[name])
     exact = both_passes(workload.torch_fn, *(each.double() if each.is_floating_point() else each for each in given))
     dtypes = [given[0].dtype, *(each.dtype for each in given[1:] if each.is_floating_point())]
     has_narrow_steps = any(each.itemsize < 4 for each in dtypes)  # PyTorch rounds a float loss's logits
@@ -80,28 +83,15 @@ def main() -> int:
     parser.add_argument("--sides", nargs="*", default=SIDES, choices=SIDES)
     parser.add_argument("--budget", type=float, default=20, help="tuning seconds per workload, for both passes")
     parser.add_argument("--json", type=Path, help="rows are written here as they come, and the winners beside it")
-    parser.add_argument("--compile-only", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--jobs", type=int, default=8, help="processes that compile before anything is timed")
     parser.set_defaults(tf32=False)
     args = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    suite = importlib.import_module(args.suite or "workloads").WORKLOADS
-    names = args.only or ([each.name for each in suite] if args.suite else NAMES)
-    workloads = [each for each in suite if each.name in names]
-    if args.compile_only:
-        given = arguments(workloads[0])
-        step_of(args.sides[0], workloads[0], given, args)(*given)
-        return 0
-
     os.environ["TCJIT_CACHE_DIR"] = tempfile.mkdtemp()
-    compile_ahead(workloads, args)
     rows: dict[str, Row] = {}
-    for workload in workloads:
-        rows[workload.name] = row = measure(workload, args)
-        print(f"{workload.name:14}", describe(row), flush=True)
-        if args.json:
-            args.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), **rows}, indent=1))
-        torch.cuda.empty_cache()
+    measured = in_turns(list(chosen(args)), partial(warm, args=args), partial(measure, args=args), args.jobs)
+    for workload, row in zip(chosen(args).values(), measured, strict=True):
+        rows[workload.name] = row
+        report(workload, "usual", row, args.json)
     for side in ("default", "tuned"):
         if ratios := {name: ratio for name, row in rows.items() if (ratio := speedup(row, side))}:
             each = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items())
