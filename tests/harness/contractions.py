@@ -278,6 +278,12 @@ CHAINS = {
         """S(h,s,t) +=! float(Q(h,s,d)) * K(t,d)  P(h,s,t) = half(t <= s && s < t + 90 ? tanh(S(h,s,t)) : 0.0)
         Y(t,d) +=! float(P(h,s,t)) * G(h,s,d)""",
     ),
+    "backward_of_packed_sequences": Problem(
+        "half(300,16) Q, half(300,16) K, half(300,16) G, int32(300) Start",
+        """S(s,t) +=! float(Q(s,d)) * K(t,d)
+        Y(t,e) +=! t >= Start(s) && t <= s ? float(G(s,e)) * half(tanh(S(s,t))) : 0.0""",
+        {"Start": lambda rng, shape: np.where(np.arange(300) == 200, -3, np.arange(300) // 50 * 50)},
+    ),
     "decay_for_each_head": Problem(
         "half(70,32) Q, half(70,32) K, half(70,2,24) V, float(2,70) D",
         """S(s,t) +=! float(Q(s,d)) * K(t,d)  W(h,s,t) = half(t <= s ? S(s,t) * exp(D(h,s) - D(h,t)) : 0.0)

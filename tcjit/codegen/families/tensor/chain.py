@@ -56,7 +56,7 @@ class ChainFamily(TensorCoreFamily[Chain]):
         split = SplitReduction(name, chain.epilogue, partials, chain.epilogue.axes)
         super().__init__(split, comments, chain, chain.columns.extent, device)
         self._mask = mask_of(name, chain)
-        self.skips = bool(self._mask and self._mask.margins)
+        self.skips = bool(self._mask and self._mask.skips)
 
     @property
     def saves_memory(self) -> bool:
@@ -185,7 +185,7 @@ class ChainFamily(TensorCoreFamily[Chain]):
         layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)
         chain, mask = layout.contraction, self._mask
         if mask and not (schedule.get(_SKIP) and mask.suits(shape.columns)):
-            mask = replace(mask, tests={}) if chain.has_guard and not chain.checks_each_turn else None
+            mask = replace(mask, tests={}, searched={}) if chain.has_guard and not chain.checks_each_turn else None
         shape.check(chain.dtype, 0 if shape.is_specialised else LAG)
         chain = replace(chain, epilogue=self._first_pass(shape.parts)) if shape.parts > 1 else chain
         lowering, is_persistent = (

@@ -14,6 +14,7 @@ from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, write_resu
 from tcjit.codegen.families.tensor.emit.mma import Fragments, Multiplication, warp_uniform, warps_for
 from tcjit.codegen.families.tensor.emit.online_softmax import RowState, RowUpdate
 from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
+from tcjit.codegen.families.tensor.emit.reach import Reach
 from tcjit.codegen.families.tensor.emit.recovery import add_second_sums, recover_second_sums, recover_sums
 from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
 from tcjit.codegen.families.tensor.match.chain import Chain, SecondProduct
@@ -24,7 +25,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.ir.stage import label
-from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, Instruction, KernelBuilder, Store
+from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, Instruction, KernelBuilder
 from tcjit.lang.dtypes import DType
 from tcjit.support.integers import ceil_div, next_power_of_two, round_up
 
@@ -108,29 +109,18 @@ class ChainLowering:
         first = al.product([part, self.tiles])
         stop = al.minimum(al.add(first, self.tiles), self.all_tiles)
         if self.mask:
-            first_column, last_column = self.mask.visible(self.batch, self.first_row, shape.rows, self._extreme)
-            ends = self.mask.unmasked(self.batch, self.first_row, shape.rows, self._extreme)
+            reach = Reach(self.builder, self.thread, self.chain.rows, self.first_row, shape.rows)
+            first_column, last_column = self.mask.visible(
+                self.batch, self.first_row, shape.rows, reach.extreme, reach.passing
+            )
+            ends = self.mask.unmasked(self.batch, self.first_row, shape.rows, reach.extreme)
             self.unmasked = let("first_unmasked", ends[0]), let("last_unmasked", ends[1])
             first = al.maximum(first, al.quotient(first_column, shape.columns))
             stop = al.minimum(stop, al.add(al.quotient(last_column, shape.columns), 1))
         self.first_tile = let("first_tile", first)
         turns = al.scale(al.clamp(al.sub(stop, self.first_tile), 0, self.tiles.hi), self.laps)
         # A shuffle hides that the loop around the products is uniform.
-        self.own_turns = let("turns", warp_uniform(turns) if self.mask and self.mask.reads_rows else turns)
-
-    def _extreme(self, kind: str, value: Expr) -> Expr:
-        """Each warp finds it for itself, with the rows shared among its lanes."""
-        builder, lot = self.builder, self.builder.counter("lot", ceil_div(self.shape.rows, WARP))
-        found, level = al.load(builder.registers("reach", value.dtype, 1), 0), builder.counter("level", 5)
-        builder.emit(Store(found, al.const(value.lo if kind == "max" else value.hi)))
-        with builder.loop(lot, unrolled=True):
-            row = al.minimum(al.linear([(lot, WARP), (al.modulo(self.thread, WARP), 1)]), self.shape.rows - 1)
-            point = self.chain.rows.confined(al.add(self.first_row, row))[0]
-            builder.emit(Store(found, al.op(kind, found, al.substitute(value, point))))
-        with builder.loop(level, unrolled=True):
-            other = al.op("shuffle_xor", found, al.op("shift_left", al.const(1), al.add(level)))
-            builder.emit(Store(found, al.op(kind, found, other)))
-        return builder.let("reach", al.clamp(found, value.lo, value.hi))
+        self.own_turns = let("turns", warp_uniform(turns) if self.mask and self.mask.is_irregular else turns)
 
     @property
     def _band(self) -> int:

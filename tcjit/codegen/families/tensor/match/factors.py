@@ -85,6 +85,12 @@ def constant_value(value: Expr) -> float | None:
     return float(fold(value, visit)) if all(isinstance(node, Const | Op) for node in walk([value])) else None
 
 
+def _holds(dtype: DType, value: float) -> bool:
+    """A bfloat16 is half of a float32. Its NumPy type takes most of a second to import."""
+    rounded = numerics.cast(np.array(value), DType.FLOAT32 if dtype is DType.BFLOAT16 else dtype)
+    return float(rounded) == value and not (dtype is DType.BFLOAT16 and rounded.view(np.uint32) & 0xFFFF)
+
+
 def is_exact_in(value: Expr, dtype: DType) -> bool:
     """Whether rounding `value` to a 16-bit type is certain to change nothing."""
 
@@ -94,7 +100,7 @@ def is_exact_in(value: Expr, dtype: DType) -> bool:
         if node.dtype.is_narrow:
             return node.dtype is dtype or node.dtype in FLOAT8
         if isinstance(node, Const):
-            return node.value == 0 or float(numerics.cast(np.array(node.value), dtype)) == node.value
+            return _holds(dtype, node.value)
         return isinstance(node, Op) and node.name in ("cast", "select", *_EXACT_OPERATIONS) and all(exact)
 
     return fold(value, visit)

@@ -7,7 +7,7 @@ terms out, as a ragged range does, they are skipped in any case, and the others 
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tcjit.codegen.families.tensor.match.chain import Chain
 from tcjit.codegen.families.tensor.match.factors import constant_value, total
@@ -25,15 +25,24 @@ _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _LARGEST = 2**60
 
 Extreme = Callable[[str, Expr], Expr]  # the "min" or the "max" of a value, over the rows of a block
+Passing = Callable[[Var, Callable[[Expr], Expr], Expr, Expr], tuple[Expr, Expr]]  # the ends of those that pass a test
 
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Only points that pass all the `tests` count. Each is linear in the column."""
+    """Only points that pass all the `tests` count. Each is linear in the column.
+
+    They must also pass the `searched` ones, which read data at the column, as in the gradient of packed sequences.
+    """
 
     chain: Chain
     tests: Mapping[Op, bool]  # each with the answer that counts
     poison: Temporary | None  # NaN where a second operand is not finite, or a hidden weight not 0
+    searched: Mapping[Op, bool] = field(default_factory=dict)
+
+    @property
+    def skips(self) -> bool:
+        return bool(self.tests or self.searched)
 
     @property
     def margins(self) -> tuple[Expr, ...]:
@@ -53,7 +62,7 @@ class Mask:
     @property
     def laps(self) -> int:
         """How often the pattern repeats along the columns, as it does for heads that share their keys."""
-        return al.points(self.chain.columns.axes[:-1]) if self.tests else 1
+        return al.points(self.chain.columns.axes[:-1]) if self.skips else 1
 
     def suits(self, width: int) -> bool:
         """Whether no tile of so many columns crosses from one lap to the next."""
@@ -62,9 +71,16 @@ class Mask:
     def is_safe(self, batch: Point) -> Expr:
         return al.compare("eq", al.substitute(self.poison.element, batch), _ZERO) if self.poison else al.TRUE
 
-    def visible(self, batch: Point, first_row: Expr, rows: int, extreme: Extreme) -> tuple[Expr, Expr]:
+    def visible(
+        self, batch: Point, first_row: Expr, rows: int, extreme: Extreme, passing: Passing
+    ) -> tuple[Expr, Expr]:
         """The first and the last column that may count for a block. They need not lie within the matrix."""
         first, last = self._columns(batch, first_row, rows, extreme, "max")
+        if self.searched:
+            margins = (_margin(*each) for each in self.searched.items())
+            best = (al.substitute(each, batch | self._ends(each, first_row, rows, "max")) for each in margins)
+            test = al.both(*(al.compare("ge", each, 0) for each in best))
+            first, last = passing(self.column, lambda at: al.substitute(test, {self.column: at}), first, last)
         is_safe = self.is_safe(batch) if any(each.guard is al.TRUE for each in self.chain.seconds) else al.TRUE
         return al.select(is_safe, first, al.ZERO), al.select(is_safe, last, al.const(self.column.hi))
 
@@ -72,19 +88,21 @@ class Mask:
         """The first and the last column that count for every row of a block."""
         return self._columns(batch, first_row, rows, extreme, "min")
 
-    def _columns(self, batch: Point, first_row: Expr, rows: int, extreme: Extreme, kind: str) -> tuple[Expr, Expr]:
-        side = self.chain.rows
+    def _ends(self, margin: Expr, first_row: Expr, rows: int, kind: str) -> Point:
+        """The corner of the rows at which a margin that is linear in them is least, or greatest."""
+        side, slopes = self.chain.rows, split_offset(margin)
         if len(side.axes) == 1 or side.run(rows) == rows:
             lowest, highest = (side.confined(al.add(first_row, row))[0] for row in (0, rows - 1))
         else:
             lowest, highest = dict.fromkeys(side.axes, al.ZERO), {axis: al.const(axis.hi) for axis in side.axes}
+        return {x: (highest if (slopes.get(x, 0) > 0) is (kind == "max") else lowest)[x] for x in side.axes}
+
+    def _columns(self, batch: Point, first_row: Expr, rows: int, extreme: Extreme, kind: str) -> tuple[Expr, Expr]:
         first, last = al.add(0), al.add(self.column.hi)
         for margin in self.margins:
-            slopes = split_offset(margin)
-            ends = {x: (highest if (slopes.get(x, 0) > 0) is (kind == "max") else lowest)[x] for x in side.axes}
-            slope = slopes[self.column]
+            slope, ends = split_offset(margin)[self.column], self._ends(margin, first_row, rows, kind)
             rest = al.substitute(margin, batch | {self.column: al.ZERO})
-            is_linear = irregular_variables(margin).isdisjoint(side.axes)
+            is_linear = irregular_variables(margin).isdisjoint(self.chain.rows.axes)
             reach = al.quotient(al.substitute(rest, ends) if is_linear else extreme(kind, rest), abs(slope))
             first, last = (
                 (al.maximum(first, al.scale(reach, -1)), last) if slope > 0 else (first, al.minimum(last, reach))
@@ -99,8 +117,9 @@ class Mask:
         return Mask(self.chain, tests, None)
 
     @property
-    def reads_rows(self) -> bool:
-        return self._linear.tests != self.tests
+    def is_irregular(self) -> bool:
+        """Whether data of the rows or of the columns decides it."""
+        return self._linear.tests != self.tests or bool(self.searched)
 
     @property
     def used(self) -> float:
@@ -111,15 +130,18 @@ class Mask:
     def share(self) -> float:
         """Roughly how much of the matrix is visible: that of the middle row, or less if data decides it."""
         middle = al.const(self.chain.rows.extent // 2)
-        first, last = self._linear.visible(self.chain.batch.point(al.ZERO), middle, 1, lambda _, value: value)
-        by_rows = 0.25 if self.reads_rows else 1
-        return min(max(last.hi - first.lo + 1, 1) / self.column.extent, 1) * self.used * by_rows
+        first, last = self._linear._columns(self.chain.batch.point(al.ZERO), middle, 1, lambda _, value: value, "max")
+        by_data = 0.25 if self.is_irregular else 1
+        return min(max(last.hi - first.lo + 1, 1) / self.column.extent, 1) * self.used * by_data
 
     def check(self) -> Stage | None:
         if not self.poison:
             return None
         zeros = [al.op("mul", each.factor, _ZERO) for each in self.chain.seconds]
-        term = total((each, False) for each in (*zeros, *(al.op("fabs", x) for x in _doubtful(self.chain, self.tests))))
+        term = total(
+            (each, False)
+            for each in (*zeros, *(al.op("fabs", x) for x in _doubtful(self.chain, {**self.tests, **self.searched})))
+        )
         found = Reduction(al.variable("poison@check", DType.FLOAT32), Reducer.SUM, term)
         along = (self.chain.columns, self.chain.outputs)[:: 1 if self.chain.seconds[0].right.lies_along_lines else -1]
         sweep = Sweep(tuple(axis for side in along for axis in side.axes), reductions=(found,))
@@ -134,7 +156,12 @@ def mask_of(name: str, chain: Chain) -> Mask | None:
         return None
     used = axes_in([*(each.right.value for each in chain.seconds), *_doubtful(chain, tests)])
     poison = Temporary.over(f"{name}.poison", DType.FLOAT32, [axis for axis in chain.batch.axes if axis in used])
-    return Mask(chain, tests, poison if may_spoil or any(each.guard is al.TRUE for each in chain.seconds) else None)
+    searched = {
+        x: holds for x, holds in tests.items() if chain.columns.axes[-1] in irregular_variables(_margin(x, holds))
+    }
+    linear = {x: holds for x, holds in tests.items() if x not in searched}
+    is_checked = may_spoil or any(each.guard is al.TRUE for each in chain.seconds)
+    return Mask(chain, linear, poison if is_checked else None, searched)
 
 
 def _doubtful(chain: Chain, tests: Mapping[Op, bool]) -> list[Expr]:
@@ -154,7 +181,8 @@ def _tests(chain: Chain) -> dict[Op, bool]:
     either_way = (each for node in choices for holds in (True, False) for each in _required(node.operands[0], holds))
     for test, holds in _hiding(tops[0].term) if tops else either_way:
         hidden, margin = _where_hidden(chain, test, holds), _margin(test, holds)
-        is_linear = column in split_offset(margin) and column not in irregular_variables(margin)
+        irregular = irregular_variables(margin)
+        is_linear = irregular.isdisjoint(chain.rows.axes) if column in irregular else column in split_offset(margin)
         is_early = al.variables([margin]).isdisjoint([*outer, *(each.result for each in chain.products)])
         is_idle = all(constant_value(_given(x, hidden)) == idle for x, idle in others)
         if is_linear and is_early and is_idle and all(_vanishes(_given(x.left, hidden), chain) for x in chain.seconds):
