@@ -11,30 +11,23 @@ trap 'exit 130' INT
 python=${PYTHON:-python3}
 state=.run
 
-measure() { "$python" measure.py --jobs "${JOBS:-12}" --winners "$state/winners/$step" --json "$@"; }
+measure() { "$python" measure.py --jobs "${JOBS:-14}" --budget 6 --winners "$state/winners/$step" --json results.json "$@"; }
+three=(--suite workloads real_ops field)
+first=(--only paper memory custom dense)
 
-do_paper() { measure results.json --only paper --budget 12; }
-do_memory() { measure results.json --only memory --budget 12; }
-do_custom() { measure results.json --only custom --budget 12; }
-do_sgemm() { measure results.json --only sgemm --budget 45; }
-do_tensor_cores() { measure tensor_cores.json --suite tensor_cores --only half --budget 6; }
-do_tensor_shapes() { measure tensor_cores.json --suite tensor_cores --only shapes --sides eager default; }
-do_off_by_one() {
-    measure results.json --only paper memory custom sgemm --sizes off_by_one --sides default tuned --budget 8
-}
-do_tenfold() { measure results.json --only paper memory custom sgemm --sizes tenfold --sides default; }
-do_shapes() { measure shapes.json --suite shapes --sides eager default; }
-do_irregular() { measure irregular.json --suite irregular; }
-do_real_ops() { measure real_ops.json --suite real_ops; }
-do_field() { measure field.json --suite field; }
-do_recurrent() { measure recurrent.json --suite recurrent --sides eager default tuned; }
-do_composed() { measure composed.json --suite composed --sides eager default tuned; }
-do_convolutions() { measure convolutions.json --suite corpus.convolutions --tf32 --sides eager default; }
+do_tune() { measure "${three[@]}" --tune-only; }
+do_suites() { measure "${three[@]}" --winners "$state/winners/tune"; }
+do_forms() { measure --suite irregular recurrent composed --sides eager default tuned; }
+do_shapes() { measure --suite shapes tensor_cores --sides eager default; }
+do_convolutions() { measure --suite corpus.convolutions --tf32 --sides eager default; }
+do_off_by_one() { measure "${first[@]}" --sizes off_by_one --sides default tuned; }
+do_tenfold() { measure "${first[@]}" --sizes tenfold --sides default; }
 do_accuracy() { "$python" accuracy.py; }
-do_transformer() { "$python" training.py --suite transformer --sides eager default; }
+do_transformer() { "$python" training.py --suite transformer --sides eager compile default --json transformer.json; }
+do_first_calls() { "$python" first_calls.py --jobs 3; }
 do_llama() { "$python" ../examples/train_llama.py; }
 do_operators() { "$python" operators.py; }
-do_training() { "$python" training.py --budget 5; }
+do_training() { "$python" training.py --budget 5 --json training.json; }
 do_recomputing() { "$python" recomputing.py; }
 do_compiling() { "$python" compiling.py; }
 do_cpu() { "$python" cpu.py --threads 2 --budget 10 --json cpu.json; }
@@ -43,10 +36,9 @@ do_report() { "$python" report.py; }
 do_record() { "$python" record.py timings.jsonl && xz --force --keep timings.jsonl; }
 do_fit() { "$python" fit.py timings.jsonl.xz --leave-out; }
 
-reported=(paper memory custom sgemm tensor_cores tensor_shapes off_by_one tenfold shapes cpu latency)
-steps=("${reported[@]}" report real_ops field irregular recurrent composed convolutions accuracy operators)
-steps+=(training transformer llama recomputing compiling record fit)
-declare -A needs=([report]="${reported[*]}" [fit]=record)
+reported=(tune suites forms shapes convolutions off_by_one tenfold training transformer cpu latency)
+steps=("${reported[@]}" report accuracy operators llama recomputing compiling first_calls record fit)
+declare -A needs=([report]="${reported[*]}" [suites]=tune [fit]=record)
 
 # Those of the given steps that are not done.
 left() { for each in "$@"; do [[ -e $state/$each.done ]] || echo "$each"; done; }
@@ -67,8 +59,7 @@ for argument in "$@"; do
 done
 
 if $fresh || [[ ! -d $state || -z $(left "${steps[@]}")${named[*]} ]]; then
-    rm -rf "$state" timings.jsonl{,.xz} {results,shapes,tensor_cores,cpu,latency}.json
-    rm -f {real_ops,field,irregular,recurrent,composed,convolutions}.json
+    rm -rf "$state" timings.jsonl{,.xz} {results,training,transformer,cpu,latency}.json
     mkdir "$state"
     echo '*' >"$state/.gitignore"
 fi

@@ -1,4 +1,4 @@
-"""The suite's 16-bit workloads, some of them again in bfloat16, and other shapes that the tensor cores must serve.
+"""Some 16-bit workloads again in bfloat16, and other shapes that the tensor cores must serve.
 
 python measure.py --suite tensor_cores
 """
@@ -31,7 +31,6 @@ def attention(name: str, each: Input, is_causal: bool) -> Workload:
 
 
 WORKLOADS = [
-    *(each for each in SUITE if each.group == "half"),
     *(in_bfloat16(each) for each in SUITE if each.name in ("linear_relu_half", "conv_half", "attention_half")),
     product("product_4096", "half", 4096, 4096, 4096),
     product("product_4000", "half", 4000, 4000, 4000),

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
+from tcjit.codegen.cost.tensor_cores import FITTED
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.split_reduction import Partial, SplitReduction, part_of
 from tcjit.codegen.families.tensor.emit import block_shape as knob
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape
+from tcjit.codegen.families.tensor.emit.demand import multiply_rate
 from tcjit.codegen.families.tensor.emit.matmul import MatmulLowering, Order, waits_each_step
 from tcjit.codegen.families.tensor.emit.split import DEEPEST_STEP
 from tcjit.codegen.families.tensor.family import LONGEST_PART, TensorCoreFamily, sides_for
@@ -23,6 +25,7 @@ from tcjit.support.forking import cached_property
 from tcjit.support.integers import ceil_div, even_parts, round_up
 
 _BAND, _STAGED = ("band",), ("staged",)
+_FAR = 1.6  # times the least of the rough counts
 _LITTLE_WORK = 1 << 24  # multiply-adds, up to which another launch may cost more than packing saves
 
 # Rows, columns, warps along each, and blocks for a multiprocessor.
@@ -93,11 +96,27 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
 
     @cached_property
     def _seeds(self) -> list[Schedule]:
-        blocks = [seed | layout.settings for layout in self._layouts for seed in self._blocks(layout)]
+        blocks = [seed for layout in self._layouts for seed in self._promising(layout)]
         blocks += [each for seed in blocks if knob.has_wgmma(self.device) for each in _specialised(seed)]
         blocks += [seed | {knob.PERSISTENT: False} for seed in blocks if self._shares_unevenly(seed)]
         seeds = (seed | {_STAGED: staged} for seed, staged in product(blocks, {False, self._writes_apart}))
         return sorted(dict.fromkeys(map(self.repair, seeds)), key=lambda each: -each.number(*knob.ROWS))
+
+    def _promising(self, layout: Layout) -> list[Schedule]:
+        """Ranking a seed means lowering it, so leave out those far behind by a rough count, but not the smallest."""
+        seeds = [seed | layout.settings for seed in self._blocks(layout)]
+        cycles = [self._rough_cycles(self._laid_out(layout).contraction, BlockShape.of(self.repair(x))) for x in seeds]
+        return [seed for seed, own in zip(seeds, cycles, strict=True) if own <= _FAR * min(cycles) or seed is seeds[-1]]
+
+    def _rough_cycles(self, own: Contraction, shape: BlockShape) -> float:
+        """For the busiest multiprocessor to start, to multiply its tiles and to fetch their operands."""
+        tiles = ceil_div(own.rows.extent, shape.rows) * ceil_div(own.columns.extent, shape.columns) * own.batch.extent
+        terms = ceil_div(tiles * shape.parts, self.device.processors) * own.pool.points.extent
+        terms *= round_up(ceil_div(own.depth.extent, shape.parts), shape.depth)
+        products = shape.rows * shape.columns * sum(len(each.pairs) for each in own.products)
+        nbytes = sum((shape.rows if x.lines == own.rows else shape.columns) * x.dtype.itemsize for x in own.operands)
+        rate = multiply_rate(own.dtype, self.device, shape.uses_wgmma)
+        return FITTED.start_cycles + terms * max(products / rate, nbytes / FITTED.cache_bytes_per_cycle)
 
     def _shares_unevenly(self, seed: Schedule) -> bool:
         """Whether persistent blocks could leave one multiprocessor with far more tiles than it need have."""
