@@ -6,6 +6,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Confined, Const, Element, Expr, Op, Var
 from tcjit.codegen.ir.statements import Repetition
 from tcjit.codegen.translate.definitions import Definition, scalar_type
+from tcjit.codegen.translate.powers import power
 from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang import philox
 from tcjit.lang import program as lang
@@ -161,8 +162,8 @@ def _apply(name: str, operands: Sequence[Expr]) -> Expr:
             "or", *(al.both(al.op("lt", a, zero), al.op("gt", b, zero)) for a, b in [(left, last), (last, left)])
         )
         return al.op("copysign", al.select(opposite, al.op("add", left, last), left), last)
-    if name == "pow" and isinstance(last, Const) and last.value == 2:
-        return al.op("mul", x, x)
+    if name == "pow":
+        return power(x, last)
     if x.dtype is DType.INT32 and name in SIZE_OPERATIONS and all(map(_is_index, operands)):
         exact = al.op(name, *(al.cast(each, DType.INT64) for each in operands))
         if x.dtype.limits[0] <= exact.lo and exact.hi <= x.dtype.limits[1]:  # so it does not wrap
