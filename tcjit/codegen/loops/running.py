@@ -12,7 +12,7 @@ from tcjit.lang.loops import declare, in_loops, index, value_of
 from tcjit.lang.program import Apply, Expr, Literal, Loop, Reducer, Start, Statement, Tensor, indices_in, substituted
 from tcjit.lang.sizes import Range, Size
 
-_MAX_MASKED_TERMS = 256  # so few can fuse with their neighbours, as a loop cannot
+_MAX_MASKED_TERMS = 128  # so few can fuse with their neighbours, as a loop cannot
 
 
 @dataclass(frozen=True)
