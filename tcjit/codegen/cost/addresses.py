@@ -65,6 +65,14 @@ def sectors_and_lines(offsets: Lanes, itemsize: int, lanes: int) -> tuple[int, i
     return sectors, sum(len({start // LINE_BYTES for start in each}) for each in phases)
 
 
+@remembered
+def partial_sectors(offsets: Lanes, itemsize: int, lanes: int) -> int:
+    """Those that a store fills only in part."""
+    starts = {start for each in _phases(offsets, itemsize, lanes) for start in each}
+    counts = Counter(start // SECTOR_BYTES for start in starts)
+    return sum(count * lanes * itemsize < SECTOR_BYTES for count in counts.values())
+
+
 def _phases(offsets: Lanes, itemsize: int, lanes: int) -> list[list[int]]:
     """The threads' addresses, in the lots that are served together: 128 bytes, or twice that if neighbours agree."""
     starts = [each * itemsize for each in (offsets if isinstance(offsets, tuple) else [offsets])]

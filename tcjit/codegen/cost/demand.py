@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
 
-from tcjit.codegen.cost.addresses import LINE_BYTES, Lanes, evaluate, sectors_and_lines, wavefronts
+from tcjit.codegen.cost.addresses import LINE_BYTES, Lanes, evaluate, partial_sectors, sectors_and_lines, wavefronts
 from tcjit.codegen.cost.limits import register_budget
 from tcjit.codegen.device import WARP
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import irregular_variables, split_offset, unconfined
-from tcjit.codegen.ir.instruction_count import instructions_of
+from tcjit.codegen.ir.instruction_count import instructions_of, slow_path_of
 from tcjit.codegen.ir.statements import (
     Assign,
     Atomic,
@@ -38,6 +38,7 @@ class Work:
     """What one warp does."""
 
     arithmetic: float = 0  # instructions
+    skipped: float = 0  # of those, by the average warp
     assignments: float = 0  # of index variables
     addressing: float = 0  # operations in subscripts that cannot fold into an address
     iterations: float = 0  # of loops that are not unrolled
@@ -47,6 +48,7 @@ class Work:
     lines: float = 0  # of the L1 cache, that global accesses touch
     loaded_sectors: float = 0
     stored_sectors: float = 0
+    partial_sectors: float = 0  # of those: the L2 cache takes as long for each as for a whole one
     loaded_words: float = 0  # by one thread, from global memory
     atomic_sectors: float = 0
     crowded_sectors: float = 0  # those that another warp's atomics would hit as well, on average
@@ -54,6 +56,12 @@ class Work:
     barriers: float = 0
     cluster_barriers: float = 0
     shuffles: float = 0
+    branches: float = 0  # past slow paths, as in a division: each ends the overlap of a thread's instructions
+
+    def leave_to(self, share: float) -> None:
+        """Only this share of a block's warps does the work."""
+        self.partial_sectors *= share
+        self.skipped += (self.arithmetic - self.skipped) * (1 - share)
 
     def add(self, other: "Work", times: float) -> None:
         own = vars(self)
@@ -179,7 +187,9 @@ class _Warp:
                     is_rare = (
                         isinstance(condition, Op) and condition.name == "expected" and al.FALSE in condition.operands
                     )
-                    done.add(self.run(first), _RARE if is_rare else share, share)
+                    inner = self.run(first)
+                    inner.work.leave_to(self._leading_warps(condition))
+                    done.add(inner, _RARE if is_rare else share, share)
                     self.loaded = before
                     done.add(self.run(second), 0.2, 0.2)
                 case Barrier(blocks):
@@ -188,6 +198,15 @@ class _Warp:
                     done.work.cluster_barriers += blocks > 1
                     self.loaded = {}
         return done
+
+    def _leading_warps(self, condition: Expr) -> float:
+        """The share of a block's warps that have a thread of rank 0, in each rank that the condition tests."""
+        match condition:
+            case Op(name="and"):
+                return prod(map(self._leading_warps, condition.operands))
+            case Op(name="eq", operands=(Var() as rank, al.ZERO)) if isinstance(own := self.values.get(rank), tuple):
+                return min(len(set(own)) / (rank.hi + 1), 1)
+        return 1
 
     def _shares(self, value: Expr) -> Mapping[Expr, float]:
         return _shares(value, tuple(self.unrolled.items()), tuple(map(self.varies.get, _loaded_buffers(value))))
@@ -199,7 +218,8 @@ class _Warp:
             elif isinstance(node, Op):
                 done.work.arithmetic += (count := instructions_of(node) * share)
                 done.work.shuffles += node.name == "shuffle_xor"
-                done.code += count
+                done.work.branches += bool(slow_path_of(node)) * share
+                done.code += count + slow_path_of(node) * share
 
     def _move(self, done: _Stretch, move: Move) -> None:
         self._access(done, move.target, move.lanes, is_store=True)
@@ -219,7 +239,7 @@ class _Warp:
         self._compute(done, atomic.value)
         # Only integers have atomic instructions in shared memory. A float takes a loop, of a read and a swap.
         for _ in range(4 if buffer.space is Space.SHARED and buffer.dtype.is_float else 1):
-            self._access(done, target, atomic.lanes, is_store=True)
+            self._access(done, target, atomic.lanes, is_store=True, is_plain=atomic.reducer is Reducer.ANY)
         if buffer.space is Space.GLOBAL and atomic.reducer is not Reducer.ANY:
             sectors = sectors_and_lines(evaluate(target.offset, self.values), buffer.dtype.itemsize, 1)[0]
             done.work.atomic_sectors += sectors
@@ -235,7 +255,7 @@ class _Warp:
         self.loaded[load.buffer, common] = before | places
         return len(places - before) / copies
 
-    def _access(self, done: _Stretch, access: Load, lanes: int, is_store: bool = False) -> None:
+    def _access(self, done: _Stretch, access: Load, lanes: int, is_store: bool = False, is_plain: bool = True) -> None:
         if access.buffer.space is Space.REGISTERS:
             return
         work, nbytes = done.work, lanes * access.buffer.dtype.itemsize
@@ -254,6 +274,7 @@ class _Warp:
         work.global_accesses += share
         if is_store:
             work.stored_sectors += sectors
+            work.partial_sectors += partial_sectors(*place) if is_plain else 0
         else:
             work.loaded_sectors += sectors * share
             work.loaded_words += max(nbytes / 4, 1) * share

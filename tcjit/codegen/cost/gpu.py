@@ -28,6 +28,7 @@ class Constants:
     assignment: float = 3.9
     addressing: float = 0.466
     iteration: float = 5.12
+    branch: float = 3
     global_access: float = 5.51
     shared_access: float = 0.49
     # Passes through the unit that holds both the L1 cache and shared memory.
@@ -47,6 +48,7 @@ class Constants:
     cache_bytes_per_cycle: float = 64
     missed_loads: float = 0.0192  # of the sectors that the L1 cache could have kept
     partial_stores: float = 0.319  # of those that it could have merged
+    partial_sector_cycles: float = 0.01  # on the whole device
     atomic_cycles: float = 0.0314  # for a sector, on the whole device
     crowded_atomic_cycles: float = 5.76
     # Memory.
@@ -62,6 +64,7 @@ class Constants:
     iteration_cycles: float = 25.2
     barrier_cycles: float = 36.8
     shuffle_cycles: float = 7.75
+    branch_cycles: float = 60
     block_cycles: float = 354
     instruction_cycles: float = 1.62
     pass_cycles: float = 0.483
@@ -121,7 +124,7 @@ def bounds(demand: Demand, device: DeviceModel, c: Constants = FITTED) -> dict[s
     waves = c.whole_waves * np.ceil(blocks / resident) + (1 - c.whole_waves) * blocks / resident
 
     instructions = work.arithmetic + c.assignment * work.assignments + c.addressing * work.addressing
-    instructions += c.iteration * work.iterations
+    instructions += c.iteration * work.iterations + c.branch * work.branches
     instructions += c.global_access * work.global_accesses + c.shared_access * work.shared_accesses
     instructions *= 1 + c.spill_slowdown * np.maximum(needed - 8 - registers, 0) / registers
     instructions *= 1 + c.fetch_slowdown * np.log(np.maximum(d.code / c.cached_instructions, 1))
@@ -137,13 +140,14 @@ def bounds(demand: Demand, device: DeviceModel, c: Constants = FITTED) -> dict[s
 
     latency = c.block_cycles + work.waits * (c.cache_cycles + missed * c.memory_cycles)
     latency += c.word_cycles * work.loaded_words + c.iteration_cycles * work.iterations
-    latency += c.barrier_cycles * work.barriers + c.shuffle_cycles * work.shuffles
+    latency += c.barrier_cycles * work.barriers + c.shuffle_cycles * work.shuffles + c.branch_cycles * work.branches
     atomics = c.atomic_cycles * work.atomic_sectors + c.crowded_atomic_cycles * work.crowded_sectors
     return {
-        "instructions": blocks * d.warps * instructions / SCHEDULERS,
+        "instructions": blocks * d.warps * (instructions - work.skipped) / SCHEDULERS,
         "the L1 cache and shared memory": blocks * d.warps * passes,
         "the L2 cache": blocks * (d.block_bytes + d.warps * sectors * SECTOR_BYTES) / c.cache_bytes_per_cycle,
         "memory bandwidth": missed * memory_bytes / bytes_per_cycle,
+        "scattered stores": d.blocks * d.warps * work.partial_sectors * c.partial_sector_cycles,
         "atomics": d.blocks * d.warps * atomics,
         "starting blocks": blocks * c.dispatch_cycles,
         "latency": waves * (latency + c.instruction_cycles * instructions + c.pass_cycles * passes),

@@ -6,14 +6,28 @@ from functools import reduce
 from tcjit.codegen.fusion.grouping import Group
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Checked, Element, Expr, Op, Reduce, Var
+from tcjit.codegen.ir.footprint import split_offset, unconfined
 from tcjit.codegen.ir.stage import NO_FAULT, Reduction, Stage, Sweep, TensorLayout, Write, label, stored_type
 from tcjit.lang.dtypes import DType
 from tcjit.support.graph import fold, walk
 
+_LONG_ROW = 256  # points, which fill a block
+
 
 def whole_stage(group: Group, texts: Sequence[str], layouts: Mapping[str, TensorLayout]) -> Stage:
     stage = unmerged_stage(group, texts, layouts)
-    return stage.merged(stage.mergeable)
+    return stage.merged({pair for pair in stage.mergeable if not _slides_over_long_rows(stage.root, pair[0])})
+
+
+def _slides_over_long_rows(root: Sweep, axis: Var) -> bool:
+    """Whether a filter moves along the axis. Merged with its rows, that could have no tile whose points share loads."""
+    for sweep in list(root.nest())[1:] if axis in root.axes else ():
+        for strides in (split_offset(unconfined(load.offset)) for load in sweep.loads):
+            stride = abs(strides.get(axis, 0))
+            slides = any(abs(strides.get(tap, 0)) == stride for tap in sweep.axes)
+            if slides and stride >= _LONG_ROW and strides.keys() >= set(root.axes):
+                return True
+    return False
 
 
 def unmerged_stage(group: Group, texts: Sequence[str], layouts: Mapping[str, TensorLayout]) -> Stage:

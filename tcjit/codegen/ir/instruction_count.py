@@ -1,9 +1,10 @@
 """How many GPU instructions an expression takes, which both fusion and the cost models go by."""
 
 from collections.abc import Iterable
+from math import frexp
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Expr, Op
+from tcjit.codegen.ir.expr import INDEX, Const, Expr, Op
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import BIT_OPERATIONS
 
@@ -17,6 +18,8 @@ _INSTRUCTIONS |= dict.fromkeys(
     ("neg", "fabs", "bitcast", "expected", "rounded", "pair", "pair_first", "pair_second"), 0
 )
 _LIBRARY_INSTRUCTIONS = 24
+# Those with a branch to a slow path, and the instructions that this adds to each copy. A quotient's is a subroutine.
+_SLOW_PATHS = {"div": 6, "sqrt": 6, "pow": 40, "fmod": 40, "sin": 100, "cos": 100, "tan": 100}
 
 
 def instruction_count(values: Iterable[Expr]) -> float:
@@ -27,8 +30,22 @@ def instructions_of(node: Op) -> float:
     """Arithmetic on data. Index arithmetic mostly folds into addresses once loops are unrolled."""
     if node.operands[0].dtype is INDEX:
         return 0
-    each = 1 if node.name in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
+    each = (
+        1 if node.name in _ONE_INSTRUCTION or _is_scaling(node) else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
+    )
     return (each - adds_product(node)) * (2 if node.dtype is DType.FLOAT64 else 1)
+
+
+def slow_path_of(node: Expr) -> int:
+    """Its length in instructions, or 0. The assembler moves nothing across the branch, not even a load."""
+    return (
+        _SLOW_PATHS.get(node.name, 0) if isinstance(node, Op) and node.dtype.is_float and not _is_scaling(node) else 0
+    )
+
+
+def _is_scaling(node: Op) -> bool:
+    """A division by a power of two compiles to a product."""
+    return node.name == "div" and isinstance(by := node.operands[1], Const) and abs(frexp(by.value)[0]) == 0.5
 
 
 def adds_product(node: Op) -> bool:

@@ -13,12 +13,25 @@ WINDOWS = """def f(float(H, W, D) a, float(R, S, D) b) -> (y) {
 FILTER_GRADIENT = "def f(float(N, H) x, float(N, W) g) -> (y) { y(p) +=! x(n, w + p) * g(n, w) }"
 
 
-def test_a_window_over_two_images_is_tiled_along_both_axes_of_the_overlap():
+def test_a_window_over_two_images_slides_in_registers_and_stores_along_threads():
     plan = plan_for(tc.define(WINDOWS), [(512, 512, 32), (516, 516, 32)], H100)
     [schedule] = choose(plan).values()
-    assert schedule["width", "q"] == 5
-    assert schedule["width", "j"] > 1
+    assert schedule["width", "p"] == schedule["threads", "q"] == 5
+    assert schedule["width", "i"] > 1
     assert schedule["shared", "b"]
+
+
+def test_a_filter_down_long_rows_slides_in_registers():
+    kernel = tc.define("def f(float(T, A) x, float(K) w) -> (y) { y(t, a) +=! x(t + k, a) * w(k) }")
+    [schedule] = choose(plan_for(kernel, [(4096, 4096), (13,)], H100)).values()
+    assert schedule["width", "t"] > 1
+
+
+def test_threads_follow_the_computed_subscript_of_a_scatter():
+    kernel = tc.define("""def f(float(C, W) x) -> (y) {
+        y(c, v) = 0.0 where c in 0:C, v in 0:W  y(c, min(int32(w * 0.7), W - 1)) += x(c, w) }""")
+    family = plan_for(kernel, [(4096, 512)], H100).families["y.scatter"]
+    assert all(each["threads", "w"] >= 32 and each["width", "w"] == 1 for each in family.seeds())
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Load, Var
-from tcjit.codegen.ir.pairs import combine
+from tcjit.codegen.ir.expr import Expr, Load, Op, Var
+from tcjit.codegen.ir.pairs import combine, first, pair, second
 from tcjit.codegen.ir.stage import Reduction, label
 from tcjit.codegen.ir.statements import Comment, KernelBuilder, Store
 from tcjit.codegen.ir.summation import BLOCK_TERMS, MAX_PLAIN_BLOCKS, carry
+from tcjit.lang.dtypes import DType
+from tcjit.lang.program import Reducer
+
+_FEWEST_TERMS = 4
 
 
 class Accumulator:
@@ -43,6 +48,29 @@ class Accumulator:
     def _fill(self, place: Load) -> None:
         with self._each_element(place) as [element]:
             self.builder.emit(Store(element, al.const(self.reduction.reducer.identity(self._dtype), self._dtype)))
+
+    def takes_steps_whole(self, term: Expr, step: Sequence[Var]) -> bool:
+        """Whether it sums exponentials, and `step` counts enough new terms to share one rescaling."""
+        is_new = isinstance(term, Op) and term.name == "pair" and term.operands[1] is al.const(1, DType.FLOAT32)
+        return self.reduction.reducer is Reducer.SOFTMAX and is_new and _FEWEST_TERMS <= al.points(step) <= BLOCK_TERMS
+
+    def take_step(self, term: Expr, counts: Expr, step: Sequence[Var]) -> None:
+        """First the maximum of the step's terms, and then their exponentials."""
+        builder, own = self.builder, self.current
+        lowest, zero = al.const(-inf, DType.FLOAT32), al.const(0, DType.FLOAT32)
+        value = al.rounded(term.operands[0])  # or the largest term less the maximum might not be 0
+        with builder.loops(self.counters[::-1]):
+            top, total = (al.load(builder.registers(name, DType.FLOAT32, 1), 0) for name in ("top", "total"))
+            builder.emit(Store(top, first(own)))
+            with builder.loops(step):  # a masked copy of each term would double their registers
+                builder.emit(Store(top, al.select(counts, al.op("max", top, value), top)))
+            base = al.load(builder.registers("base", DType.FLOAT32, 1), 0)
+            builder.emit(Store(base, al.select(al.compare("eq", top, lowest), zero, top)))
+            builder.emit(Store(total, al.op("mul", second(own), al.op("exp", al.op("sub", first(own), base)))))
+            with builder.loops(step):
+                grown = al.op("add", total, al.op("exp", al.op("sub", value, base)))
+                builder.emit(Store(total, al.select(counts, grown, total)))
+            builder.emit(Store(own, pair(top, total)))
 
     def with_lanes_folded(self) -> "Accumulator":
         narrow = Accumulator(self.builder, self.reduction, self.counters[:0:-1])

@@ -73,7 +73,9 @@ class _Axis:
         own = al.compare("ge", self.local, self.in_shared if self.interleaved else self.run_start)
         if index is None or not self.tile.is_uneven:
             return own
-        return al.both(own, al.compare("ge", self.local, self.tile.repeated(index)))
+        is_in_runs = not self.interleaved and self.tile.length.multiple % self.tile.width == 0  # one test serves a run
+        point = al.sub(self.local, self.lane) if is_in_runs else self.local
+        return al.both(own, al.compare("ge", point, self.tile.repeated(index)))
 
 
 def launched_block(tiling: Tiling) -> Var:
@@ -339,6 +341,8 @@ class TiledLowering:
             parts = [expr for write in root.writes for expr in (write.value, write.target.offset, write.condition)]
             parts = self._for_thread([*parts, root.fault], scope, tiles)
             *parts, fault = register_tiles.load_fragments(builder, parts, counters, root.updated)
+            if counters and not builder.simd and any(self.axes[x].is_new(indices[x]) is not al.TRUE for x in scope):
+                parts = register_tiles.with_invariants_named(builder, parts, counters)
             for at, write in enumerate(root.writes):
                 value, offset, condition = parts[3 * at : 3 * at + 3]
                 target = al.load(write.target.buffer, offset)
@@ -512,8 +516,20 @@ class TiledLowering:
         lanes = [self.axes[axis].lane for axis in sweep.axes if self.axes[axis].lane.extent > 1]
         # A CPU would add up an unrolled loop as a vector, in another order.
         may_unroll = not (builder.simd and sweep.is_ordered)
-        with builder.loops(runs, unrolled=may_unroll and (self.tiling.unroll or bool(sweep.inner))):
-            moving = lanes + self._counters(outer)
+        unrolled, moving = may_unroll and (self.tiling.unroll or bool(sweep.inner)), lanes + self._counters(outer)
+        is_straight = unrolled and not builder.simd and not self._window(sweep)
+        if is_straight and all(map(partial(Accumulator.takes_steps_whole, step=runs + lanes), accumulators, values)):
+            with builder.scope():
+                *terms, fault = register_tiles.load_fragments(builder, values, runs + moving)
+                for accumulator, term in zip(accumulators, terms, strict=True):
+                    accumulator.take_step(term, counts, runs + lanes)
+                self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), runs + moving)
+            return
+        with ExitStack() as inside:
+            if is_straight and al.points(runs) > 1 and register_tiles.should_load_first(values, runs + moving):
+                inside.enter_context(builder.scope())
+                values = register_tiles.load_fragments(builder, values, runs + moving)
+            inside.enter_context(builder.loops(runs, unrolled))
             loaded = register_tiles.load_fragments(builder, values, moving)
             *terms, fault = with_tests_named(builder, loaded, moving) if self._window(sweep) else loaded
             for accumulator, term in zip(accumulators, terms, strict=True):

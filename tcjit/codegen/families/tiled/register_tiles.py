@@ -7,8 +7,12 @@ from tcjit.codegen.families.tiled.padding import is_padded, load_piece
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
 from tcjit.codegen.ir.footprint import Footprint, footprint
+from tcjit.codegen.ir.instruction_count import slow_path_of
 from tcjit.codegen.ir.stage import Write, label
 from tcjit.codegen.ir.statements import Atomic, KernelBuilder, Move, Store
+from tcjit.support.integers import ceil_div
+
+_MOST_EARLY_WORDS = 48
 
 
 def load_fragments(
@@ -25,6 +29,28 @@ def load_fragments(
         return _load_box(builder, footprint(node, moving, join_rows=True).widened)
 
     return al.rewrite(values, to_registers)
+
+
+def should_load_first(values: Sequence[Expr], moving: Sequence[Var]) -> bool:
+    """Whether branches would make the loads of several runs wait for each other, and a few registers avoid that."""
+    nodes = al.nodes_of(*values)
+    if not any(map(slow_path_of, nodes)):
+        return False
+    loads = [each for each in nodes if isinstance(each, Load) and each.buffer.space is not Space.REGISTERS]
+    words = sum(footprint(each, moving, join_rows=True).size * ceil_div(each.dtype.itemsize, 4) for each in loads)
+    return any(each.buffer.space is Space.GLOBAL for each in loads) and words <= _MOST_EARLY_WORDS
+
+
+def with_invariants_named(builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var]) -> list[Expr]:
+    """Computes the quotients and the like that all of a thread's points share. Under a mask, each would repeat them."""
+
+    def named(old: Expr, node: Expr) -> Expr:
+        if not slow_path_of(old) or not al.variables([old]).isdisjoint(moving):
+            return node
+        builder.emit(Store(place := al.load(builder.registers("invariant", node.dtype, 1), 0), node))
+        return place
+
+    return al.rewrite(values, named)
 
 
 def _load_box(builder: KernelBuilder, box: Footprint) -> Load:

@@ -1,12 +1,13 @@
 """What a stage's busiest loop does with memory, which decides the schedules worth trying."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
+from tcjit.codegen.device import WARP
 from tcjit.codegen.families.tiled.tiling import paths
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import WIDEST_ACCESS_BYTES, Load, Var
-from tcjit.codegen.ir.footprint import footprint
+from tcjit.codegen.ir.footprint import SECTOR_BYTES, footprint
 from tcjit.codegen.ir.stage import Stage
 from tcjit.support.forking import cached_property
 
@@ -28,6 +29,9 @@ class AccessPattern:
         self.reduced = list(path[-1].axes[::-1]) if len(path) > 1 else []
         self.reads = sorted(map(self._access, path[-1].loads), key=lambda access: -access.size)
         self.write = self._access(stage.root.writes[0].target)
+        # Computed subscripts of neighbouring points are often close, and rows that lie a sector apart never are.
+        self.placing = self._computed_axis(self.write.load)
+        self.write = replace(self.write, contiguous=self.placing) if self.placing else self.write
         kept = [axis for axis in reversed(self.scope) if axis not in self.reduced]
         self.outer = sorted(kept, key=lambda axis: axis is not self.write.contiguous)  # both lists are innermost first
 
@@ -38,6 +42,13 @@ class AccessPattern:
         lanes = gcd(box.aligned_lanes, al.length(contiguous).multiple) if contiguous and box.run > 1 else 1
         overlapping = frozenset(axis for dim in box.dims if len(dim.variables) > 1 for axis in dim.variables)
         return Access(load, frozenset(al.variables([load]) & set(self.scope)), box.size, contiguous, lanes, overlapping)
+
+    def _computed_axis(self, load: Load) -> Var | None:
+        """The innermost long one that moves a scatter irregularly, if its other axes all take large strides."""
+        dims = footprint(load, self.scope, join_rows=False).dims
+        if not dims or (dims[0].stride or 0) * load.dtype.itemsize < SECTOR_BYTES:
+            return None
+        return max((x.variables[0] for x in dims if not x.step), key=lambda axis: min(axis.extent, WARP), default=None)
 
     @property
     def widest(self) -> Access:

@@ -58,7 +58,7 @@ def _along_outputs(stage: Stage, s: AccessPattern, block_threads: int | None) ->
         return
     leader = s.widest if s.widest.contiguous in s.outer and s.reduced else s.write
     order = sorted(s.outer, key=lambda axis: axis is not leader.contiguous)
-    lanes = max(leader.lanes, s.widest.lanes if s.widest.contiguous is order[0] else 1)
+    lanes = max(leader.lanes, s.widest.lanes if s.widest.contiguous is order[0] and not s.placing else 1)
     teams = [team for team in (1, 8, 32) if team < 2 * al.points(s.reduced)] if s.reduced else []
     # A block lasts as long as its longest row, so it has few of those that offsets give.
     is_uneven = any(window.has_offsets for window in filter(None, map(window_of, stage.root.inner)))

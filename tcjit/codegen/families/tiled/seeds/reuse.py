@@ -22,6 +22,7 @@ Tile = Mapping[Var, int]
 _BUDGETS = (4, 16, 32, 64)  # outputs in one thread
 _SHORT_AXIS = 9  # is taken whole
 _LONG_REDUCTION = 256  # is worth a warp
+_LOADS_PER_SECTOR = 64  # one thread's loads that take as long as storing a sector
 _LEAST_GAIN = 0.97
 _FRAGMENT_REGISTERS = 72
 _STAGED_BYTES, _UNROLLED_POINTS = 20 * 1024, 1536  # in one step of a reduction
@@ -68,8 +69,8 @@ def reuse_drafts(stage: Stage, s: AccessPattern, block_threads: int | None) -> I
         offset = unconfined(read.load.offset)
         alike[read.load.buffer, al.sub(offset, al.terms_of(offset)[1])].append(read)
     reads, along = list(map(_Operand, alike.values())), s.reads[0].contiguous
-    for budget in _BUDGETS:
-        own, most = _register_tile(s, reads, budget), block_threads or (128 if budget >= LARGE_TILE else 256)
+    for budget, own in _register_tiles(s, reads):
+        most = block_threads or (128 if budget >= LARGE_TILE else 256)
         threads = _thread_tile(s, reads, own, s.outer[0], most)
         block = {axis: own[axis] * threads[axis] for axis in own}
         staged = [
@@ -107,19 +108,34 @@ def _useful_points(tile: Tile) -> float:
     return prod(axis.extent / ceil_div(axis.extent, size) for axis, size in tile.items())
 
 
-def _register_tile(s: AccessPattern, reads: Sequence[_Operand], budget: int) -> Tile:
-    """What a thread takes at a time, with about `budget` outputs."""
+def _register_tiles(s: AccessPattern, reads: Sequence[_Operand]) -> Iterator[tuple[int, Tile]]:
+    """Where a tile's stores would cost more than its loads, a second one leaves the output's rows to the threads."""
+    write, axis = s.write, s.write.contiguous
+    for budget in _BUDGETS:
+        yield budget, (tile := _register_tile(s, reads, budget, {}))
+        if s.reduced and axis and axis in tile and (run := _width(s, reads, axis, tile)) > write.lanes:
+            sectors = min(run * write.load.dtype.itemsize / SECTOR_BYTES, 1) / write.lanes  # for each output
+            if _LOADS_PER_SECTOR * sectors > _loads(reads, tile) * al.points(s.reduced):
+                yield budget, _register_tile(s, reads, budget, {axis: write.lanes})
+
+
+def _loads(reads: Sequence[_Operand], tile: Tile) -> float:
+    """For each point. A wide load saves instructions, but not bandwidth."""
+    return sum(each.pieces(tile) + each.pieces(tile, each.first.lanes) for each in reads) / _useful_points(tile)
+
+
+def _register_tile(s: AccessPattern, reads: Sequence[_Operand], budget: int, most: Tile) -> Tile:
+    """What a thread takes at a time, with about `budget` outputs, and no more than `most` along some axes."""
 
     def step(tile: Tile, axis: Var) -> int:
         is_whole = axis.extent <= _SHORT_AXIS and axis.extent.bit_count() > 1
-        return min(axis.extent if is_whole else min(2 * tile[axis], 8), al.length(axis).lo)
+        return min(axis.extent if is_whole else min(2 * tile[axis], 8), al.length(axis).lo, most.get(axis, _FAR))
 
     def loads(tile: Tile) -> float:
         held = sum(each.pieces(tile) * max(each.itemsize // 4, 1) for each in reads)
         if prod(tile[axis] for axis in s.outer) > budget * 1.15 or (held > _FRAGMENT_REGISTERS and tile != start):
             return inf
-        # A wide load saves instructions, but not bandwidth.
-        return sum(each.pieces(tile) + each.pieces(tile, each.first.lanes) for each in reads) / _useful_points(tile)
+        return _loads(reads, tile)
 
     start = dict.fromkeys([*s.outer, *s.reduced], 1)
     return _grown(start, step, loads, _LEAST_GAIN)
@@ -150,6 +166,16 @@ def _thread_tile(s: AccessPattern, reads: Sequence[_Operand], own: Tile, lanes: 
     return _grown(start, step, sectors, 1.001)
 
 
+def _vector(reads: Sequence[_Operand]) -> int:
+    return WIDEST_ACCESS_BYTES // max(each.itemsize for each in reads)
+
+
+def _width(s: AccessPattern, reads: Sequence[_Operand], axis: Var, tile: Tile) -> int:
+    """Runs that are no longer than one access keep a warp's accesses together."""
+    slides, vector = any(axis in each.sliding for each in reads), _vector(reads)
+    return vector if not slides and axis in s.outer and tile[axis] % vector == 0 else tile[axis]
+
+
 def _draft(
     stage: Stage,
     s: AccessPattern,
@@ -159,11 +185,9 @@ def _draft(
     lanes: Var,
     staged: Sequence[_Operand],
 ) -> Draft:
-    draft, vector = Draft(stage, lanes), WIDEST_ACCESS_BYTES // max(each.itemsize for each in reads)
+    draft, vector = Draft(stage, lanes), _vector(reads)
     for axis, size in own.items():
-        slides = any(axis in each.sliding for each in reads)
-        # Runs that are no longer than one access keep a warp's accesses together.
-        width = vector if not slides and axis in s.outer and size % vector == 0 else size
+        width = _width(s, reads, axis, own)
         for level, factor in (("width", width), ("repeat", size // width), ("threads", threads[axis])):
             draft.settings[level, draft.names[axis]] = factor
     order = sorted(s.reduced, key=lambda axis: all(axis is not each.first.contiguous for each in reads))
@@ -175,7 +199,9 @@ def _draft(
             deeper.fill("repeat", [axis], left if left <= 7 else 2)
             held = sum(each.pieces({at: deeper.span(at) for at in own}) * each.itemsize for each in staged)
             repeats = prod(deeper.factor("repeat", each) for each in order)
-            if held > _STAGED_BYTES or repeats > most_repeats or deeper.left(axis) == left:
+            # One step needs no second buffer. A product has enough work to hide its loads behind, and so keeps two.
+            is_whole = not s.sides and all(deeper.left(each) == 1 for each in order)
+            if held > _STAGED_BYTES * (1 + is_whole) or repeats > most_repeats or deeper.left(axis) == left:
                 break
             draft = deeper
     for each in staged:
