@@ -132,11 +132,12 @@ class _InCluster(TiledLowering):
         peer = builder.counter("peer", min(steps.hi, self.parts))
         with builder.when(leads):
             for reducer, each, own, offered in places:
-                theirs = al.load(builder.registers("theirs", own.dtype, 1), 0)
+                theirs = al.load(builder.registers("theirs", own.dtype, peer.extent), peer)
                 with builder.loops([each]):
                     builder.emit(Store(own, al.const(reducer.identity(own.dtype), own.dtype)))
-                    with builder.loops([peer]):
+                    with builder.loops([peer]):  # all at once, since each takes long
                         builder.emit(Move(theirs, offered, 1, peer=al.add(peer)))
+                    with builder.loops([peer]):
                         combined = combine(reducer, own, theirs)
                         builder.emit(Store(own, al.select(al.compare("lt", peer, steps), combined, own)))
         builder.emit(Barrier(self.parts))  # a block's shared memory goes when it ends

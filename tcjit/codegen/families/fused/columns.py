@@ -124,6 +124,9 @@ class ColumnsFamily(FusedFamily):
         splits += [each | {LOOK_AHEAD.path: True} for each in splits]
         return list(dict.fromkeys(self.repair(seed | split) for seed in super().seeds() for split in splits))
 
+    def _must_hold_rows(self, leader: int, cluster: int) -> bool:
+        return leader == self.leader
+
     def is_slower_than(self, time_us: float) -> bool:
         return False  # its grid is not that of its stages alone
 

@@ -6,7 +6,7 @@ shared memory. A cluster of blocks can take the place of one. Independent stages
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 from operator import itemgetter
 
 from tcjit.codegen.cost.gpu import estimate_us
@@ -14,7 +14,7 @@ from tcjit.codegen.cost.limits import REGISTER_FILE, check_kernel
 from tcjit.codegen.device import DeviceModel
 from tcjit.codegen.families.fused.cluster import CLUSTER, LARGEST_CLUSTER, Cluster, lower_all_in_cluster, spread_over
 from tcjit.codegen.families.fused.look_ahead import LOOK_AHEAD, prefetch_rows
-from tcjit.codegen.families.fused.row_view import MAX_ROWS, RowView, names_in_row_order
+from tcjit.codegen.families.fused.row_view import MAX_ROWS, RowView, is_row, names_in_row_order
 from tcjit.codegen.families.tiled.lowering import lower_all_in_block, lower_in_block
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.families.tiled.seeds.gpu import seeds_for
@@ -92,10 +92,16 @@ class FusedFamily:
         """A leader's best tiling, and the time of a kernel of only the stages that follow it."""
         if (key := (leader, rows, threads, cluster)) not in self._ranked:
             shape, stage = Schedule({("rows",): rows, CLUSTER.path: cluster}), self.view.phases(rows).stages[leader]
-            own = (spread_over(cluster, stage, seed) for seed in seeds_for(stage, self.device, threads * cluster))
+            own = [spread_over(cluster, stage, seed) for seed in seeds_for(stage, self.device, threads * cluster)]
+            if self._must_hold_rows(leader, cluster):
+                own = [each for each in own if _tiles_in_a_row(Tiling(stage, each)) <= cluster] or own
             options = dict.fromkeys(seed.within(stage.name) for seed in own)
             self._ranked[key] = min(((x, self._estimate_us(shape | x, leader)) for x in options), key=itemgetter(1))
         return self._ranked[key]
+
+    def _must_hold_rows(self, leader: int, cluster: int) -> bool:
+        """Whether the kernel pays only if a row stays in registers, which a stage that is costed alone cannot show."""
+        return cluster > 1
 
     def _block_shapes(self) -> Iterator[tuple[int, int]]:
         """Rows and threads for a block: enough work to keep the threads busy, and blocks for every processor."""
@@ -210,6 +216,10 @@ class FusedFamily:
         kernel = builder.finish(self.name, statements, block, thread, schedule.number(*RESIDENT_BLOCKS.path, default=0))
         check_kernel(kernel, self.device)
         return kernel
+
+
+def _tiles_in_a_row(tiling: Tiling) -> int:
+    return prod(tile.count.hi for axis, tile in tiling.tiles.items() if not is_row(axis))
 
 
 def _in_clusters(builder: KernelBuilder, group: Var, size: int) -> tuple[Var, Cluster]:

@@ -58,7 +58,7 @@ class RowView:
         ]
         self.leaders = [shapes.index(shape) for shape in shapes]
         positions = [
-            {(order.index(a), order.index(b)) for a, b in stage.mergeable if not (_is_row(a) or _is_row(b))}
+            {(order.index(a), order.index(b)) for a, b in stage.mergeable if not (is_row(a) or is_row(b))}
             for stage, order in zip(stages, orders, strict=True)
         ]
         self._merges = [
@@ -145,9 +145,9 @@ def _most_rows(axis: Var) -> int:
     return shortest if shortest == axis.extent else 1 << shortest.bit_length() - 1
 
 
-def _is_row(axis: Var) -> bool:
+def is_row(axis: Var) -> bool:
     return axis.name.endswith("@row")
 
 
 def names_in_row_order(stage: Stage) -> list[str]:
-    return sorted(stage.axes, key=lambda name: not _is_row(stage.axes[name]))
+    return sorted(stage.axes, key=lambda name: not is_row(stage.axes[name]))
