@@ -47,20 +47,23 @@ class ScatterFamily:
         assert group.scatter
         self.name, self.device, self._shape = group.name, device, shape
         self._reducer, self._target = group.scatter.reducer, layouts[group.scatter.target]
-        operands = group.outputs[0].at([al.add(axis) for axis in group.axes]).operands
-        (value, ok, *subscripts), inner, fault = separate(with_loads(operands, layouts), "")
+        operands = [x for each in group.outputs for x in each.at([al.add(axis) for axis in group.axes]).operands]
+        flat, inner, fault = separate(with_loads(operands, layouts), "")
+        size = len(flat) // len(group.outputs)
+        updates = [flat[start : start + size] for start in range(0, len(flat), size)]
         axes = tuple(axis for axis in group.axes if axis.extent > 1)
 
         # Shared memory has no instruction to add 64 bits, and counts seldom need one.
-        is_small = max(-value.lo, value.hi) * al.points(axes) < 2**31 and self._reducer is Reducer.SUM
-        dtype = DType.INT32 if is_small and not value.dtype.is_float else value.dtype
+        most = sum(max(-value.lo, value.hi) for value, *_ in updates) * al.points(axes)
+        is_small = most < 2**31 and self._reducer is Reducer.SUM
+        dtype = DType.INT32 if is_small and not flat[0].dtype.is_float else flat[0].dtype
         self._copy = Buffer(f"{label(self._target.buffer.name)}_copy@private", dtype, Space.SHARED, prod(shape))
 
         comments = tuple(texts[at] for at in group.statements)
 
         def stage(place: TensorLayout) -> Stage:
-            write = Write(place.at(subscripts), al.cast(value, place.buffer.dtype), ok, self._reducer)
-            return Stage(self.name, comments, Sweep(axes, inner, (), (write,), fault))
+            writes = (Write(place.at(at), al.cast(x, place.buffer.dtype), ok, self._reducer) for x, ok, *at in updates)
+            return Stage(self.name, comments, Sweep(axes, inner, (), tuple(writes), fault))
 
         stages = [stage(self._target), stage(TensorLayout(self._copy, contiguous_strides(shape)))]
         pairs = stages[0].mergeable & stages[1].mergeable

@@ -32,7 +32,7 @@ class Group:
 
     @property
     def scatter(self) -> Scatter | None:
-        """A scatter is alone in its group, since all of its target must be ready."""
+        """The first update. A scatter shares its group only with others of that target, all of which must be ready."""
         value = self.outputs[0].value
         return value if isinstance(value, Scatter) else None
 

@@ -13,6 +13,7 @@ from tcjit.codegen.families.recompute import RecomputingFamily, cut
 from tcjit.codegen.families.scatter import ScatterFamily
 from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.fusion.balancing import balanced
+from tcjit.codegen.fusion.dividends import with_unmasked_dividends
 from tcjit.codegen.fusion.factoring import factored
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_launch_groups
 from tcjit.codegen.fusion.hoisting import with_hoisted_operands
@@ -21,6 +22,7 @@ from tcjit.codegen.fusion.one_pass import in_one_pass
 from tcjit.codegen.fusion.phases import Shapes
 from tcjit.codegen.fusion.picks import with_picks
 from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
+from tcjit.codegen.fusion.scatters import with_joined_scatters
 from tcjit.codegen.fusion.stages import whole_stage
 from tcjit.codegen.fusion.sweeps import one_long_sweep_each
 from tcjit.codegen.fusion.updates import Translated, translated, with_old_values_saved, with_plain_updates
@@ -136,11 +138,13 @@ def _grouped(stretch: Translated, device: DeviceModel, data_bytes: int, largest_
     definitions = in_one_pass(definitions, data_bytes) if device.is_gpu else definitions
     definitions = inline(definitions, data_bytes, largest_stored)
     definitions = with_hoisted_operands(definitions, data_bytes, largest_stored)
+    definitions = with_unmasked_dividends(definitions) if device.is_gpu else definitions
     definitions = one_long_sweep_each(definitions) if device.is_gpu else definitions
     definitions = balanced(definitions) if device.is_gpu else definitions
     definitions = with_plain_updates(definitions)
     groups = form_groups(definitions, recomputes=largest_stored is not None)
-    return with_repeatable_rounding(with_old_values_saved(groups, stretch.shapes))
+    groups = with_repeatable_rounding(with_old_values_saved(groups, stretch.shapes))
+    return with_joined_scatters(groups, stretch.homes)
 
 
 def _regions(groups: Sequence[Group], shapes: Shapes, spare_bytes: int, context: Context) -> list[Region]:

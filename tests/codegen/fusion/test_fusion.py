@@ -6,6 +6,7 @@ import pytest
 import tcjit as tc
 from tcjit.codegen.planner.workspace import workspace
 from tcjit.codegen.schedule import Schedule
+from tcjit.support.graph import walk
 from tests.harness.cases import H100, SMALL_GPU, assert_matches_reference, choose, interpret, plan_for, random_choice
 
 PROGRAMS = {
@@ -96,3 +97,42 @@ def test_a_position_among_64_bit_values_inside_another_reduction(dtype, device):
     }}""")
     x, c = np.random.default_rng(0).integers(-999, 999, (2, 100, 4)).astype(dtype)
     assert kernel(x, c, device=device).tolist() == (x[:, None] - c).argmax(2).sum(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("between", "second", "launches"),
+    [("", "y(at(1, e)) += 2 * x(e)", 2), ("", "y(at(1, 0)) += x(0)", 3), ("z(n) = y(n)", "y(at(1, e)) += x(e)", 4)],
+    ids=["together", "one_array", "read_between"],
+)
+def test_scatters_into_one_target_need_no_copies(between, second, launches):
+    kernel = tc.define(f"""def f(float(E) x, int32(2, E) at) -> (y{", z" * bool(between)}) {{
+        y(n) = 1.0 where n in 0:9  y(at(0, e)) += x(e)  {between}  {second} }}""")
+    rng = np.random.default_rng(0)
+    inputs = [rng.random(300, np.float32), rng.integers(0, 9, (2, 300), np.int32)]
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    assert len(plan.lower(choose(plan))) == launches
+    for choice in [choose(plan), *(random_choice(random.Random(seed), plan) for seed in range(3))]:
+        assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
+
+
+def test_small_powers_keep_their_special_values():
+    exponents = [3, 8, -1, -2, -7, 0.5, -0.5, 1.5, -2.5]
+    lines = "  ".join(f"y{at}(i) = pow(x(i), {each})" for at, each in enumerate(exponents))
+    kernel = tc.define(f"def f(float(N) x) -> ({', '.join(f'y{at}' for at in range(len(exponents)))}) {{ {lines} }}")
+    x = np.array([0, 1.7, 1e-30, 1e-44, 1e30, 3.4028235e38, np.inf, np.nan], np.float32)
+    plan = plan_for(kernel, [x := np.concatenate([x, -x])], SMALL_GPU)
+    for exponent, got in zip(exponents, interpret(plan, choose(plan), [x]), strict=True):
+        with np.errstate(all="ignore"):
+            expected = np.power(x.astype(np.float64), np.full(len(x), exponent)).astype(np.float32)
+        np.testing.assert_allclose(got, expected, rtol=1e-6, atol=1e-44)
+        assert (np.signbit(got) == np.signbit(expected))[expected == expected].all()
+
+
+def test_a_masked_quotient_does_not_divide_zero():
+    kernel = tc.define("""def f(float(N) x, float(N) w) -> y {
+        t(i) = x(i) > 0.5 ? x(i) + 1 : 0.0  y(i) = x(i) > 0.5 ? 3 * t(i) / w(i) : 0.0 }""")
+    inputs = list(np.random.default_rng(0).random((2, 40), np.float32))
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    [write] = plan.families["y"].stage.root.writes
+    assert sum(getattr(node, "name", "") == "select" for node in walk([write.value])) == 1
+    assert_matches_reference(kernel, inputs, interpret(plan, choose(plan), inputs))
