@@ -23,14 +23,14 @@ class Access:
 
 
 class AccessPattern:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, has_warps: bool = False) -> None:
         path = max(paths(stage.root), key=lambda sweeps: al.points(axis for each in sweeps for axis in each.axes))
         self.scope = [axis for sweep in path for axis in sweep.axes]
         self.reduced = list(path[-1].axes[::-1]) if len(path) > 1 else []
         self.reads = sorted(map(self._access, path[-1].loads), key=lambda access: -access.size)
         self.write = self._access(stage.root.writes[0].target)
         # Computed subscripts of neighbouring points are often close, and rows that lie a sector apart never are.
-        self.placing = self._computed_axis(self.write.load)
+        self.placing = self._computed_axis(self.write.load) if has_warps else None
         self.write = replace(self.write, contiguous=self.placing) if self.placing else self.write
         kept = [axis for axis in reversed(self.scope) if axis not in self.reduced]
         self.outer = sorted(kept, key=lambda axis: axis is not self.write.contiguous)  # both lists are innermost first

@@ -22,7 +22,7 @@ _THREADS, _UNEVEN_THREADS = 256, 64
 
 def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = None) -> Iterator[Schedule]:
     """With `block_threads`, the whole stage is for one block of that many threads."""
-    structure = AccessPattern(stage := typical(stage))
+    structure = AccessPattern(stage := typical(stage), has_warps=device.is_gpu)
     if device.is_gpu:
         kinds = (_along_outputs, _along_reduction, _transposed, _register_tiles, _window_of_sums, _shared_tiles)
         drafts = [draft for kind in (*kinds, reuse_drafts) for draft in kind(stage, structure, block_threads)]
