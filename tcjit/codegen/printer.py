@@ -358,6 +358,9 @@ class _PythonPrinter:
                     return _infix((_wrap(operands[0], _ATOM), _ATOM), *(shifted if node.name == "div" else masked))
                 if dividend.lo >= 0 and dividend.hi < 2**32:
                     return self._call("divide32" if node.name == "div" else "modulo32", *arguments)
+                lift = -(dividend.lo // divisor.lo) * divisor.lo  # a periodic boundary's dividend is barely negative
+                if node.name == "mod" and isinstance(divisor, Const) and 0 < lift < 2**31 and dividend.hi < 2**31:
+                    return self._call("modulo32", f"{_wrap(operands[0], _ATOM)} + {lift}", arguments[1])
             return self._call("floor_divide" if node.name == "div" else "floor_modulo", *arguments)
         name = "sub" if node.name == "neg" else node.name
         pair = [self._constant(al.const(0, node.dtype)), *operands][-2:]
