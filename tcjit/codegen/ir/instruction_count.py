@@ -30,9 +30,7 @@ def instructions_of(node: Op) -> float:
     """Arithmetic on data. Index arithmetic mostly folds into addresses once loops are unrolled."""
     if node.operands[0].dtype is INDEX:
         return 0
-    each = (
-        1 if node.name in _ONE_INSTRUCTION or _is_scaling(node) else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
-    )
+    each = 1 if node.name in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
     return (each - adds_product(node)) * (2 if node.dtype is DType.FLOAT64 else 1)
 
 
