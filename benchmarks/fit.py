@@ -36,13 +36,15 @@ LIMITS = {
     "whole_waves": (0.1, 1),
     "overlap": (1.5, 8),
     "cluster_overlap": (1, 8),
-    "throttling": (1, 1.5),
-    "shared_bytes_per_cycle": (64, 160),
+    "throttling": (1.05, 1.5),
+    "shared_bytes_per_cycle": (120, 160),
     "exposed_arithmetic": (0.01, 1),
     "exposed_traffic": (0.01, 1),
     "exposed_ending": (0.01, 1),
     "uneven_blocks": (0.01, 1),
-    "spill_slowdown": (1.25, 8),
+    "spill_slowdown": (1.5, 8),
+    "copy_instructions": (2, 16),
+    "copy_cycles": (400, 1200),
 }
 SOFTNESS = 0.08  # estimates within about this share of the least are all likely to be picked
 INERTIA = 4e-4  # against moving a constant that the timings say little about

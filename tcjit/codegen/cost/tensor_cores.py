@@ -50,38 +50,38 @@ class Demand:
 
 @dataclass(frozen=True)
 class Constants:
-    throttling: float = 1  # the clock falls under a full load
-    shared_bytes_per_cycle: float = 102
-    cache_bytes_per_cycle: float = 48.5
-    stored_bytes_per_cycle: float = 11
-    bandwidth_share: float = 0.831
-    short_rows: float = 0.501
+    throttling: float = 1.05  # the clock falls under a full load
+    shared_bytes_per_cycle: float = 120
+    cache_bytes_per_cycle: float = 47.3
+    stored_bytes_per_cycle: float = 10.9
+    bandwidth_share: float = 0.839
+    short_rows: float = 0.469
     # Cycles of the L1 cache for each.
-    scattered_element: float = 0.397
-    async_copy: float = 6.42
-    register_copy: float = 2.29
-    spilled_copy: float = 15.6  # one of a producer's, whose address is no longer in a register
+    scattered_element: float = 0.412
+    async_copy: float = 6.72
+    register_copy: float = 1.64
+    spilled_copy: float = 16.8  # one of a producer's, whose address is no longer in a register
     # Instructions for each.
-    copy_instructions: float = 44.2
-    address_instructions: float = 7.51
-    element_instructions: float = 15.5
-    ending: float = 1.37
+    copy_instructions: float = 16
+    address_instructions: float = 16.4
+    element_instructions: float = 15.1
+    ending: float = 1.32
     # The shares that are not hidden, even by other blocks' products.
-    exposed_arithmetic: float = 1
-    exposed_traffic: float = 0.108
+    exposed_arithmetic: float = 0.964
+    exposed_traffic: float = 0.0778
     # What is left of the first with each of these.
-    specialised: float = 0.837
-    ping_pong: float = 0.322
-    overlapping: float = 0.695
-    producer_copying: float = 0.877  # the time that copies take a producer, over what they take all warps
-    uneven_blocks: float = 0.759  # the chance that it is so
+    specialised: float = 0.847
+    ping_pong: float = 0.239
+    overlapping: float = 0.498
+    producer_copying: float = 1.05  # the time that copies take a producer, over what they take all warps
+    uneven_blocks: float = 0.871  # the chance that it is so
     exposed_ending: float = 1
     # Cycles of latency.
-    barrier_cycles: float = 396
-    copy_cycles: float = 251
-    start_cycles: float = 2430
-    spill_slowdown: float = 1.45
-    overlap: float = 8  # the norm that combines the bounds
+    barrier_cycles: float = 504
+    copy_cycles: float = 400
+    start_cycles: float = 2490
+    spill_slowdown: float = 1.5
+    overlap: float = 4.97  # the norm that combines the bounds
 
 
 FITTED = Constants()

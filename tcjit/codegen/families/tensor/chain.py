@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -25,6 +26,7 @@ from tcjit.codegen.ir.expr import Expr, Load, Var
 from tcjit.codegen.ir.statements import DeviceKernel, KernelBuilder
 from tcjit.codegen.ir.summation import BLOCK_TERMS
 from tcjit.codegen.schedule import Knob, Schedule
+from tcjit.errors import ScheduleError
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 from tcjit.support.forking import cached_property
@@ -33,6 +35,7 @@ from tcjit.support.integers import ceil_div, even_parts, round_up
 _SKIP = ("skip_masked",)
 _LARGE_MATRIX = 1 << 20
 _UNEVEN_BLOCKS = 32  # for each multiprocessor
+_BARRIER_BYTES = 256
 _DEEPEST = 768  # beyond which the left tile and two right ones do not fit in shared memory
 
 # Rows, columns, warps, and blocks for a multiprocessor.
@@ -153,12 +156,13 @@ class ChainFamily(TensorCoreFamily[Chain]):
         """That fit in shared memory, up to four."""
         chain = self._laid_out(self._layouts[0]).contraction
 
-        def nbytes(stages: int) -> int:
+        def fits(stages: int) -> bool:
             builder, shape = KernelBuilder(simd=False), BlockShape.of(self._completed(seed) | {knob.STAGES: stages})
-            ChainTiles(builder, chain, shape, round_up(chain.outputs.extent, 16 * shape.column_warps))
-            return (builder.shared_bytes + 1280) * shape.blocks_per_processor
+            with suppress(ScheduleError):  # which lowering will raise again
+                ChainTiles(builder, chain, shape, round_up(chain.outputs.extent, 16 * shape.column_warps))
+            return builder.shared_bytes + _BARRIER_BYTES <= self.device.shared_bytes
 
-        return next((each for each in (4, 3) if nbytes(each) <= self.device.shared_bytes + 1024), 2)
+        return next(filter(fits, (4, 3)), 2)
 
     def repair(self, schedule: Schedule) -> Schedule:
         chain, schedule = self.contraction, self._completed(schedule)

@@ -153,6 +153,8 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
                         knob.BLOCKS_PER_PROCESSOR: resident,
                         knob.INSTRUCTION: instruction,
                         _BAND: 8,
+                        # Another block hides the start of one that has no registers to spare for its next tile.
+                        knob.PERSISTENT: instruction == "wgmma" or resident == 1 or rows < 128,
                     }
                 )
 
