@@ -36,7 +36,7 @@ _INFIX = {
     "shift_right": (">>", _SHIFT),
     **{name: (symbol, _COMPARE) for name, symbol in COMPARISONS.items()},
 }
-_PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
+_PRIMITIVES = """pointer registers shared unroll do_not_unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
     prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
@@ -171,14 +171,21 @@ class _PythonPrinter:
                     self._instruction(statement)
                 case statements.For(var, start, stop, _, unrolled, inner):
                     limits = ", ".join(self._texts(*([] if start is al.ZERO else [start]), stop))
-                    hint = self._call("unroll")[0] if unrolled else ""
-                    self._suite(f"for {self._name(var.name)} in range({limits}):", inner, hint)
+                    hint = "unroll" if unrolled else "do_not_unroll" if self._waits_partly(inner) else ""
+                    self._suite(f"for {self._name(var.name)} in range({limits}):", inner, hint and self._call(hint)[0])
                 case statements.If(condition, first, second):
                     self._suite(f"if {self._texts(condition)[0]}:", first)
                     if second:
                         self._suite("else:", second)
                 case statements.Barrier(blocks) if self.device.is_gpu:
                     self._line((self._call("cluster_barrier", blocks) if blocks > 1 else self._call("barrier"))[0])
+
+    def _waits_partly(self, body: Sequence[statements.Statement]) -> bool:
+        """Were that loop unrolled, ptxas 13 could take its last `wgmma` for finished, and read the sums too soon."""
+        if "wait_for_products" not in self.instructions:
+            return False
+        waits = (each for each in statements.statements_in(body) if isinstance(each, statements.Instruction))
+        return any(each.name == "wait_for_products" and each.modifiers != (0,) for each in waits)
 
     def _store_lanes(self, store: statements.Store, lane: Var) -> None:
         target, term = store.target, vector_loops.folded_term(store, lane)

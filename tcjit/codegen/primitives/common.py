@@ -82,18 +82,21 @@ def stack_array(builder: ir.IRBuilder, signature: Any, *_: ir.Value, alignment: 
     return builder.bitcast(array, element.as_pointer())
 
 
-def _unroll(builder: Any, _: Any) -> None:
-    """`#pragma unroll`, as the last statement of a loop's body: the hint goes on the next branch."""
+def _loop_hint(hint: str) -> Emit:
+    """A pragma, as the last statement of a loop's body: the hint goes on the next branch."""
 
-    def branch(target: ir.Block) -> ir.Instruction:
-        del builder.branch
-        jump = builder.branch(target)
-        loop = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
-        loop.operands = (loop, builder.module.add_metadata(["llvm.loop.unroll.full"]))
-        jump.set_metadata("llvm.loop", loop)
-        return jump
+    def emit(builder: Any, _: Any) -> None:
+        def branch(target: ir.Block) -> ir.Instruction:
+            del builder.branch
+            jump = builder.branch(target)
+            loop = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+            loop.operands = (loop, builder.module.add_metadata([f"llvm.loop.unroll.{hint}"]))
+            jump.set_metadata("llvm.loop", loop)
+            return jump
 
-    builder.branch = branch
+        builder.branch = branch
+
+    return emit
 
 
 def extreme(symbol: str) -> Emit:
@@ -215,7 +218,8 @@ def array_typing(dtype: Any, size: Any) -> Any:
 
 
 registers = primitive("registers", 2, array_typing, stack_array)
-unroll = primitive("unroll", 0, types.void, _unroll)
+unroll = primitive("unroll", 0, types.void, _loop_hint("full"))
+do_not_unroll = primitive("do_not_unroll", 0, types.void, _loop_hint("disable"))
 select = primitive(
     "select",
     3,

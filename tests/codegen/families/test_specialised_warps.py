@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import tcjit as tc
 from tcjit.codegen.ir.statements import If
 from tcjit.codegen.schedule import Schedule
 from tcjit.runtime.binaries import toolchain
@@ -14,6 +15,7 @@ from tcjit.runtime.cuda.device import gpu
 from tests.harness.cases import H100, assert_matches_reference, choose, interpret, on_gpu, plan_for
 from tests.harness.contractions import CHAINS, CONTRACTIONS, WIDE_CHAINS
 from tests.harness.interpreter import KernelFault, run_kernel
+from tests.harness.machine_code import disassembled, early_uses
 
 PROBLEMS = CONTRACTIONS | CHAINS | WIDE_CHAINS
 ALL = {"ping_pong": True, "overlap": True, "persistent": True}
@@ -102,6 +104,24 @@ def test_registers_change_hands_in_the_machine_code():
     assert "f32.e4m3.e5m2" in ptx and re.findall(r"setmaxnreg\.\w+\.sync\.aligned\.u32 (\d+)", ptx) == ["24", "240"]
     other = ptx.replace(".u32 240;", ".u32 232;")
     assert toolchain.to_cubin(ptx, (9, 0)) != toolchain.to_cubin(other, (9, 0))
+
+
+def test_sums_are_not_read_before_their_products_end(tmp_path):
+    """ptxas did so where it could unroll the steps, and the results were stored one by one."""
+    kernel = tc.define("def f(half(B,I,F) X, half(I,O,F) W) -> (Y) { Y(b,o,f) +=! X(b,i,f) * W(i,o,f) }")
+    plan = plan_for(kernel, [(256, 192, 576), (192, 192, 576)], H100)
+    pins = {"specialise": True, "staged": False, "pack": True, "block": {"rows": 128, "columns": 64, "depth": 64}}
+    job = job_for(plan.lower(choose(plan, Schedule.from_nested({"Y.mma": pins})))[-1], plan, fast_math=False)
+    sass = disassembled(toolchain.build(job).code, tmp_path)
+    assert not early_uses(sass)
+    assert early_uses(sass.replace("gsb0, 0x0", "gsb0, 0x1"))
+
+
+@pytest.mark.parametrize("case", ["overlapped", "several steps"])
+def test_nor_are_those_of_a_chain(case, tmp_path):
+    _, _, plan, choice = chosen(case, H100)
+    sass = disassembled(toolchain.build(job_for(plan.lower(choice)[-1], plan, fast_math=False)).code, tmp_path)
+    assert "gsb0, 0x1" in sass and not early_uses(sass)
 
 
 def test_8_bit_sums_are_too_coarse_for_a_float_result():
