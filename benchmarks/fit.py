@@ -44,6 +44,7 @@ LIMITS = {
     "uneven_blocks": (0.01, 1),
     "spill_slowdown": (1.5, 8),
     "copy_instructions": (2, 16),
+    "lone_warp": (1, 4),
     "copy_cycles": (400, 1200),
 }
 SOFTNESS = 0.08  # estimates within about this share of the least are all likely to be picked

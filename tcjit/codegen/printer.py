@@ -36,7 +36,7 @@ _INFIX = {
     "shift_right": (">>", _SHIFT),
     **{name: (symbol, _COMPARE) for name, symbol in COMPARISONS.items()},
 }
-_PRIMITIVES = """pointer registers shared unroll do_not_unroll barrier block_index thread_index load_global load_shared store_wide
+_PRIMITIVES = """pointer registers shared unroll barrier block_index thread_index load_global load_shared store_wide
     select minimum maximum min32 max32 min_nan max_nan floor_divide floor_modulo divide32 modulo32
     prefetch saturate shuffle_xor fast_exp from_float16 to_float16 from_bfloat16 to_bfloat16 fence inf nan
     confine32 confine64 order_key atomic_add atomic_mul atomic_min atomic_max add_global_wide
@@ -45,7 +45,7 @@ _PRIMITIVES = """pointer registers shared unroll do_not_unroll barrier block_ind
     multiply_add pair pair_first pair_second round_to_bfloat16 fast_exp2 warp_uniform any_in_warp fetch_line
     copy_async commit_copies wait_for_copies publish_shared open_arrival copy_box seal_arrival wait_for_arrival
     load_matrices mma wgmma wgmma_from_registers begin_products commit_products wait_for_products pin pack_pairs
-    add_copies_to_arrival vacate take_baton pass_baton give_registers take_registers
+    do_not_unroll add_copies_to_arrival vacate take_baton pass_baton give_registers take_registers
     take_piece transpose_quads bitcast philox_key philox_word from_float8_e4m3fn to_float8_e4m3fn from_float8_e5m2
     to_float8_e5m2 round_to_float8_e4m3fn round_to_float8_e5m2 widen_float8_e4m3fn""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}

@@ -116,7 +116,8 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         products = shape.rows * shape.columns * sum(len(each.pairs) for each in own.products)
         nbytes = sum((shape.rows if x.lines == own.rows else shape.columns) * x.dtype.itemsize for x in own.operands)
         rate = multiply_rate(own.dtype, self.device, shape.uses_wgmma)
-        return FITTED.start_cycles + terms * max(products / rate, nbytes / FITTED.cache_bytes_per_cycle)
+        starts = 1 if shape.parts == 1 else 4  # with a second kernel, and the parts' way to it
+        return starts * FITTED.start_cycles + terms * max(products / rate, nbytes / FITTED.cache_bytes_per_cycle)
 
     def _shares_unevenly(self, seed: Schedule) -> bool:
         """Whether persistent blocks could leave one multiprocessor with far more tiles than it need have."""
@@ -130,7 +131,8 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         is_wide = own.restarts or own.dtype is DType.FLOAT64 or bool(own.pool.reductions)
         line_bytes = (256, 128) if own.dtype is DType.FLOAT64 else (128, 64)
         blocks = _WIDE_BLOCKS if is_wide else _BLOCKS
-        if own.columns.extent <= 32 and not all(each.async_lanes for each in own.operands):
+        if is_crowded := own.columns.extent <= 32 and not all(each.async_lanes for each in own.operands):
+            line_bytes = (256, 128)
             blocks = {name: [*each, *_CROWDED.get(name, ())] for name, each in blocks.items()}
         for instruction, (rows, widest, *warps, resident) in self._fitting(blocks, own):
             widest //= 2 if len(own.products) > 1 and widest > 64 else 1
@@ -140,7 +142,9 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
             depths = [min(each // own.dtype.itemsize, self._largest(knob.DEPTH)) for each in line_bytes]
             fitting = [each for each in depths if room >= (2 if own.is_split else 3) * each] or depths[1:]
             tiles = ceil_div(own.rows.extent, rows) * ceil_div(own.columns.extent, columns) * own.batch.extent
-            for depth, parts in product(fitting if is_wide else fitting[:1], self._part_counts(tiles, resident)):
+            for depth, parts in product(
+                fitting if is_wide or is_crowded else fitting[:1], self._part_counts(tiles, resident)
+            ):
                 yield Schedule(
                     {
                         knob.ROWS: rows,

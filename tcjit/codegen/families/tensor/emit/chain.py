@@ -20,7 +20,7 @@ from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, spl
 from tcjit.codegen.families.tensor.match.chain import Chain, SecondProduct
 from tcjit.codegen.families.tensor.match.formats import FORMATS
 from tcjit.codegen.families.tensor.match.masks import Mask
-from tcjit.codegen.families.tensor.match.operands import global_loads
+from tcjit.codegen.families.tensor.match.operands import axes_in, global_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
@@ -327,6 +327,7 @@ class ChainLowering:
         terms = list(chain.terms.values())
         rescaling = len(chain.weights) * (6 + (len(chain.seconds) * width + 64) / shape.columns)
         step.compute(instruction_count(terms) + len(terms) + rescaling + 4 * len(global_loads(terms)), share * repeats)
+        step.step.awaited_loads = share * bool(axes_in(global_loads(terms)) & set(chain.columns.axes))
         share = self.mask.share if self.mask else 1
         if self.mask and self.jobs.hi <= _FEW_BLOCKS * self.device.processors:
             share /= self.mask.used  # they all start at once, and the longest decides

@@ -20,6 +20,7 @@ from tcjit.support.integers import ceil_div
 _WGMMA_RATE, _MMA_RATES, _OTHER_MMA_RATE = 2048, {(8, 0): 900, (9, 0): 1100, (10, 0): 1100}, 450
 _DOUBLE_MMA_RATES, _PLAIN_DOUBLE_RATES, _OTHER_DOUBLE_RATE = {(8, 0): 64, (9, 0): 128, (10, 0): 64}, {(8, 0): 32}, 2
 _LINE_BYTES = 128
+_SLICE_BYTES = 4096  # that one slice of the L2 cache holds in a row
 _PIECE_INSTRUCTIONS = 2
 
 
@@ -68,7 +69,10 @@ class StepCounter:
         if not operand.as_copy or not operand.async_lanes:
             step.register_copies += elements / WARP
             step.awaited_copies += times
-        elif not is_bulk:
+            return
+        slices = ceil_div(sum(buffer.nbytes for buffer in {each.buffer for each in operand.loads}), _SLICE_BYTES)
+        step.crowded_bytes += elements * itemsize / slices
+        if not is_bulk:
             # A thread's copies into a transposed tile differ in depth, which takes a division for each of its axes.
             divisions = (len(operand.depth.axes) - 1) * (1 if operand.is_transposed else 0.25)
             step.async_copies += (count := elements / operand.async_lanes / WARP)
