@@ -148,7 +148,8 @@ def _busy(d: Demand, c: Constants) -> Amount:
     busy = _overlapped(c, *units.values()) + c.exposed_traffic * units["the L2 cache"]
     busy += exposed * c.overlapping**d.overlaps * np.minimum(units["the tensor cores"], step.arithmetic / SCHEDULERS)
     busy += c.spilled_copy * d.is_specialised * np.maximum(step.async_copies - _PRODUCER_COPIES, 0)
-    return busy * c.spill_slowdown**d.spills
+    slowed: Amount = busy * c.spill_slowdown**d.spills
+    return slowed
 
 
 def _alone(d: Demand, busy: Amount, c: Constants) -> Amount:

@@ -66,9 +66,8 @@ class ChainFamily(TensorCoreFamily[Chain]):
         """Whether the matrix that it never stores is large, and larger than all that it reads and writes."""
         chain = self.contraction
         loads = [*global_loads(each.value for each in chain.operands), *(each.target for each in chain.epilogue.writes)]
-        repeats = axes_in(chain.terms.values()) - axes_in(
-            x.value for each in chain.products for x in (each.left, each.right)
-        )
+        multiplied = axes_in(side.value for each in chain.products for side in (each.left, each.right))
+        repeats = axes_in(chain.terms.values()) - multiplied
         points = al.points(set(chain.batch.axes) - repeats) * chain.rows.extent * chain.columns.extent
         return points > max(sum(buffer.size for buffer in {each.buffer for each in loads}), _LARGE_MATRIX)
 
@@ -192,13 +191,9 @@ class ChainFamily(TensorCoreFamily[Chain]):
             mask = replace(mask, tests={}, searched={}) if chain.has_guard and not chain.checks_each_turn else None
         shape.check(chain.dtype, 0 if shape.is_specialised else LAG)
         chain = replace(chain, epilogue=self._first_pass(shape.parts)) if shape.parts > 1 else chain
-        lowering, is_persistent = (
-            SpecialisedChain if shape.is_specialised else ChainLowering,
-            bool(schedule.get(knob.PERSISTENT)),
-        )
-        kernel = lowering(chain, shape, part_of(shape.parts), mask, is_persistent, self.device).lower(
-            self.name, self.comments
-        )
+        kind = SpecialisedChain if shape.is_specialised else ChainLowering
+        lowering = kind(chain, shape, part_of(shape.parts), mask, bool(schedule.get(knob.PERSISTENT)), self.device)
+        kernel = lowering.lower(self.name, self.comments)
         before = [*(self._mask_check if mask else []), *layout.packing_kernels(self.device)]
         return [*before, kernel, *(self._second_pass(shape.parts) if shape.parts > 1 else [])]
 
