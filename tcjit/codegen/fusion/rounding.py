@@ -96,14 +96,24 @@ def with_reciprocals(definitions: Sequence[Definition]) -> list[Definition]:
     def rule(old: Expr, node: Expr) -> Expr:
         if _is_float_op(old, "div") and numbers[old] not in divided:
             return _by_reciprocal(*node.operands)
-        match node:
-            # A division for every term of a mean would cost more than loading it.
-            case Reduce(reducer=Reducer.SUM, operands=(Op(name="div", operands=(dividend, Const(value=divisor))),)):
-                if node.dtype.is_float and numbers[old.operands[0]] not in exact and 2**-100 < abs(divisor) < 2**100:
-                    return al.rebuild(node, [al.op("mul", dividend, al.const(1 / divisor, node.dtype))])
+        is_sum = isinstance(node, Reduce) and node.reducer is Reducer.SUM and node.dtype.is_float
+        if is_sum and numbers[old.operands[0]] not in exact:
+            return al.rebuild(node, [_without_constant_divisor(node.operands[0])])
         return node
 
     return [_rewritten(each, rule) if quotients[each] else each for each in definitions]
+
+
+def _without_constant_divisor(term: Expr, depth: int = 4) -> Expr:
+    """A division for every term of a mean would cost more than loading it. Its gradient has guards and factors too."""
+    match term:
+        case Op(name="div", operands=(dividend, Const(value=divisor))) if 2**-100 < abs(divisor) < 2**100:
+            return al.op("mul", dividend, al.const(1 / divisor, term.dtype))
+        case Op(name="mul" | "select", operands=operands) if depth:
+            return al.rebuild(
+                term, [_without_constant_divisor(x, depth - 1) if x.dtype.is_float else x for x in operands]
+            )
+    return term
 
 
 def _hoistable(definition: Definition) -> Iterator[Expr]:

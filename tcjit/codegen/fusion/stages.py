@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
 from tcjit.codegen.fusion.grouping import Group
+from tcjit.codegen.fusion.inlining import has_range_check
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Checked, Element, Expr, Op, Reduce, Var
 from tcjit.codegen.ir.footprint import split_offset, unconfined
+from tcjit.codegen.ir.guards import without_proved_checks
 from tcjit.codegen.ir.stage import NO_FAULT, Reduction, Stage, Sweep, TensorLayout, Write, label, stored_type
 from tcjit.lang.dtypes import DType
 from tcjit.support.graph import fold, walk
@@ -45,7 +47,8 @@ def build_stage(
     writes: Callable[[str, Expr], list[Write]],
 ) -> Stage:
     """A sweep over `axes` that computes the group at `point`. `texts` has every statement of the program."""
-    flat = with_loads([output.at(point) for output in group.outputs], layouts)
+    own = (output.at(point) for output in group.outputs)
+    flat = with_loads([without_proved_checks(each) if has_range_check(each) else each for each in own], layouts)
     values, inner, fault = separate([al.cast(value, stored_type(value.dtype)) for value in flat], "")
     stores = [
         write for output, value in zip(group.outputs, values, strict=True) for write in writes(output.tensor, value)

@@ -1,15 +1,13 @@
 """Offering tensor-core kernels beside the other alternatives."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tcjit.codegen.families.tensor.chain import ChainFamily
 from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
 from tcjit.codegen.families.tensor.match.contraction import LARGEST_POOL, is_asked_for
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup
-from tcjit.codegen.fusion.inlining import has_range_check, reductions
+from tcjit.codegen.fusion.inlining import reductions
 from tcjit.codegen.fusion.stages import whole_stage
-from tcjit.codegen.ir.guards import without_proved_checks
 from tcjit.codegen.planner.chains import Chained, chains_in
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.products import Offer, is_decisive, is_worthwhile, offer_for
@@ -34,10 +32,6 @@ def group_offer(group: Group, context: Context) -> Offer | None:
     ):
         return None
     offer = offer_for(whole_stage(group, context.texts, context.layouts), context)
-    if not offer and any(has_range_check(each.value) for each in group.outputs):
-        # Under a guard of both sides, a check belongs to neither operand. Often that guard makes it needless.
-        proved = tuple(replace(each, value=without_proved_checks(each.value)) for each in group.outputs)
-        offer = offer_for(whole_stage(replace(group, outputs=proved), context.texts, context.layouts), context)
     return offer or row_by_row(group, context)
 
 

@@ -250,6 +250,13 @@ def test_a_mean_that_reaches_a_step_divides_exactly(device):
     assert run(text, np.float32([[41, 0], [41, 41]]), device=device).tolist() == [1, 2]
 
 
+def test_the_gradient_of_a_moving_mean_neither_divides_nor_checks_each_term():
+    text = "def f(float(N) x) -> (y) { y(n) +=! x(n + k) * x(n + k) / 7 where k in 0:7 }"
+    source = tc.define(text).grad().source((100,), (94,))
+    code = [line for line in source.splitlines() if not line.lstrip().startswith("#")]
+    assert [line for line in code if " / " in line or "fault" in line] == [] and "0.14285" in source
+
+
 def test_a_smooth_quotient_still_takes_a_reciprocal():
     text = "def f(float(N, K) x, float(N) s) -> (y) { q(n, k) = x(n, k) / s(n)  y(n, k) = q(n, k) + 1 }"
     assert "float32(1.0) / " in tc.define(text).source((8, 64), (8,))
