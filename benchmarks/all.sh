@@ -11,7 +11,7 @@ trap 'exit 130' INT
 python=${PYTHON:-python3}
 state=.run
 
-measure() { "$python" measure.py --jobs "${JOBS:-14}" --budget 5 --winners "$state/winners/$step" --json results.json "$@"; }
+measure() { "$python" measure.py --jobs "${JOBS:-14}" --budget "${BUDGET:-5}" --winners "$state/winners/$step" --json results.json "$@"; }
 three=(--suite workloads real_ops field)
 first=(--only paper memory custom dense)
 
