@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Reproduces every figure in docs/performance.md, on GPU 0, and writes them there.
+# Runs every benchmark on GPU 0, and writes the marked tables of the docs. BUDGET is the seconds of each tuning.
 #
 #     all.sh [--fresh] [--list] [STEP ...]
 #

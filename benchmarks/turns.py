@@ -4,32 +4,39 @@ import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import chain
 
 import torch
 
 
 def in_turns(names: Sequence[str], warm: Callable, measure: Callable, jobs: int) -> Iterator[dict]:
-    """What `measure` makes of each name, in the process that did its `warm`."""
-    pending, context = iter(names), multiprocessing.get_context("spawn")
+    """What `measure` makes of each name, in the process that did its `warm`, unless a fault has spoilt that."""
+    pending, owners, context = iter(names), {}, multiprocessing.get_context("spawn")
 
-    def share(worker: ProcessPoolExecutor) -> list[tuple[str, ProcessPoolExecutor]]:
-        return [(worker.submit(_warm, warm, name).result(), worker) for name in pending]
+    def fresh() -> ProcessPoolExecutor:
+        return stack.enter_context(ProcessPoolExecutor(1, context))
+
+    def share(_: int) -> None:
+        worker = fresh()
+        for name in pending:
+            if worker.submit(_warm, warm, name).exception():  # a fault, as in a kernel that torch.compile tries
+                spoilt, worker = worker, fresh()
+                owners.update({each: worker for each, owner in list(owners.items()) if owner is spoilt})
+                owners[name] = fresh()
+            else:
+                owners[name] = worker
 
     with ExitStack() as stack:
-        workers = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(jobs)]
         with ThreadPoolExecutor(jobs) as feeders:
-            owners = dict(chain.from_iterable(feeders.map(share, workers)))
+            list(feeders.map(share, range(jobs)))
         for name in names:
             yield owners[name].submit(_measure, measure, name).result()
 
 
-def _warm(warm: Callable, name: str) -> str:
+def _warm(warm: Callable, name: str) -> None:
     """cuDNN remembers its choices for each thread, and must not keep those that it makes on a busy GPU."""
     with ThreadPoolExecutor(1) as thread, suppress(Exception):  # it will fail again where that is reported
         thread.submit(warm, name).result()
     torch.cuda.empty_cache()
-    return name
 
 
 def _measure(measure: Callable, name: str) -> dict:
@@ -38,4 +45,5 @@ def _measure(measure: Callable, name: str) -> dict:
     except Exception as failure:  # one workload must not hide the rest of the table
         return {"setup": {"failed": repr(failure)[:200]}}
     finally:
-        torch.cuda.empty_cache()
+        with suppress(torch.AcceleratorError):
+            torch.cuda.empty_cache()

@@ -173,6 +173,7 @@ class _TensorCores:
         self.copies, self.products = [[]], [[]]  # groups of deferred work, the last of them still open
         self.in_flight = {}  # the sums of unfinished products, by buffer and offset
         self.is_fenced = False
+        self.has_loads_in_flight = False
 
     def execute(self, instruction, active):
         grid = self.grid
@@ -206,7 +207,7 @@ class _TensorCores:
         self._finish(self.copies, pending)
 
     def publish_shared(self):
-        pass
+        self.has_loads_in_flight = False
 
     def open_arrival(self, arrival, count):
         self.block.arrivals[arrival.buffer, arrival.offsets.item()] = _Arrival(count)
@@ -247,6 +248,7 @@ class _TensorCores:
         self._seal(self._arrival(arrival), arrival.ids.size)
 
     def vacate(self, arrival):
+        require(not self.has_loads_in_flight, "a slot is vacated with no fence after its loads")
         self._seal(self._arrival(arrival), arrival.ids.size // WARP)
         self.block.turns.wait_until(lambda: True)
 
@@ -295,6 +297,7 @@ class _TensorCores:
 
     def mma(self, sums, left, right, shape, kinds):
         _, first, second = kinds.split(".")
+        self.has_loads_in_flight = True
         lefts, rights = left.read(left.run(4)).reshape(-1, WARP, 4), right.read(right.run(2)).reshape(-1, WARP, 2)
         products = [
             multiply(left_matrix(a, first), right_matrix(b, second)) for a, b in zip(lefts, rights, strict=True)

@@ -82,7 +82,7 @@ def wait_for_copies(builder: ir.IRBuilder, pending: int) -> None:
 
 @instruction
 def publish_shared(builder: ir.IRBuilder) -> None:
-    """Lets `wgmma` and TMA see what this thread wrote to shared memory, after the next barrier."""
+    """Puts this thread's shared accesses before those of `wgmma` and TMA that follow the next barrier."""
     asm(builder, "fence.proxy.async.shared::cta;")
 
 

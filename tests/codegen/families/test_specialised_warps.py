@@ -77,7 +77,7 @@ def test_on_a_gpu(case):
     assert_matches_reference(kernel, inputs, kernel(*map(on_gpu, inputs), options={"schedule": schedule}))
 
 
-@pytest.mark.parametrize("without", ["vacancies", "first_arrivals", "pass_baton", "give_registers"])
+@pytest.mark.parametrize("without", ["vacancies", "first_arrivals", "pass_baton", "give_registers", "publish_shared"])
 def test_the_interpreter_notices_what_is_missing(without, monkeypatch):
     def is_dropped(statement):
         name = getattr(statement, "name", "")
@@ -91,7 +91,9 @@ def test_the_interpreter_notices_what_is_missing(without, monkeypatch):
         "tests.harness.cases.run_kernel",
         lambda kernel, given: run_kernel(replace(kernel, body=drop(kernel.body)), given),
     )
-    _, inputs, plan, choice = chosen("overlapped", replace(H100, processors=1))
+    _, inputs, plan, choice = chosen(
+        "doubles" if without == "publish_shared" else "overlapped", replace(H100, processors=1)
+    )
     with pytest.raises(KernelFault):
         interpret(plan, choice, inputs)
 

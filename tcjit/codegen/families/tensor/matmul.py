@@ -197,4 +197,4 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
 def _specialised(seed: Schedule) -> list[Schedule]:
     """A producer is worth its registers to a block that has a multiprocessor to itself."""
     is_alone = seed[knob.BLOCKS_PER_PROCESSOR] == 1
-    return [seed | {knob.SPECIALISE: True, knob.PING_PONG: True}] * is_alone
+    return [seed | {knob.SPECIALISE: True, knob.PING_PONG: True}] * (is_alone and seed[knob.INSTRUCTION] == "wgmma")

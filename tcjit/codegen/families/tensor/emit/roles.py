@@ -57,6 +57,8 @@ class Ring:
         return slot
 
     def vacate(self, step: Expr) -> None:
+        if not self.shape.uses_wgmma:  # a bulk copy could overtake the warp's last loads from the slot
+            self.builder.emit(Instruction("publish_shared"))
         self.builder.emit(Instruction("vacate", (al.load(self.vacancies, al.modulo(step, self.slots)),)))
 
     def _wait(self, barriers: Buffer, step: Expr) -> Expr:
