@@ -116,9 +116,12 @@ def chart() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tcjit", "font.size": 8})
     _, axes = plt.subplots(figsize=(7.5, 9.5), layout="constrained")
     axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2fx", padding=3)
+    axes.set_xscale("log")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     gpu = stored("results")[names[0]]["gpu"]
-    axes.set_xlabel(f"Speed-up over the faster of PyTorch eager and torch.compile\n{gpu}, tuned")
+    has_compile = "compile" in stored("results")[names[0]]["usual"]
+    peers = "the faster of PyTorch eager and torch.compile" if has_compile else "PyTorch eager"
+    axes.set_xlabel(f"Speed-up over {peers}\n{gpu}, tuned")
     axes.legend([plt.Rectangle((0, 0), 1, 1, color=colour) for colour in SUITES.values()], SUITES, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.08, y=0.01)
