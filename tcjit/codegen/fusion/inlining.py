@@ -8,6 +8,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Checked, Confined, Element, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.translate.definitions import Definition
+from tcjit.codegen.translate.ranking import SCORES_IN_THE_DATA, STRIP_BYTES, has_costly_scores
 from tcjit.lang.program import Reducer
 from tcjit.support.forking import cached_property
 from tcjit.support.graph import fold, walk
@@ -212,6 +213,9 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
         is_placed = any(isinstance(x.reader.value, Scatter) and x.reader.value.reducer is Reducer.ANY for x in uses)
         is_dear = (most := max(map(terms, inner))) >= _CHEAP_INSTRUCTIONS and size * most >= _TERMS_FOR_TILES
         return not (is_placed and is_dear and excess <= 1)  # a scatter has no tiles, nor tensor cores
+    if any(use.reader.ranks for use in uses) and has_costly_scores(max(map(terms, inner)), size):
+        if largest_stored != 0 and (excess <= SCORES_IN_THE_DATA or found.definition.nbytes <= 2 * STRIP_BYTES):
+            return False
     # A reduction inside another cannot be split across blocks, and a long one costs far more than storing it.
     few_and_long = (size < _FEW_ELEMENTS or excess < _NEGLIGIBLE_EXCESS) and max(map(terms, inner)) > _MANY_TERMS
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING

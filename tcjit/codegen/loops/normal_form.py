@@ -8,13 +8,13 @@ from tcjit.codegen.loops.carrying import carried
 from tcjit.codegen.loops.motion import moved, with_starters_last
 from tcjit.codegen.loops.partial_sums import with_partial_sums
 from tcjit.codegen.loops.running import as_loop
-from tcjit.codegen.loops.statements import Setting, assignment, zero
+from tcjit.codegen.loops.scores import with_scores_in_strips
+from tcjit.codegen.loops.statements import Setting, assignment, needed, zero
 from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang.affine import form_of
 from tcjit.lang.loops import Item, Nest, flattened, live_before, nested, sliced_dims
 from tcjit.lang.program import Program, Statement
 from tcjit.lang.sizes import Range
-from tcjit.support.graph import walk
 
 
 def with_plain_loops(lengths: Lengths, data_bytes: int, is_gpu: bool) -> tuple[Program, set[Statement]]:
@@ -26,25 +26,19 @@ def with_plain_loops(lengths: Lengths, data_bytes: int, is_gpu: bool) -> tuple[P
     setting = Setting(dict(program.tensors), program.results, lengths, data_bytes)
     statements = [each for statement in program.statements for each in as_loop(statement, setting)]
     if not any(each.loops for each in statements):
-        return program, set()
+        stripped = tuple(with_scores_in_strips(statements, setting))
+        is_same = stripped == program.statements
+        return program if is_same else replace(program, tensors=setting.tensors, statements=stripped), set()
     unwritten = {each.target: each for each in reversed(statements)}
     skipped = {each for each in statements if any(lengths.length(loop.hull) is al.ZERO for loop in each.loops)}
     fills = [
         _zeroing(each, setting) for each in unwritten.values() if each in skipped and each.target not in program.inputs
     ]
     items = nested([*fills, *(each for each in statements if each not in skipped)])
-    items = nested(_needed(list(flattened(list(carried(moved(items, setting), setting)))), program.results))
+    items = nested(needed(list(flattened(list(carried(moved(items, setting), setting)))), program.results))
     items = tuple(with_partial_sums(items, program.inputs, setting)) if is_gpu else items
     statements, starters = with_starters_last(nested(list(_with_fills(items, program, setting))), setting)
     return replace(program, tensors=setting.tensors, statements=tuple(statements)), starters
-
-
-def _needed(statements: Sequence[Statement], results: Sequence[str]) -> list[Statement]:
-    sources: dict[str, list[str]] = {}
-    for statement in statements:
-        sources.setdefault(statement.target, []).extend(read.tensor for read in statement.reads)
-    needed = set(walk(results, lambda name: sources.get(name, ())))
-    return [each for each in statements if each.target in needed]
 
 
 def _zeroing(write: Statement, setting: Setting) -> Statement:

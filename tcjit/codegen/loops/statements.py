@@ -25,7 +25,7 @@ from tcjit.lang.program import (
     substituted,
 )
 from tcjit.lang.sizes import Range, Size
-from tcjit.support.graph import fold
+from tcjit.support.graph import fold, walk
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,9 @@ class Setting:
 
     def points(self, ranges: Sequence[Range]) -> int:
         return prod(self.lengths.length(each).hi for each in ranges)
+
+    def nbytes(self, name: str) -> int:
+        return self.points(self.tensors[name].box) * self.tensors[name].dtype.itemsize
 
 
 def size(value: Size | int) -> Expr:
@@ -80,6 +83,15 @@ def with_indices_swapped(statement: Statement, first: str, second: str) -> State
         reduced=tuple(names.get(each, each) for each in statement.reduced),
         ranges={names.get(each, each): found for each, found in statement.ranges.items()},
     )
+
+
+def needed(statements: Sequence[Statement], results: Sequence[str]) -> list[Statement]:
+    """Those that write a tensor on which some result depends."""
+    sources: dict[str, list[str]] = {}
+    for statement in statements:
+        sources.setdefault(statement.target, []).extend(read.tensor for read in statement.reads)
+    used = set(walk(results, lambda name: sources.get(name, ())))
+    return [each for each in statements if each.target in used]
 
 
 def distance(first: Expr, second: Expr) -> int | None:

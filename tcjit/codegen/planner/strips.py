@@ -13,6 +13,7 @@ from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang.program import Program
 
 _SMALL_BYTES = 64 << 20  # of a temporary that is not worth further launches
+_STRIPS_IN_THE_DATA = 2  # so many fit in the bytes of the inputs and results
 
 
 def with_strips(
@@ -28,5 +29,5 @@ def with_strips(
     if any(isinstance(each, Reduce) and each.is_ordered for each in before_steps(definitions)):
         return None  # a copy in the loop would not keep the order of such a sum
     setting = Setting(dict(program.tensors), program.results, lengths, data_bytes)
-    statements = in_strips(program.statements, names, setting)
+    statements = in_strips(program.statements, names, data_bytes // _STRIPS_IN_THE_DATA, setting)
     return replace(program, tensors=setting.tensors, statements=tuple(statements)) if statements else None

@@ -17,6 +17,15 @@ LONGEST_LIST = 32  # that a thread keeps in its registers
 _MOST_ROUNDS = 4
 NO_KEY: Expr = al.const(0, DType.UINT64)  # below that of any term
 
+# Costly scores are stored: whole if they take at most so many times the program's data, or else in such strips.
+SCORES_IN_THE_DATA, STRIP_BYTES = 4, 128 << 20
+_COSTLY_TERMS, _COSTLY_WORK = 16, 1 << 22
+
+
+def has_costly_scores(terms: int, scores: int) -> bool:
+    """Whether scores that each have so many terms need the tiles or the tensor cores that a ranking kernel lacks."""
+    return terms >= _COSTLY_TERMS and terms * scores >= _COSTLY_WORK
+
 
 class Ranking:
     """The best keys of each of the `rows`, where `largest` is their maximum. `made` has a list for each pass."""
