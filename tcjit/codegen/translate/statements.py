@@ -81,7 +81,7 @@ class Translator(Terms):
             return [*made, part]
         if statement.target in self.stretch.in_place:
             return made + self._update(statement, part, place)
-        overlaid = self._overlay(statement, part, place)
+        overlaid = _overlay(self._unwritten(statement, part), part, place)
         assert overlaid
         return made + overlaid
 
@@ -109,17 +109,6 @@ class Translator(Terms):
         earlier = self.current.get(statement.target)
         value = al.element(earlier, dtype, axes) if earlier else al.cast(_identity(None, dtype), dtype)
         return replace(blank, axes=axes, value=value)
-
-    def _overlay(self, statement: lang.Statement, part: Definition, place: Sequence[Expr]) -> list[Definition] | None:
-        """The whole tensor after `part` is written at `place`, if each element can tell which point that was."""
-        whole = self._unwritten(statement, part)
-        if al.ZERO in part.shape:
-            return [whole]
-        if not (found := inverted(place, part.axes, whole.axes)):
-            return None
-        part = replace(part, tensor=f"{part.tensor}.part")
-        written = al.element(part.tensor, part.value.dtype, found.point)
-        return [part, replace(whole, value=al.select(found.exists, written, whole.value))]
 
     def _update(self, statement: lang.Statement, part: Definition, place: Sequence[Expr]) -> list[Definition]:
         """The same as a scatter, which touches nothing else."""
@@ -156,9 +145,11 @@ class Translator(Terms):
                 term = self.checked(statement, element, al.cast(domain.reduce(reducer, summed, term), wide), ok)
             ok, is_new = al.both(domain.mask(statement.placing), ok), element.tensor not in self.stretch.in_place
             part = replace(blank, axes=tuple(placing), value=term)
-            is_plain = reducer is Reducer.ANY and ok is al.TRUE and is_new
-            if is_plain and (whole_write := self._overlay(statement, part, place)):
-                return whole_write
+            if ok is al.TRUE and is_new and (reducer is Reducer.ANY or _is_slice(place)):
+                before = replace(blank, axes=whole, value=al.cast(start, dtype))
+                before = self._unwritten(statement, part) if reducer is Reducer.ANY else before
+                if whole_write := _overlay(before, part, place, reducer):
+                    return whole_write
             made[0] = replace(made[0], is_stored=True)
             update = al.scatter(
                 made[0].tensor, on_bools(reducer) if dtype is DType.BOOL else reducer, [term, ok, *place]
@@ -167,6 +158,27 @@ class Translator(Terms):
         if wide is not dtype:
             made.append(replace(blank, axes=whole, value=al.cast(al.element(made[0].tensor, wide, whole), dtype)))
         return made
+
+
+def _overlay(
+    whole: Definition, part: Definition, place: Sequence[Expr], reducer: Reducer = Reducer.ANY
+) -> list[Definition] | None:
+    """`whole` after `part` is written or combined at `place`, if each element can tell which point that was."""
+    if al.ZERO in part.shape:
+        return [whole]
+    if not (found := inverted(place, part.axes, whole.axes)):
+        return None
+    part = replace(part, tensor=f"{part.tensor}.part")
+    written: Expr = al.element(part.tensor, part.value.dtype, found.point)
+    if reducer is not Reducer.ANY:
+        written = al.cast(_combine(reducer, al.cast(whole.value, written.dtype), written), whole.value.dtype)
+    return [part, replace(whole, value=al.select(found.exists, written, whole.value))]
+
+
+def _is_slice(place: Sequence[Expr]) -> bool:
+    """As in `y(n, 0)`: some subscript is fixed, and each of the others runs along one axis."""
+    strides = [list(al.terms_of(each)[0].values()) for each in place]
+    return [] in strides and all(each in ([], [1]) for each in strides)
 
 
 def _identity(reducer: Reducer | None, dtype: DType) -> Expr:

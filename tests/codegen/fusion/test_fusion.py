@@ -136,3 +136,11 @@ def test_a_masked_quotient_does_not_divide_zero():
     [write] = plan.families["y"].stage.root.writes
     assert sum(getattr(node, "name", "") == "select" for node in walk([write.value])) == 1
     assert_matches_reference(kernel, inputs, interpret(plan, choose(plan), inputs))
+
+
+def test_sums_into_slices_share_one_sweep():
+    kernel = tc.define("""def f(float(N, 2) p) -> (float(N, 2) y) {
+        w(i, j) = exp(-p(i, 0) * p(j, 1))  y(i, 0) +=! w(i, j) * p(j, 0)  y(i, 1) += w(i, j) * p(j, 1) }""")
+    plan = plan_for(kernel, [(4096, 2)], H100)
+    sweeps = [sweep for name in choose(plan, {("fuse",): False}) for sweep in plan.families[name].stage.root.inner]
+    assert [len(each.reductions) for each in sweeps] == [2]

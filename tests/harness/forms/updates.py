@@ -49,6 +49,17 @@ ASSIGNMENTS = {
         with_set(np.zeros(15, np.float32), slice(1, None, 3), C[::-1]),
     ),
     "diagonal": ("(float(N) c) -> (float(N, N) y) { y(i, i) = c(i) }", [C], np.diag(C)),
+    "reduce into slices": (
+        """(half(N, D) x) -> (half(N, 3) y) {
+            y(n, 0) max=! x(n, d)  y(n, 2) = 1  y(n, 2) += x(n, d)  y(n + 1, 0) min= x(n, d) where n in 0:N - 1 }""",
+        [HALVES],
+        np.float16([np.minimum(X.max(1), [np.inf, *X.min(1)[:-1]]), [-np.inf] * 13, 1 + X.sum(1)]).T,
+    ),
+    "any and all in slices": (
+        "(float(N, D) x) -> (bool(2, N) y) { y(1, n) *=! x(n, d) > -9  y(0, n) *= x(n, d) < 8  y(1, n) += x(n, d) > 7 }",
+        [X],
+        np.stack([(X < 8).all(1), (X > -9).all(1) | (X > 7).any(1)]),
+    ),
     "permute bools": (
         "(float(N) a, int32(N) to) -> (bool(N) y) { y(to(i)) = a(i) > 0 }",
         [A, ORDER],
