@@ -57,7 +57,7 @@ def _as_grouped(scatter: Definition, fill: Definition) -> _Grouped | None:
         checks, value = [*checks, value], value.operands[0]
     [group], tests, (total, around) = others, conjuncts(test), unguarded(value)
     rows = [axis for axis in axes if axis in al.variables([test])]
-    if len(rows) != 1 or not isinstance(total, Reduce) or total.reducer is not Reducer.SUM or has_range_check(total):
+    if len(rows) != 1 or not isinstance(total, Reduce) or total.reducer is not Reducer.SUM:
         return None
     (term, inside), interval = unguarded(total.operands[0]), interval_of(tests, rows[0], set(rows))
     is_range = len(interval.starts) + len(interval.stops) == len(tests) and {*around, *inside} <= set(tests)
@@ -127,7 +127,8 @@ class _Rewrite:
             al.compare("eq", al.substitute(self.count, {found.row: row}), one),
         )
         axes = [each for axis in found.axes for each in ((self.tile, self.inside) if axis is found.row else (axis,))]
-        product = self._stage(self.name, axes, found.total, {found.group: self.owner, found.row: row}, is_own)
+        total = _checked_only_if(al.compare("eq", self.count, one), found.has(found.row), found.total)
+        product = self._stage(self.name, axes, total, {found.group: self.owner, found.row: row}, is_own)
         if not (offer := offer_for(product, self.context)):
             return None
         is_shared, zero = al.expected(al.compare("gt", self.count, one), False), al.const(0, found.total.dtype)
@@ -138,6 +139,18 @@ class _Rewrite:
         rest = replace(rest, is_needed=with_loads([self.has_rest], self.context.layouts)[0])
         tables = [whole_stage(Group((each,)), self.context.texts, self.context.layouts) for each in self.tables]
         return replace(offer, families=(PreparedFamily([*tables, rest], offer.families[0]), *offer.families[1:]))
+
+
+def _checked_only_if(is_alone: Expr, has_row: Expr, total: Expr) -> Expr:
+    """A tile also multiplies rows that are not its own, whose gathers may point anywhere."""
+
+    def rule(_: Expr, node: Expr) -> Expr:
+        if not isinstance(node, Checked):
+            return node
+        value, ok = node.operands
+        return al.checked(value, al.op("or", ok, al.op("not", al.both(is_alone, has_row))), node.site)
+
+    return al.rewrite([total], rule)[0]
 
 
 def with_grouped_products(

@@ -34,9 +34,11 @@ class Offer:
 
 def offer_for(whole: Stage, context: Context) -> Offer | None:
     device = context.device
-    if not has_tensor_cores(device) or has_sparse_window(whole.root):
+    if not has_tensor_cores(device):
         return None
     stages = {stage: as_contraction(stage, context.tf32) for stage in _one_contraction_each(whole, context.tf32)}
+    if any(has_sparse_window(stage.root) and not (found and found.window) for stage, found in stages.items()):
+        return None
     families = tuple(
         MatmulFamily(f"{stage.name}.mma", stage.comments, found, device) if found else TiledFamily(stage, device)
         for stage, found in stages.items()
@@ -45,8 +47,15 @@ def offer_for(whole: Stage, context: Context) -> Offer | None:
     if not products or not all(can_run(each) for each in families if isinstance(each, MatmulFamily)):
         return None
     largest = max(products, key=lambda each: each.work)
-    is_precise = not largest.is_split or largest.depth.extent >= _LEAST_SPLIT_TERMS
-    return Offer(families, is_decisive(largest, device), is_precise and is_worthwhile(largest, device))
+    is_certain = is_decisive(largest, device) and not largest.window
+    return Offer(families, is_certain, _is_precise(largest) and is_worthwhile(largest, device))
+
+
+def _is_precise(contraction: Contraction) -> bool:
+    """A window may hold any number of terms, so there only 16-bit results can do with pieces."""
+    if contraction.window and contraction.is_split:
+        return all(each.target.dtype.is_narrow for each in contraction.epilogue.writes)
+    return not contraction.is_split or contraction.depth.extent >= _LEAST_SPLIT_TERMS
 
 
 def is_worthwhile(contraction: Contraction, device: DeviceModel) -> bool:

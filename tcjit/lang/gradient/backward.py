@@ -77,12 +77,14 @@ class Backward:
 
     def _matrix_type(self, step: Step) -> DType | None:
         """The type of the factors, if the step multiplies two 16-bit matrices."""
-        if step.reducer is not Reducer.SUM or step.start or step.dtype is not DType.FLOAT32:
+        is_grouped = step.domain and step.start and step.start.equals(0) and all(x.op == "index" for x in step.place)
+        if step.reducer is not Reducer.SUM or (step.start and not is_grouped) or step.dtype is not DType.FLOAT32:
             return None
-        product, _ = Factored.of(step.value).split(step.reduced)
+        free = {each.label for each in step.place} if step.start else set(step.axes)
+        product, _ = Factored.of(step.value).split([name for name in step.reduced if name not in free])
         if len(product.factors) != 2 or product.divisors:
             return None
-        rows, columns = (factor.indices & step.axes.keys() for factor in product.factors)
+        rows, columns = (factor.indices & free for factor in product.factors)
         left, right = map(self._source_type, product.factors)
         return left if left is right and left.is_half and rows - columns and columns - rows else None
 

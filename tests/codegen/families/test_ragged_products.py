@@ -10,7 +10,17 @@ import tcjit as tc
 from tcjit.codegen.families.tensor.match import chain
 from tcjit.codegen.schedule import Schedule
 from tcjit.runtime.binaries import build, toolchain
-from tests.harness.cases import H100, SMALL_GPU, assert_matches_reference, choose, interpret, plan_for, random_values
+from tests.harness.cases import (
+    H100,
+    SMALL_GPU,
+    as_options,
+    assert_matches_reference,
+    choose,
+    interpret,
+    plan_for,
+    random_schedule,
+    random_values,
+)
 
 DEVICES = {"hopper": replace(H100, processors=2), "ampere": replace(SMALL_GPU, processors=2)}
 PINS = {"tensor_cores": True, "fuse": True}
@@ -143,3 +153,55 @@ def test_the_gradient_of_packed_sequences_is_chains_with_no_atomics(where):
     masked = masked.replace("    top(", "    z(h, s, t) = start(s) <= t && t <= s ? z(h, s, t) : -inf\n    top(")
     wanted = tc.define(masked).grad().reference(*(x if x.ndim == 1 else np.float32(x) for x in inputs))
     np.testing.assert_allclose(np.float32(found), wanted, atol=4e-3)
+
+
+SUMS_OF_GROUPS = """def f({0}(T, K) x, {0}(T, N) d, int32(B) start) -> (y) {{
+    y(g, n, k) +=! x(t, k) * d(t, n) where t in start(g):start(g + 1) }}"""
+GATHERED = """def f(half(S, K) x, int32(T) token, half(G, N, K) w, int32(B) start) -> (y) {
+    y(t, n) +=! x(token(t), k) * w(g, n, k) where t in start(g):start(g + 1) }"""
+
+
+@pytest.mark.parametrize("where", WHERE)
+@pytest.mark.parametrize("starts", STARTS)
+def test_a_product_for_each_range_of_the_depth(starts, where):
+    dtype, dynamic = random.Random(starts + where).choice([("half", ()), ("bfloat16", ("T",)), ("double", ())])
+    inputs = [random_values(rng, (150, 32), dtype), random_values(rng, (150, 24), dtype), np.int32(STARTS[starts])]
+    inputs[0][15, 3] = inputs[1][145, 5] = np.nan  # which the other groups must not see
+    kernel = tc.define(SUMS_OF_GROUPS.format(dtype), dynamic=dynamic)
+    assert_matches_reference(kernel, inputs, run(kernel, inputs, where, ".mma"))
+    with pytest.raises(tc.IndexOutOfRange):
+        run(kernel, [*inputs[:2], np.int32([0, 9, 70, 151])], where, ".mma")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_block_sparse_product(seed, device):
+    kernel = tc.define("""def f(int32(R) ptr, int32(E) col, half(E, 16, 24) block, half(N, F) x) -> (y) {
+        y(r, i, f) +=! block(e, i, j) * x(24 * col(e) + j, f) where e in ptr(r):ptr(r + 1) }""")
+    ptr, col = np.int32([1, 1, 13, 14, 3, 19]), np.int32([-1, *rng.integers(0, 4, 18), 99])
+    inputs = [ptr, col, random_values(rng, (20, 16, 24), "half"), random_values(rng, (96, 40), "half")]
+    plan = plan_for(kernel, inputs, H100 if device == "cuda" else DEVICES["hopper"])
+    choice = {"y.mma": random_schedule(random.Random(seed), plan.families["y.mma"])}
+    found = (
+        kernel(*inputs, device=0, options=as_options(choice)) if device == "cuda" else interpret(plan, choice, inputs)
+    )
+    assert_matches_reference(kernel, inputs, found)
+
+
+@pytest.mark.parametrize("where", WHERE)
+@pytest.mark.parametrize("starts", ["with gaps", "overlapping"])
+def test_a_grouped_product_checks_only_the_gathers_of_its_rows(starts, where):
+    token = np.int32([*rng.integers(0, 40, 141), *[-1] * 9])
+    inputs = [random_values(rng, (40, 32), "half"), token, random_values(rng, (3, 24, 32), "half")]
+    inputs.append(np.int32(STARTS[starts]))
+    assert_matches_reference(kernel := tc.define(GATHERED), inputs, run(kernel, inputs, where, ".grouped.mma"))
+    for row in (10, 50):
+        with pytest.raises(tc.IndexOutOfRange):
+            run(kernel, [inputs[0], np.where(np.arange(150) == row, 40, token), *inputs[2:]], where, ".grouped.mma")
+
+
+def test_both_gradients_of_a_grouped_product_take_the_tensor_cores():
+    gradient = tc.define(GROUPED.format("bfloat16")).grad()
+    plan = plan_for(gradient, [(32768, 2048), (64, 1536, 2048), (65,), (32768, 1536)], H100)
+    assert {"dx.grouped.mma", "dw.mma"} <= (choice := choose(plan)).keys()
+    assert not plan.families["dw.mma"].contraction.is_split
+    assert all(toolchain.build(build.job_for(each, plan, False)).code for each in plan.lower(choice))

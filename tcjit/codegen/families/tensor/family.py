@@ -105,9 +105,9 @@ class TensorCoreFamily(Generic[Kind]):
         return (whole | self._laid_out(Layout.of(whole)).layout.settings).only(self.knobs)
 
     def _first_pass(self, parts: int) -> Sweep:
-        """A sum of very many terms has to be split, whatever memory that takes."""
+        """A sum of very many terms has to be split, whatever memory that takes, unless they are only its hull."""
         nbytes = sum(each.buffer.nbytes for each in self._split.stored(part_of(parts)).values())
-        if self._terms <= LONGEST_PART and parts > 1 and nbytes > _MAX_PARTIAL_BYTES:
+        if (self._terms <= LONGEST_PART or self.contraction.window) and parts > 1 and nbytes > _MAX_PARTIAL_BYTES:
             raise ScheduleError(f"its parts take {nbytes} bytes, and the limit is {_MAX_PARTIAL_BYTES}")
         return self._split.first_pass(parts)
 

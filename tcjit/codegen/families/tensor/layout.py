@@ -53,7 +53,7 @@ def laid_out(name: str, contraction: Kind, layout: Layout) -> LaidOut[Kind]:
     if in_registers := layout.in_registers and bool(held):
         own = own.map(lambda each: [held.get(each, each)])
     own = own.map(Operand.pieces)
-    stages, own = (layout.packs and packed(name, own)) or ([], own)
+    stages, own = (layout.packs and not own.window and packed(name, own)) or ([], own)
     return LaidOut(Layout(layout.swaps, in_registers, bool(stages), bool(narrow)), own, tuple(stages))
 
 

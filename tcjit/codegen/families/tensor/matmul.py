@@ -112,7 +112,7 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         """For the busiest multiprocessor to start, to multiply its tiles and to fetch their operands."""
         tiles = ceil_div(own.rows.extent, shape.rows) * ceil_div(own.columns.extent, shape.columns) * own.batch.extent
         terms = ceil_div(tiles * shape.parts, self.device.processors) * own.pool.points.extent
-        terms *= round_up(ceil_div(own.depth.extent, shape.parts), shape.depth)
+        terms *= round_up(ceil_div(own.usual_depth, shape.parts), shape.depth)
         products = shape.rows * shape.columns * sum(len(each.pairs) for each in own.products)
         nbytes = sum((shape.rows if x.lines == own.rows else shape.columns) * x.dtype.itemsize for x in own.operands)
         rate = multiply_rate(own.dtype, self.device, shape.uses_wgmma)
@@ -179,7 +179,9 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         band = min(schedule.number(*_BAND), down) if across > 1 else 1
         schedule |= {knob.PING_PONG: False} if shape.ping_pong and not waits_each_step(own) else {}
         schedule |= {_STAGED: False} if parts > 1 and _STAGED in schedule else {}
-        return schedule | {knob.PARTS: parts, _BAND: band, knob.PERSISTENT: schedule[knob.PERSISTENT] or not has_turns}
+        # A block finds the slots for its later tiles by counting on the same number of steps in each.
+        is_persistent = (schedule[knob.PERSISTENT] and not own.window) or not has_turns
+        return schedule | {knob.PARTS: parts, _BAND: band, knob.PERSISTENT: is_persistent}
 
     def lower(self, schedule: Schedule) -> list[DeviceKernel]:
         layout, shape = self._laid_out(Layout.of(schedule)), BlockShape.of(schedule)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
@@ -16,7 +17,7 @@ from tcjit.codegen.families.tensor.emit.roles import Baton, Ring, specialise
 from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.contraction import Contraction
-from tcjit.codegen.families.tensor.match.operands import Operand, Point
+from tcjit.codegen.families.tensor.match.operands import Operand, Point, Side
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
 from tcjit.codegen.ir.footprint import SECTOR_BYTES, split_offset
@@ -43,6 +44,7 @@ class _TileOrigin:
     row: Expr
     column: Expr
     depth: Expr
+    steps: Expr
 
 
 def waits_each_step(contraction: Contraction) -> bool:
@@ -133,12 +135,25 @@ class MatmulLowering:
         within, part, batch = al.unflatten(number, self.grid)
         row, column = banded(let("within", within), self.down, self.across, self.order.band)
         point = {axis: let(label(axis.name), at) for axis, at in self.contraction.batch.point(batch).items()}
+        skipped, steps = self._reach(point)
         return _TileOrigin(
             point | {self.part: let("part", part)},
             let("first_row", al.scale(row, shape.rows)),
             let("first_column", al.scale(column, shape.columns)),
-            let("first_depth", al.product([part, self.steps, shape.depth])),
+            let("first_depth", al.scale(al.add(skipped, al.product([part, steps])), shape.depth)),
+            steps,
         )
+
+    def _reach(self, batch: Point) -> tuple[Expr, Expr]:
+        """The steps before the window, and those of each part within it. An empty window takes one, of zeros."""
+        if not (window := self.contraction.window):
+            return al.ZERO, self.steps
+        [interval], inner, depth = window.intervals, Side(self.contraction.depth.axes[1:]).length, self.shape.depth
+        ends = reduce(al.maximum, interval.starts), reduce(al.minimum, interval.stops, al.length(window.axis))
+        first, stop = (al.product([al.clamp(al.substitute(x, batch), 0, window.axis.extent), inner]) for x in ends)
+        skipped = self.builder.let("skipped", al.quotient(first, depth))
+        steps = al.ceil_quotient(al.sub(al.ceil_quotient(stop, depth), skipped), self.part.extent)
+        return skipped, self.builder.let("steps", al.clamp(steps, 1, self.steps.hi))
 
     def _pass(self, place: _TileOrigin, turn: Expr) -> Pass:
         """Through the depth, for each point of the pool."""
@@ -152,7 +167,7 @@ class MatmulLowering:
                 for each, tile in self.tiles.items()
             ]
 
-        steps = al.product([self.steps, pool.length])
+        steps = al.product([place.steps, pool.length])
         return Pass(copies, steps, al.product([turn, steps]))
 
     def _compute_tile(self, turn: Expr) -> None:
@@ -193,7 +208,7 @@ class MatmulLowering:
     ) -> dict[Var, Fragments]:
         """The products' results, from the steps of `trip` that follow the `earlier` ones."""
         builder, warps, contraction, sums = self.builder, self.warps, self.contraction, list(self.sums.values())
-        step, totals = builder.counter("step", self.steps), self.sums
+        step, totals = builder.counter("step", place.steps), self.sums
         if self.in_blocks or contraction.restarts:
             totals = {each: warps.fragments("totals", self.shape.columns, may_spill=self.in_blocks) for each in totals}
             warps.clear(list(totals.values()))
@@ -212,12 +227,12 @@ class MatmulLowering:
             warps.wait(sums)
         else:
             longest = 1 if contraction.restarts else _BLOCK_DEPTH // self.shape.depth
-            with loop_in_blocks(builder, step, al.ZERO, self.steps, longest, add_block) as first:
+            with loop_in_blocks(builder, step, al.ZERO, place.steps, longest, add_block) as first:
                 self._step(trip, al.add(earlier, step), al.compare("gt", step, first))
         for each in contraction.products:
             if each.term:
                 recover_sums(
-                    window, totals[each.result], each.term, place.depth, al.scale(self.steps, self.shape.depth)
+                    window, totals[each.result], each.term, place.depth, al.scale(place.steps, self.shape.depth)
                 )
         return totals
 
@@ -264,7 +279,7 @@ class MatmulLowering:
             shape.rows * shape.columns,
         )
         ending = points * instructions / WARP, points * sum(self._store_bytes(each.target) for each in epilogue.writes)
-        steps = self.steps.hi * pool.points.extent
+        steps = ceil_div(ceil_div(contraction.usual_depth, shape.depth), self.part.extent) * pool.points.extent
         return step.finish(kernel, steps, self.count.hi, self.lag, ending, self.order.is_persistent)
 
     def _store_bytes(self, target: Load) -> int:

@@ -1,8 +1,8 @@
 """Recognising a stage as matrix products followed by an epilogue, from which factors use which axes."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 from tcjit.codegen.families.tensor.match import operands
@@ -21,6 +21,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Op, Var
 from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.guards import guarded, is_zero, unguarded
+from tcjit.codegen.ir.intervals import Window, window_of
 from tcjit.codegen.ir.stage import Reduction, Stage, Sweep
 from tcjit.lang.dtypes import FLOAT8, DType
 from tcjit.lang.program import Reducer
@@ -45,6 +46,7 @@ class Contraction:
     products: tuple[Product, ...]
     epilogue: Sweep
     pool: Pool
+    window: Window | None = field(default=None, kw_only=True)  # of the depth's first axis, for each point of the batch
 
     @property
     def rows(self) -> Side:
@@ -57,6 +59,12 @@ class Contraction:
     @property
     def depth(self) -> Side:
         return self.products[0].left.depth
+
+    @property
+    def usual_depth(self) -> int:
+        if not self.window:
+            return self.depth.extent
+        return self.depth.extent // self.window.axis.extent * self.window.typical_length({})
 
     @property
     def batch(self) -> Side:
@@ -93,7 +101,7 @@ class Contraction:
     @property
     def work(self) -> int:
         """The multiply-adds of one product."""
-        return math.prod(each.extent for each in (self.batch, self.rows, self.columns, self.depth, self.pool.points))
+        return self.usual_depth * math.prod(x.extent for x in (self.batch, self.rows, self.columns, self.pool.points))
 
     def map(self, change: Callable[[Operand], Sequence[Operand]]) -> Self:
         return replace(self, products=tuple(each.map(change) for each in self.products))
@@ -116,8 +124,11 @@ class _Pair:
 class Products:
     """Collects the products in the terms of sums over `depth`. They all have the same type, rows and columns."""
 
-    def __init__(self, free: Sequence[Var], depth: Sequence[Var], column_hint: Var, tf32: bool) -> None:
-        """The operand that has `column_hint` to itself is the right one."""
+    def __init__(
+        self, free: Sequence[Var], depth: Sequence[Var], column_hint: Var, tf32: bool, batch: Collection[Var] = ()
+    ) -> None:
+        """The operand that has `column_hint` to itself is the right one. A test of the `batch` zeroes both."""
+        self._batch = set(batch)
         self._free, self._depth, self._hint, self._tf32 = tuple(free), tuple(depth), column_hint, tf32
         self._found: dict[_Pair, Var] = {}
 
@@ -180,6 +191,9 @@ class Products:
         used, own = [axes_in([each]) for each in values], [al.TRUE, al.TRUE]
         for test in tests:
             needed = axes_in([test])
+            if set() < needed & set(self._free) <= self._batch:
+                own = [al.both(each, test) for each in own]
+                continue
             if not (fitting := self._suited(test, used)):
                 return None
             at = min(fitting, key=lambda at: (not needed <= used[at], al.points(used[at])))
@@ -218,12 +232,23 @@ def as_contraction(stage: Stage, tf32: bool) -> Contraction | None:
     root = stage.root
     if len(root.inner) != 1 or len(root.axes) < 2:
         return None
+    window = None if root.inner[0].inner else window_of(root.inner[0])
+    if window and window.has_offsets and len(window.intervals) == 1:
+        batch = axes_in(window.parts) & set(root.axes)
+        found = _contraction(root, tf32, batch)
+        if found and batch <= set(found.batch.axes) and found.depth.axes[0] is window.axis:
+            return replace(found, window=window)
+    return _contraction(root, tf32)
+
+
+def _contraction(root: Sweep, tf32: bool, batch: Collection[Var] = ()) -> Contraction | None:
     around = root.inner[0] if root.inner[0].inner else Sweep((), root.inner)
     if len(around.inner) != 1 or around.inner[0].inner or not _fits_a_block(around):
         return None
     [sweep], strides = around.inner, split_offset(root.writes[0].target.offset)
     # The columns are where the result is contiguous, since a thread's sums lie along them.
-    finder = Products(root.axes, sweep.axes, min(root.axes, key=lambda axis: abs(strides.get(axis, math.inf))), tf32)
+    contiguous = min(root.axes, key=lambda axis: abs(strides.get(axis, math.inf)))
+    finder = Products(root.axes, sweep.axes, contiguous, tf32, batch)
     sums: dict[Var, Expr] = {}
     for each in sweep.reductions:
         if each.reducer is not Reducer.SUM or (value := finder.sum_of(each.term)) is None:
