@@ -33,7 +33,7 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(ranking, "_COSTLY_TERMS", 2)
     monkeypatch.setattr(ranking, "_COSTLY_WORK", 0)
     monkeypatch.setattr(scores, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(scores, "SCORES_IN_THE_DATA", 1)
+    monkeypatch.setattr(scores, "AFFORDABLE_EXCESS", 1)
 
 
 @pytest.mark.parametrize("name", CASES | UNCUT)

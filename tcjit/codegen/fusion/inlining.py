@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Checked, Confined, Element, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
-from tcjit.codegen.translate.definitions import Definition
-from tcjit.codegen.translate.ranking import SCORES_IN_THE_DATA, STRIP_BYTES, has_costly_scores
+from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS, Definition, is_worth_storing
+from tcjit.codegen.translate.ranking import STRIP_BYTES, has_costly_scores
 from tcjit.lang.program import Reducer
 from tcjit.support.forking import cached_property
 from tcjit.support.graph import fold, walk
@@ -19,10 +19,8 @@ _DEEPEST_NESTING = 3
 _DEEPEST_GATHER = 16  # lowering x(p(p(...))) takes time that grows with the square of its depth
 _USES_IN_A_BLOCK = 128  # of a recomputed element; further uses compute it again
 _NEGLIGIBLE_EXCESS = 1 / 16  # of the program's own data
-_AFFORDABLE_EXCESS = 4  # for a long sum that would be taken several times
 _SPARSE_EXCESS = 4  # from which a temporary that counts only within ragged ranges is never stored
 _FEW_ELEMENTS, _MANY_TERMS = 1 << 18, 1 << 10
-_TERMS_FOR_TILES = 1 << 25
 _FREE_INSTRUCTIONS = 2  # what may be repeated at every use, however many there are
 _CHEAP_INSTRUCTIONS = 48  # what costs less to repeat than to store and load again
 
@@ -193,7 +191,7 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
     excess = size * value.dtype.itemsize / max(footprint_bytes, 1)
     most_copies = max(use.copies for use in uses)
     repeats_much = most_copies > 2 and any(terms(each) >= _CHEAP_INSTRUCTIONS for each in inner)
-    allowed = _AFFORDABLE_EXCESS if repeats_much else 1
+    allowed = AFFORDABLE_EXCESS if repeats_much else 1
     oversized = (excess > allowed and most_copies <= 16) or (excess > 32 and size > 1 << 28)
     if largest_stored is not None and size > largest_stored:
         oversized |= excess > max(most_copies / _USES_IN_A_BLOCK, 1)
@@ -210,15 +208,21 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
         )
         return free or cheap
     if once and not any(use.is_reduced for use in uses):
-        is_placed = any(isinstance(x.reader.value, Scatter) and x.reader.value.reducer is Reducer.ANY for x in uses)
-        is_dear = (most := max(map(terms, inner))) >= _CHEAP_INSTRUCTIONS and size * most >= _TERMS_FOR_TILES
-        return not (is_placed and is_dear and excess <= 1)  # a scatter has no tiles, nor tensor cores
-    if any(use.reader.ranks for use in uses) and has_costly_scores(max(map(terms, inner)), size):
-        if largest_stored != 0 and (excess <= SCORES_IN_THE_DATA or found.definition.nbytes <= 2 * STRIP_BYTES):
-            return False
+        return not (
+            any(_stays_scattered(x.reader) for x in uses) and is_worth_storing(size, max(map(terms, inner)), excess)
+        )
+    has_room = largest_stored != 0 and (excess <= AFFORDABLE_EXCESS or found.definition.nbytes <= 2 * STRIP_BYTES)
+    if has_room and any(use.reader.ranks for use in uses) and has_costly_scores(max(map(terms, inner)), size):
+        return False
     # A reduction inside another cannot be split across blocks, and a long one costs far more than storing it.
     few_and_long = (size < _FEW_ELEMENTS or excess < _NEGLIGIBLE_EXCESS) and max(map(terms, inner)) > _MANY_TERMS
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING
+
+
+def _stays_scattered(definition: Definition) -> bool:
+    """A sum at affine subscripts may yet become a gather."""
+    value = definition.value
+    return isinstance(value, Scatter) and (value.reducer is Reducer.ANY or any(map(elements, value.operands[2:])))
 
 
 def _gather_depth(node: Expr, depths: list[int]) -> int:

@@ -8,6 +8,7 @@ from tcjit.codegen.loops.carrying import carried
 from tcjit.codegen.loops.motion import moved, with_starters_last
 from tcjit.codegen.loops.partial_sums import with_partial_sums
 from tcjit.codegen.loops.running import as_loop
+from tcjit.codegen.loops.scattered_products import with_stored_product
 from tcjit.codegen.loops.scores import with_scores_in_strips
 from tcjit.codegen.loops.statements import Setting, assignment, needed, zero
 from tcjit.codegen.translate.sizes import Lengths
@@ -25,6 +26,7 @@ def with_plain_loops(lengths: Lengths, data_bytes: int, is_gpu: bool) -> tuple[P
     program = lengths.bound.program
     setting = Setting(dict(program.tensors), program.results, lengths, data_bytes)
     statements = [each for statement in program.statements for each in as_loop(statement, setting)]
+    statements = [each for statement in statements for each in with_stored_product(statement, setting)]
     if not any(each.loops for each in statements):
         stripped = tuple(with_scores_in_strips(statements, setting))
         is_same = stripped == program.statements

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tcjit.codegen.loops.statements import Setting
 from tcjit.codegen.loops.strips import in_strips
-from tcjit.codegen.translate.ranking import SCORES_IN_THE_DATA, STRIP_BYTES, has_costly_scores
+from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS
+from tcjit.codegen.translate.ranking import STRIP_BYTES, has_costly_scores
 from tcjit.lang.program import Statement
 from tcjit.support.graph import walk
 
@@ -25,7 +26,7 @@ def with_scores_in_strips(statements: Sequence[Statement], setting: Setting) -> 
 
 def _huge_scores(ranking: Statement, statements: Sequence[Statement], setting: Setting) -> list[str]:
     """The last costly temporaries on the way to its terms."""
-    most_bytes = max(SCORES_IN_THE_DATA * setting.data_bytes, _SMALL_BYTES)
+    most_bytes = max(AFFORDABLE_EXCESS * setting.data_bytes, _SMALL_BYTES)
 
     def is_costly(each: Statement) -> bool:
         terms = setting.points([each.ranges[name] for name in each.reduced])

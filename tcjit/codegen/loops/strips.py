@@ -60,7 +60,7 @@ def _is_huge(name: str, like: str, setting: Setting) -> bool:
 
 
 def _inside(statements: Sequence[Statement], stored: Sequence[str], huge: str, setting: Setting) -> list[Statement]:
-    """All that reads them, directly or through other huge temporaries, the huge ones that those need, and all between."""
+    """All that reads them, directly or through huge temporaries, all between those, and the huge ones they need."""
 
     def large(names: Sequence[str]) -> list[str]:
         return [name for name in names if _is_huge(name, huge, setting)]

@@ -7,6 +7,9 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Scatter, Var
 from tcjit.lang.dtypes import DType
 
+AFFORDABLE_EXCESS = 4  # times the program's data, for a long sum that is far dearer where it is not stored
+_LONG_SUM, _TERMS_FOR_TILES = 48, 1 << 25
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -40,6 +43,11 @@ class Definition:
     def at(self, subscripts: Sequence[Expr]) -> Expr:
         moved = {axis: at for axis, at in zip(self.axes, subscripts, strict=True) if at is not axis}
         return al.substitute(self.value, moved) if moved else self.value
+
+
+def is_worth_storing(points: int, terms: int, excess: float) -> bool:
+    """Of sums that a scatter would take without tiles. They would fill `excess` times the program's data."""
+    return terms >= _LONG_SUM and points * terms >= _TERMS_FOR_TILES and excess <= AFFORDABLE_EXCESS
 
 
 def earlier_contents(result: str) -> str:

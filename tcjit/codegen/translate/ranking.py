@@ -17,8 +17,7 @@ LONGEST_LIST = 32  # that a thread keeps in its registers
 _MOST_ROUNDS = 4
 NO_KEY: Expr = al.const(0, DType.UINT64)  # below that of any term
 
-# Costly scores are stored: whole if they take at most so many times the program's data, or else in such strips.
-SCORES_IN_THE_DATA, STRIP_BYTES = 4, 128 << 20
+STRIP_BYTES = 128 << 20  # of costly scores that are too many to store whole
 _COSTLY_TERMS, _COSTLY_WORK = 16, 1 << 22
 
 

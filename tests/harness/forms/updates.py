@@ -56,7 +56,8 @@ ASSIGNMENTS = {
         np.float16([np.minimum(X.max(1), [np.inf, *X.min(1)[:-1]]), [-np.inf] * 13, 1 + X.sum(1)]).T,
     ),
     "any and all in slices": (
-        "(float(N, D) x) -> (bool(2, N) y) { y(1, n) *=! x(n, d) > -9  y(0, n) *= x(n, d) < 8  y(1, n) += x(n, d) > 7 }",
+        """(float(N, D) x) -> (bool(2, N) y) {
+            y(1, n) *=! x(n, d) > -9  y(0, n) *= x(n, d) < 8  y(1, n) += x(n, d) > 7 }""",
         [X],
         np.stack([(X < 8).all(1), (X > -9).all(1) | (X > 7).any(1)]),
     ),
