@@ -11,7 +11,7 @@ from tcjit.codegen.ir.expr import INDEX, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.program import Reducer
 
-_LEAST_WORK = 1 << 22  # terms, below which another launch costs more than it saves
+LEAST_WORK = 1 << 22  # terms, below which another launch costs more than it saves
 _LEAST_SAVING = 4
 _LEAST_DEPTH = 32  # of an inner matrix product that saves no terms, but reuses its operands
 _MAX_FACTORS = 12
@@ -41,11 +41,11 @@ def _parts(definition: Definition, name: str, footprint_bytes: int, depth: int) 
     sums = [node for node in nodes if _may_factor(node, definition)]
     for node in sums:
         if step := _best_step(node, definition.axes, footprint_bytes):
-            value = al.reduction(Reducer.SUM, step.summed, _product(step.inner))
+            value = al.reduction(Reducer.SUM, step.summed, product_of(step.inner))
             inner = Definition(f"{name}.factor{depth}", step.kept, value, definition.statements)
             read = al.element(inner.tensor, value.dtype, [al.add(axis) for axis in step.kept])
             rest = [axis for axis in node.axes if axis not in step.summed]
-            whole = dict[Expr, Expr]({node: al.reduction(Reducer.SUM, rest, _product([read, *step.outer]))})
+            whole = dict[Expr, Expr]({node: al.reduction(Reducer.SUM, rest, product_of([read, *step.outer]))})
             outer = replace(definition, value=al.substitute(definition.value, whole))
             yield from _parts(inner, inner.tensor, footprint_bytes, 0)
             yield from _parts(outer, name, footprint_bytes, depth + 1)
@@ -55,14 +55,14 @@ def _parts(definition: Definition, name: str, footprint_bytes: int, depth: int) 
 
 
 def _may_factor(node: Reduce, within: Definition) -> bool:
-    is_large = al.points([*within.axes, *node.axes]) >= _LEAST_WORK
+    is_large = al.points([*within.axes, *node.axes]) >= LEAST_WORK
     if node.reducer is not Reducer.SUM or not is_large or any(each.dtype.is_narrow for each in elements(node)):
         return False
     return not has_range_check(node)
 
 
 def _best_step(node: Reduce, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:
-    factors, scope = _factors(node.operands[0]), (*axes, *node.axes)
+    factors, scope = factors_of(node.operands[0]), (*axes, *node.axes)
     work, found = al.points(scope), list[tuple[int, _Step]]()
     for axis in node.axes:
         inner = [each for each in factors if axis in al.variables([each])]
@@ -86,9 +86,9 @@ def _scaled_last(node: Reduce) -> Expr:
         if not al.variables([scale]).isdisjoint(node.axes):
             break
         term, scales = rest, [scale, *scales]
-    if not scales or not _is_matrix_product(_factors(term), node.axes):
+    if not scales or not _is_matrix_product(factors_of(term), node.axes):
         return node
-    return _product([al.reduction(Reducer.SUM, node.axes, term), *scales])
+    return product_of([al.reduction(Reducer.SUM, node.axes, term), *scales])
 
 
 def _is_matrix_product(factors: Sequence[Expr], summed: Sequence[Var]) -> bool:
@@ -101,7 +101,7 @@ def _is_product(node: Expr) -> bool:
     return isinstance(node, Op) and node.name == "mul" and node.dtype is not INDEX
 
 
-def _factors(term: Expr) -> list[Expr]:
+def factors_of(term: Expr) -> list[Expr]:
     found, pending = list[Expr](), [term]
     while pending:
         if _is_product(factor := pending.pop()) and len(found) + len(pending) < _MAX_FACTORS:
@@ -111,5 +111,5 @@ def _factors(term: Expr) -> list[Expr]:
     return found
 
 
-def _product(factors: Sequence[Expr]) -> Expr:
+def product_of(factors: Sequence[Expr]) -> Expr:
     return reduce(lambda a, b: al.op("mul", a, b), factors)

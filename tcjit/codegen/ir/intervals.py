@@ -88,6 +88,7 @@ def window_of(sweep: Sweep) -> Window | None:
     ]
     faults = list(_sources(sweep.fault))
     guards += [guard_of(each, NO_FAULT) for each in faults if not late.isdisjoint(al.variables([each]))]
+    guards = [[part for test in each for part in _without_extremes(test, sweep.axes[0])] for each in guards]
     intervals = tuple(dict.fromkeys(interval_of(each, sweep.axes[0], late) for each in guards))
     window = Window(sweep.axes[0], intervals, len(guards) < len(sweep.reductions) + len(faults))
     is_worthwhile = _reads_data(window.parts) or al.points(sweep.axes) >= _LEAST_EXTENT
@@ -135,6 +136,16 @@ def interval_of(tests: Sequence[Expr], axis: Var, late: set[Var]) -> Interval:
             is_start, limit = found
             (starts if is_start else stops).append(limit)
     return Interval(tuple(starts), tuple(stops), tuple(others))
+
+
+def _without_extremes(test: Expr, axis: Var) -> list[Expr]:
+    """`a >= max(b, c)` as two tests, where that hides the axis. Likewise `a < min(b, c)`."""
+    if isinstance(test, Op) and test.name in ("lt", "le", "gt", "ge"):
+        for side, name in zip(test.operands, ("max", "min") if test.name[0] == "l" else ("min", "max"), strict=True):
+            if isinstance(side, Op) and side.name == name and side.dtype is INDEX and axis in al.variables([side]):
+                parts = ([part if each is side else each for each in test.operands] for part in side.operands)
+                return [each for sides in parts for each in _without_extremes(al.compare(test.name, *sides), axis)]
+    return [test]
 
 
 def _limit(test: Expr, axis: Var) -> tuple[bool, Expr] | None:

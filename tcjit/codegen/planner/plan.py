@@ -23,6 +23,7 @@ from tcjit.codegen.fusion.phases import Shapes
 from tcjit.codegen.fusion.picks import with_picks
 from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
 from tcjit.codegen.fusion.scatters import with_joined_scatters
+from tcjit.codegen.fusion.separating import separated
 from tcjit.codegen.fusion.stages import whole_stage
 from tcjit.codegen.fusion.sweeps import one_long_sweep_each
 from tcjit.codegen.fusion.updates import Translated, translated, with_old_values_saved, with_plain_updates
@@ -134,6 +135,7 @@ def _plan(
 def _grouped(stretch: Translated, device: DeviceModel, data_bytes: int, largest_stored: int | None) -> list[Group]:
     definitions = with_reciprocals(stretch.definitions)
     definitions = factored(definitions, data_bytes)
+    definitions = separated(definitions, data_bytes)
     definitions = with_picks(definitions, data_bytes)
     definitions = in_one_pass(definitions, data_bytes) if device.is_gpu else definitions
     definitions = inline(definitions, data_bytes, largest_stored)

@@ -3,49 +3,21 @@
 That suits rows that are not aligned, computed operands, the pieces of a float, and convolutions with channels first.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import permutations
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tcjit.codegen.families.tensor.emit.swizzle import CHUNK_BYTES
 from tcjit.codegen.families.tensor.match.contraction import Kind
 from tcjit.codegen.families.tensor.match.factors import zero
 from tcjit.codegen.families.tensor.match.operands import Operand, Side, Term, axes_in, main_load
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, Expr, Sum, Var
+from tcjit.codegen.ir.expr import Expr, Var
 from tcjit.codegen.ir.footprint import split_offset, unconfined
-from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write, label
-from tcjit.support.graph import walk
+from tcjit.codegen.ir.sliding import slides_in
+from tcjit.codegen.ir.stage import Stage, Sweep, Temporary, Write
 
 _MAX_GROWTH = 4  # of a packed operand over the tensors that it reads, padding aside
 _MAX_PIECE_BYTES = 8 << 30  # of one operand: a problem that large may leave the device no room for more
-
-
-@dataclass(frozen=True)
-class _Window:
-    """Two axes that an operand only uses as `step * coarse + sign * fine`, as a convolution does."""
-
-    fine: Var
-    coarse: Var
-    step: int
-    sign: int
-
-    def _forwards(self, fine: Expr) -> Expr:
-        return fine if self.sign > 0 else al.sub(al.sub(al.length(self.fine), 1), fine)
-
-    @property
-    def joined(self) -> Var:
-        """An axis that stands for both."""
-        length = al.linear([(al.length(self.coarse), self.step), (al.length(self.fine), 1)], -self.step)
-        return al.counter(f"{label(self.coarse.name)}_{self.fine.name}", length)
-
-    @property
-    def position(self) -> Expr:
-        return al.linear([(self.coarse, self.step), (self._forwards(self.fine), 1)])
-
-    @property
-    def point(self) -> dict[Var, Expr]:
-        return {self.fine: self._forwards(self.joined), self.coarse: al.ZERO}
 
 
 def packed(name: str, contraction: Kind) -> tuple[list[Stage], Kind] | None:
@@ -73,7 +45,7 @@ def _is_awkward(operand: Operand) -> bool:
 
 def _stays_along_lines(operand: Operand) -> bool:
     is_whole = operand.lines.run(_chunk(operand)) == _chunk(operand)
-    return operand.is_transposed and is_whole and not _windows(operand.value, [*axes_in([operand.value])])
+    return operand.is_transposed and is_whole and not slides_in(operand.value, [*axes_in([operand.value])])
 
 
 def _padded(axis: Var, chunk: int) -> Var:
@@ -101,7 +73,7 @@ def _along(operand: Operand, axis: Var, padded: Var) -> Operand:
 
 def _with_chunks_of_depth(contraction: Kind, firsts: Sequence[Operand]) -> Kind:
     """All operands count the depth alike. Its last axis is the longest that no window slides along."""
-    windows = [each for operand in firsts for each in _windows(operand.value, [*axes_in([operand.value])])]
+    windows = [each for operand in firsts for each in slides_in(operand.value, [*axes_in([operand.value])])]
     sliding = {axis for each in windows for axis in (each.fine, each.coarse)}
     last = max(reversed(contraction.depth.axes), key=lambda axis: (axis not in sliding, axis.extent))
     padded = _padded(last, max(map(_chunk, firsts)))
@@ -111,22 +83,6 @@ def _with_chunks_of_depth(contraction: Kind, firsts: Sequence[Operand]) -> Kind:
         for each in moved.products
     )
     return replace(moved, products=tuple(products))
-
-
-def _windows(value: Expr, axes: Sequence[Var], *others: Expr) -> list[_Window]:
-    """The sum of a window has no gaps, so the packed copy reads only what the program does."""
-    users = (node for node in walk([value, *others]) if not isinstance(node, Sum))
-    forms = [split_offset(each) for node in users for each in node.operands if each.dtype is INDEX]
-
-    def found() -> Iterator[_Window]:
-        for fine, coarse in permutations(sorted(axes, key=lambda axis: (axis.extent, axis.name)), 2):
-            pairs = {(form.get(coarse, 0), form.get(fine, 0)) for form in forms} - {(0, 0)}
-            if all(a and b and a % b == 0 for a, b in pairs) and len(ratios := {a // b for a, b in pairs}) == 1:
-                [ratio] = ratios
-                if abs(ratio) < al.length(fine).lo:
-                    yield _Window(fine, coarse, abs(ratio), ratio // abs(ratio))
-
-    return list(found())
 
 
 def _pack(name: str, pieces: Sequence[Operand], may_pad_lines: bool) -> tuple[Stage, list[Operand]] | None:
@@ -139,7 +95,7 @@ def _pack(name: str, pieces: Sequence[Operand], may_pad_lines: bool) -> tuple[St
     pieces = [_along(each, last, padded) for each in pieces]
     *values, fault = *(each.value for each in pieces), pieces[0].fault
     positions: dict[Var, Expr] = {}
-    while windows := _windows(values[0], [*axes_in([*values, fault]) - {padded}], fault):
+    while windows := slides_in(values[0], [*axes_in([*values, fault]) - {padded}], fault):
         positions[windows[0].joined] = al.substitute(windows[0].position, positions)
         *values, fault = (al.substitute(each, windows[0].point) for each in (*values, fault))
     strides = split_offset(unconfined(access.offset)) if (access := main_load(values[0])) else {}
