@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
+from tcjit.codegen.loops.motion import moved
 from tcjit.codegen.loops.statements import Setting, apply, assignment, constant, size
+from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS
 from tcjit.lang.affine import form_of
 from tcjit.lang.check.promotion import convert
 from tcjit.lang.dtypes import DType
-from tcjit.lang.loops import declare, in_loops, index, value_of
+from tcjit.lang.loops import Nest, declare, in_loops, index, nested, value_of
 from tcjit.lang.program import Apply, Expr, Literal, Loop, Reducer, Start, Statement, Tensor, indices_in, substituted
 from tcjit.lang.sizes import Range, Size
 
@@ -28,7 +30,62 @@ class _Run:
 
 def as_loop(statement: Statement, setting: Setting) -> list[Statement]:
     """The statement itself, unless it is a running reduction."""
-    return _in_steps(_unmasked(statement, setting), setting) or [statement]
+    unmasked = _unmasked(statement, setting)
+    return _in_steps(unmasked, setting) or _nested_runs(unmasked, setting) or [statement]
+
+
+def _nested_runs(statement: Statement, setting: Setting) -> list[Statement]:
+    """A reduction around a running one: a summed-area table, or linear attention."""
+    is_plain = not (statement.loops or statement.scatter or statement.rank or statement.gives_position)
+    if not (is_plain and statement.reducer and all(form_of(x) for read in statement.reads for x in read.operands)):
+        return []
+    for ragged in statement.bounds:
+        trial = replace(setting, tensors=dict(setting.tensors))
+        if not (parts := _without_run(statement, ragged, trial)) or not (steps := _in_steps(parts[0], trial)):
+            continue
+        found = [*steps, *as_loop(parts[1], trial)]
+        is_small = trial.nbytes(parts[0].target) <= AFFORDABLE_EXCESS * setting.data_bytes
+        if is_small or _is_one_loop(found, trial):
+            setting.tensors.update(trial.tensors)
+            return found
+    return []
+
+
+def _without_run(statement: Statement, ragged: str, setting: Setting) -> tuple[Statement, Statement] | None:
+    """The reduction over one range by itself, and the statement that reads it."""
+    bounds = {name: ends for name, ends in statement.bounds.items() if name != ragged}
+    pair = {ragged, *indices_in(statement.bounds[ragged])}
+    others = {*bounds, *indices_in(end for ends in bounds.values() for end in ends)}
+    if len(pair) != 2 or len(summed := pair & {*statement.reduced}) != 1 or pair & others:
+        return None
+    is_sum = statement.reducer is Reducer.SUM and statement.value.dtype.is_float
+    factors = list(_parts(statement.value, "mul")) if is_sum else [statement.value]
+    inner = [each for each in factors if summed & {*indices_in([each])}]
+    if not inner:
+        return None
+    used = pair | {*indices_in(inner)}
+    kept = tuple(name for name in (*statement.indices, *statement.reduced) if name in used - summed)
+    box = tuple(statement.ranges[name] for name in kept)
+    sums = declare(setting.tensors, Tensor(statement.target, statement.value.dtype, box), "inner")
+    ranges = {name: each for name, each in statement.ranges.items() if name in used}
+    value, own = reduce(partial(apply, "mul"), inner), {ragged: statement.bounds[ragged]}
+    first = Statement(
+        statement.span, sums.name, kept, (*summed,), ranges, statement.reducer, Start.IDENTITY, value, bounds=own
+    )
+    rest = [*(each for each in factors if each not in inner), value_of(sums, list(map(index, kept)), statement)]
+    return first, replace(
+        statement,
+        reduced=tuple(name for name in statement.reduced if name not in summed),
+        ranges={name: each for name, each in statement.ranges.items() if name not in summed},
+        value=reduce(partial(apply, "mul"), rest),
+        bounds=bounds,
+    )
+
+
+def _is_one_loop(statements: list[Statement], setting: Setting) -> bool:
+    """Whether the last will move into the only loop, so that no array of all steps is needed."""
+    items = moved(nested(statements), replace(setting, tensors=dict(setting.tensors)))
+    return [each for each in items if isinstance(each, Nest)] == items[-1:]
 
 
 def _unmasked(statement: Statement, setting: Setting) -> Statement:

@@ -301,3 +301,20 @@ def test_a_gradient_that_sums_across_rows_is_still_one_kernel(seed, device):
     assert_matches_reference(
         kernel, inputs, interpret(plan, choice, inputs) if device == "cpu" else kernel(*inputs, device=device)
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "loops"),
+    [
+        ("(float(H, W) x) -> (c) { c(h, w) +=! x(p, q) where p in 0:h + 1, q in 0:w + 1 }", [(2048, 2048)], 2),
+        (
+            "(float(T, D) q, float(T, D) k) -> (o) { o(t, j) +=! q(t, i) * k(s, i) * k(s, j) where s in 0:t + 1 }",
+            [(4096, 64)] * 2,
+            1,
+        ),
+    ],
+    ids=["summed_area_table", "linear_attention"],
+)
+def test_a_reduction_around_a_running_one_takes_linear_time(text, shapes, loops):
+    choice = choose(plan_for(tc.define("def f" + text), shapes, H100))
+    assert sum(".loop" in name for name in choice) == len(choice) == loops

@@ -12,7 +12,7 @@ DECAY, INTO, OUT_OF = rng.choice(np.float32([-1, 0, 1]), (12, 6)), whole(3, 21, 
 MOVES, SCORES = whole(12, 12), whole(3, 21, 12)
 LOWER, RIGHT = rng.choice(np.float32([-1, 0, 0, 1]), (9, 7, 7)), whole(9, 7)
 COSTS, PICKS = np.abs(whole(9, 11)), rng.integers(0, 4, (5, 70)).astype(np.int32)
-LENGTHS = np.int32([70, 0, 3, 41, 69])
+LENGTHS, TABLE = np.int32([70, 0, 3, 41, 69]), X[:, :11] // 2
 
 
 def states(step, first, *sequences, axis=1):
@@ -292,6 +292,22 @@ LOOPS = {
         "(float(B, N, D) x, float(B, N) w) -> (c) { c(b, t) +=! x(b, k, d) * w(b, t) where k in 0:t + 1 }",
         [CUBE, X[:3, :21].copy()],
         np.cumsum(CUBE.sum(2), 1) * X[:3, :21],
+    ),
+    "a summed-area table": (
+        "(float(H, W) x) -> (c) { c(h, w) +=! x(p, q) where p in 0:h + 1, q in 0:w }",
+        [TABLE],
+        np.pad(TABLE.cumsum(0).cumsum(1), [(0, 0), (1, 0)]),
+    ),
+    "a maximum that each term is spread over in two directions": (
+        """(float(H, W) x) -> (c) {
+            c(p, q) = 0.0 where p in 0:H, q in 0:W  c(p, q) max= x(h, w) where p in h:H, q in 0:w }""",
+        [TABLE],
+        np.float32([[TABLE[: p + 1, q + 1 :].max(initial=0) for q in range(11)] for p in range(5)]),
+    ),
+    "linear attention": (
+        "(float(T, D) q, float(T, D) k) -> (o) { o(t, j) +=! q(t, i) * k(s, i) * k(s, j) * 2 where s in 0:t + 1 }",
+        [TABLE, TABLE[::-1].copy()],
+        2 * np.tril(TABLE @ TABLE[::-1].T) @ TABLE[::-1],
     ),
     "a running position": (
         "(float(B, N) x) -> (c) { c(b, t) argmax=! x(b, k) where k in 0:t + 1 }",
