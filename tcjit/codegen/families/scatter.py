@@ -17,7 +17,7 @@ from tcjit.codegen.families.tiled.padding import with_padded_loads
 from tcjit.codegen.families.tiled.seeds.gpu import seeds_for
 from tcjit.codegen.families.tiled.tiling import Tiling, knobs_of
 from tcjit.codegen.fusion.grouping import Group
-from tcjit.codegen.fusion.stages import separate, with_loads
+from tcjit.codegen.fusion.stages import parts_of_update, separate, with_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Load, Space, Var
 from tcjit.codegen.ir.intervals import typical, windows_of_writes
@@ -47,7 +47,9 @@ class ScatterFamily:
         assert group.scatter
         self.name, self.device, self._shape = group.name, device, shape
         self._reducer, self._target = group.scatter.reducer, layouts[group.scatter.target]
-        operands = [x for each in group.outputs for x in each.at([al.add(axis) for axis in group.axes]).operands]
+        operands = [
+            x for each in group.outputs for x in parts_of_update(each.at([al.add(axis) for axis in group.axes]))
+        ]
         flat, inner, fault = separate(with_loads(operands, layouts), "")
         size = len(flat) // len(group.outputs)
         updates = [flat[start : start + size] for start in range(0, len(flat), size)]

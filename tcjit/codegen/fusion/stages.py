@@ -104,3 +104,13 @@ def _fault(node: Expr, faults: list[Expr]) -> Expr:
         arms = {"select": faults[1:], "and": [faults[1], NO_FAULT], "or": [NO_FAULT, faults[1]]}[node.name]
         faults = [faults[0], al.select(node.operands[0], *arms)]
     return reduce(al.maximum, dict.fromkeys(faults), NO_FAULT)
+
+
+def parts_of_update(scatter: Expr) -> list[Expr]:
+    """Its value, condition and place. A read in the place is at fault only at a point that is written."""
+    value, ok, *place = scatter.operands
+    site = reduce(al.maximum, (fold(each, _fault) for each in place), NO_FAULT)
+    for each in dict.fromkeys(x.site for x in walk(place) if isinstance(x, Checked)):
+        is_fine = al.compare("ne", site, al.const(each, DType.INT32))
+        value = al.checked(value, al.op("or", al.op("not", ok), is_fine), each)
+    return [value, ok, *al.rewrite(place, lambda _, new: new.operands[0] if isinstance(new, Checked) else new)]

@@ -13,7 +13,7 @@ from tcjit.codegen.families.loop.stepwise import StepwiseFamily
 from tcjit.codegen.fusion.grouping import Group
 from tcjit.codegen.fusion.inlining import elements, inline, reductions
 from tcjit.codegen.fusion.rounding import with_reciprocals, with_repeatable_rounding
-from tcjit.codegen.fusion.stages import separate
+from tcjit.codegen.fusion.stages import parts_of_update, separate
 from tcjit.codegen.fusion.updates import Translated, with_old_values_saved, with_plain_updates
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Element, Expr, Scatter
@@ -100,8 +100,8 @@ def _as_update(definition: Definition, homes: Mapping[str, str], texts: Sequence
 
     point = [al.add(axis) for axis in definition.axes]
     [value] = al.rewrite([definition.at(point)], at_home)
-    is_scatter = isinstance(value, Scatter)
-    (term, condition, *place), sweeps, fault = separate(value.operands if is_scatter else [value, al.TRUE, *point], "")
+    parts = parts_of_update(value) if isinstance(value, Scatter) else [value, al.TRUE, *point]
+    (term, condition, *place), sweeps, fault = separate(parts, "")
     reducer = value.reducer if isinstance(value, Scatter) and value.reducer is not Reducer.ANY else None
     target = al.element(homes.get(definition.written, definition.written), value.dtype, place)
     axes = tuple(axis for axis in definition.axes if axis.extent > 1)

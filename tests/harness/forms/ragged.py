@@ -32,6 +32,18 @@ def grouped():
 
 
 RAGGED = {
+    "a paged append that ends with its table": (
+        """(float(N, 2) cache, int32(B, M) table, int32(B) at, int32(B) n, float(B, T) new) -> (cache) {
+            cache(table(b, (at(b) + t) / 2), (at(b) + t) % 2) = new(b, t) where t in 0:n(b) }""",
+        [np.zeros((4, 2), "f"), np.int32([[0, 1], [2, 3]]), np.int32([0, 3]), np.int32([3, 1]), np.ones((2, 3), "f")],
+        np.float32([[1, 1], [1, 0], [0, 0], [0, 1]]),
+    ),
+    "a scatter in a loop through padded ids": (
+        """(float(N) y, int32(S) n, int32(S, T) ids, int32(N) to) -> (y) {
+            for s in 0:S { y(to(ids(s, t))) += 1.0 where t in 0:n(s) } }""",
+        [np.zeros(3, "f"), np.int32([1, 2]), np.int32([[0, -1], [0, 2]]), np.int32([2, 0, 1])],
+        np.float32([0, 1, 2]),
+    ),
     "sparse product": (
         f"(int32(R) ptr, int32(E) col, float(E) v, float(N, F) x) -> y {{ y(r, f) +=! v(e) * x(col(e), f) {IN_ROW} }}",
         [PTR, COL, VAL, X],
