@@ -98,7 +98,7 @@ def _is_matrix_product(factors: Sequence[Expr], summed: Sequence[Var]) -> bool:
 
 
 def _is_product(node: Expr) -> bool:
-    return isinstance(node, Op) and node.name == "mul" and node.dtype is not INDEX
+    return isinstance(node, Op) and node.name == "mul" and node.dtype is not INDEX and not al.is_power(node)
 
 
 def factors_of(term: Expr) -> list[Expr]:

@@ -98,6 +98,13 @@ def fused_product(node: Expr) -> int | None:
     return next((at for at in (1, 0) if isinstance(each := node.operands[at], Op) and each.name == "mul"), None)
 
 
+def is_power(node: Expr) -> bool:
+    """The square of a product or a quotient. Its factors' own squares may be out of range, so they stay together."""
+    if not (isinstance(node, Op) and node.name == "mul" and node.dtype.is_float and len(set(node.operands)) == 1):
+        return False
+    return isinstance(base := node.operands[0], Op) and base.name in ("mul", "div", "neg")
+
+
 def checked(value: Expr, ok: Expr, site: int) -> Expr:
     return value if ok is TRUE else expr.Checked(value.dtype, (value, ok), *_unknown(value.dtype), site)
 

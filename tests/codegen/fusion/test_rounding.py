@@ -260,3 +260,16 @@ def test_the_gradient_of_a_moving_mean_neither_divides_nor_checks_each_term():
 def test_a_smooth_quotient_still_takes_a_reciprocal():
     text = "def f(float(N, K) x, float(N) s) -> (y) { q(n, k) = x(n, k) / s(n)  y(n, k) = q(n, k) + 1 }"
     assert "float32(1.0) / " in tc.define(text).source((8, 64), (8,))
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-25])
+@pytest.mark.parametrize("power", ["pow(t, 5)", "t * t"])
+def test_a_scaled_value_is_not_raised_to_a_power_before_it_is_scaled(power, scale, monkeypatch):
+    monkeypatch.setattr("tcjit.codegen.fusion.factoring.LEAST_WORK", 0)
+    product = tc.define(f"""def f(float(M, K) x, float(M) s, float(K, N) w) -> (y) {{
+        y(m, n) +=! {power} * w(k, n) where t = x(m, k) / s(m) }}""")
+    x, w = np.random.default_rng(0).uniform(0.5, 1, (2, 64, 64)).astype("f")
+    inputs = [x * np.float32(scale), np.full(64, scale, "f"), w]
+    plan = plan_for(product, inputs, H100)
+    for pins in ({("tensor_cores",): True}, {("tensor_cores",): False}):
+        assert_matches_reference(product, inputs, interpret(plan, choose(plan, pins), inputs))

@@ -21,7 +21,7 @@ def factors(term: Expr) -> Iterator[Expr]:
     pending, one = [term], al.const(1, term.dtype)
     while pending:
         match pending.pop():
-            case Op(name="mul", operands=(left, right)):
+            case Op(name="mul", operands=(left, right)) as node if not al.is_power(node):
                 pending += [right, left]
             case Op(name="div", operands=(dividend, divisor)) if term.dtype.is_float and dividend is not one:
                 pending += [al.op("div", one, divisor), dividend]
