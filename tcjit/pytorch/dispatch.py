@@ -29,7 +29,7 @@ def dispatch(
     is_recorded = requires_gradients(tensors)
     if out is not None and is_recorded:
         raise ArgumentError(
-            f"{kernel.name} cannot pass gradients back through out=: leave it away, or call under torch.no_grad()"
+            f"{kernel.name} cannot pass gradients back through out=: leave it out, or call under torch.no_grad()"
         )
     if mode_probe()() or not all(map(is_plain, tensors)):
         transforms = {each.key() for each in torch._C._functorch.get_interpreter_stack() or ()}

@@ -315,7 +315,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Tensors) -> None:
     given, earlier = _unpacked(*inputs[1:4])
     kernel = _kernel_of(ctx.handle, given)
     if earlier:
-        raise ArgumentError(f"{kernel.name} cannot pass gradients back through out=: leave it away, and add its result")
+        raise ArgumentError(f"{kernel.name} cannot pass gradients back through out=: leave it out, and add its result")
     ctx.set_materialize_grads(bool(kernel.backward))
     saved = output[len(output) - len(kernel.saves.statements) :] if kernel.saves else []
     ctx.mark_non_differentiable(*saved)

@@ -39,7 +39,10 @@ def seed_estimates_us(family: Family, pins: Schedule) -> Mapping[Schedule, float
             estimates[schedule] = sum(costed[id(each)][0] for each in kernels)
     if not estimates:
         raise ScheduleError(f"the schedule of '{family.name}' cannot run on {family.device.name}: {reason}")
-    return estimates
+    # A seed's other knobs may force a change of a pin, where another seed's would not.
+    changes = {each: sum(each.get(path, value) != value for path, value in pins.items()) for each in estimates}
+    fewest = min(changes.values())
+    return {each: time_us for each, time_us in estimates.items() if changes[each] == fewest}
 
 
 def check_knobs(family: Family, settings: Schedule) -> None:

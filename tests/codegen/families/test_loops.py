@@ -318,3 +318,12 @@ def test_a_gradient_that_sums_across_rows_is_still_one_kernel(seed, device):
 def test_a_reduction_around_a_running_one_takes_linear_time(text, shapes, loops):
     choice = choose(plan_for(tc.define("def f" + text), shapes, H100))
     assert sum(".loop" in name for name in choice) == len(choice) == loops
+
+
+@pytest.mark.parametrize("pins", [{"step_threads": 1, "split": 1}, {"split": 64}, {"look_back": True}], ids=str)
+def test_the_other_knobs_give_way_to_pins(pins):
+    kernel = tc.define(
+        "def f(float(B, T) a, float(B, T) x) -> (h) { h(b, t) = a(b, t) * pad(h(b, t - 1), 0) + x(b, t) }"
+    )
+    choice = choose(plan_for(kernel, [(2, 1000000)] * 2, H100), Schedule.from_nested({"h.loop": pins}))
+    assert pins.items() <= choice["h.loop"].to_nested().items()

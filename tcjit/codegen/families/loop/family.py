@@ -82,10 +82,10 @@ class LoopFamily:
             fitting = [each for each in knob.choices if int(each) <= wanted]
             values[_FIELDS[knob.path[0]]] = min(wanted, int(knob.choices[-1])) if is_free else fitting[-1]
         shape = BlockShape(**values)
+        if shape.step_threads == 1:
+            shape = replace(shape, runs=1, looks_back=False)
         if shape.looks_back:
             shape = replace(shape, step_threads=max(shape.step_threads, WARP), split=1)
-        if shape.step_threads == 1:
-            shape = replace(shape, runs=1)
         if shape.step_threads > 1 or shape.split > 1:
             shape = replace(shape, row_threads=1, width=1)
         least = WARP // gcd(WARP, shape.group_threads) if shape.group_threads > 1 else 1  # shuffles need whole warps

@@ -26,6 +26,7 @@ from tcjit.support.integers import ceil_div, even_parts, round_up
 
 _BAND, _STAGED = ("band",), ("staged",)
 _FAR = 1.6  # times the least of the rough counts
+_DEEPEST_FLOAT8 = 128  # terms that are summed in 14 bits
 _LITTLE_WORK = 1 << 24  # multiply-adds, up to which another launch may cost more than packing saves
 
 # Rows, columns, warps along each, and blocks for a multiprocessor.
@@ -169,7 +170,7 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
             deepest = max(each for each in (16, 32, DEEPEST_STEP) if each == 16 or 4 * each <= own.depth.length.lo)
             schedule |= {knob.DEPTH: min(schedule.number(*knob.DEPTH), deepest)}
         if schedule.get(FLOAT8):
-            depth = max(schedule.number(*knob.DEPTH), instruction_depth(own.dtype))
+            depth = min(max(schedule.number(*knob.DEPTH), instruction_depth(own.dtype)), _DEEPEST_FLOAT8)
             schedule |= {knob.DEPTH: depth} if BlockShape.of(schedule).uses_wgmma else {FLOAT8: False}
         shape = BlockShape.of(schedule)
         steps = ceil_div(own.depth.extent, shape.depth)
