@@ -13,7 +13,8 @@ from tcjit.lang.program import Reducer
 
 LEAST_WORK = 1 << 22  # terms, below which another launch costs more than it saves
 _LEAST_SAVING = 4
-_LEAST_DEPTH = 32  # of an inner matrix product that saves no terms, but reuses its operands
+_LEAST_NARROW_SAVING = 16  # since a partial sum has 32 bits, which the tensor cores take in several pieces
+LEAST_DEPTH = 32  # of an inner matrix product that saves no terms, but reuses its operands
 _MAX_FACTORS = 12
 
 
@@ -32,13 +33,12 @@ class _Step:
 
 
 def factored(definitions: Sequence[Definition], footprint_bytes: int) -> list[Definition]:
-    """A product of 16-bit values stays as it was written, since a partial sum would have 32."""
     return [part for each in definitions for part in _parts(each, each.tensor, footprint_bytes, 0)]
 
 
 def _parts(definition: Definition, name: str, footprint_bytes: int, depth: int) -> Iterator[Definition]:
     nodes = [] if isinstance(definition.value, Scatter) else reductions(definition.value)
-    sums = [node for node in nodes if _may_factor(node, definition)]
+    sums = [node for node in nodes if is_large_sum(node, definition)]
     for node in sums:
         if step := _best_step(node, definition.axes, footprint_bytes):
             value = al.reduction(Reducer.SUM, step.summed, product_of(step.inner))
@@ -50,15 +50,17 @@ def _parts(definition: Definition, name: str, footprint_bytes: int, depth: int) 
             yield from _parts(inner, inner.tensor, footprint_bytes, 0)
             yield from _parts(outer, name, footprint_bytes, depth + 1)
             return
-    scaled: dict[Expr, Expr] = {node: _scaled_last(node) for node in sums}
+    scaled: dict[Expr, Expr] = {node: _scaled_last(node) for node in sums if not _is_narrow(node)}
     yield replace(definition, value=al.substitute(definition.value, scaled)) if scaled else definition
 
 
-def _may_factor(node: Reduce, within: Definition) -> bool:
+def is_large_sum(node: Reduce, within: Definition) -> bool:
     is_large = al.points([*within.axes, *node.axes]) >= LEAST_WORK
-    if node.reducer is not Reducer.SUM or not is_large or any(each.dtype.is_narrow for each in elements(node)):
-        return False
-    return not has_range_check(node)
+    return node.reducer is Reducer.SUM and is_large and not has_range_check(node)
+
+
+def _is_narrow(node: Reduce) -> bool:
+    return any(each.dtype.is_narrow for each in elements(node))
 
 
 def _best_step(node: Reduce, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:
@@ -73,7 +75,8 @@ def _best_step(node: Reduce, axes: Sequence[Var], footprint_bytes: int) -> _Step
         if not inner or left.isdisjoint(node.axes) or al.points(step.kept) * node.dtype.itemsize > footprint_bytes:
             continue
         terms = step.terms + work // al.points(summed)
-        if terms * _LEAST_SAVING <= work or (al.points(summed) >= _LEAST_DEPTH and _is_matrix_product(inner, summed)):
+        reuses = al.points(summed) >= LEAST_DEPTH and _is_matrix_product(inner, summed)
+        if terms * _LEAST_NARROW_SAVING <= work if _is_narrow(node) else terms * _LEAST_SAVING <= work or reuses:
             found.append((terms, step))
     return min(found, key=lambda pair: pair[0])[1] if found else None
 

@@ -215,7 +215,9 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
     if has_room and any(use.reader.ranks for use in uses) and has_costly_scores(max(map(terms, inner)), size):
         return False
     # A reduction inside another cannot be split across blocks, and a long one costs far more than storing it.
-    few_and_long = (size < _FEW_ELEMENTS or excess < _NEGLIGIBLE_EXCESS) and max(map(terms, inner)) > _MANY_TERMS
+    # One around a product could be a chain, but not inside a third.
+    is_few = size < _FEW_ELEMENTS or excess < (1 if _depth(value) > 1 else _NEGLIGIBLE_EXCESS)
+    few_and_long = is_few and max(map(terms, inner)) > _MANY_TERMS
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING
 
 

@@ -107,11 +107,16 @@ class _Search:
         """Only groups of at least so many points are recomputed by those that read them."""
         producers: dict[str, Definition] = {}
         expanded: dict[int, Group] = {}
+
+        def is_twin(group: Group) -> bool:
+            """A further matrix of scores, which computes the source's product again and so does not read it."""
+            return 0 < least_points <= min(al.points(each.axes) for each in (group, self.groups[source]))
+
         for at in range(source, min(source + _LONGEST_CHAIN, len(self.groups))):
             group = self.groups[at]
             if group.scatter:  # its target is no longer what the definition of that name says
                 producers.pop(group.scatter.target, None)
-            elif at == source or any(read.tensor in producers for read in group.reads):
+            elif at == source or any(x.tensor in producers for x in group.reads) or is_twin(group):
                 outputs = tuple(expand(output, producers) for output in group.outputs)
                 if sum(1 for _ in walk(output.value for output in outputs)) > _MAX_NODES:
                     break

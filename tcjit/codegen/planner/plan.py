@@ -18,6 +18,7 @@ from tcjit.codegen.fusion.factoring import factored
 from tcjit.codegen.fusion.grouping import Group, LaunchGroup, form_groups, form_launch_groups
 from tcjit.codegen.fusion.hoisting import with_hoisted_operands
 from tcjit.codegen.fusion.inlining import inline
+from tcjit.codegen.fusion.nesting import with_nested_products
 from tcjit.codegen.fusion.one_pass import in_one_pass
 from tcjit.codegen.fusion.phases import Shapes
 from tcjit.codegen.fusion.picks import with_picks
@@ -135,6 +136,7 @@ def _plan(
 def _grouped(stretch: Translated, device: DeviceModel, data_bytes: int, largest_stored: int | None) -> list[Group]:
     definitions = with_reciprocals(stretch.definitions)
     definitions = factored(definitions, data_bytes)
+    definitions = with_nested_products(definitions)
     definitions = separated(definitions, data_bytes)
     definitions = with_picks(definitions, data_bytes)
     definitions = in_one_pass(definitions, data_bytes) if device.is_gpu else definitions

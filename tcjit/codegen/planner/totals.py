@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tcjit.codegen.families.tensor.match.contraction import is_asked_for
 from tcjit.codegen.families.tensor.match.factors import factors
 from tcjit.codegen.families.tensor.match.operands import axes_in, two_sides
 from tcjit.codegen.families.tiled.family import TiledFamily
@@ -24,7 +25,7 @@ def row_by_row(group: Group, context: Context) -> Offer | None:
     outer, *others = outermost_reductions([each.value for each in group.outputs])
     if others or not (columns := _columns(outer[0], group.axes)):
         return None
-    if any(node.is_ordered or any(each.is_ordered for each in reductions(node)) for node in outer):
+    if any(node.is_ordered for node in outer):
         return None
     rest = [axis for axis in outer[0].axes if axis not in columns]
     axes, rows, totals = (*group.axes, *rest), list[Definition](), dict[Expr, Expr]()
@@ -38,6 +39,8 @@ def row_by_row(group: Group, context: Context) -> Offer | None:
     context = context.storing(rows)
     if any(map(has_range_check, outer)) or not (family := chain_family(Group(tuple(rows)), context, is_nested=True)):
         return None
+    if any(each.is_ordered for node in outer for each in reductions(node)) and not is_asked_for(family.contraction):
+        return None  # another kernel's copy of the product has to agree with this one
     ending = Group(tuple(replace(each, value=al.substitute(each.value, totals)) for each in group.outputs))
     last = replace(whole_stage(ending, context.texts, context.layouts), name=f"{group.name}.total")
     chain, device = family.contraction, context.device
