@@ -8,6 +8,7 @@ from itertools import permutations
 from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Op, Reduce, Scatter, Var
+from tcjit.codegen.ir.guards import guarded, unguarded
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.program import Reducer
 
@@ -40,12 +41,17 @@ def _parts(definition: Definition, name: str, footprint_bytes: int, depth: int) 
     nodes = [] if isinstance(definition.value, Scatter) else reductions(definition.value)
     sums = [node for node in nodes if is_large_sum(node, definition)]
     for node in sums:
-        if step := _best_step(node, definition.axes, footprint_bytes):
+        term, tests = unguarded(node.operands[0])
+        if not al.variables(tests).isdisjoint(node.axes):  # only a test of the whole sum can wait for it
+            term, tests = node.operands[0], []
+        if step := _best_step(node, term, definition.axes, footprint_bytes):
             value = al.reduction(Reducer.SUM, step.summed, product_of(step.inner))
             inner = Definition(f"{name}.factor{depth}", step.kept, value, definition.statements)
             read = al.element(inner.tensor, value.dtype, [al.add(axis) for axis in step.kept])
             rest = [axis for axis in node.axes if axis not in step.summed]
-            whole = dict[Expr, Expr]({node: al.reduction(Reducer.SUM, rest, product_of([read, *step.outer]))})
+            whole = dict[Expr, Expr](
+                {node: guarded(tests, al.reduction(Reducer.SUM, rest, product_of([read, *step.outer])))}
+            )
             outer = replace(definition, value=al.substitute(definition.value, whole))
             yield from _parts(inner, inner.tensor, footprint_bytes, 0)
             yield from _parts(outer, name, footprint_bytes, depth + 1)
@@ -63,8 +69,8 @@ def _is_narrow(node: Reduce) -> bool:
     return any(each.dtype.is_narrow for each in elements(node))
 
 
-def _best_step(node: Reduce, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:
-    factors, scope = factors_of(node.operands[0]), (*axes, *node.axes)
+def _best_step(node: Reduce, term: Expr, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:
+    factors, scope = factors_of(term), (*axes, *node.axes)
     work, found = al.points(scope), list[tuple[int, _Step]]()
     for axis in node.axes:
         inner = [each for each in factors if axis in al.variables([each])]

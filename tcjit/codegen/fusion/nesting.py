@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcjit.codegen.fusion.factoring import LEAST_DEPTH, factors_of, is_large_sum, product_of
-from tcjit.codegen.fusion.inlining import elements, reductions
+from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Op, Reduce, Scatter, Var
-from tcjit.codegen.ir.guards import is_zero
+from tcjit.codegen.ir.guards import guarded, is_zero, unguarded, without_proved_checks
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.program import Reducer
 
@@ -23,28 +23,34 @@ def with_nested_products(definitions: Sequence[Definition]) -> list[Definition]:
 
 
 def _rewritten(definition: Definition) -> Expr:
-    sums = (node for node in reductions(definition.value) if is_large_sum(node, definition) and node.dtype.is_float)
-    found: dict[Expr, Expr] = {node: nested for node in sums if (nested := _nested(node))}
+    found: dict[Expr, Expr] = {}
+    for node in (each for each in reductions(definition.value) if each.dtype.is_float):
+        plain = without_proved_checks(node) if has_range_check(node) else node
+        if isinstance(plain, Reduce) and is_large_sum(plain, definition) and (nested := _nested(plain)):
+            found[node] = nested
     return al.substitute(definition.value, found) if found else definition.value
 
 
 def _nested(node: Reduce) -> Expr | None:
-    [term] = node.operands
-    if len(al.nodes_of(term)) > _MOST_NODES or reductions(term):
+    if len(al.nodes_of(node)) > _MOST_NODES or reductions(node.operands[0]):
         return None
+    term, tests = unguarded(node.operands[0])
     reads = [al.variables([each]) for each in elements(term)]
     for axis in sorted(node.axes, key=lambda each: each.extent):  # the shortest depth has the smallest operands
         depth = [each for each in node.axes if all((each in used) == (axis in used) for used in reads)]
-        if al.points(depth) >= LEAST_DEPTH and (found := (search := _Search(depth)).summed(term)) and search.is_needed:
-            return al.reduction(Reducer.SUM, [each for each in node.axes if each not in depth], found)
+        inside = [each for each in tests if not al.variables([each]).isdisjoint(depth)]
+        search = _Search(depth, inside)
+        if al.points(depth) >= LEAST_DEPTH and (found := search.summed(term)) and search.is_needed:
+            rest = [each for each in node.axes if each not in depth]
+            return al.reduction(Reducer.SUM, rest, guarded([each for each in tests if each not in inside], found))
     return None
 
 
 class _Search:
-    """Moves a sum over `depth` down to the products of two matrices."""
+    """Moves a sum over the points of `depth` that pass the `tests` down to the products of two matrices."""
 
-    def __init__(self, depth: Sequence[Var]) -> None:
-        self.depth, self.known = depth, dict[Expr, Expr | None]()
+    def __init__(self, depth: Sequence[Var], tests: Sequence[Expr]) -> None:
+        self.depth, self.tests, self.known = depth, tests, dict[Expr, Expr | None]()
         self.sides: list[tuple[set[Var], set[Var]]] = []
         self.steady: list[Expr] = []  # what stays outside
 
@@ -90,4 +96,4 @@ class _Search:
         if not (left - right and right - left and left & right >= set(self.depth)):
             return None
         self.sides.append((left - right, right - left))
-        return al.reduction(Reducer.SUM, self.depth, product_of(factors))
+        return al.reduction(Reducer.SUM, self.depth, guarded(self.tests, product_of(factors)))

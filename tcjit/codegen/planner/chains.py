@@ -62,6 +62,11 @@ def _terms(group: Group) -> int:
     return al.points(group.axes) * max((terms(x) for each in group.outputs for x in reductions(each.value)), default=1)
 
 
+def _sums(group: Group) -> set[tuple[Var, ...]]:
+    """Copies of one reduction have the same axes."""
+    return {node.axes for each in group.outputs for node in reductions(each.value)}
+
+
 def _ordered(groups: Sequence[Group]) -> set[Reduce]:
     return {node for group in groups for x in group.outputs for node in reductions(x.value) if node.is_ordered}
 
@@ -107,10 +112,13 @@ class _Search:
         """Only groups of at least so many points are recomputed by those that read them."""
         producers: dict[str, Definition] = {}
         expanded: dict[int, Group] = {}
+        largest = max(al.points(group.axes) for group in self.groups)
 
         def is_twin(group: Group) -> bool:
-            """A further matrix of scores, which computes the source's product again and so does not read it."""
-            return 0 < least_points <= min(al.points(each.axes) for each in (group, self.groups[source]))
+            """A matrix of scores that computes the source's product again, and so does not read the source."""
+            first = self.groups[source]
+            is_large = al.points(group.axes) == largest and al.points(first.axes) >= least_points
+            return is_large and not _sums(group).isdisjoint(_sums(first))
 
         for at in range(source, min(source + _LONGEST_CHAIN, len(self.groups))):
             group = self.groups[at]

@@ -48,6 +48,12 @@ def with_a_bias(*shape):
     return tc.define(text).grad(), [*given[:3], inputs(shape[1], shape[1])[0], given[3]]
 
 
+def test_a_bias_that_a_batch_shares_stores_no_scores():
+    text = ATTENTION.format("Dot(h, s, t) + Bias(s, t)").replace(" V)", " V, half(S, T) Bias)")
+    plan = plan_for(tc.define(text).grad(), [*[(64, 1024, 64)] * 3, (1024, 1024), (64, 1024, 64)], H100)
+    assert workspace(plan, plan.lower(choose(plan)))[1] < 64 * 1024 * 1024
+
+
 def test_its_chains_in_the_interpreter():
     gradient, given = with_a_bias(2, 150, 16)
     plan = plan_for(gradient, given, H100)

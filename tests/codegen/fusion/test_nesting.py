@@ -61,6 +61,48 @@ def test_a_low_rank_product_of_halves_is_taken_in_two_steps():
     assert_matches_reference(kernel, inputs, kernel(*inputs))
 
 
+def test_a_mask_of_the_whole_sum_does_not_keep_it_from_being_factored():
+    kernel = tc.define("""def f(float(T, D) q, float(T, D) k, float(T, D) v) -> (y) {
+        y(t, e) +=! q(t, e) > 0 ? q(t, d) * k(s, d) * v(s, e) : 0 }""")
+    inputs = list(np.random.default_rng(0).normal(size=(3, 130, 16)).astype("f"))
+    inputs[2][5, 3] = np.nan
+    assert "y.factor0" in plan_for(kernel, inputs, H100).families
+    assert_matches_reference(kernel, inputs, kernel(*inputs), most_terms=10**6)
+
+
+def test_the_gradient_of_a_convolution_of_an_activation(monkeypatch):
+    monkeypatch.setattr("tcjit.codegen.fusion.factoring.LEAST_WORK", 0)
+    gradient = tc.define("""def f(half(N, T, C) x, half(F, 3, C) w) -> (y) {
+        y(n, t, f) +=! half(silu(x(n, t + p, c))) * w(f, p, c) }""").grad("x")
+    rng = np.random.default_rng(0)
+    inputs = [
+        *(random_values(rng, x, "half") for x in [(2, 40, 16), (16, 3, 16)]),
+        random_values(rng, (2, 38, 16), "half"),
+    ]
+    choice = choose(plan := plan_for(gradient, inputs, H100), {("tensor_cores",): True})
+    assert list(choice) == ["dx.mma"]
+    assert_matches_reference(gradient, inputs, interpret(plan, choice, inputs))
+    assert_matches_reference(gradient, inputs, gradient(*inputs))
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_scores_of_two_depths_are_one_chain(packs, device):
+    kernel = tc.define("""def f(half(S, D) q, half(S, R) a, half(T, D) k, half(T, R) b, half(T, D) v) -> (o) {
+        s(i, j) +=! a(i, r) * b(j, r)  s(i, j) += q(i, d) * k(j, d)  p = softmax(s)
+        o(i, d) +=! half(p(i, j)) * v(j, d) }""")
+    large = [(8192, 128), (8192, 64), (8192, 128), (8192, 64), (8192, 128)]
+    assert list(choose(plan_for(kernel, large, H100))) == ["o.chain"]
+    rng, pins = np.random.default_rng(0), {"fuse": True, "tensor_cores": True, "o.chain": {"pack": packs}}
+    inputs = [random_values(rng, shape, "half") for shape in [(150, 32), (150, 12), (200, 32), (200, 12), (200, 32)]]
+    inputs[1][:, -1], inputs[3][7, -1] = 1, -np.inf  # the padding must not make that NaN
+    if device == "cuda":
+        assert_matches_reference(kernel, inputs, kernel(*inputs, device=0, options={"schedule": pins}))
+    plan = plan_for(kernel, inputs, H100)
+    [found] = interpret(plan, choose(plan, Schedule.from_nested(pins)), inputs)
+    assert np.isfinite(found).all()
+    assert_matches_reference(kernel, inputs, found)
+
+
 def test_a_sum_of_maxima_of_products_is_a_chain():
     kernel = tc.define("""def f(half(Q, L, D) q, half(P, M, D) p) -> (y) {
         s(a, b, l, m) +=! q(a, l, d) * p(b, m, d)  t(a, b, l) max=! s(a, b, l, m)  y(a, b) +=! t(a, b, l) }""")

@@ -30,6 +30,7 @@ from tcjit.support.graph import walk
 
 _MAX_REDUCTIONS, _MAX_SECOND_PRODUCTS = 8, 2
 _FEW_ROWS = 256
+_MAX_PADDING = 4  # of a product's depth, to that of the deepest
 _F32 = DType.FLOAT32
 _LOWEST = al.const(-math.inf, _F32)
 
@@ -144,6 +145,15 @@ def _renamed(node: Reduce, term: Expr, axes: Sequence[Var]) -> Expr:
     return al.substitute(term, dict(zip(node.axes, axes, strict=True)))
 
 
+def _padded(node: Reduce, depth: Sequence[Var]) -> Expr:
+    """Its term along `depth`. A somewhat shorter sum, as over the rotated part of a head, goes on with zeros."""
+    [axis, *others], length = node.axes, al.length(node.axes[0])
+    if others or depth[1:] or not (length.hi < al.length(depth[0]).lo <= _MAX_PADDING * length.lo):
+        return _renamed(node, node.operands[0], depth)
+    term = al.substitute(node.operands[0], {axis: al.confine(depth[0], length)})
+    return guarded([al.compare("lt", depth[0], length)], term)
+
+
 def _like(axes: Sequence[Var], mark: str) -> tuple[Var, ...]:
     return tuple(al.counter(f"{label(axis.name)}@{mark}{at}", al.length(axis)) for at, axis in enumerate(axes))
 
@@ -154,7 +164,11 @@ class _Finder:
     def __init__(self, epilogue: Sweep, along_rows: Sequence[Reduce], tf32: bool) -> None:
         self.epilogue, self.along_rows, self.tf32 = epilogue, along_rows, tf32
         self.columns = _like(along_rows[0].axes, "column")
-        self.depth = _like(reductions(along_rows[0].operands[0])[0].axes, "depth")
+        deepest = max(
+            reductions(along_rows[0].operands[0]),
+            key=lambda node: not reductions(node.operands[0]) and al.points(node.axes),
+        )
+        self.depth = _like(deepest.axes, "depth")
         self.products = Products((*epilogue.axes, *self.columns), self.depth, self.columns[-1], tf32)
         self.values: dict[Expr, Expr] = {}  # of the reductions along rows, once the pass is over
         self.reductions: dict[tuple[Reducer, Expr], Reduction] = {}
@@ -200,7 +214,7 @@ class _Finder:
         def rule(_: Expr, node: Expr) -> Expr:
             if not isinstance(node, Reduce):
                 return node
-            inner = self._unchecked(_renamed(node, node.operands[0], self.depth))
+            inner = self._unchecked(_padded(node, self.depth))
             _require(node.reducer is Reducer.SUM and not self._is_late(inner) and not self._has_products(inner))
             if (found := self.products.sum_of(inner)) is None:
                 raise _NoChain
