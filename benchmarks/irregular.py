@@ -68,6 +68,12 @@ def grouped(x, w, start):
     return torch._grouped_mm(x, w.mT, start[1:])
 
 
+def grouped_weight_gradient(x, dy, start):
+    if is_exact(x) or not x.is_cuda:
+        return torch.stack([dy[lo:hi].T @ x[lo:hi] for lo, hi in pairwise(start.tolist())])
+    return torch._grouped_mm(dy.T, x, start[1:])
+
+
 _block_masks = {}
 
 
@@ -165,6 +171,15 @@ WORKLOADS = [
         }""",
         (bf16(32768, 2048), bf16(64, 1536, 2048, scale=0.03), Cuts((65,), torch.int32, 32769)),
         grouped,
+    ),
+    Workload(
+        "grouped_weight_gradient",
+        GROUP,
+        """def grouped_weight_gradient(bfloat16(T,K) X, bfloat16(T,N) Dy, int32(B) Start) -> (Dw) {
+            Dw(g,n,k) +=! Dy(t,n) * X(t,k) where t in Start(g):Start(g+1)
+        }""",
+        (bf16(32768, 2048), bf16(32768, 1536, scale=0.03), Cuts((65,), torch.int32, 32769)),
+        grouped_weight_gradient,
     ),
     Workload(
         "packed_attention",
