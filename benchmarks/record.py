@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import transformer
 from corpus import convolutions, entry
-from measure import as_tuple, check, time_calls, widened
+from measure import as_tuple, check, inputs_of, time_calls, widened
 from workloads import Workload
 
 from tcjit.codegen.cost.gpu import estimate_us
@@ -148,8 +148,7 @@ def compile_trials(
 
 
 def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is_new: bool) -> dict:
-    torch.manual_seed(0)
-    inputs = [spec.make("cuda") for spec in workload.inputs]
+    inputs = inputs_of(workload)
     tf32 = torch.backends.cudnn.allow_tf32 = workload.name.endswith(TF32)
     torch.backends.cudnn.benchmark = is_new and not tf32
     results = [torch.empty(y.shape, dtype=y.dtype, device="cuda") for y in as_tuple(workload.torch_fn(*inputs))]

@@ -14,8 +14,8 @@ from tcjit.codegen.fusion.inlining import elements, reductions
 from tcjit.codegen.fusion.stages import outermost_reductions
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Reduce, Scatter, Var
-from tcjit.codegen.ir.guards import conjuncts
-from tcjit.codegen.ir.intervals import guard_of, interval_of
+from tcjit.codegen.ir.guards import conjuncts, unguarded
+from tcjit.codegen.ir.intervals import interval_of
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
@@ -129,7 +129,7 @@ class _Balancer:
         changed: dict[Expr, Expr] = {}
         for node in nodes:
             idle = al.const(node.reducer.identity(node.dtype), node.dtype)
-            if rows := _rows_of(guard_of(node.operands[0], idle), node.axes[0], definition.axes, set(node.axes)):
+            if rows := _rows_of(unguarded(node.operands[0], idle)[1], node.axes[0], definition.axes, set(node.axes)):
                 changed[node] = self._in_pieces(
                     definition, node, rows, idle, f"{definition.tensor}.pieces{len(changed)}"
                 )

@@ -83,11 +83,11 @@ def window_of(sweep: Sweep) -> Window | None:
         return None
     late = {*sweep.axes, *(each.result for inner in sweep.inner for each in inner.reductions)}
     guards = [
-        guard_of(each.term, al.const(each.reducer.identity(each.term.dtype), each.term.dtype))
+        unguarded(each.term, al.const(each.reducer.identity(each.term.dtype), each.term.dtype))[1]
         for each in sweep.reductions
     ]
     faults = list(_sources(sweep.fault))
-    guards += [guard_of(each, NO_FAULT) for each in faults if not late.isdisjoint(al.variables([each]))]
+    guards += [unguarded(each, NO_FAULT)[1] for each in faults if not late.isdisjoint(al.variables([each]))]
     guards = [[part for test in each for part in _without_extremes(test, sweep.axes[0])] for each in guards]
     intervals = tuple(dict.fromkeys(interval_of(each, sweep.axes[0], late) for each in guards))
     window = Window(sweep.axes[0], intervals, len(guards) < len(sweep.reductions) + len(faults))
@@ -118,11 +118,6 @@ def _sources(fault: Expr) -> Iterator[Expr]:
             yield from _sources(operand)
     elif fault.hi > 0:
         yield fault
-
-
-def guard_of(term: Expr, idle: Expr) -> list[Expr]:
-    """Tests that all hold wherever the term is not `idle`."""
-    return unguarded(term, idle)[1]
 
 
 def interval_of(tests: Sequence[Expr], axis: Var, late: set[Var]) -> Interval:

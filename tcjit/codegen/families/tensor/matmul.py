@@ -111,11 +111,11 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
 
     def _rough_cycles(self, own: Contraction, shape: BlockShape) -> float:
         """For the busiest multiprocessor to start, to multiply its tiles and to fetch their operands."""
-        tiles = ceil_div(own.rows.extent, shape.rows) * ceil_div(own.columns.extent, shape.columns) * own.batch.extent
+        tiles = _tiles(own, shape.rows, shape.columns)
         terms = ceil_div(tiles * shape.parts, self.device.processors) * own.pool.points.extent
         terms *= round_up(ceil_div(own.usual_depth, shape.parts), shape.depth)
         products = shape.rows * shape.columns * sum(len(each.pairs) for each in own.products)
-        nbytes = sum((shape.rows if x.lines == own.rows else shape.columns) * x.dtype.itemsize for x in own.operands)
+        nbytes = _bytes_per_term(own, shape.rows, shape.columns)
         rate = multiply_rate(own.dtype, self.device, shape.uses_wgmma)
         starts = 1 if shape.parts == 1 else 4  # with a second kernel, and the parts' way to it
         return starts * FITTED.start_cycles + terms * max(products / rate, nbytes / FITTED.cache_bytes_per_cycle)
@@ -123,7 +123,7 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
     def _shares_unevenly(self, seed: Schedule) -> bool:
         """Whether persistent blocks could leave one multiprocessor with far more tiles than it need have."""
         own, shape = self._laid_out(Layout.of(seed)).contraction, BlockShape.of(seed)
-        tiles = ceil_div(own.rows.extent, shape.rows) * ceil_div(own.columns.extent, shape.columns) * own.batch.extent
+        tiles = _tiles(own, shape.rows, shape.columns)
         least = ceil_div(tiles * shape.parts, self.device.processors)
         return shape.blocks_per_processor < least < 0.92 * round_up(least, shape.blocks_per_processor)
 
@@ -138,11 +138,11 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         for instruction, (rows, widest, *warps, resident) in self._fitting(blocks, own):
             widest //= 2 if len(own.products) > 1 and widest > 64 else 1
             columns = min(widest, sides_for(own.columns.extent)[-1])
-            per_term = sum((rows if x.lines == own.rows else columns) * x.dtype.itemsize for x in own.operands)
+            per_term = _bytes_per_term(own, rows, columns)
             room = (device.shared_bytes // resident - 2048) // per_term
             depths = [min(each // own.dtype.itemsize, self._largest(knob.DEPTH)) for each in line_bytes]
             fitting = [each for each in depths if room >= (2 if own.is_split else 3) * each] or depths[1:]
-            tiles = ceil_div(own.rows.extent, rows) * ceil_div(own.columns.extent, columns) * own.batch.extent
+            tiles = _tiles(own, rows, columns)
             for depth, parts in product(
                 fitting if is_wide or is_crowded else fitting[:1], self._part_counts(tiles, resident)
             ):
@@ -195,6 +195,15 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         order, part = Order(schedule.number(*_BAND), bool(schedule[knob.PERSISTENT])), part_of(shape.parts)
         kernel = MatmulLowering(own, shape, order, part, in_blocks, self.device).lower(self.name, self.comments)
         return [*layout.packing_kernels(self.device), kernel, *(self._second_pass(shape.parts) if is_staged else [])]
+
+
+def _tiles(own: Contraction, rows: int, columns: int) -> int:
+    return ceil_div(own.rows.extent, rows) * ceil_div(own.columns.extent, columns) * own.batch.extent
+
+
+def _bytes_per_term(own: Contraction, rows: int, columns: int) -> int:
+    """That a block of so many rows and columns copies."""
+    return sum((rows if each.lines == own.rows else columns) * each.dtype.itemsize for each in own.operands)
 
 
 def _specialised(seed: Schedule) -> list[Schedule]:

@@ -37,9 +37,8 @@ class Pipeline:
         self.builder, self.shape, self.thread = builder, shape, thread
         self.ahead = shape.stages - lag
         self.copier = Copier(builder, operands, shape.bulk_copy)
-        self.views, self.threads_copy = self.copier.views, self.copier.uses_threads
         self.is_first_thread = al.compare("eq", thread, 0)
-        if self.views:
+        if self.copier.views:
             self.arrivals = builder.shared("arrivals", DType.UINT64, shape.stages)
             slot = builder.counter("slot", shape.stages)
             with builder.when(self.is_first_thread):
@@ -55,13 +54,13 @@ class Pipeline:
             self._fetch(trip, al.add(step))
 
     def start(self) -> None:
-        if self.threads_copy:
+        if self.copier.uses_threads:
             self._synchronize(pending=self.ahead - 1)
 
     def acquire(self, trip: Pass, step: Expr) -> Expr:
         """Waits for the step's tiles, and gives their slot."""
         slot = self.builder.let("slot", self.slot(trip, step))
-        if self.views:
+        if self.copier.views:
             parity = al.modulo(al.quotient(al.add(trip.earlier, step), self.shape.stages), 2)
             self.builder.emit(Instruction("wait_for_arrival", (self._arrival(slot),), (parity,)))
         return slot
@@ -78,7 +77,7 @@ class Pipeline:
         return al.load(self.arrivals, slot)
 
     def _synchronize(self, pending: int) -> None:
-        if self.threads_copy:
+        if self.copier.uses_threads:
             self.builder.emit(Instruction("wait_for_copies", modifiers=(pending,)))
             if self.shape.uses_wgmma:
                 self.builder.emit(Instruction("publish_shared"))
@@ -90,12 +89,12 @@ class Pipeline:
             with builder.when(al.compare("lt", step, trip.steps)):
                 step = builder.let("next_step", al.minimum(step, trip.steps.hi - 1))
                 self._copy(trip, step, builder.let("next_slot", self.slot(trip, step)))
-        if self.threads_copy:  # also when there is nothing to copy, since waiting counts the groups
+        if self.copier.uses_threads:  # also when there is nothing to copy, since waiting counts the groups
             builder.emit(Instruction("commit_copies"))
 
     def _copy(self, trip: Pass, step: Expr, slot: Expr) -> None:
         builder, wanted = self.builder, trip.copies(step, slot)
-        if self.views:
+        if self.copier.views:
             with builder.when(self.is_first_thread):
                 self.copier.in_bulk(wanted, self._arrival(slot))
                 builder.emit(Instruction("seal_arrival", (self._arrival(slot),)))
