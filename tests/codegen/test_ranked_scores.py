@@ -59,6 +59,13 @@ def test_a_search_holds_one_strip_of_its_scores(name):
     assert workspace(plan, kernels)[1] < 3 * ranking.STRIP_BYTES
 
 
+@pytest.mark.parametrize("length", [2048, 65536])
+def test_a_window_takes_only_its_own_scores(length):
+    best = "at(n, r) argmax=! s(n, m) where n in 0:N, m in n:min(n + 64, M), r ranks 0:3"
+    plan = plan_for(tc.define(SCORES.format("half", "at", best)), [(length, 128)] * 2, H100)
+    assert list(choose(plan)) == ["at.keys", "at"]
+
+
 def test_short_distances_are_never_stored():
     plan = plan_for(tc.define(SCORES.format("float", "at", BEST)), [(4096, 8), (4096, 8)], H100)
     assert list(choose(plan)) == ["at.keys", "at"]

@@ -35,6 +35,15 @@ def test_values_and_faults(name, device, monkeypatch):
             run()
 
 
+def test_a_row_in_no_group_may_have_a_bad_read_in_its_subscript(device, monkeypatch):
+    monkeypatch.setattr(definitions, "_TERMS_FOR_TILES", 0)
+    kernel = tc.define(COMBINE.format(CASES["grouped"].replace("token(t)", "token(token(t)) % 9")))
+    h, w = np.ones((6, 48), np.float16), np.ones((1, 5, 48), np.float16)
+    inputs = [h, np.int32([-1, 2, 3, 1, 1, 99]), np.ones(6, "f"), w, np.int32([1, 5])]
+    assert "y.product" in plan_for(kernel, inputs, SMALL_GPU).families
+    assert_matches_reference(kernel, inputs, kernel(*inputs, device=device))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_large_one_takes_the_tensor_cores(name):
     shapes = [(16384, 1024), (16384,), (16384,), (32, 2048, 1024), (33,)]

@@ -8,7 +8,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Checked, Confined, Element, Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS, Definition, is_worth_storing
-from tcjit.codegen.translate.ranking import STRIP_BYTES, has_costly_scores
+from tcjit.codegen.translate.ranking import STRIP_BYTES, has_costly_scores, ranks_all_or_most
 from tcjit.lang.program import Reducer
 from tcjit.support.forking import cached_property
 from tcjit.support.graph import fold, walk
@@ -212,7 +212,8 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
             any(_stays_scattered(x.reader) for x in uses) and is_worth_storing(size, max(map(terms, inner)), excess)
         )
     has_room = largest_stored != 0 and (excess <= AFFORDABLE_EXCESS or found.definition.nbytes <= 2 * STRIP_BYTES)
-    if has_room and any(use.reader.ranks for use in uses) and has_costly_scores(max(map(terms, inner)), size):
+    is_costly = has_room and has_costly_scores(max(map(terms, inner)), size)
+    if is_costly and any(ranks_all_or_most(use.reader) for use in uses):
         return False
     # A reduction inside another cannot be split across blocks, and a long one costs far more than storing it.
     # One around a product could be a chain, but not inside a third.

@@ -6,6 +6,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
 from tcjit.codegen.fusion.factoring import LEAST_DEPTH, factors_of, is_large_sum, product_of
 from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
@@ -15,6 +16,7 @@ from tcjit.codegen.ir.guards import guarded, is_zero, unguarded, without_proved_
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.program import Reducer
 
+_MOST_TAPS = 16
 _MOST_NODES = 400  # of a term, since the search recurses
 
 
@@ -40,10 +42,26 @@ def _nested(node: Reduce) -> Expr | None:
         depth = [each for each in node.axes if all((each in used) == (axis in used) for used in reads)]
         inside = [each for each in tests if not al.variables([each]).isdisjoint(depth)]
         search = _Search(depth, inside)
-        if al.points(depth) >= LEAST_DEPTH and (found := search.summed(term)) and search.is_needed:
-            rest = [each for each in node.axes if each not in depth]
-            return al.reduction(Reducer.SUM, rest, guarded([each for each in tests if each not in inside], found))
+        if al.points(depth) < LEAST_DEPTH or not (found := search.summed(term)) or not search.is_needed:
+            continue
+        # With no term, the sum is 0 even if the factors outside are not finite.
+        if has_terms := _holds_somewhere(inside, depth):
+            outside = [*(each for each in tests if each not in inside), has_terms]
+            return al.reduction(Reducer.SUM, [each for each in node.axes if each not in depth], guarded(outside, found))
     return None
+
+
+def _holds_somewhere(tests: Sequence[Expr], depth: Sequence[Var]) -> Expr | None:
+    """Whether some point passes them all. None unless each is of one short axis, as those of a filter's taps are."""
+    used = {test: al.variables([test]) & set(depth) for test in tests}
+    found = []
+    for axis in (each for each in depth if any(each in own for own in used.values())):
+        own = [test for test in tests if used[test] == {axis}]
+        if any(len(each) > 1 for each in used.values()) or not al.length(axis).lo == axis.extent <= _MOST_TAPS:
+            return None
+        points = (al.substitute(al.both(*own), {axis: al.const(at)}) for at in range(axis.extent))
+        found.append(reduce(lambda a, b: al.op("or", a, b), points))
+    return al.both(*found)
 
 
 class _Search:

@@ -41,7 +41,8 @@ class Slide:
 def slides_in(value: Expr, axes: Sequence[Var], *others: Expr) -> list[Slide]:
     """The sum of the two has no gaps, so the joined axis reads only what the program does."""
     users = (node for node in walk([value, *others]) if not isinstance(node, Sum))
-    forms = [split_offset(each) for node in users for each in node.operands if each.dtype is INDEX]
+    used = [value, *others, *(each for node in users for each in node.operands)]
+    forms = [split_offset(each) for each in used if each.dtype is INDEX]
 
     def found() -> Iterator[Slide]:
         for fine, coarse in permutations(sorted(axes, key=lambda axis: (axis.extent, axis.name)), 2):

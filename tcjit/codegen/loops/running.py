@@ -5,13 +5,26 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from tcjit.codegen.loops.motion import moved
-from tcjit.codegen.loops.statements import Setting, apply, assignment, constant, size
+from tcjit.codegen.loops.statements import Setting, apply, assignment, constant, size, zero
 from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS
-from tcjit.lang.affine import form_of
+from tcjit.lang.affine import extremes_of, form_of
 from tcjit.lang.check.promotion import convert
 from tcjit.lang.dtypes import DType
 from tcjit.lang.loops import Nest, declare, in_loops, index, nested, value_of
-from tcjit.lang.program import Apply, Expr, Literal, Loop, Reducer, Start, Statement, Tensor, indices_in, substituted
+from tcjit.lang.program import (
+    Apply,
+    Expr,
+    Literal,
+    Loop,
+    Read,
+    Reducer,
+    Start,
+    Statement,
+    Tensor,
+    indices_in,
+    reads_in,
+    substituted,
+)
 from tcjit.lang.sizes import Range, Size
 
 _MAX_MASKED_TERMS = 128  # so few can fuse with their neighbours, as a loop cannot
@@ -37,7 +50,7 @@ def as_loop(statement: Statement, setting: Setting) -> list[Statement]:
 def _nested_runs(statement: Statement, setting: Setting) -> list[Statement]:
     """A reduction around a running one: a summed-area table, or linear attention."""
     is_plain = not (statement.loops or statement.scatter or statement.rank or statement.gives_position)
-    if not (is_plain and statement.reducer and all(form_of(x) for read in statement.reads for x in read.operands)):
+    if not (is_plain and statement.reducer):
         return []
     for ragged in statement.bounds:
         trial = replace(setting, tensors=dict(setting.tensors))
@@ -61,7 +74,7 @@ def _without_run(statement: Statement, ragged: str, setting: Setting) -> tuple[S
     is_sum = statement.reducer is Reducer.SUM and statement.value.dtype.is_float
     factors = list(_parts(statement.value, "mul")) if is_sum else [statement.value]
     inner = [each for each in factors if summed & {*indices_in([each])}]
-    if not inner:
+    if not inner or (bounds and not all(_is_in_range(read, statement, setting) for read in reads_in(inner))):
         return None
     used = pair | {*indices_in(inner)}
     kept = tuple(name for name in (*statement.indices, *statement.reduced) if name in used - summed)
@@ -72,14 +85,28 @@ def _without_run(statement: Statement, ragged: str, setting: Setting) -> tuple[S
     first = Statement(
         statement.span, sums.name, kept, (*summed,), ranges, statement.reducer, Start.IDENTITY, value, bounds=own
     )
-    rest = [*(each for each in factors if each not in inner), value_of(sums, list(map(index, kept)), statement)]
+    if not (run := _run_of(first, setting)):
+        return None
+    outer = [each for each in factors if each not in inner]
+    term = reduce(partial(apply, "mul"), [*outer, value_of(sums, list(map(index, kept)), statement)])
+    if outer:  # they may be infinite where the range is empty
+        newest, lo, hi = apply("add", index(run.step), size(run.shift)), size(run.terms.lo), size(run.terms.hi)
+        reaches = apply("lt", newest, hi) if run.is_reversed else apply("ge", newest, lo)
+        term = apply("select", apply("and", reaches, apply("lt", lo, hi)), term, zero(term.dtype))
     return first, replace(
         statement,
         reduced=tuple(name for name in statement.reduced if name not in summed),
         ranges={name: each for name, each in statement.ranges.items() if name not in summed},
-        value=reduce(partial(apply, "mul"), rest),
+        value=term,
         bounds=bounds,
     )
+
+
+def _is_in_range(read: Read, statement: Statement, setting: Setting) -> bool:
+    """Over the hulls of the ragged indices, and not only their ranges."""
+    ends = (extremes_of(each, statement.ranges) for each in read.operands)
+    pairs, holds = zip(ends, setting.tensors[read.tensor].box, strict=True), setting.lengths.holds
+    return all(own and holds(own[0] - dim.lo) and holds(dim.hi - 1 - own[1]) for own, dim in pairs)
 
 
 def _is_one_loop(statements: list[Statement], setting: Setting) -> bool:

@@ -59,4 +59,8 @@ def _of_rows_in_groups(last: Statement, whole: Statement, groups: tuple[str, ...
     marking = Statement(whole.span, flags.name, (row,), groups, ranges, Reducer.MAX, Start.IDENTITY, inside)
     bounds = {_ONCE: (size(0), cast(value_of(flags, [index(row)], whole), DType.INT64))}
     ranges = {**last.ranges, _ONCE: Range(Size.of(0), Size.of(1))}
-    return [marking, replace(last, reduced=(*last.reduced, _ONCE), ranges=ranges, bounds=bounds)]
+    assert last.scatter
+    # With the index in a subscript, where it is always 0, its range decides whether anything is written.
+    place = tuple(apply("add", each, index(_ONCE)) if reads_in([each]) else each for each in last.scatter.operands)
+    last = replace(last, scatter=replace(last.scatter, operands=place), reduced=(*last.reduced, _ONCE))
+    return [marking, replace(last, ranges=ranges, bounds=bounds)]

@@ -6,7 +6,7 @@ from tcjit.codegen.loops.statements import Setting
 from tcjit.codegen.loops.strips import in_strips
 from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS
 from tcjit.codegen.translate.ranking import STRIP_BYTES, has_costly_scores
-from tcjit.lang.program import Statement
+from tcjit.lang.program import Statement, indices_in
 from tcjit.support.graph import walk
 
 _SMALL_BYTES = 16 << 20  # of scores that are not worth further launches
@@ -16,7 +16,8 @@ _USUAL_STRIPS = 16
 def with_scores_in_strips(statements: Sequence[Statement], setting: Setting) -> Sequence[Statement]:
     """Of a program that has no loops."""
     for ranking in (each for each in statements if each.rank):
-        if names := _huge_scores(ranking, statements, setting):
+        is_window = any(all(indices_in([end]) for end in ends) for ends in ranking.bounds.values())
+        if not is_window and (names := _huge_scores(ranking, statements, setting)):
             nbytes = sum(map(setting.nbytes, names))
             strip_bytes = max(setting.data_bytes // 2, min(nbytes // _USUAL_STRIPS, STRIP_BYTES))
             if looped := in_strips(statements, names, strip_bytes, setting):

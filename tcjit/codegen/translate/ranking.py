@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Op, Reduce
+from tcjit.codegen.ir.guards import conjuncts
+from tcjit.codegen.ir.intervals import interval_of
 from tcjit.codegen.translate.definitions import Definition
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
@@ -64,6 +66,16 @@ class Ranking:
 
     def _read(self, lists: Definition, rank: Expr) -> Expr:
         return al.element(lists.tensor, NO_KEY.dtype, [*self.axes, al.confine(rank, lists.shape[-1])])
+
+
+def ranks_all_or_most(definition: Definition) -> bool:
+    """Whether it is a ranking, and not of a window whose ends both move. That would leave most stored scores unused."""
+    sweeps = [node for node in al.nodes_of(definition.value) if isinstance(node, Reduce)] if definition.ranks else []
+    if not sweeps:
+        return False
+    [axis], counts = sweeps[-1].axes, unmasked(sweeps[-1].operands[0])[0]
+    interval = interval_of(conjuncts(counts), axis, {axis})
+    return not (al.variables(interval.starts) and al.variables(interval.stops))
 
 
 def unmasked(term: Expr) -> tuple[Expr, Expr]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Expr, Var
+from tcjit.codegen.ir.expr import Checked, Expr, Var
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.summation import BLOCK_TERMS
 from tcjit.codegen.translate.definitions import Definition, widened
@@ -141,6 +141,10 @@ class Translator(Terms):
             summed = [index for index in statement.reduced if index not in statement.placing]
             if statement.bounds:  # only a point that exists is at fault
                 term = al.cast(domain.reduce(reducer, summed, self.checked(statement, element, term, ok)), wide)
+                carried = {
+                    node for node in al.nodes_of(ok) if isinstance(node, Checked)
+                }  # by the term, under its masks
+                ok, *place = al.rewrite([ok, *place], lambda old, new: new.operands[0] if old in carried else new)
             else:
                 term = self.checked(statement, element, al.cast(domain.reduce(reducer, summed, term), wide), ok)
             ok, is_new = al.both(domain.mask(statement.placing), ok), element.tensor not in self.stretch.in_place

@@ -70,6 +70,16 @@ def test_a_mask_of_the_whole_sum_does_not_keep_it_from_being_factored():
     assert_matches_reference(kernel, inputs, kernel(*inputs), most_terms=10**6)
 
 
+@pytest.mark.parametrize("term", ["k < n(j) ? t : 0", "c < n(j) ? t : 0"])
+def test_a_sum_with_no_terms_is_0_whatever_its_other_factors(term, monkeypatch):
+    monkeypatch.setattr("tcjit.codegen.fusion.factoring.LEAST_WORK", 0)
+    kernel = tc.define(f"""def f(float(I, C, K) a, float(J, C, K) b, float(I, J) p, int32(J) n) -> (y) {{
+        y(i, j) +=! {term} where t = a(i, c, k) * b(j, c, k) * p(i, j) }}""")
+    inputs = [*[np.ones((2, 3, 40), "f")] * 2, np.float32([[np.nan, 1], [np.inf, 2]]), np.int32([0, 2])]
+    np.testing.assert_array_equal(kernel(*inputs), kernel.reference(*inputs))
+    assert not kernel(*inputs)[:, 0].any()
+
+
 def test_the_gradient_of_a_convolution_of_an_activation(monkeypatch):
     monkeypatch.setattr("tcjit.codegen.fusion.factoring.LEAST_WORK", 0)
     gradient = tc.define("""def f(half(N, T, C) x, half(F, 3, C) w) -> (y) {

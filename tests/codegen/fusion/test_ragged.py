@@ -141,9 +141,9 @@ def test_a_bad_index_counts_only_inside_a_range(device):
 
 
 def test_a_bad_read_in_a_subscript_that_is_always_in_range(device):
-    kernel = tc.define("""def f(int32(B) n, int32(B, T) ids, int32(V) to) -> (float(3) y) {
-        y(to(ids(b, t)) % 3) +=! 1.0 where t in 0:n(b) }""")
+    kernel = tc.define("""def f(int32(B) n, int32(B, T) ids, int32(V) to) -> (float(3, 3) y) {
+        y(n(b), to(ids(b, t)) % 3) +=! 1.0 where t in 0:n(b) }""")
     ids, to = np.int32([[0, -1], [1, 2]]), np.int32([5, 0, 1])
-    assert kernel(np.int32([1, 2]), ids, to, device=device).tolist() == [1, 1, 1]
+    assert kernel(np.int32([1, 2]), ids, to, device=device).tolist() == [[0, 0, 0], [0, 0, 1], [1, 1, 0]]
     with pytest.raises(tc.IndexOutOfRange, match="'to'"):
         kernel(np.int32([2, 2]), ids, to, device=device)

@@ -19,6 +19,7 @@ SEPARABLE = {
 WHOLE = {
     "coupled": "y(h, w) +=! x(h + p, w + q) * g((p + q) % 7) where p in 0:5, q in 0:6",
     "about_the_centre": "y(h, w) +=! fabs(x(h + p, w + q) - x(h, w)) where p in 0:5, q in 0:6",
+    "with_its_tap": "y(h, w) +=! int64(x(h, w + q) > 0) + q where q in 0:20",
     "gaps": "y(h, w) +=! x(6 * h + p, 6 * w + q) where p in 0:5, q in 0:5",
 }
 

@@ -47,7 +47,7 @@ SIZES = {"N": (7, 24), "M": (5, 16), "K": (9, 32)}
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(factoring, "_LEAST_WORK", 0)
+    monkeypatch.setattr(factoring, "LEAST_WORK", 0)
     monkeypatch.setattr(factoring, "_LEAST_SAVING", 1)
     monkeypatch.setattr(hoisting, "_LAUNCHING", 0)
     monkeypatch.setattr(hoisting, "_STORING", 0)

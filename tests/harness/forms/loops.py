@@ -300,7 +300,7 @@ LOOPS = {
     ),
     "a maximum that each term is spread over in two directions": (
         """(float(H, W) x) -> (c) {
-            c(p, q) = 0.0 where p in 0:H, q in 0:W  c(p, q) max= x(h, w) where p in h:H, q in 0:w }""",
+            c(p, q) = 0 * x(p, q)  c(p, q) max= x(h, w) where p in h:H, q in 0:w }""",
         [TABLE],
         np.float32([[TABLE[: p + 1, q + 1 :].max(initial=0) for q in range(11)] for p in range(5)]),
     ),
@@ -308,6 +308,17 @@ LOOPS = {
         "(float(T, D) q, float(T, D) k) -> (o) { o(t, j) +=! q(t, i) * k(s, i) * k(s, j) * 2 where s in 0:t + 1 }",
         [TABLE, TABLE[::-1].copy()],
         2 * np.tril(TABLE @ TABLE[::-1].T) @ TABLE[::-1],
+    ),
+    "a running mean of the earlier terms": (
+        "(float(N) x) -> (c) { c(t) +=! x(k) * (1.0 / t) where k in 0:t }",
+        [np.float32([2, 6, 1])],
+        np.float32([0, 2, 4, 3]),
+    ),
+    "two triangles, and a read that only one keeps in range": (
+        """(float(H, W) x) -> (c) {
+            c(h, w) +=! x(p, q) * x(p, w - q) where h in 0:H, w in 0:W, p in 0:h + 1, q in 0:w + 1 }""",
+        [TABLE],
+        np.float32([np.convolve(row, row)[:11] for row in TABLE]).cumsum(0),
     ),
     "a running position": (
         "(float(B, N) x) -> (c) { c(b, t) argmax=! x(b, k) where k in 0:t + 1 }",

@@ -32,6 +32,12 @@ def grouped():
 
 
 RAGGED = {
+    "a scatter of empty sums through padded ids": (
+        """(int32(T) n, int32(T) ids, int32(N) to, float(T, K) x) -> (float(N) y) {
+            y(to(ids(t))) +=! x(t, k) where k in 0:n(t) }""",
+        [np.int32([2, 0, 1]), np.int32([0, -1, 1]), np.int32([1, 0]), np.ones((3, 2), "f")],
+        np.float32([1, 2]),
+    ),
     "a paged append that ends with its table": (
         """(float(N, 2) cache, int32(B, M) table, int32(B) at, int32(B) n, float(B, T) new) -> (cache) {
             cache(table(b, (at(b) + t) / 2), (at(b) + t) % 2) = new(b, t) where t in 0:n(b) }""",
