@@ -7,7 +7,6 @@ any other order are all taken as short, which is slower but right. No sum depend
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from math import isqrt
 
 from tcjit.codegen.fusion.inlining import elements, reductions
@@ -86,8 +85,7 @@ def _chunk_size(rows: _Rows) -> int:
 
 def _rows_of(tests: Sequence[Expr], axis: Var, others: Sequence[Var], late: set[Var]) -> _Rows | None:
     interval = interval_of(tests, axis, late)
-    lo = reduce(al.maximum, [*interval.starts, al.ZERO])
-    hi = reduce(al.minimum, [*interval.stops, al.length(axis)])
+    lo, hi = interval.ends(axis)
     used = [each for each in others if each in al.variables([lo, hi])]
     if (
         len(used) != 1

@@ -72,6 +72,8 @@ def _is_narrow(node: Reduce) -> bool:
 def _best_step(node: Reduce, term: Expr, axes: Sequence[Var], footprint_bytes: int) -> _Step | None:
     factors, scope = factors_of(term), (*axes, *node.axes)
     work, found = al.points(scope), list[tuple[int, _Step]]()
+    is_narrow = _is_narrow(node)
+    least_saving = _LEAST_NARROW_SAVING if is_narrow else _LEAST_SAVING
     for axis in node.axes:
         inner = [each for each in factors if axis in al.variables([each])]
         outer = [each for each in factors if each not in inner]
@@ -82,7 +84,7 @@ def _best_step(node: Reduce, term: Expr, axes: Sequence[Var], footprint_bytes: i
             continue
         terms = step.terms + work // al.points(summed)
         reuses = al.points(summed) >= LEAST_DEPTH and _is_matrix_product(inner, summed)
-        if terms * _LEAST_NARROW_SAVING <= work if _is_narrow(node) else terms * _LEAST_SAVING <= work or reuses:
+        if terms * least_saving <= work or (reuses and not is_narrow):
             found.append((terms, step))
     return min(found, key=lambda pair: pair[0])[1] if found else None
 

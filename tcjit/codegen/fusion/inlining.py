@@ -207,18 +207,16 @@ def _should_inline(found: _Inlinable, footprint_bytes: int, largest_stored: int 
             only_reduced or (instructions + 8 * loads) * (len(uses) - 1) <= _CHEAP_INSTRUCTIONS
         )
         return free or cheap
+    most_terms = max(map(terms, inner))
     if once and not any(use.is_reduced for use in uses):
-        return not (
-            any(_stays_scattered(x.reader) for x in uses) and is_worth_storing(size, max(map(terms, inner)), excess)
-        )
+        return not (any(_stays_scattered(x.reader) for x in uses) and is_worth_storing(size, most_terms, excess))
     has_room = largest_stored != 0 and (excess <= AFFORDABLE_EXCESS or found.definition.nbytes <= 2 * STRIP_BYTES)
-    is_costly = has_room and has_costly_scores(max(map(terms, inner)), size)
-    if is_costly and any(ranks_all_or_most(use.reader) for use in uses):
+    if has_room and has_costly_scores(most_terms, size) and any(ranks_all_or_most(use.reader) for use in uses):
         return False
     # A reduction inside another cannot be split across blocks, and a long one costs far more than storing it.
     # One around a product could be a chain, but not inside a third.
     is_few = size < _FEW_ELEMENTS or excess < (1 if _depth(value) > 1 else _NEGLIGIBLE_EXCESS)
-    few_and_long = is_few and max(map(terms, inner)) > _MANY_TERMS
+    few_and_long = is_few and most_terms > _MANY_TERMS
     return only_reduced and (most_copies <= 1 or oversized) and not few_and_long and _depth(value) < _DEEPEST_NESTING
 
 

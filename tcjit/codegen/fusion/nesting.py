@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 
 from tcjit.codegen.fusion.factoring import LEAST_DEPTH, factors_of, is_large_sum, product_of
-from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
+from tcjit.codegen.fusion.inlining import elements, reductions
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Op, Reduce, Scatter, Var
 from tcjit.codegen.ir.guards import guarded, is_zero, unguarded, without_proved_checks
@@ -27,7 +27,7 @@ def with_nested_products(definitions: Sequence[Definition]) -> list[Definition]:
 def _rewritten(definition: Definition) -> Expr:
     found: dict[Expr, Expr] = {}
     for node in (each for each in reductions(definition.value) if each.dtype.is_float):
-        plain = without_proved_checks(node) if has_range_check(node) else node
+        plain = without_proved_checks(node)
         if isinstance(plain, Reduce) and is_large_sum(plain, definition) and (nested := _nested(plain)):
             found[node] = nested
     return al.substitute(definition.value, found) if found else definition.value
@@ -54,10 +54,12 @@ def _nested(node: Reduce) -> Expr | None:
 def _holds_somewhere(tests: Sequence[Expr], depth: Sequence[Var]) -> Expr | None:
     """Whether some point passes them all. None unless each is of one short axis, as those of a filter's taps are."""
     used = {test: al.variables([test]) & set(depth) for test in tests}
+    if any(len(each) > 1 for each in used.values()):
+        return None
     found = []
     for axis in (each for each in depth if any(each in own for own in used.values())):
         own = [test for test in tests if used[test] == {axis}]
-        if any(len(each) > 1 for each in used.values()) or not al.length(axis).lo == axis.extent <= _MOST_TAPS:
+        if not al.length(axis).lo == axis.extent <= _MOST_TAPS:
             return None
         points = (al.substitute(al.both(*own), {axis: al.const(at)}) for at in range(axis.extent))
         found.append(reduce(lambda a, b: al.op("or", a, b), points))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
 from tcjit.codegen.fusion.grouping import Group
-from tcjit.codegen.fusion.inlining import has_range_check
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Checked, Element, Expr, Op, Reduce, Var
 from tcjit.codegen.ir.footprint import split_offset, unconfined
-from tcjit.codegen.ir.guards import without_proved_checks
+from tcjit.codegen.ir.guards import unchecked, without_proved_checks
 from tcjit.codegen.ir.stage import NO_FAULT, Reduction, Stage, Sweep, TensorLayout, Write, label, stored_type
 from tcjit.lang.dtypes import DType
 from tcjit.support.graph import fold, walk
@@ -48,7 +47,7 @@ def build_stage(
 ) -> Stage:
     """A sweep over `axes` that computes the group at `point`. `texts` has every statement of the program."""
     own = (output.at(point) for output in group.outputs)
-    flat = with_loads([without_proved_checks(each) if has_range_check(each) else each for each in own], layouts)
+    flat = with_loads(list(map(without_proved_checks, own)), layouts)
     values, inner, fault = separate([al.cast(value, stored_type(value.dtype)) for value in flat], "")
     stores = [
         write for output, value in zip(group.outputs, values, strict=True) for write in writes(output.tensor, value)
@@ -92,7 +91,7 @@ def separate(
         sweeps.append(Sweep(axes, inner, tuple(reductions), (), fault))
     values = al.rewrite(values, results.get)
     fault = reduce(al.maximum, (fold(value, _fault) for value in values))
-    *values, fault = al.rewrite([*values, fault], lambda old, new: new.operands[0] if isinstance(new, Checked) else new)
+    *values, fault = unchecked(*values, fault)
     return values, tuple(sweeps), fault
 
 
@@ -113,4 +112,4 @@ def parts_of_update(scatter: Expr) -> list[Expr]:
     for each in dict.fromkeys(x.site for x in walk(place) if isinstance(x, Checked)):
         is_fine = al.compare("ne", site, al.const(each, DType.INT32))
         value = al.checked(value, al.op("or", al.op("not", ok), is_fine), each)
-    return [value, ok, *al.rewrite(place, lambda _, new: new.operands[0] if isinstance(new, Checked) else new)]
+    return [value, ok, *unchecked(*place)]

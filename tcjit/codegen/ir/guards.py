@@ -54,8 +54,15 @@ def guarded(tests: Sequence[Expr], term: Expr) -> Expr:
     return al.select(al.FALSE if al.FALSE in tests else al.both(*dict.fromkeys(tests)), term, al.const(0, term.dtype))
 
 
+def unchecked(*values: Expr) -> list[Expr]:
+    """Without any of their range checks."""
+    return al.rewrite(values, lambda _, node: node.operands[0] if isinstance(node, Checked) else node)
+
+
 def without_proved_checks(value: Expr) -> Expr:
     """A read under `i >= 0 && i < N` needs no check of `i`."""
+    if not any(isinstance(node, Checked) for node in al.nodes_of(value)):
+        return value
 
     def under(known: Sequence[Expr], arm: Expr) -> Expr:
         def is_proved(test: Expr) -> bool:

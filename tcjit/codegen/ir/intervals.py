@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Load, Op, Var
@@ -25,6 +26,10 @@ class Interval:
     @property
     def parts(self) -> tuple[Expr, ...]:
         return *self.starts, *self.stops, *self.tests
+
+    def ends(self, axis: Var) -> tuple[Expr, Expr]:
+        """Its start, which is at least 0, and its stop, which is at most the axis's length."""
+        return reduce(al.maximum, [*self.starts, al.ZERO]), reduce(al.minimum, [*self.stops, al.length(axis)])
 
 
 @dataclass(frozen=True)

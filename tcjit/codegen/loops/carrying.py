@@ -114,8 +114,8 @@ class _Window:
         return first, body + older[::-1]
 
     def _last_subscript(self, subscript: Expr, reader: Statement) -> Expr:
-        valid, ends, holds = self.stack.box[self.dim], extremes_of(subscript, reader.ranges), self.setting.lengths.holds
-        if ends and holds(ends[0] - valid.lo) and holds(valid.hi - 1 - ends[1]):
+        valid = self.stack.box[self.dim]
+        if self.setting.lengths.stays_within(subscript, reader.ranges, valid):
             return size(0)
         inside = apply("and", apply("ge", subscript, size(valid.lo)), apply("lt", subscript, size(valid.hi)))
         return apply("select", inside, size(0), size(1))

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from tcjit.codegen.loops.motion import moved
 from tcjit.codegen.loops.statements import Setting, apply, assignment, constant, size, zero
 from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS
-from tcjit.lang.affine import extremes_of, form_of
+from tcjit.lang.affine import form_of
 from tcjit.lang.check.promotion import convert
 from tcjit.lang.dtypes import DType
 from tcjit.lang.loops import Nest, declare, in_loops, index, nested, value_of
@@ -104,9 +104,8 @@ def _without_run(statement: Statement, ragged: str, setting: Setting) -> tuple[S
 
 def _is_in_range(read: Read, statement: Statement, setting: Setting) -> bool:
     """Over the hulls of the ragged indices, and not only their ranges."""
-    ends = (extremes_of(each, statement.ranges) for each in read.operands)
-    pairs, holds = zip(ends, setting.tensors[read.tensor].box, strict=True), setting.lengths.holds
-    return all(own and holds(own[0] - dim.lo) and holds(dim.hi - 1 - own[1]) for own, dim in pairs)
+    pairs = zip(read.operands, setting.tensors[read.tensor].box, strict=True)
+    return all(setting.lengths.stays_within(each, statement.ranges, dim) for each, dim in pairs)
 
 
 def _is_one_loop(statements: list[Statement], setting: Setting) -> bool:

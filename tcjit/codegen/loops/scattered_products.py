@@ -9,12 +9,12 @@ from itertools import permutations
 
 from tcjit.codegen.loops.statements import Setting, apply, size
 from tcjit.codegen.translate.definitions import is_worth_storing
+from tcjit.codegen.translate.domains import MOST_GROUPS
 from tcjit.lang.dtypes import DType
 from tcjit.lang.loops import declare, index, value_of
 from tcjit.lang.program import Read, Reducer, Start, Statement, Tensor, cast, indices_in, reads_in
 from tcjit.lang.sizes import Range, Size
 
-_MOST_GROUPS = 1024  # each row looks at all of them
 _ONCE = "once.at"
 
 
@@ -30,7 +30,7 @@ def with_stored_product(statement: Statement, setting: Setting) -> list[Statemen
     excess = points * statement.value.dtype.itemsize / max(setting.data_bytes, 1)
     if not (is_worth_storing(points, terms, excess) and _is_product(statement, kept, summed)):
         return [statement]
-    is_grouped = len(statement.bounds) == 1 and statement.bounds.keys() <= {*kept} and 0 < group_count <= _MOST_GROUPS
+    is_grouped = len(statement.bounds) == 1 and statement.bounds.keys() <= {*kept} and 0 < group_count <= MOST_GROUPS
     if statement.bounds and not (is_grouped and set(indices_in(statement.ends)) == set(groups)):
         return [statement]
 

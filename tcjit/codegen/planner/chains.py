@@ -112,13 +112,12 @@ class _Search:
         """Only groups of at least so many points are recomputed by those that read them."""
         producers: dict[str, Definition] = {}
         expanded: dict[int, Group] = {}
-        largest = max(al.points(group.axes) for group in self.groups)
+        first, largest = self.groups[source], max(al.points(group.axes) for group in self.groups)
+        own_sums = _sums(first) if al.points(first.axes) >= least_points else set()
 
         def is_twin(group: Group) -> bool:
             """A matrix of scores that computes the source's product again, and so does not read the source."""
-            first = self.groups[source]
-            is_large = al.points(group.axes) == largest and al.points(first.axes) >= least_points
-            return is_large and not _sums(group).isdisjoint(_sums(first))
+            return al.points(group.axes) == largest and not own_sums.isdisjoint(_sums(group))
 
         for at in range(source, min(source + _LONGEST_CHAIN, len(self.groups))):
             group = self.groups[at]

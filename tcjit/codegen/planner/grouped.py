@@ -24,11 +24,11 @@ from tcjit.codegen.planner.regions import Alternative, Region, beside, joined
 from tcjit.codegen.planner.tensor_cores import group_offer
 from tcjit.codegen.schedule import Family
 from tcjit.codegen.translate.definitions import Definition
+from tcjit.codegen.translate.domains import MOST_GROUPS
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 
 _TILE_ROWS = 128, 64, 16  # the first that an average group fills
-_MOST_GROUPS = 1024  # each row looks at all of them
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ def _as_grouped(scatter: Definition, fill: Definition) -> _Grouped | None:
         return None
     (term, inside), interval = unguarded(total.operands[0]), interval_of(tests, rows[0], set(rows))
     is_range = len(interval.starts) + len(interval.stops) == len(tests) and {*around, *inside} <= set(tests)
-    if not is_range or group.extent > _MOST_GROUPS or not al.variables(x.operands[1] for x in checks).isdisjoint(axes):
+    if not is_range or group.extent > MOST_GROUPS or not al.variables(x.operands[1] for x in checks).isdisjoint(axes):
         return None
-    lo, hi = reduce(al.maximum, [*interval.starts, al.ZERO]), reduce(al.minimum, [*interval.stops, al.length(rows[0])])
+    lo, hi = interval.ends(rows[0])
     total = al.reduction(Reducer.SUM, total.axes, term, total.is_ordered)
     assert isinstance(total, Reduce)
     return _Grouped(axes, group, rows[0], al.minimum(lo, al.length(rows[0])), al.maximum(hi, 0), total, checks)

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Checked, Expr, Var
+from tcjit.codegen.ir.guards import unchecked
 from tcjit.codegen.translate.expressions import Terms
 from tcjit.lang import program as lang
 from tcjit.lang.affine import extremes_of
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Reducer
 from tcjit.lang.sizes import LONGEST, Range, Size
+
+MOST_GROUPS = 1024  # of ranges, where each row looks at all of them to find its own
 
 
 def with_narrow_hulls(statement: lang.Statement, terms: Terms) -> lang.Statement:
@@ -21,7 +24,7 @@ def with_narrow_hulls(statement: lang.Statement, terms: Terms) -> lang.Statement
         elif statement.ranges[index].length.constant == LONGEST:
             axes = {each: al.counter(each, terms.lengths.length(found)) for each, found in statement.ranges.items()}
             if all(axis.extent for axis in axes.values()):
-                lo, hi = map(_unchecked, terms.expressions(statement, bounds, axes))
+                lo, hi = unchecked(*terms.expressions(statement, bounds, axes))
                 if hi.hi - lo.lo < LONGEST:
                     hull = Range(Size.of(lo.lo), Size.of(max(hi.hi, lo.lo + 1)))
                     statement = replace(statement, ranges={**statement.ranges, index: hull})
@@ -36,7 +39,7 @@ class Domain:
         self._bounding, mask = lang.indices_in(statement.ends), al.TRUE
         for index, bounds in statement.bounds.items():
             lo, hi, at = terms.expressions(statement, [*bounds, lang.Index(DType.INT64, (), index)], axes)
-            self._masks[index] = mask = al.both(mask, al.within(at, _unchecked(lo), _unchecked(hi)))
+            self._masks[index] = mask = al.both(mask, al.within(at, *unchecked(lo, hi)))
             hull = statement.ranges[index]
             first, stop = terms.lengths.value(hull.lo), terms.lengths.value(hull.hi)
             fits = al.both(al.compare("ge", lo, first), al.compare("le", hi, stop))
@@ -78,10 +81,6 @@ class Domain:
 
 def on_bools(reducer: Reducer) -> Reducer:
     return {Reducer.SUM: Reducer.MAX, Reducer.PRODUCT: Reducer.MIN}.get(reducer, reducer)
-
-
-def _unchecked(value: Expr) -> Expr:
-    return al.rewrite([value], lambda _, node: node.operands[0] if isinstance(node, Checked) else node)[0]
 
 
 def _is_proved(statement: lang.Statement, index: str, terms: Terms) -> bool:

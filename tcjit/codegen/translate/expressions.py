@@ -10,7 +10,6 @@ from tcjit.codegen.translate.powers import power
 from tcjit.codegen.translate.sizes import Lengths
 from tcjit.lang import philox
 from tcjit.lang import program as lang
-from tcjit.lang.affine import extremes_of
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import out_of_range_message
 from tcjit.lang.sizes import SIZE_OPERATIONS, Range
@@ -129,8 +128,7 @@ class Terms:
 
     def _proves(self, statement: lang.Statement, subscript: lang.Expr, valid: Range) -> bool:
         """A bucket's bounds cannot show that `i + k` stays below a dynamic N, but the symbolic ranges can."""
-        ends = extremes_of(subscript, statement.ranges) if self.lengths.bound.bucket.varying else None
-        return ends is not None and all(map(self.lengths.holds, (ends[0] - valid.lo, valid.hi - 1 - ends[1])))
+        return bool(self.lengths.bound.bucket.varying) and self.lengths.stays_within(subscript, statement.ranges, valid)
 
     def checked(self, statement: lang.Statement, access: lang.Read, value: Expr, ok: Expr) -> Expr:
         if ok is not al.TRUE:

@@ -7,6 +7,8 @@ from functools import reduce
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Const, Expr, Op, Sum, Var
+from tcjit.lang import program as lang
+from tcjit.lang.affine import extremes_of
 from tcjit.lang.binding import Bound
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Program
@@ -68,6 +70,11 @@ class Lengths:
 
     def shape(self, tensor: str) -> tuple[Expr, ...]:
         return tuple(map(self.length, self.bound.program.tensors[tensor].box))
+
+    def stays_within(self, subscript: lang.Expr, ranges: Mapping[str, Range], valid: Range) -> bool:
+        """Whether that is provable for all values of its indices."""
+        ends = extremes_of(subscript, ranges)
+        return ends is not None and self.holds(ends[0] - valid.lo) and self.holds(valid.hi - 1 - ends[1])
 
     def holds(self, size: Size) -> bool:
         """Whether it is at least 0."""

@@ -141,17 +141,18 @@ class Translator(Terms):
             summed = [index for index in statement.reduced if index not in statement.placing]
             if statement.bounds:  # only a point that exists is at fault
                 term = al.cast(domain.reduce(reducer, summed, self.checked(statement, element, term, ok)), wide)
-                carried = {
-                    node for node in al.nodes_of(ok) if isinstance(node, Checked)
-                }  # by the term, under its masks
+                # The term now has these checks, under its masks.
+                carried = {node for node in al.nodes_of(ok) if isinstance(node, Checked)}
                 ok, *place = al.rewrite([ok, *place], lambda old, new: new.operands[0] if old in carried else new)
             else:
                 term = self.checked(statement, element, al.cast(domain.reduce(reducer, summed, term), wide), ok)
             ok, is_new = al.both(domain.mask(statement.placing), ok), element.tensor not in self.stretch.in_place
             part = replace(blank, axes=tuple(placing), value=term)
             if ok is al.TRUE and is_new and (reducer is Reducer.ANY or _is_slice(place)):
-                before = replace(blank, axes=whole, value=al.cast(start, dtype))
-                before = self._unwritten(statement, part) if reducer is Reducer.ANY else before
+                if reducer is Reducer.ANY:
+                    before = self._unwritten(statement, part)
+                else:
+                    before = replace(blank, axes=whole, value=al.cast(start, dtype))
                 if whole_write := _overlay(before, part, place, reducer):
                     return whole_write
             made[0] = replace(made[0], is_stored=True)

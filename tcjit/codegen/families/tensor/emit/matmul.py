@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
@@ -149,7 +148,7 @@ class MatmulLowering:
         if not (window := self.contraction.window):
             return al.ZERO, self.steps
         [interval], inner, depth = window.intervals, Side(self.contraction.depth.axes[1:]).length, self.shape.depth
-        ends = reduce(al.maximum, interval.starts), reduce(al.minimum, interval.stops, al.length(window.axis))
+        ends = interval.ends(window.axis)
         first, stop = (al.product([al.clamp(al.substitute(x, batch), 0, window.axis.extent), inner]) for x in ends)
         skipped = self.builder.let("skipped", al.quotient(first, depth))
         steps = al.ceil_quotient(al.sub(al.ceil_quotient(stop, depth), skipped), self.part.extent)
