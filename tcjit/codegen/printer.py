@@ -47,7 +47,7 @@ _PRIMITIVES = """pointer registers shared unroll barrier block_index thread_inde
     load_matrices mma wgmma wgmma_from_registers begin_products commit_products wait_for_products pin pack_pairs
     do_not_unroll add_copies_to_arrival vacate take_baton pass_baton give_registers take_registers
     take_piece transpose_quads bitcast philox_key philox_word from_float8_e4m3fn to_float8_e4m3fn from_float8_e5m2
-    to_float8_e5m2 round_to_float8_e4m3fn round_to_float8_e5m2 widen_float8_e4m3fn""".split()
+    to_float8_e5m2 round_to_float8_e4m3fn round_to_float8_e5m2 widen_float8_e4m3fn small_to_float scale_pair""".split()
 _RESERVED = {*_PRIMITIVES, *ARITY, *map(str, DType), *keyword.kwlist, "range", "__debug__", "KERNEL", "LAUNCH_BOUNDS"}
 _STACK_ARRAYS = {Space.REGISTERS: "registers", Space.SHARED: "scratch"}
 _NATIVE_CASTS = {  # with the compute capability from which they are one instruction
@@ -294,6 +294,8 @@ class _PythonPrinter:
                 )
             case Sum():
                 return _sum(node, operands)
+            case Op(name="cast", operands=(number,)) if self.device.is_gpu and _converts_by_adding(node):
+                return self._call("small_to_float", operands[0][0], number.lo)
             case Op(name="cast"):
                 return self._cast(node.operands[0].dtype, node.dtype, operands[0][0])
             case Op(name="bitcast"):
@@ -387,6 +389,15 @@ def _printed_operands(node: Expr) -> Sequence[Expr]:
 def _imports(module: str, names: set[str]) -> str:
     listed = textwrap.fill(", ".join(sorted(names)), 116, initial_indent="    ", subsequent_indent="    ")
     return f"from tcjit.codegen.primitives.{module} import (\n{listed},\n)\n" if names else ""
+
+
+def _converts_by_adding(cast: Op) -> bool:
+    """Whether a float32 is made of a byte, or of something as small."""
+    [number] = cast.operands
+    is_data = not number.dtype.is_float and any(isinstance(each, Load) for each in al.nodes_of(number))
+    return (
+        cast.dtype is DType.FLOAT32 and is_data and number.hi - number.lo > 1 and max(-number.lo, number.hi) < 1 << 16
+    )
 
 
 def _fits_32_bits(index: Expr) -> bool:

@@ -3,6 +3,7 @@
 Ranking seeds lowers one stage many times, and so builds the same expressions again and again. Most are remembered.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from math import gcd, prod
@@ -19,6 +20,10 @@ from tcjit.support.memo import remembered
 ExprLike = Expr | int
 
 _KEPT_BY_FLOAT32 = DType.FLOAT8_E4M3, DType.FLOAT16, DType.BFLOAT16  # a cast back to e5m2 saturates an infinity
+_INTEGER_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod")},
+    "div": operator.floordiv,
+}
 
 
 def _unknown(dtype: DType) -> tuple[int, int, int]:
@@ -173,12 +178,12 @@ def _aligned(value: Expr, divisor: int) -> Expr:
 
 
 def _without_low_terms(value: Expr, divisor: int) -> Expr:
-    """Without a lane's number, where the other terms move in steps that it cannot carry over."""
+    """Without such terms as a lane's number, where the others move in steps that those cannot carry over."""
     parts, constant = terms_of(value)
-    for part in (each for each, factor in parts.items() if factor == 1 and each.lo >= 0 and isinstance(each, Var)):
-        step = gcd(divisor, constant, *(f * p.multiple for p, f in parts.items() if p is not part))
-        if part.hi < step < divisor:
-            return sub(value, part)
+    for step in sorted({gcd(divisor, f * p.multiple) for p, f in parts.items()} - {1, divisor}, reverse=True):
+        low = linear(((p, f) for p, f in parts.items() if f * p.multiple % step), constant % step)
+        if low.lo >= 0 and 0 < low.hi < step:
+            return sub(value, low)
     return value
 
 
@@ -368,7 +373,17 @@ def op(name: str, *operands: Expr) -> Expr:
         return simpler
     if name in ("min", "max") and not dtype.is_float:
         return _extreme(name, *operands)
-    return Op(dtype, operands, *_unknown(dtype), name)
+    return Op(dtype, operands, *(_bounds(name, operands) or _unknown(dtype)), name)
+
+
+def _bounds(name: str, operands: Sequence[Expr]) -> tuple[int, int, int] | None:
+    """Of integer arithmetic on data, if it cannot wrap."""
+    left, right, dtype = operands[0], operands[-1], operands[0].dtype
+    if dtype.is_float or dtype is INDEX or name not in _INTEGER_OPERATIONS or (name in ("div", "mod") and right.lo < 1):
+        return None
+    ends = [_INTEGER_OPERATIONS[name](a, b) for a in (left.lo, left.hi) for b in (right.lo, right.hi)]
+    lo, hi = (0, right.hi - 1) if name == "mod" else (min(ends), max(ends))
+    return (lo, hi, 1) if dtype.limits[0] <= lo and hi <= dtype.limits[1] and lo < hi else None
 
 
 def _logic(name: str, operands: Sequence[Expr]) -> Expr:

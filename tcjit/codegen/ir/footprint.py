@@ -1,11 +1,11 @@
 """The elements that an access touches while some variables run through their values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import INDEX, WIDEST_ACCESS_BYTES, Buffer, Confined, Expr, Load, Op, Padded, Var
+from tcjit.codegen.ir.expr import INDEX, WIDEST_ACCESS_BYTES, Buffer, Confined, Const, Expr, Load, Op, Padded, Var
 from tcjit.support.forking import cached_property
 from tcjit.support.integers import round_up
 from tcjit.support.memo import remembered
@@ -148,6 +148,20 @@ def irregular_variables(offset: Expr) -> set[Var]:
 
 
 @remembered
+def packed_along(offset: Expr) -> Mapping[Var, Op]:
+    """The variables that it has only in a quotient such as `k / 2`, whose neighbouring points share an element."""
+    parts = al.terms_of(offset)[0]
+    quotients = (each for each in parts if isinstance(each, Op) and each.name == "div")
+    return {
+        var: each
+        for each in quotients
+        if isinstance(var := each.operands[0], Var)
+        and isinstance(each.operands[1], Const)
+        and var not in al.variables(other for other in parts if other is not each)
+    }
+
+
+@remembered
 def unconfined(offset: Expr) -> Expr:
     """The offset wherever every subscript is in range."""
     return al.rewrite([offset], lambda _, node: node.position if isinstance(node, Confined) else node)[0]
@@ -160,6 +174,17 @@ def footprint(access: Load, moving: Sequence[Var], join_rows: bool) -> Footprint
     """
     used = al.variables([access.offset])
     return _footprint(access, tuple(var for var in moving if var in used), join_rows)
+
+
+def packed_footprint(access: Load, moving: Sequence[Var]) -> Footprint:
+    """With rows joined, and only one element for the points that share it."""
+    packed = packed_along(access.offset)
+    coarse: dict[Expr, Var] = {packed[x]: al.counter(x.name + "by", packed[x].hi + 1) for x in moving if x in packed}
+    if not coarse:
+        return footprint(access, moving, join_rows=True)
+    box = footprint(al.load(access.buffer, al.substitute(access.offset, coarse)), [*moving, *coarse.values()], True)
+    back = {new: old for old, new in coarse.items()}
+    return replace(box, dims=tuple(replace(dim, coordinate=al.substitute(dim.coordinate, back)) for dim in box.dims))
 
 
 @remembered

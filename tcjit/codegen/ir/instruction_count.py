@@ -30,20 +30,21 @@ def instructions_of(node: Op) -> float:
     """Arithmetic on data. Index arithmetic mostly folds into addresses once loops are unrolled."""
     if node.operands[0].dtype is INDEX:
         return 0
-    each = 1 if node.name in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
+    is_one = node.name in _ONE_INSTRUCTION or (not node.dtype.is_float and _is_by_power_of_two(node))
+    each = 1 if is_one else _INSTRUCTIONS.get(node.name, _LIBRARY_INSTRUCTIONS)
     return (each - adds_product(node)) * (2 if node.dtype is DType.FLOAT64 else 1)
 
 
 def slow_path_of(node: Expr) -> int:
     """Its length in instructions, or 0. The assembler moves nothing across the branch, not even a load."""
-    return (
-        _SLOW_PATHS.get(node.name, 0) if isinstance(node, Op) and node.dtype.is_float and not _is_scaling(node) else 0
-    )
+    is_slow = isinstance(node, Op) and node.dtype.is_float and not _is_by_power_of_two(node)
+    return _SLOW_PATHS.get(node.name, 0) if isinstance(node, Op) and is_slow else 0
 
 
-def _is_scaling(node: Op) -> bool:
-    """A division by a power of two compiles to a product."""
-    return node.name == "div" and isinstance(by := node.operands[1], Const) and abs(frexp(by.value)[0]) == 0.5
+def _is_by_power_of_two(node: Op) -> bool:
+    """Such a quotient or remainder compiles to a product, a shift or a mask."""
+    by = node.operands[-1]
+    return node.name in ("div", "mod") and isinstance(by, Const) and abs(frexp(by.value)[0]) == 0.5
 
 
 def adds_product(node: Op) -> bool:

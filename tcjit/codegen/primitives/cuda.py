@@ -247,6 +247,13 @@ def _widen_e4m3(builder: ir.IRBuilder, _: Any, bits: ir.Value) -> ir.Value:
     return _instruction(F32, "cvt.f32.f16 $0, $1;")(builder, _, builder.trunc(halves, I16))
 
 
+def _small_to_float(builder: ir.IRBuilder, _: Any, number: ir.Value, least: ir.Value) -> ir.Value:
+    """From 2^23 on, a float32's last bit counts 1. Two additions are faster than a conversion, and may fold."""
+    lift = builder.sub(I32(1 << 23), builder.trunc(least, I32))
+    bits = builder.add(builder.add(builder.trunc(number, I32), lift), I32(149 << 23))
+    return builder.fsub(builder.bitcast(bits, F32), builder.sitofp(lift, F32))
+
+
 def _barrier(builder: ir.IRBuilder, _: Any) -> None:
     call_external(builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
 
@@ -294,6 +301,7 @@ min_nan = primitive("min_nan", 2, same_type, _instruction(F32, "min.NaN.f32 $0, 
 max_nan = primitive("max_nan", 2, same_type, _instruction(F32, "max.NaN.f32 $0, $1, $2;"))
 to_float16 = primitive("to_float16", 1, common.to_half, _instruction(I16, "cvt.rn.f16.f32 $0, $1;"))
 from_float16 = primitive("from_float16", 1, common.from_half, _instruction(F32, "cvt.f32.f16 $0, $1;"))
+small_to_float = primitive("small_to_float", 2, lambda *_: types.float32(types.int64, types.int64), _small_to_float)
 # From compute capability 8.0.
 round_to_bfloat16 = primitive("round_to_bfloat16", 1, common.to_half, _instruction(I16, "cvt.rn.bf16.f32 $0, $1;"))
 # From compute capability 8.9.

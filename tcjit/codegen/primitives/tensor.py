@@ -299,6 +299,26 @@ def pack_pairs(builder: ir.IRBuilder, words: Address, floats: Address, count: in
 
 
 @instruction
+def scale_pair(builder: ir.IRBuilder, word: Address, numbers: Address, scales: Address, lift: int, kind: str) -> None:
+    """Two small integers times two floats that 16 bits hold, rounded into one word.
+
+    With `lift` added, each integer is where the type's last bit counts 1, and so its bits are those of its fraction.
+    """
+    fraction_bits, bias = {"f16": (10, 15), "bf16": (7, 127)}[kind]
+
+    def twice(value: float) -> ir.Value:
+        return asm(builder, f"cvt.rn.{kind}x2.f32 $0, $1, $1;", [F32(value)], [I32], kind="pure")[0]
+
+    low, high = (builder.add(each, I32(lift - (1 << fraction_bits))) for each in numbers.read(2))
+    exponents = I32((bias + fraction_bits << fraction_bits) * 0x10001)
+    [lifted] = asm(builder, "mad.lo.u32 $0, $1, 65536, $2;", [high, builder.add(low, exponents)], [I32], kind="pure")
+    [factors] = asm(builder, f"cvt.rn.{kind}x2.f32 $0, $2, $1;", scales.read(2), [I32], kind="pure")
+    multiply_add = f"fma.rn.{kind}x2 $0, $1, $2, $3;"
+    [whole] = asm(builder, multiply_add, [lifted, twice(1), twice(-lift)], [I32], kind="pure")
+    word.write(asm(builder, multiply_add, [whole, factors, twice(-0.0)], [I32], kind="pure"))
+
+
+@instruction
 def take_piece(builder: ir.IRBuilder, word: Address, floats: Address, kind: str) -> None:
     """Rounds two floats to 16 bits in one word, and leaves in them what that lost."""
     values = floats.read(2)

@@ -23,7 +23,7 @@ from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling, staging_axes
 from tcjit.codegen.families.tiled.windows import Spread, Steps, gathered_positions, steps_in, with_tests_named
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Space, Var
-from tcjit.codegen.ir.footprint import Footprint, footprint, unconfined
+from tcjit.codegen.ir.footprint import Footprint, footprint, packed_footprint, unconfined
 from tcjit.codegen.ir.guards import unguarded
 from tcjit.codegen.ir.intervals import Window, window_of
 from tcjit.codegen.ir.pairs import combine
@@ -299,7 +299,9 @@ class TiledLowering:
         """What the block touches in the current tile of every axis."""
         points = {axis: al.add(self.axes[axis].origin, self.axes[axis].inside) for axis in scope}
         moved = al.load(access.buffer, al.substitute(access.offset, points))
-        return footprint(moved, [self.axes[axis].inside for axis in scope], join_rows)
+        moving = [self.axes[axis].inside for axis in scope]
+        is_packed = join_rows and not self.builder.simd
+        return packed_footprint(moved, moving) if is_packed else footprint(moved, moving, join_rows)
 
     def _count_reads(self, accesses: Sequence[Load], scope: Sequence[Var], steps: int) -> None:
         # Reads that differ only by a constant, as a stencil's do, find each other's data in the cache.

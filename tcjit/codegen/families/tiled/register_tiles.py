@@ -6,7 +6,7 @@ from math import gcd
 from tcjit.codegen.families.tiled.padding import is_padded, load_piece
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Load, Op, Space, Var
-from tcjit.codegen.ir.footprint import Footprint, footprint
+from tcjit.codegen.ir.footprint import Footprint, footprint, packed_footprint
 from tcjit.codegen.ir.instruction_count import slow_path_of
 from tcjit.codegen.ir.stage import Write, label
 from tcjit.codegen.ir.statements import Atomic, KernelBuilder, Move, Store
@@ -26,7 +26,8 @@ def load_fragments(
         # A CPU's cache is as quick as a copy, and its compiler merges loads.
         if builder.simd and not is_padded(node) and node.buffer not in updated:
             return node
-        return _load_box(builder, footprint(node, moving, join_rows=True).widened)
+        box = footprint(node, moving, join_rows=True) if builder.simd else packed_footprint(node, moving)
+        return _load_box(builder, box.widened)
 
     return al.rewrite(values, to_registers)
 
