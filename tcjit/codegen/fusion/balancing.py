@@ -79,8 +79,11 @@ class _Chunks:
 
 
 def _chunk_size(rows: _Rows) -> int:
-    """A row's pieces are combined one after another, so a huge row should have about as many as a piece has terms."""
-    return next_power_of_two(max(isqrt(rows.axis.extent) // 3, _ROWS_IN_A_CHUNK * rows.axis.extent // rows.row.extent))
+    """The longest short row and the pieces of a huge one each keep a warp busy when all others have ended.
+
+    Rows of the first kind are far more common, and a gathered term takes longer than a piece.
+    """
+    return next_power_of_two(max(isqrt(rows.axis.extent) // 12, _ROWS_IN_A_CHUNK * rows.axis.extent // rows.row.extent))
 
 
 def _rows_of(tests: Sequence[Expr], axis: Var, others: Sequence[Var], late: set[Var]) -> _Rows | None:

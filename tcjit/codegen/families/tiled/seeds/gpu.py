@@ -1,7 +1,7 @@
 """Starting points for the tiled family, chosen by how a stage uses its axes."""
 
 from collections.abc import Iterator
-from math import prod
+from math import gcd, prod
 
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
@@ -11,7 +11,7 @@ from tcjit.codegen.families.tiled.seeds.reuse import reuse_drafts
 from tcjit.codegen.families.tiled.tiling import LARGE_TILE, SHARED_TOTALS, Tiling
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Load, Var
-from tcjit.codegen.ir.footprint import footprint, split_offset
+from tcjit.codegen.ir.footprint import footprint, packed_along, split_offset
 from tcjit.codegen.ir.intervals import typical, window_of
 from tcjit.codegen.ir.stage import Stage
 from tcjit.codegen.schedule import Schedule
@@ -22,13 +22,17 @@ _THREADS, _UNEVEN_THREADS = 256, 64
 
 def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = None) -> Iterator[Schedule]:
     """With `block_threads`, the whole stage is for one block of that many threads."""
+    ragged = _ragged_sums(stage) if device.is_gpu else []
     structure = AccessPattern(stage := typical(stage), has_warps=device.is_gpu)
     if device.is_gpu:
-        kinds = (_along_outputs, _along_reduction, _transposed, _register_tiles, _window_of_sums, _shared_tiles)
-        drafts = [draft for kind in (*kinds, reuse_drafts) for draft in kind(stage, structure, block_threads)]
+        kinds = [_along_outputs, _along_reduction, _packed_rows, _transposed, _register_tiles, _window_of_sums]
+        kinds += [_shared_tiles, reuse_drafts]
+        drafts = [draft for kind in kinds for draft in kind(stage, structure, block_threads)]
     else:
         drafts = list(vector_drafts(stage, structure, device, bool(block_threads)))
     for draft in drafts:
+        # A second range of data is seldom long, as the pieces of a row are, but then one thread takes all of it.
+        draft.settings |= {("repeat", name): 8 for name in ragged if stage.axes[name] not in structure.scope}
         for schedule in [draft.schedule] if block_threads else with_splits(draft, device):
             yield schedule
             if device.is_gpu and Tiling(stage, schedule).points_per_thread(stage.root.axes) >= LARGE_TILE:
@@ -36,6 +40,12 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
     plain = Draft(stage)
     plain.fill("threads", stage.root.axes[::-1], min(block_threads or 128, device.most_threads))
     yield plain.schedule
+
+
+def _ragged_sums(stage: Stage) -> list[str]:
+    """The names of the axes along which data says where a reduction starts."""
+    axes = [window.axis for window in filter(None, map(window_of, stage.root.inner)) if window.has_offsets]
+    return [name for name, axis in stage.axes.items() if axis in axes]
 
 
 def with_splits(draft: Draft, device: DeviceModel) -> Iterator[Schedule]:
@@ -61,7 +71,7 @@ def _along_outputs(stage: Stage, s: AccessPattern, block_threads: int | None) ->
     lanes = max(leader.lanes, s.widest.lanes if s.widest.contiguous is order[0] and not s.placing else 1)
     teams = [team for team in (1, 8, 32) if team < 2 * al.points(s.reduced)] if s.reduced else []
     # A block lasts as long as its longest row, so it has few of those that offsets give.
-    is_uneven = any(window.has_offsets for window in filter(None, map(window_of, stage.root.inner)))
+    is_uneven = bool(_ragged_sums(stage))
     for team, runs in [(team, 1) for team in teams] or [(1, 1), (1, 2), (1, 4 if lanes > 1 else 8)]:
         draft = Draft(stage, order[0])
         draft.fill("width", order[:1], lanes)
@@ -70,7 +80,8 @@ def _along_outputs(stage: Stage, s: AccessPattern, block_threads: int | None) ->
         threads = block_threads or (min(_UNEVEN_THREADS * team, _THREADS) if is_uneven else _THREADS)
         draft.fill("threads", order, max(threads * spare // team, 1))
         draft.fill("repeat", order, runs)
-        draft.fill("repeat", s.reduced, 12 if al.points(s.reduced) <= 12 * team else 8)
+        is_short = al.points(s.reduced) <= 12 * team  # then one step takes it all, unless many rows are far shorter
+        draft.fill("repeat", s.reduced, 8 if not is_short else 4 if is_uneven else 12)
         yield draft
 
 
@@ -101,6 +112,21 @@ def _along_reduction(stage: Stage, s: AccessPattern, block_threads: int | None) 
         whole_row = block_threads and ceil_div(pieces, team) * lanes <= (40 if team > 512 else 64)
         draft.fill("repeat", order, 64 if whole_row else runs)
         draft.fill("repeat", s.reused, 1 if whole_row and s.is_streaming else 4)
+        yield draft
+
+
+def _packed_rows(stage: Stage, s: AccessPattern, block_threads: int | None) -> Iterator[Draft]:
+    """A vector times a matrix whose elements hold several terms each. A warp takes long runs, of a few rows."""
+    packed = (axis for read in s.reads if len(read.axes) > 1 for axis in packed_along(read.load.offset))
+    if block_threads or s.sides or not (along := [axis for axis in s.reduced[:1] if axis in set(packed)]):
+        return
+    for rows, runs in (2, 4), (4, 2):
+        draft = Draft(stage, along[0])
+        draft.fill("width", along, gcd(16, al.length(along[0]).multiple))
+        spare = draft.fill("threads", s.reduced, WARP, whole_warps=True)
+        draft.fill("repeat", s.reduced, runs)
+        draft.fill("repeat", s.outer, rows)
+        draft.fill("threads", s.outer, 4 * spare)
         yield draft
 
 
