@@ -5,10 +5,10 @@ A workload's group is its kind. None is written to suit the compiler, so do not 
 
 from workloads import Workload
 
-from . import composites, convolutions, graphs, layers, science, signals, training, vision
+from . import composites, convolutions, graphs, layers, quantised, science, signals, training, vision
 
 KINDS = layers.KINDS | training.KINDS | vision.KINDS | science.KINDS | signals.KINDS | graphs.KINDS | convolutions.KINDS
-KINDS |= composites.KINDS
+KINDS |= composites.KINDS | quantised.KINDS
 
 
 def workloads(small: bool = False) -> list[Workload]:

@@ -104,6 +104,18 @@ CONTRACTIONS = {
     "difference": Problem(
         "half(24,32) A, half(24,32) B, half(32,16) C, half(32,16) D", "Y(m,n) +=! A(m,k) * C(k,n) - B(m,k) * D(k,n)"
     ),
+    "added": Problem(
+        "half(70,136) X, half(70,136) H, half(70,137) G, half(136,40) A, half(136,40) B, half(136,40) C",
+        """S(m,n) +=! float(X(m,k)) * A(k,n)  T(m,n) +=! float(H(m,k)) * B(k,n)  U(m,n) +=! float(G(m,k+1)) * C(k,n)
+        Y(m,n) = relu(S(m,n) + T(m,n) + U(m,n))""",
+    ),
+    "added_across_layouts": Problem(
+        "half(40,72) X, half(40,72) H, half(72,24) A, half(24,72) B", "Y(m,n) +=! X(m,k) * A(k,n) + H(m,k) * B(n,k)"
+    ),
+    "added_and_kept": Problem(
+        "half(40,48) X, half(40,48) H, half(24,48) A, half(24,48) B",
+        "S(m,n) +=! float(X(m,k)) * A(n,k)  T(m,n) +=! float(H(m,k)) * B(n,k)  Y(m,n) = (S(m,n) + T(m,n)) * S(m,n)",
+    ),
     "two_depths": Problem(
         "half(24,32) X, half(24,48) H, half(40,32) A, half(40,48) B",
         "S(m,n) +=! X(m,k) * A(n,k)  S(m,n) += H(m,j) * B(n,j)  Y(m,n) = tanh(S(m,n))",

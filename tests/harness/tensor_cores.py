@@ -377,6 +377,14 @@ class _TensorCores:
     def pack_pairs(self, words, floats, length, kind):
         words.write(words.run(length), numerics.cast(floats.read(floats.run(2 * length)), TYPES[kind]).view(np.uint32))
 
+    def scale_pair(self, word, numbers, scales, lift, kind):
+        whole, factors = numbers.read(numbers.run(2)), scales.read(scales.run(2))
+        first = {"f16": 1024, "bf16": 128}[kind]
+        require((first <= whole + lift) & (whole + lift < 2 * first), "an integer does not fit the fraction")
+        with np.errstate(all="ignore"):
+            products = np.float32(whole) * numerics.cast(factors, TYPES[kind]).astype(np.float32)
+        word.write(word.run(1), numerics.cast(products, TYPES[kind]).view(np.uint32))
+
     def take_piece(self, word, floats, kind):
         with np.errstate(all="ignore"):
             pieces = numerics.cast(values := floats.read(floats.run(2)), TYPES[kind])

@@ -106,7 +106,7 @@ class Stage:
     name: str
     comments: tuple[str, ...]
     root: Sweep
-    is_needed: Expr = al.TRUE  # if data decides that for the whole stage, which is then seldom run
+    is_needed: Expr = al.TRUE  # where data says otherwise it writes nothing, so a family may skip those points
 
     @cached_property
     def axes(self) -> dict[str, Var]:

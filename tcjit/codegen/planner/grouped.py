@@ -91,7 +91,8 @@ class _Rewrite:
             "add", al.substitute(found.lo, {group: owner}), al.op("mul", al.op("sub", tile, first), al.const(size))
         )
         start = al.clamp(self._table("starts", tile, al.minimum(start, al.length(row))), 0, row.extent)
-        fits = al.compare("le", al.substitute(ends, {last: al.sub(al.length(group), 1)}), capacity)
+        self.tiles = al.substitute(ends, {last: al.sub(al.length(group), 1)})
+        fits = al.compare("le", self.tiles, capacity)
         groups = al.reduction(Reducer.SUM, [group], al.cast(found.has(row), DType.INT32))
         self.count = self._table("counts", row, al.select(fits, groups, al.const(2, DType.INT32)))
         is_odd = al.cast(al.compare("ne", self.count, al.const(1, DType.INT32)), DType.INT32)
@@ -129,7 +130,8 @@ class _Rewrite:
         axes = [each for axis in found.axes for each in ((self.tile, self.inside) if axis is found.row else (axis,))]
         total = _checked_only_if(al.compare("eq", self.count, one), found.has(found.row), found.total)
         product = self._stage(self.name, axes, total, {found.group: self.owner, found.row: row}, is_own)
-        if not (offer := offer_for(product, self.context)):
+        [exists] = with_loads([al.compare("lt", self.tile, self.tiles)], self.context.layouts)
+        if not (offer := offer_for(replace(product, is_needed=exists), self.context)):
             return None
         is_shared, zero = al.expected(al.compare("gt", self.count, one), False), al.const(0, found.total.dtype)
         has_row = al.both(is_shared, found.has(found.row))

@@ -39,6 +39,7 @@ STARTS = {
     "with gaps": [9, 20, 100, 141],
     "overlapping": [0, 90, 30, 140],
     "too many tiles": [0, 150, 0, 150],
+    "no tiles": [7, 7, 7, 7],
 }
 rng = np.random.default_rng(0)
 

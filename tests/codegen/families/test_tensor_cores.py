@@ -286,3 +286,11 @@ def test_an_awkward_operand_is_packed_only_when_that_pays():
     launches, names = instructions(4001)
     assert launches == 3
     assert "copy_box" in names
+
+
+@pytest.mark.parametrize(
+    ("name", "sums", "rounds"), [("added", 1, 3), ("added_across_layouts", 1, 1), ("added_and_kept", 2, 1)]
+)
+def test_products_that_are_only_added_share_their_sums(name, sums, rounds):
+    contraction = planned(CONTRACTIONS[name], HOPPER).families["Y.mma"].contraction
+    assert (len({each.result for each in contraction.products}), len(contraction.rounds)) == (sums, rounds)

@@ -143,12 +143,14 @@ class ChainFamily(TensorCoreFamily[Chain]):
             return
         depth = whole if whole >= chain.depth.extent else min(4 * instruction_depth(chain.dtype), whole)
         blocks = _WIDE if self._is_wide else _SPECIALISED if chain.seconds else [(128, 256, 8, 1), *_SPECIALISED[:1]]
+        # Persistent blocks share out the tiles beforehand, which cannot be even if data says how long each takes.
+        persistence = (False,) if self._mask and self._mask.is_irregular else (True, False)
         for block in (each for each in blocks if each[0] < max(2 * chain.rows.extent, 65)):
             for sized in self._sized("wgmma", block, depth):
                 seed = sized | {knob.SPECIALISE: True}
                 seed |= {knob.STAGES: self._most_stages(seed)}
                 ways = [(True, True)] * (seed[knob.STAGES] != 2) + [(True, False), (False, False)]
-                for (ping_pong, overlaps), is_persistent in product(ways, (True, False)):
+                for (ping_pong, overlaps), is_persistent in product(ways, persistence):
                     yield seed | {knob.PING_PONG: ping_pong, knob.OVERLAP: overlaps, knob.PERSISTENT: is_persistent}
 
     def _most_stages(self, seed: Schedule) -> int:

@@ -62,7 +62,7 @@ class TensorCoreFamily(Generic[Kind]):
 
     def _common_knobs(self, depths: tuple[int, ...], *warps: Knob) -> list[Knob]:
         forms = [self._laid_out(each).contraction for each in self._layouts]
-        has_views = any(bulk_view(operand) for each in forms for operand in each.operands)
+        has_views = any(bulk_view(operand.tiled) for each in forms for operand in each.operands)
         return [
             Knob(knob.ROWS, sides_for(max(64, *(each.rows.extent for each in forms)))),
             Knob(knob.COLUMNS, sides_for(max(each.columns.extent for each in forms))),

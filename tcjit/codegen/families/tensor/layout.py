@@ -58,6 +58,8 @@ def laid_out(name: str, contraction: Kind, layout: Layout) -> LaidOut[Kind]:
 
 
 def gains_in_registers(left: Operand) -> bool:
-    """A float is then split as it is used, and tf32 needs no transposed or aligned copy."""
+    """A float is then split as it is used, tf32 needs no transposed or aligned copy, and what is computed no wait."""
+    if left.source:
+        return left.dtype in (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
     is_awkward = left.lies_along_lines or left.async_lanes * left.dtype.itemsize < CHUNK_BYTES
     return left.dtype is DType.FLOAT32 and bool(left.as_copy) and bool(left.split or is_awkward)

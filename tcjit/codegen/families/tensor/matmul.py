@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from math import prod
 
 from tcjit.codegen.cost.tensor_cores import FITTED
 from tcjit.codegen.device import DeviceModel
@@ -16,6 +17,8 @@ from tcjit.codegen.families.tensor.family import LONGEST_PART, TensorCoreFamily,
 from tcjit.codegen.families.tensor.layout import FLOAT8, IN_REGISTERS, PACK, SWAP, Layout, gains_in_registers
 from tcjit.codegen.families.tensor.match.contraction import Contraction
 from tcjit.codegen.families.tensor.match.formats import instruction_depth
+from tcjit.codegen.families.tensor.match.operands import operands_of
+from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.ir.summation import LONGEST_PLAIN_SUM
@@ -27,6 +30,7 @@ from tcjit.support.integers import ceil_div, even_parts, round_up
 _BAND, _STAGED = ("band",), ("staged",)
 _FAR = 1.6  # times the least of the rough counts
 _DEEPEST_FLOAT8 = 128  # terms that are summed in 14 bits
+_MOST_SHARING_COLUMNS = 1024  # beside more, an operand is better computed once than in each block's registers
 _LITTLE_WORK = 1 << 24  # multiply-adds, up to which another launch may cost more than packing saves
 
 # Rows, columns, warps along each, and blocks for a multiprocessor.
@@ -46,7 +50,7 @@ _WIDE_BLOCKS = {"wgmma": _WIDE_WGMMA, "mma": _WIDE_MMA, "small": _SMALL}
 
 class MatmulFamily(TensorCoreFamily[Contraction]):
     def __init__(self, name: str, comments: Sequence[str], contraction: Contraction, device: DeviceModel) -> None:
-        results = [each.result for each in contraction.pool.reductions or contraction.products]
+        results = dict.fromkeys(each.result for each in contraction.pool.reductions or contraction.products)
         partials = {result: Partial(f"sums{at}") for at, result in enumerate(results)}
         order = (*contraction.batch.axes, *contraction.rows.axes, *contraction.columns.axes)
         split = SplitReduction(name, contraction.epilogue, partials, order)
@@ -72,7 +76,9 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
             others = [each.right for each in side.products]
             is_longer = side.rows.extent >= side.columns.extent or not any(map(gains_in_registers, others))
             held = self._laid_out(Layout(swaps, in_registers=True, packs=True))
-            if is_longer and held.layout.in_registers and not held.contraction.products[0].left.is_scattered:
+            left = held.contraction.products[0].left
+            is_repeated = left.source and side.columns.extent > _MOST_SHARING_COLUMNS
+            if is_longer and held.layout.in_registers and not left.tiled.is_scattered and not is_repeated:
                 found.append(held.layout)
         if self._has_wgmma and (narrow := self._laid_out(Layout(packs=True, in_float8=True)).layout).in_float8:
             found.append(narrow)
@@ -81,13 +87,15 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
     @cached_property
     def knobs(self) -> list[Knob]:
         own, deep = self.contraction, instruction_depth(self.contraction.dtype)
-        deepest = min(max(2 * own.depth.extent - 1, deep), DEEPEST_STEP if own.is_split else 8 * deep)
+        is_decoded = any(each.in_registers for each in self._layouts) and any(each.source for each in own.operands)
+        deepest = DEEPEST_STEP if own.is_split else deep * (16 if is_decoded else 8)
+        deepest = min(max(2 * own.depth.extent - 1, deep), deepest)
         offered = [
             path for path in (PACK, SWAP, IN_REGISTERS, FLOAT8) if any(each.settings[path] for each in self._layouts)
         ]
         return [
             *self._common_knobs(
-                tuple(each for each in (deep, 2 * deep, 4 * deep, 8 * deep) if each <= deepest),
+                tuple(each for each in (deep, 2 * deep, 4 * deep, 8 * deep, 16 * deep) if each <= deepest),
                 Knob(knob.COLUMN_WARPS, (1, 2, 4)),
             ),
             Knob(_BAND, (1, 2, 4, 8, 16)),
@@ -115,7 +123,7 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         terms = ceil_div(tiles * shape.parts, self.device.processors) * own.pool.points.extent
         terms *= round_up(ceil_div(own.usual_depth, shape.parts), shape.depth)
         products = shape.rows * shape.columns * sum(len(each.pairs) for each in own.products)
-        nbytes = _bytes_per_term(own, shape.rows, shape.columns)
+        nbytes = _bytes_per_term(own, shape.rows, shape.columns) * len(own.rounds)
         rate = multiply_rate(own.dtype, self.device, shape.uses_wgmma)
         starts = 1 if shape.parts == 1 else 4  # with a second kernel, and the parts' way to it
         return starts * FITTED.start_cycles + terms * max(products / rate, nbytes / FITTED.cache_bytes_per_cycle)
@@ -133,10 +141,10 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         line_bytes = (256, 128) if own.dtype is DType.FLOAT64 else (128, 64)
         blocks = _WIDE_BLOCKS if is_wide else _BLOCKS
         if is_crowded := own.columns.extent <= 32 and not all(each.async_lanes for each in own.operands):
-            line_bytes = (256, 128)
+            line_bytes = (512, 256) if any(each.tiled is not each for each in own.operands) else (256, 128)
             blocks = {name: [*each, *_CROWDED.get(name, ())] for name, each in blocks.items()}
         for instruction, (rows, widest, *warps, resident) in self._fitting(blocks, own):
-            widest //= 2 if len(own.products) > 1 and widest > 64 else 1
+            widest //= 2 if len(own.rounds[0]) > 1 and widest > 64 else 1
             columns = min(widest, sides_for(own.columns.extent)[-1])
             per_term = _bytes_per_term(own, rows, columns)
             room = (device.shared_bytes // resident - 2048) // per_term
@@ -190,8 +198,9 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
         shape.check(own.dtype, lag=shape.uses_wgmma and not waits_each_step(own))
         # Rounding the results to 16 bits, or the operands to tf32, loses more than the sums do.
         is_precise = own.dtype.is_narrow and not all(each.target.dtype.is_narrow for each in own.epilogue.writes)
-        in_blocks = is_precise and not own.restarts and own.depth.extent > LONGEST_PLAIN_SUM
-        own = replace(own, epilogue=self._first_pass(shape.parts)) if is_staged else own
+        terms = own.depth.extent * sum(each.result is own.products[0].result for each in own.products)
+        in_blocks = is_precise and not own.restarts and terms > LONGEST_PLAIN_SUM
+        own = replace(own, epilogue=self._first_pass(shape.parts), is_needed=al.TRUE) if is_staged else own
         order, part = Order(schedule.number(*_BAND), bool(schedule[knob.PERSISTENT])), part_of(shape.parts)
         kernel = MatmulLowering(own, shape, order, part, in_blocks, self.device).lower(self.name, self.comments)
         return [*layout.packing_kernels(self.device), kernel, *(self._second_pass(shape.parts) if is_staged else [])]
@@ -202,11 +211,13 @@ def _tiles(own: Contraction, rows: int, columns: int) -> int:
 
 
 def _bytes_per_term(own: Contraction, rows: int, columns: int) -> int:
-    """That a block of so many rows and columns copies."""
-    return sum((rows if each.lines == own.rows else columns) * each.dtype.itemsize for each in own.operands)
+    """That a block of so many rows and columns copies in a step."""
+    lines = {each: rows if each.lines == own.rows else columns for each in operands_of(own.rounds[0])}
+    return sum(ceil_div(count * each.tiled.dtype.itemsize, prod(each.sharing)) for each, count in lines.items())
 
 
 def _specialised(seed: Schedule) -> list[Schedule]:
-    """A producer is worth its registers to a block that has a multiprocessor to itself."""
-    is_alone = seed[knob.BLOCKS_PER_PROCESSOR] == 1
-    return [seed | {knob.SPECIALISE: True, knob.PING_PONG: True}] * (is_alone and seed[knob.INSTRUCTION] == "wgmma")
+    """A producer is worth its registers to a block that has a multiprocessor to itself, or few sums."""
+    resident = seed.number(*knob.BLOCKS_PER_PROCESSOR)
+    has_room = resident == 1 or (resident == 2 and bool(seed.get(IN_REGISTERS)) and seed.number(*knob.COLUMNS) <= 32)
+    return [seed | {knob.SPECIALISE: True, knob.PING_PONG: True}] * (has_room and seed[knob.INSTRUCTION] == "wgmma")

@@ -7,10 +7,12 @@ from tcjit.codegen.cost.tensor_cores import Demand, Step
 from tcjit.codegen.device import WARP, DeviceModel
 from tcjit.codegen.families.tensor.emit.block_shape import GROUP, BlockShape, has_wgmma
 from tcjit.codegen.families.tensor.emit.copies import bulk_view
+from tcjit.codegen.families.tensor.emit.left_in_registers import scaled_integers
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.contraction import Contraction
-from tcjit.codegen.families.tensor.match.operands import global_loads
+from tcjit.codegen.families.tensor.match.operands import Operand, global_loads
 from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.errors import ScheduleError
 from tcjit.lang.dtypes import DType
@@ -21,7 +23,9 @@ _WGMMA_RATE, _MMA_RATES, _OTHER_MMA_RATE = 2048, {(8, 0): 900, (9, 0): 1100, (10
 _DOUBLE_MMA_RATES, _PLAIN_DOUBLE_RATES, _OTHER_DOUBLE_RATE = {(8, 0): 64, (9, 0): 128, (10, 0): 64}, {(8, 0): 32}, 2
 _LINE_BYTES = 128
 _SLICE_BYTES = 4096  # that one slice of the L2 cache holds in a row
-_PIECE_INSTRUCTIONS = 2
+_PIECE_INSTRUCTIONS, _LOAD_INSTRUCTIONS = 2, 5
+_SAVED_IN_PAIRS = 1.5
+_CHEAP_INSTRUCTIONS = 10  # so many are part of the fitted cost of a copy through registers
 
 
 def multiply_rate(dtype: DType, device: DeviceModel, uses_wgmma: bool) -> float:
@@ -62,12 +66,9 @@ class StepCounter:
         step.copied_bytes += elements * itemsize
         step.short_row_bytes += elements / run * min(max(_LINE_BYTES - run * itemsize, 0), run * itemsize)
         step.scattered_elements += elements * operand.is_scattered
-        if operand.in_registers:
-            taken, pieces = elements * self.shape.column_warps, operand.split.count if operand.split else 0
-            step.arithmetic += taken * (1 + _PIECE_INSTRUCTIONS * pieces) / WARP
-            step.multiplied_bytes += taken * itemsize
         if not operand.as_copy or not operand.async_lanes:
             step.register_copies += elements / WARP
+            step.arithmetic += elements * max(instruction_count([operand.value]) - _CHEAP_INSTRUCTIONS, 0) / WARP
             step.awaited_copies += times
             return
         slices = ceil_div(sum(buffer.nbytes for buffer in {each.buffer for each in operand.loads}), _SLICE_BYTES)
@@ -77,6 +78,19 @@ class StepCounter:
             divisions = (len(operand.depth.axes) - 1) * (1 if operand.is_transposed else 0.25)
             step.async_copies += (count := elements / operand.async_lanes / WARP)
             step.addresses += count * (divisions + (operand.as_copy[1] is not al.TRUE))
+
+    def take(self, operand: Operand) -> None:
+        """Making a left operand's fragments in registers."""
+        if not operand.in_registers:
+            return
+        step, shape, pieces = self.step, self.shape, operand.split.count if operand.split else 0
+        taken = shape.rows * shape.depth * shape.column_warps
+        own = instruction_count([operand.value]) if operand.source else 0
+        own -= _SAVED_IN_PAIRS * bool(scaled_integers(operand))
+        instructions = 1 + own + _LOAD_INSTRUCTIONS * operand.other_loads + _PIECE_INSTRUCTIONS * pieces
+        step.arithmetic += taken * instructions / WARP
+        step.multiplied_bytes += taken * max(operand.tiled.dtype.itemsize, 2)  # a warp loads a word for each pair
+        step.awaited_loads += bool(operand.source and operand.loads[1:])
 
     def compute(self, instructions_per_element: float, times: float = 1) -> None:
         self.step.arithmetic += times * self.shape.rows * self.shape.columns * instructions_per_element / WARP

@@ -55,26 +55,42 @@ def write_results(window: FragmentView, pieces: int, epilogue: Sweep, known: Kno
     together = _QUAD if wide else 1
     lot, own = builder.counter("lot", pieces // together), builder.counter("row", window.warps.rows)
     member = builder.counter("piece", together)
-    with builder.loops([lot, own]):
-        row, has_row = window.row_point(al.add(own))
-        results = {
-            each: builder.registers(label(each.target.buffer.name) + "_out", each.target.dtype, 2 * together)
-            for each in writes
-        }
-        piece = al.linear([(lot, together), (member, 1)])
-        with builder.loop(member, unrolled=True), window.runs(row, piece) as (run, first, has_column):
-            lane = al.add(first, run.lane)
-            *values, fault = run.values(epilogue.values, known(al.add(own), piece, lane))
-            with builder.loop(run.lane, unrolled=True):
-                for registers, value in zip(results.values(), values, strict=True):
-                    builder.emit(Store(al.load(registers, al.linear([(member, 2), (lane, 1)])), value))
-                with builder.when(al.both(has_row, has_column) if fault.hi else al.TRUE):
-                    builder.note_fault(fault)
-            for each in (each for each in writes if each not in wide):
-                source = al.load(results[each], al.linear([(member, 2), (first, 1)]))
-                _store_run(run, each, source, al.both(has_row, has_column))
-        for each in wide:
-            _store_wide(window, row, has_row, al.scale(lot, _QUAD), each, results[each])
+    piece = al.linear([(lot, together), (member, 1)])
+    # A load that is clamped to an edge cannot pass a store to the same array, so there an update loads all first.
+    shape = window.warps.shape
+    has_edges = window.rows.length.multiple % shape.rows or columns.length.multiple % shape.columns
+    kept = [own, lot] if epilogue.updated and has_edges else []
+    start = al.scale(al.flatten(kept, [each.extent for each in kept]), 2 * together) if kept else al.ZERO
+    results: dict[Write, Buffer] = {}
+
+    def declare() -> None:
+        for each in writes:
+            name, count = label(each.target.buffer.name) + "_out", 2 * together * al.points(kept)
+            results[each] = builder.registers(name, each.target.dtype, count, may_spill=bool(kept))
+
+    def each_lot(computes: bool, stores: bool) -> None:
+        with builder.loops([lot, own]):
+            row, has_row = window.row_point(al.add(own))
+            if not kept:
+                declare()
+            with builder.loop(member, unrolled=True), window.runs(row, piece) as (run, first, has_column):
+                at, exists = al.linear([(start, 1), (member, 2), (first, 1)]), al.both(has_row, has_column)
+                if computes:
+                    *values, fault = run.values(epilogue.values, known(al.add(own), piece, al.add(first, run.lane)))
+                    with builder.loop(run.lane, unrolled=True):
+                        for registers, value in zip(results.values(), values, strict=True):
+                            builder.emit(Store(al.load(registers, al.add(at, run.lane)), value))
+                        with builder.when(exists if fault.hi else al.TRUE):
+                            builder.note_fault(fault)
+                for each in (each for each in writes if stores and each not in wide):
+                    _store_run(run, each, al.load(results[each], at), exists)
+            for each in wide if stores else ():
+                _store_wide(window, row, has_row, al.scale(lot, _QUAD), each, al.load(results[each], start))
+
+    if kept:
+        declare()
+        each_lot(computes=True, stores=False)
+    each_lot(computes=not kept, stores=True)
 
 
 def _store_run(run: VectorRun, write: Write, source: Load, exists: Expr) -> None:
@@ -88,12 +104,12 @@ def _store_run(run: VectorRun, write: Write, source: Load, exists: Expr) -> None
 
 
 def _store_wide(
-    window: FragmentView, row: Point, has_row: Expr, first_piece: Expr, write: Write, registers: Buffer
+    window: FragmentView, row: Point, has_row: Expr, first_piece: Expr, write: Write, registers: Load
 ) -> None:
     warps, builder = window.warps, window.warps.builder
-    builder.emit(Instruction("transpose_quads", (al.load(registers, 0),), (warps.lane,)))
+    builder.emit(Instruction("transpose_quads", (registers,), (warps.lane,)))
     start = al.linear([(window.first_column, 1), (warps.first_column, 1), (first_piece, 8), (warps.in_quad, 8)])
     column, has_column = window.columns.confined(start, 8)
     offset, condition = (al.substitute(each, row | column) for each in (write.target.offset, write.condition))
     with builder.when(al.both(has_row, has_column, condition)):
-        builder.emit(Move(al.load(write.target.buffer, offset), al.load(registers, 0), 8))
+        builder.emit(Move(al.load(write.target.buffer, offset), registers, 8))

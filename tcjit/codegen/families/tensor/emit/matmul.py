@@ -9,14 +9,15 @@ from tcjit.codegen.families.tensor.emit.block_shape import BlockShape, banded
 from tcjit.codegen.families.tensor.emit.copies import Copy
 from tcjit.codegen.families.tensor.emit.demand import StepCounter
 from tcjit.codegen.families.tensor.emit.epilogue import FragmentView, Known, write_results
+from tcjit.codegen.families.tensor.emit.left_in_registers import take_left
 from tcjit.codegen.families.tensor.emit.mma import Fragments, Left, warps_for
 from tcjit.codegen.families.tensor.emit.pipeline import FedPipeline, Pass, Pipeline
 from tcjit.codegen.families.tensor.emit.recovery import recover_sums
 from tcjit.codegen.families.tensor.emit.roles import Baton, Ring, specialise
-from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
+from tcjit.codegen.families.tensor.emit.split import add_up, piece_products
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.families.tensor.match.contraction import Contraction
-from tcjit.codegen.families.tensor.match.operands import Operand, Point, Side
+from tcjit.codegen.families.tensor.match.operands import Operand, Point, Side, operands_of
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
 from tcjit.codegen.ir.footprint import SECTOR_BYTES, split_offset
@@ -62,7 +63,8 @@ class MatmulLowering:
         """
         self.contraction, self.shape, self.order, self.part, self.device = contraction, shape, order, part, device
         self.steps = al.ceil_quotient(al.ceil_quotient(contraction.depth.length, shape.depth), part.extent)
-        self.in_blocks = in_blocks and self.steps.hi * shape.depth > _BLOCK_DEPTH
+        self.in_blocks = in_blocks and self.steps.hi * shape.depth * len(contraction.rounds) > _BLOCK_DEPTH
+        self.rounds = contraction.rounds
         self.waits = waits_each_step(contraction)
         self.lag = int(shape.uses_wgmma and (not self.waits or (shape.stages > 2 and not shape.is_specialised)))
         self.down = al.ceil_quotient(contraction.rows.length, shape.rows)
@@ -77,19 +79,20 @@ class MatmulLowering:
     def lower(self, name: str, comments: Sequence[str]) -> DeviceKernel:
         builder, shape, contraction = self.builder, self.shape, self.contraction
         builder.emit(*map(Comment, comments))
-        self.tiles = {
-            each: SwizzledTile.declare(builder, each, lines, shape.depth, shape.stages, share)
-            for each in contraction.operands
-            for lines, share in [self._lines(each.lines == contraction.rows)]
-        }
+        self.needed = self.count
+        if contraction.is_needed is not al.TRUE:
+            self.needed = builder.let("tiles", al.product([*self.grid[:2], contraction.needed_batches]))
+        self.tiles = {each: self._tile(each) for each in operands_of(self.rounds[0])}
+        copied = [each.tiled for each in contraction.operands]
         self.pipeline: Pipeline | FedPipeline
         if shape.is_specialised:
-            ring = Ring(builder, shape, "tile", shape.stages, contraction.operands)
+            ring = Ring(builder, shape, "tile", shape.stages, copied)
             self.pipeline = FedPipeline(ring, self.lag)
             specialise(builder, shape, self.thread, [ring], lambda thread: self._produce(ring, thread), self._consume)
         else:
-            self.pipeline = Pipeline(builder, shape, self.thread, contraction.operands, self.lag)
-            self.pipeline.fill(self._pass(self._locate(al.ZERO), al.ZERO))
+            self.pipeline = Pipeline(builder, shape, self.thread, copied, self.lag)
+            with builder.when(al.TRUE if self.needed is self.count else self._exists(al.ZERO)):
+                self.pipeline.fill(self._pass(self._locate(al.ZERO), al.ZERO))
             self._consume(self.thread)
         return self._counted(builder.finish(name, comments, self.block, self.thread, shape.blocks_per_processor))
 
@@ -108,7 +111,7 @@ class MatmulLowering:
 
     def _consume(self, thread: Var) -> None:
         self.warps = warps_for(self.builder, self.shape, thread, self.device)
-        results = (each.result for each in self.contraction.products)
+        results = dict.fromkeys(each.result for each in self.contraction.products)
         self.sums = {each: self.warps.fragments("sums", self.shape.columns, each.dtype) for each in results}
         self.baton = Baton(self.builder, self.shape, self.warps.group)
         self.baton.hand_out()
@@ -116,17 +119,18 @@ class MatmulLowering:
             self._compute_tile(turn)
         self.baton.put_away()
 
-    def _lines(self, is_left: bool) -> tuple[int, int]:
-        """An operand's lines in a block, and in one instruction."""
-        shape = self.shape
+    def _tile(self, operand: Operand) -> SwizzledTile:
+        shape, is_left, (per_line, per_term) = self.shape, operand.lines == self.contraction.rows, operand.sharing
         lines, share = (shape.rows, 64) if is_left else (shape.columns, shape.columns // shape.column_warps)
-        return lines, share if shape.uses_wgmma else lines
+        lines, depth = lines // per_line, shape.depth // per_term
+        share = share if shape.uses_wgmma and operand.tiled is operand else lines  # the lines of one instruction
+        return SwizzledTile.declare(self.builder, operand.tiled, lines, depth, shape.stages, share)
 
     def _number(self, turn: Expr) -> Expr:
         return al.linear([(turn, self.most_blocks), (self.block, 1)])
 
     def _exists(self, turn: Expr) -> Expr:
-        return al.compare("lt", self._number(turn), self.count)
+        return al.compare("lt", self._number(turn), self.needed)
 
     def _locate(self, turn: Expr) -> _TileOrigin:
         let, shape = self.builder.let, self.shape
@@ -155,19 +159,26 @@ class MatmulLowering:
         return skipped, self.builder.let("steps", al.clamp(steps, 1, self.steps.hi))
 
     def _pass(self, place: _TileOrigin, turn: Expr) -> Pass:
-        """Through the depth, for each point of the pool."""
-        rows, pool = self.contraction.rows, self.contraction.pool.points
+        """Through the depth, for each point of the pool. Each stretch of it takes a step for each round."""
 
-        def copies(number: Expr, slot: Expr) -> list[Copy]:
-            step, point = al.unflatten(number, (self.steps, pool.length)) if pool.axes else (number, al.ZERO)
-            depth, batch = al.linear([(place.depth, 1), (step, self.shape.depth)]), place.batch | pool.point(point)
-            return [
-                Copy(tile, slot, batch, place.row if each.lines == rows else place.column, depth)
-                for each, tile in self.tiles.items()
-            ]
+        def copies(number: Expr, slot: Expr) -> Iterator[Copy]:
+            for at, products in enumerate(self.rounds):
+                is_now = al.compare("eq", al.modulo(number, len(self.rounds)), at)
+                for each, first in zip(operands_of(products), self.tiles, strict=True):
+                    own, (per_line, per_term) = self._part(first, place, number, slot), each.sharing
+                    tile, line = replace(own.tile, operand=each.tiled), al.quotient(own.line, per_line)
+                    yield Copy(tile, slot, own.batch, line, al.quotient(own.depth, per_term), is_now)
 
-        steps = al.product([place.steps, pool.length])
-        return Pass(copies, steps, al.product([turn, steps]))
+        steps = al.product([place.steps, self.contraction.pool.points.length, len(self.rounds)])
+        return Pass(lambda number, slot: list(copies(number, slot)), steps, al.product([turn, steps]))
+
+    def _part(self, operand: Operand, place: _TileOrigin, number: Expr, slot: Expr) -> Copy:
+        """Of an operand, in one step of a pass."""
+        pool, line = self.contraction.pool.points, place.row if operand.lines == self.contraction.rows else place.column
+        number = al.quotient(number, len(self.rounds))
+        step, point = al.unflatten(number, (self.steps, pool.length)) if pool.axes else (number, al.ZERO)
+        depth = al.linear([(place.depth, 1), (step, self.shape.depth)])
+        return Copy(self.tiles[operand], slot, place.batch | pool.point(point), line, depth)
 
     def _compute_tile(self, turn: Expr) -> None:
         builder, contraction, place = self.builder, self.contraction, self._locate(turn)
@@ -207,7 +218,8 @@ class MatmulLowering:
     ) -> dict[Var, Fragments]:
         """The products' results, from the steps of `trip` that follow the `earlier` ones."""
         builder, warps, contraction, sums = self.builder, self.warps, self.contraction, list(self.sums.values())
-        step, totals = builder.counter("step", place.steps), self.sums
+        steps = al.scale(place.steps, len(self.rounds))
+        step, totals = builder.counter("step", steps), self.sums
         if self.in_blocks or contraction.restarts:
             totals = {each: warps.fragments("totals", self.shape.columns, may_spill=self.in_blocks) for each in totals}
             warps.clear(list(totals.values()))
@@ -215,19 +227,19 @@ class MatmulLowering:
         def add_block() -> None:
             if not self.waits:
                 warps.wait(sums)
-            for each in contraction.products:
-                add_up(warps, totals[each.result], self.sums[each.result], each.scale)
+            for result, scale in {each.result: each.scale for each in contraction.products}.items():
+                add_up(warps, totals[result], self.sums[result], scale)
             warps.reset(sums)
 
         warps.reset(sums)
         if totals is self.sums:
             with builder.loop(step, unrolled=False):
-                self._step(trip, al.add(earlier, step), al.compare("gt", step, 0))
+                self._step(place, trip, al.add(earlier, step), al.compare("gt", step, 0))
             warps.wait(sums)
         else:
             longest = 1 if contraction.restarts else _BLOCK_DEPTH // self.shape.depth
-            with loop_in_blocks(builder, step, al.ZERO, place.steps, longest, add_block) as first:
-                self._step(trip, al.add(earlier, step), al.compare("gt", step, first))
+            with loop_in_blocks(builder, step, al.ZERO, steps, longest, add_block) as first:
+                self._step(place, trip, al.add(earlier, step), al.compare("gt", step, first))
         for each in contraction.products:
             if each.term:
                 recover_sums(
@@ -235,10 +247,11 @@ class MatmulLowering:
                 )
         return totals
 
-    def _step(self, trip: Pass, step: Expr, adds: Expr) -> None:
-        warps, pipeline, products = self.warps, self.pipeline, self.contraction.products
+    def _step(self, place: _TileOrigin, trip: Pass, step: Expr, adds: Expr) -> None:
+        warps, pipeline, products = self.warps, self.pipeline, self.rounds[0]
         slot = pipeline.acquire(trip, step)
-        lefts = {side: self._left_pieces(side, slot) for side in dict.fromkeys(each.lefts for each in products)}
+        sides = dict.fromkeys(each.lefts for each in products)
+        lefts = {side: self._left_pieces(side, place, step, slot) for side in sides}
         work = [
             multiplication
             for each in products
@@ -257,20 +270,20 @@ class MatmulLowering:
         if not self.lag:
             pipeline.release(trip, step)
 
-    def _left_pieces(self, side: Sequence[Operand], slot: Expr) -> Sequence[Left]:
+    def _left_pieces(self, side: Sequence[Operand], place: _TileOrigin, step: Expr, slot: Expr) -> Sequence[Left]:
         if not side[0].in_registers:
             return [(self.tiles[each], slot) for each in side]
-        floats = self.warps.take_left(self.tiles[side[0]], slot)
-        return split_in_registers(self.builder, floats, side[0].split) if side[0].split else [floats]
+        return take_left(self.warps, side[0], self._part(side[0], place, step, slot))
 
     def _counted(self, kernel: DeviceKernel) -> DeviceKernel:
         shape, contraction = self.shape, self.contraction
         epilogue, pool = contraction.epilogue, contraction.pool
         step = StepCounter(contraction, shape, self.device)
-        for each in contraction.products:
+        for each in self.rounds[0]:
             step.multiply(shape.columns, shape.depth, contraction.dtype, not each.left.in_registers, len(each.pairs))
-        for tile in self.tiles.values():
+        for operand, tile in self.tiles.items():
             step.copy(tile)
+            step.take(operand)
         step.compute(len(self.sums) * contraction.restarts)
         pooling = instruction_count(each.term for each in pool.reductions) + len(pool.reductions)
         instructions, points = (
@@ -279,7 +292,7 @@ class MatmulLowering:
         )
         ending = points * instructions / WARP, points * sum(self._store_bytes(each.target) for each in epilogue.writes)
         steps = ceil_div(ceil_div(contraction.usual_depth, shape.depth), self.part.extent) * pool.points.extent
-        return step.finish(kernel, steps, self.count.hi, self.lag, ending, self.order.is_persistent)
+        return step.finish(kernel, steps * len(self.rounds), self.count.hi, self.lag, ending, self.order.is_persistent)
 
     def _store_bytes(self, target: Load) -> int:
         """An element takes a whole sector, unless its neighbours along a side are near."""

@@ -140,21 +140,6 @@ class Warps:
                                 places = sums, left, al.load(words, al.scale(half, 2))
                                 builder.emit(Instruction("mma", places, (), (shape, each.signature)))
 
-    def take_left(self, tile: SwizzledTile, slot: Expr) -> Buffer:
-        """This thread's elements of a float32 tile, in the order of the words that they become."""
-        builder, depth = self.builder, instruction_depth(tile.operand.multiplied_as)
-        per_word, band = depth // 8, builder.counter("band", self.bands)
-        lanes = 1 if tile.operand.is_transposed else per_word
-        step, word = builder.counter("k", tile.depth // depth), builder.counter("word", 4)
-        element = builder.counter("e", per_word // lanes)
-        floats = builder.registers("left", DType.FLOAT32, self.bands * tile.depth // 2, may_spill=per_word > 1)
-        line = self.row(al.linear([(band, 2), (al.modulo(word, 2), 1)]))
-        along = al.linear([(step, depth), (al.quotient(word, 2), depth // 2), (self.in_quad, per_word), (element, 1)])
-        with builder.loops([band, step, word, element]):
-            place = al.load(floats, al.flatten([element, word, step, band], [per_word, 4, step.extent]))
-            builder.emit(Move(place, tile.at(slot, *tile.oriented(line, along)), lanes))
-        return floats
-
     def _load_left(self, tile: SwizzledTile, slot: Expr, step: Expr) -> Buffer:
         words = self.builder.registers("left", FORMATS[tile.operand.dtype].word, 4 * self.bands)
         band = self.builder.counter("band", self.bands)

@@ -36,6 +36,8 @@ class SwizzledTile:
         if outer > LONGEST_SIDE:
             raise ScheduleError(f"no side of a block may pass {LONGEST_SIDE}")
         span = gcd(share if operand.is_transposed else depth, _WIDEST_SPAN_BYTES // operand.dtype.itemsize)
+        if not outer or not inner or outer % 8 or span * operand.dtype.itemsize < 2 * CHUNK_BYTES:
+            raise ScheduleError(f"a tile of {operand.name} needs 8 rows of {2 * CHUNK_BYTES} bytes, or a multiple")
         name, period_bytes = builder.unique(f"{operand.name}_tiles"), 8 * span * operand.dtype.itemsize
         buffer = builder.declare_shared(Buffer(name, operand.dtype, Space.SHARED, slots * lines * depth, period_bytes))
         return SwizzledTile(operand, buffer, outer, inner, span)

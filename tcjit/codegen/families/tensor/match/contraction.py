@@ -21,7 +21,7 @@ from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Op, Var
 from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.guards import guarded, is_zero, unguarded
-from tcjit.codegen.ir.intervals import Window, window_of
+from tcjit.codegen.ir.intervals import Window, interval_of, window_of
 from tcjit.codegen.ir.stage import Reduction, Stage, Sweep
 from tcjit.lang.dtypes import FLOAT8, DType
 from tcjit.lang.program import Reducer
@@ -47,6 +47,7 @@ class Contraction:
     epilogue: Sweep
     pool: Pool
     window: Window | None = field(default=None, kw_only=True)  # of the depth's first axis, for each point of the batch
+    is_needed: Expr = field(default=al.TRUE, kw_only=True)  # as in its stage
 
     @property
     def rows(self) -> Side:
@@ -69,6 +70,20 @@ class Contraction:
     @property
     def batch(self) -> Side:
         return Side(tuple(axis for axis in self.epilogue.axes if axis not in self.rows.axes + self.columns.axes))
+
+    @property
+    def rounds(self) -> list[tuple[Product, ...]]:
+        """The products that a step takes together. Those that share their result and their layouts take turns."""
+        forms = {(x.result, *((side.dtype, side.is_transposed) for side in (x.left, x.right))) for x in self.products}
+        takes_turns = len(forms) == 1 and not any(each.left.in_registers for each in self.products)
+        return [(each,) for each in self.products] if takes_turns else [self.products]
+
+    @property
+    def needed_batches(self) -> Expr:
+        """Those that follow can be skipped."""
+        axes = self.batch.axes
+        stop = interval_of([self.is_needed], axes[0], set(self.epilogue.axes)).ends(axes[0])[1] if axes else al.const(1)
+        return al.product([al.maximum(stop, 0), Side(axes[1:]).length])
 
     @property
     def sides(self) -> list[tuple[Operand, ...]]:
@@ -238,7 +253,8 @@ def as_contraction(stage: Stage, tf32: bool) -> Contraction | None:
         found = _contraction(root, tf32, batch)
         if found and batch <= set(found.batch.axes) and found.depth.axes[0] is window.axis:
             return replace(found, window=window)
-    return _contraction(root, tf32)
+    found = _contraction(root, tf32)
+    return found and replace(found, is_needed=stage.is_needed)
 
 
 def _contraction(root: Sweep, tf32: bool, batch: Collection[Var] = ()) -> Contraction | None:
@@ -260,11 +276,32 @@ def _contraction(root: Sweep, tf32: bool, batch: Collection[Var] = ()) -> Contra
     found = Contraction(products, epilogue, Pool(Side(around.axes), around.reductions))
     if sweep.is_ordered and not is_asked_for(found):  # another kernel's copy of the sum has to agree with this one
         return None
-    found = replace(found, products=tuple(_with_fewest_pieces(each, epilogue) for each in products))
+    found = _with_one_sum(replace(found, products=tuple(_with_fewest_pieces(each, epilogue) for each in products)))
     if not al.variables([around.fault]).isdisjoint(finder.results):
         return None
-    epilogue, checking, unplaced = operands.place_faults([sweep.fault, around.fault], epilogue, found.operands)
+    epilogue, checking, unplaced = operands.place_faults([sweep.fault, around.fault], found.epilogue, found.operands)
     return None if unplaced else replace(found.map(lambda each: [checking[each]]), epilogue=epilogue)
+
+
+def _with_one_sum(found: Contraction) -> Contraction:
+    """Products that are only ever added to each other, as in the gradient of a shared input, go into the same sums."""
+    results = [each.result for each in found.products]
+    is_plain = found.dtype.is_narrow and not any(x.term or x.left.split or x.right.split for x in found.products)
+    if len(results) < 2 or found.pool.reductions or not is_plain:
+        return found
+    whole = al.variable(results[0].name + "all", results[0].dtype)
+
+    def joined(old: Expr, node: Expr) -> Expr:
+        if not isinstance(old, Op) or old.name != "add":
+            return node
+        terms = list(summands(old))
+        return whole if len(terms) == len(results) and set(terms) == {(x, False) for x in results} else node
+
+    epilogue = found.epilogue.map(lambda value: al.rewrite([value], joined)[0])
+    placing = [x for write in epilogue.writes for x in (write.target, write.condition)]
+    if not al.variables([*epilogue.values, *placing]).isdisjoint(results):
+        return found
+    return replace(found, products=tuple(replace(each, result=whole) for each in found.products), epilogue=epilogue)
 
 
 def in_float8(contraction: Kind) -> Kind | None:

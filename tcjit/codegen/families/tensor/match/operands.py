@@ -16,6 +16,7 @@ from tcjit.support.forking import cached_property
 Point = dict[Var, Expr]
 
 _NEAR = 4  # elements: neighbours that are further apart share no sectors
+_SHARERS = 16, 8, 4, 2  # numbers that may be packed into one element
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,15 @@ class Side:
 
 
 @dataclass(frozen=True)
+class Source:
+    """The largest read of a computed operand, and the plain matrix that it is, whose elements may be shared."""
+
+    read: Load
+    matrix: "Operand"
+    sharing: tuple[int, int]  # the lines, and the terms, for each element
+
+
+@dataclass(frozen=True)
 class Operand:
     """`value` is summed along `depth`. It has a type that the tensor cores take, unless it has yet to be `split`."""
 
@@ -68,7 +78,7 @@ class Operand:
     depth: Side
     fault: Expr = NO_FAULT
     split: Split | None = None
-    in_registers: bool = False  # each thread takes its own elements from the tile, and splits them there
+    in_registers: bool = False  # each thread makes its own elements, from a tile of what the operand reads
 
     @property
     def dtype(self) -> DType:
@@ -107,6 +117,38 @@ class Operand:
                     value, condition = found[0], al.both(condition, *found[1])
                 case _:
                     return None
+
+    @cached_property
+    def source(self) -> Source | None:
+        """If it is computed from a matrix that asynchronous copies can read."""
+        loads = (each for each in al.nodes_of(self.value) if isinstance(each, Load))
+        read = max(loads, key=lambda each: min(each.buffer.size, al.points(axes_in([each]))), default=None)
+        if not read or (self.as_copy and self.as_copy[0] is read):
+            return None
+        value, lines, per_line = _coarsest(read, self.lines)
+        value, depth, per_term = _coarsest(value, self.depth)
+        matrix = Operand(value, lines, depth, in_registers=True)
+        is_plain = matrix.async_lanes and {*lines.axes, *depth.axes} <= axes_in([value])
+        return Source(read, matrix, (per_line, per_term)) if is_plain else None
+
+    @property
+    def other_loads(self) -> float:
+        """For each element, the loads beside its source that a thread cannot share along the depth."""
+        loads = (
+            x for x in al.nodes_of(self.value) if isinstance(x, Load) and self.source and x is not self.source.read
+        )
+        own = (_coarsest(each, self.depth)[2] for each in loads if self.depth.axes[-1] in axes_in([each]))
+        return sum(1 / count for count in own if count < max(_SHARERS))
+
+    @property
+    def tiled(self) -> "Operand":
+        """What its tile holds."""
+        return self.source.matrix if self.in_registers and self.source else self
+
+    @property
+    def sharing(self) -> tuple[int, int]:
+        """Its lines, and its terms, for each element of its tile."""
+        return self.source.sharing if self.in_registers and self.source else (1, 1)
 
     @cached_property
     def is_transposed(self) -> bool:
@@ -175,6 +217,22 @@ class Product:
     def map(self, change: Callable[[Operand], Sequence[Operand]]) -> "Product":
         lefts, rights = (tuple(new for each in side for new in change(each)) for side in (self.lefts, self.rights))
         return replace(self, lefts=lefts, rights=rights)
+
+
+def _coarsest(read: Expr, side: Side) -> tuple[Expr, Side, int]:
+    """Where a read has `k / 8` for a side's last axis, that becomes an axis. Also gives the 8."""
+    *others, last = side.axes
+    for count in (each for each in _SHARERS if al.length(last).multiple % each == 0):
+        coarse = al.counter(f"{last.name}by{count}", al.quotient(al.length(last), count))
+        fine = al.counter(f"{last.name}in{count}", count)
+        moved = al.substitute(read, {last: al.linear([(coarse, count), (fine, 1)])})
+        if fine not in al.variables([moved]):
+            return moved, Side((*others, coarse)), count
+    return read, side, 1
+
+
+def operands_of(products: Iterable[Product]) -> list[Operand]:
+    return list(dict.fromkeys(operand for each in products for operand in (*each.lefts, *each.rights)))
 
 
 def piece_count(side: Sequence[Operand]) -> int:
