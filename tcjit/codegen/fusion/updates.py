@@ -69,14 +69,18 @@ def _kept_apart(definitions: Sequence[Definition], outdated: frozenset[str], poi
     return {each.tensor: replace(each, is_stored=True) for each in readers}
 
 
+def new_values(tensor: str) -> str:
+    return f"{tensor}.new"
+
+
 def with_plain_updates(definitions: Sequence[Definition]) -> list[Definition]:
-    """A whole write takes its reductions from the workspace, so that only one family has to read what it writes."""
+    """A whole write takes its reductions from the workspace, so that few families have to read what they write."""
 
     def parts(definition: Definition) -> Iterator[Definition]:
         if not definition.outdates or isinstance(definition.value, Scatter) or not reductions(definition.value):
             yield definition
             return
-        name = f"{definition.tensor}.new"
+        name = new_values(definition.tensor)
         yield Definition(name, definition.axes, definition.value, definition.statements, is_stored=True)
         yield replace(definition, value=al.element(name, definition.value.dtype, definition.axes))
 

@@ -11,7 +11,9 @@ from tcjit.codegen.families.fused.row_view import RowView
 from tcjit.codegen.families.ranking.sorting import ranking_family
 from tcjit.codegen.families.recompute import RecomputingFamily, cut
 from tcjit.codegen.families.scatter import ScatterFamily
+from tcjit.codegen.families.tensor.emit.block_shape import has_tensor_cores
 from tcjit.codegen.families.tiled.family import TiledFamily
+from tcjit.codegen.fusion.activations import with_stored_activations
 from tcjit.codegen.fusion.balancing import balanced
 from tcjit.codegen.fusion.dividends import with_unmasked_dividends
 from tcjit.codegen.fusion.factoring import factored
@@ -33,6 +35,7 @@ from tcjit.codegen.ir.expr import INDEX, Buffer, Expr, Space, Var
 from tcjit.codegen.ir.stage import TensorLayout, contiguous_strides, stored_type
 from tcjit.codegen.ir.statements import DeviceKernel
 from tcjit.codegen.loops.normal_form import with_plain_loops
+from tcjit.codegen.planner.accumulating import as_one_product
 from tcjit.codegen.planner.columns import with_shared_passes
 from tcjit.codegen.planner.context import Context
 from tcjit.codegen.planner.grouped import with_grouped_products
@@ -142,6 +145,7 @@ def _grouped(stretch: Translated, device: DeviceModel, data_bytes: int, largest_
     definitions = in_one_pass(definitions, data_bytes) if device.is_gpu else definitions
     definitions = inline(definitions, data_bytes, largest_stored)
     definitions = with_hoisted_operands(definitions, data_bytes, largest_stored)
+    definitions = with_stored_activations(definitions, data_bytes) if has_tensor_cores(device) else definitions
     definitions = with_unmasked_dividends(definitions) if device.is_gpu else definitions
     definitions = one_long_sweep_each(definitions) if device.is_gpu else definitions
     definitions = balanced(definitions) if device.is_gpu else definitions
@@ -152,10 +156,14 @@ def _grouped(stretch: Translated, device: DeviceModel, data_bytes: int, largest_
 
 
 def _regions(groups: Sequence[Group], shapes: Shapes, spare_bytes: int, context: Context) -> list[Region]:
-    regions, launch_groups = [], form_launch_groups(groups)
+    regions, launch_groups = list[Region](), form_launch_groups(groups)
     for is_special, run in groupby(launch_groups, lambda x: bool(x.groups[0].outdates or x.groups[0].outputs[0].ranks)):
         launches = list(run)
         plain = [_plain_region(each, groups, shapes, spare_bytes, context) for each in launches]
+        if is_special and regions:
+            update = launches[0].groups[0]
+            if both := as_one_product(groups[groups.index(update) - 1], update, (regions[-1], plain[0]), context):
+                regions[-1], plain = both, plain[1:]
         regions += plain if is_special else _with_offers(plain, launches, groups, shapes, context)
     return regions
 

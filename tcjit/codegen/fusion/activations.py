@@ -1,0 +1,64 @@
+"""Rounding an operand to 16 bits where its source is at hand: an activation, in the product before it.
+
+A large product would pack such an operand by a pass of its own. As a definition, it joins the stage that computes or
+reads its source, which then may not have to be stored at all.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tcjit.codegen.fusion.factoring import factors_of
+from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
+from tcjit.codegen.ir import algebra as al
+from tcjit.codegen.ir.expr import Element, Expr, Op, Scatter, Var
+from tcjit.codegen.translate.definitions import AFFORDABLE_EXCESS, Definition
+from tcjit.lang.program import Reducer
+
+_LEAST_USES = 257  # of each element. With fewer, one block has them all, and both products may make a chain.
+
+
+def with_stored_activations(definitions: Sequence[Definition], footprint_bytes: int) -> list[Definition]:
+    done, names = list[Definition](), dict[Expr, str]()
+    for definition in definitions:
+        reads: dict[Expr, Expr] = {}
+        for operand, source in dict(_rounded_operands(definition)).items():
+            axes = tuple(each for each in source.operands if isinstance(each, Var))
+            like = {axis: al.counter(f"axis{at}@operand", al.length(axis)) for at, axis in enumerate(axes)}
+            name = names.get(key := al.substitute(operand, like), f"{definition.tensor}.rounded{len(reads)}")
+            stored = Definition(name, axes, operand, definition.statements, is_stored=True)
+            if stored.nbytes <= AFFORDABLE_EXCESS * footprint_bytes and _has_stage(source, stored, definitions):
+                done += [] if key in names else [stored]
+                names[key], reads[operand] = name, al.element(name, operand.dtype, axes)
+        done.append(replace(definition, value=al.substitute(definition.value, reads)) if reads else definition)
+    return done
+
+
+def _rounded_operands(definition: Definition) -> Iterator[tuple[Expr, Element]]:
+    """Each, with a read in it that has one element for each of its own."""
+    sums = (each for each in reductions(definition.value) if each.reducer is Reducer.SUM)
+    for node in () if isinstance(definition.value, Scatter) or reductions(definition.value)[1:] else sums:
+        for factor in factors_of(node.operands[0]):
+            if not (operand := _widened(factor)) or has_range_check(operand):
+                continue
+            used = al.variables([operand]) & {*definition.axes, *node.axes}
+            if al.points(each for each in definition.axes if each not in used) >= _LEAST_USES:
+                whole = (x for x in elements(operand) if set(x.operands) == used and len(x.operands) == len(used))
+                yield from ((operand, each) for each in whole)
+
+
+def _widened(factor: Expr) -> Expr | None:
+    match factor:
+        case Op(name="cast", operands=(Op() as operand,)) if operand.dtype.is_narrow and operand.dtype.bits == 16:
+            return operand
+    return None
+
+
+def _has_stage(source: Element, operand: Definition, definitions: Sequence[Definition]) -> bool:
+    """Whether a stage of the operand's shape writes the source, or reads it at each of its own points."""
+
+    def touches(each: Definition) -> bool:
+        own = (x for x in elements(each.value) if x.tensor == source.tensor and x.operands == each.axes)
+        return each.tensor == source.tensor or any(own)
+
+    plain = (x for x in definitions if x.shape == operand.shape and not isinstance(x.value, Scatter) and not x.ranks)
+    return any(map(touches, plain))
