@@ -24,6 +24,7 @@ do_off_by_one() { measure "${first[@]}" --sizes off_by_one --sides default tuned
 do_tenfold() { measure "${first[@]}" --sizes tenfold --sides default; }
 do_accuracy() { "$python" accuracy.py; }
 do_transformer() { "$python" training.py --suite transformer --sides eager compile default --json transformer.json; }
+do_scan_gradient() { "$python" training.py --suite recurrent --only selective_scan --sides default; }
 do_first_calls() { "$python" first_calls.py --jobs 3; }
 do_llama() { "$python" ../examples/train_llama.py; }
 do_operators() { "$python" operators.py; }
@@ -33,12 +34,11 @@ do_compiling() { "$python" compiling.py; }
 do_cpu() { "$python" cpu.py --threads 2 --budget 10 --json cpu.json; }
 do_latency() { "$python" latency.py --jobs 6 --json latency.json; }
 do_report() { "$python" report.py; }
-do_record() { "$python" record.py timings.jsonl && xz --force --keep timings.jsonl; }
-do_fit() { "$python" fit.py timings.jsonl.xz --leave-out; }
+do_fit() { "$python" fit.py --leave-out; }
 
 reported=(tune suites forms shapes convolutions off_by_one tenfold training transformer cpu latency)
-steps=("${reported[@]}" report accuracy operators llama recomputing compiling first_calls record fit)
-declare -A needs=([report]="${reported[*]}" [suites]=tune [fit]=record)
+steps=("${reported[@]}" report accuracy operators llama scan_gradient recomputing compiling first_calls fit)
+declare -A needs=([report]="${reported[*]}" [suites]=tune)
 
 # Those of the given steps that are not done.
 left() { for each in "$@"; do [[ -e $state/$each.done ]] || echo "$each"; done; }
@@ -59,7 +59,7 @@ for argument in "$@"; do
 done
 
 if $fresh || [[ ! -d $state || -z $(left "${steps[@]}")${named[*]} ]]; then
-    rm -rf "$state" timings.jsonl{,.xz} {results,training,transformer,cpu,latency}.json
+    rm -rf "$state" {results,training,transformer,cpu,latency}.json
     mkdir "$state"
     echo '*' >"$state/.gitignore"
 fi

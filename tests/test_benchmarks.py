@@ -21,7 +21,7 @@ def run_all(tmp_path):
         tmp_path / "log",
         tmp_path / "py",
     )
-    python.write_text(f'#!/bin/bash\necho "$*" >>{log}; touch timings.jsonl; [[ ! $* =~ $FAILING ]]')
+    python.write_text(f'#!/bin/bash\necho "$*" >>{log}; [[ ! $* =~ $FAILING ]]')
     python.chmod(0o755)
 
     def run(*arguments, failing="nothing"):
@@ -33,7 +33,6 @@ def run_all(tmp_path):
     return run
 
 
-@pytest.mark.skipif(not shutil.which("xz"), reason="the script needs xz")
 def test_a_run_goes_on_with_what_is_left(run_all, tmp_path):
     status, first = run_all(failing="cpu.py")
     assert status == 1 and "report.py" not in first and first[-1].startswith("fit.py")
