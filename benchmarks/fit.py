@@ -16,12 +16,12 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
-from record import DEVICES, WORKLOADS, pins_of, read
+from record import WORKLOADS, pins_of, read
 from scipy.optimize import minimize
 
 from tcjit.codegen.cost import gpu, tensor_cores
 from tcjit.codegen.cost.demand import demand_of
-from tcjit.codegen.device import DeviceModel
+from tcjit.codegen.device import GPU_MODELS, DeviceModel
 from tcjit.codegen.schedule import Schedule
 from tcjit.errors import ScheduleError
 
@@ -170,7 +170,7 @@ def main() -> None:
     parser.add_argument("--leave-out", action="store_true")
     args, kernels = parser.parse_args(), []
     for path in args.files:
-        device = DEVICES[path.name.partition(".")[0].upper()]
+        device = GPU_MODELS[path.name.partition(".")[0].upper()]
         with lzma.open(path, "rt") as file, ProcessPoolExecutor() as pool:
             kernels += chain.from_iterable(pool.map(kernels_of, read(file).values(), repeat(device)))
     for model in (gpu, tensor_cores):

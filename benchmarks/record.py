@@ -41,8 +41,6 @@ TF32 = "+tf32"  # ends the name of a program that runs with that option
 WORKLOADS = {each.name: each for suite in SUITES for each in importlib.import_module(suite).WORKLOADS}
 WORKLOADS |= {each.name + TF32: replace(each, name=each.name + TF32) for each in convolutions.WORKLOADS}
 WORKLOADS |= {each.name: each for each in map(entry.gradient, transformer.WORKLOADS)}
-H200 = replace(GPU_MODELS["H100"], name="NVIDIA H200", cache_bytes=60 << 20, bandwidth_gb_s=4814)
-DEVICES = GPU_MODELS | {"H200": H200}
 NEGLIGIBLE, HOPELESS = 0.04, 30  # of a program's time
 
 
@@ -137,7 +135,7 @@ def compile_trials(
     timed = known.get(name, {}).get("kernels", {})
     try:
         if began < deadline and not updates_inputs(WORKLOADS[name]):
-            for each in trials_of(pins_of(WORKLOADS[name], DEVICES[args.gpu_model]), args.schedules, timed):
+            for each in trials_of(pins_of(WORKLOADS[name], GPU_MODELS[args.gpu_model]), args.schedules, timed):
                 found.append(each)
                 first_s = first_s or time.time() - began
                 if time.time() > deadline:
@@ -188,7 +186,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--schedules", type=int, default=14, help="of each kernel")
-    parser.add_argument("--gpu-model", default="H100", choices=DEVICES)
+    parser.add_argument("--gpu-model", default="H100", choices=GPU_MODELS)
     parser.add_argument("--only", nargs="*", default=list(WORKLOADS))
     args = parser.parse_args()
     known = read(args.file.read_text().splitlines()) if args.file.exists() else {}

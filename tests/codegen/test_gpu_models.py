@@ -79,7 +79,7 @@ LAUNCH_BOUNDS = 32"""
 def test_source_is_planned_for_the_named_model():
     product, shapes = tc.define(MATMUL.replace("float", "half")), [(1024, 1024)] * 2
     assert [name for name in ("T4", "H100", "B200") if "wgmma" in product.source(*shapes, gpu_model=name)] == ["H100"]
-    with pytest.raises(tc.OptionsError, match=r"are T4, A100, L4, RTX 3090, RTX 4090, RTX 5090, H100, B200$"):
+    with pytest.raises(tc.OptionsError, match=r"are T4, A100, L4, RTX 3090, RTX 4090, RTX 5090, H100, H200, B200$"):
         product.source(*shapes, gpu_model="V100")
     with pytest.raises(tc.OptionsError, match="needs the target 'cuda'"):
         product.source(*shapes, target="cpu", gpu_model="T4")
