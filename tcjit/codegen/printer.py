@@ -392,7 +392,7 @@ def _imports(module: str, names: set[str]) -> str:
 
 
 def _converts_by_adding(cast: Op) -> bool:
-    """Whether a float32 is made of a byte, or of something as small."""
+    """Whether a float32 is made of data that fits 16 bits."""
     [number] = cast.operands
     is_data = not number.dtype.is_float and any(isinstance(each, Load) for each in al.nodes_of(number))
     return (

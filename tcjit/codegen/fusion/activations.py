@@ -35,15 +35,16 @@ def with_stored_activations(definitions: Sequence[Definition], footprint_bytes: 
 
 def _rounded_operands(definition: Definition) -> Iterator[tuple[Expr, Element]]:
     """Each, with a read in it that has one element for each of its own."""
-    sums = (each for each in reductions(definition.value) if each.reducer is Reducer.SUM)
-    for node in () if isinstance(definition.value, Scatter) or reductions(definition.value)[1:] else sums:
-        for factor in factors_of(node.operands[0]):
-            if not (operand := _widened(factor)) or has_range_check(operand):
-                continue
-            used = al.variables([operand]) & {*definition.axes, *node.axes}
-            if al.points(each for each in definition.axes if each not in used) >= _LEAST_USES:
-                whole = (x for x in elements(operand) if set(x.operands) == used and len(x.operands) == len(used))
-                yield from ((operand, each) for each in whole)
+    sums = reductions(definition.value)
+    if isinstance(definition.value, Scatter) or len(sums) != 1 or sums[0].reducer is not Reducer.SUM:
+        return
+    for operand in filter(None, map(_widened, factors_of(sums[0].operands[0]))):
+        used = al.variables([operand]) & {*definition.axes, *sums[0].axes}
+        if al.points(each for each in definition.axes if each not in used) >= _LEAST_USES and not has_range_check(
+            operand
+        ):
+            whole = (x for x in elements(operand) if set(x.operands) == used and len(x.operands) == len(used))
+            yield from ((operand, each) for each in whole)
 
 
 def _widened(factor: Expr) -> Expr | None:

@@ -37,8 +37,9 @@ def instructions_of(node: Op) -> float:
 
 def slow_path_of(node: Expr) -> int:
     """Its length in instructions, or 0. The assembler moves nothing across the branch, not even a load."""
-    is_slow = isinstance(node, Op) and node.dtype.is_float and not _is_by_power_of_two(node)
-    return _SLOW_PATHS.get(node.name, 0) if isinstance(node, Op) and is_slow else 0
+    if not isinstance(node, Op) or not node.dtype.is_float or _is_by_power_of_two(node):
+        return 0
+    return _SLOW_PATHS.get(node.name, 0)
 
 
 def _is_by_power_of_two(node: Op) -> bool:

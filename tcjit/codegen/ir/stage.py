@@ -106,7 +106,9 @@ class Stage:
     name: str
     comments: tuple[str, ...]
     root: Sweep
-    is_needed: Expr = al.TRUE  # where data says otherwise it writes nothing, so a family may skip those points
+    # Where this is false it writes nothing. A small stage that goes with another kernel may have one test for all its
+    # points, which seldom holds. A product may have one that ends its batch.
+    is_needed: Expr = al.TRUE
 
     @cached_property
     def axes(self) -> dict[str, Var]:

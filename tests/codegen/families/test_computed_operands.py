@@ -100,6 +100,27 @@ def test_only_real_elements_of_a_tile_can_be_out_of_range(where):
         tc.synchronize()
 
 
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("where", WHERE[:2])
+def test_packing_the_other_operand_may_leave_no_plain_source(where, swap):
+    problem = Problem(
+        "float(16,3,20) W, int8(70,3,20) X, half(70,3) S", "Y(n,m) +=! half(W(n,g,k)) * half(X(m,g,k) * S(m,g))"
+    )
+    plan = plan_for(problem.kernel(), problem.inputs(), DEVICES[where])
+    family = plan.families["Y.mma"]
+    schedule = family.repair(family.seeds()[-1] | {IN_REGISTERS: True, ("pack",): True, ("swap",): swap})
+    assert_matches_reference(problem.kernel(), problem.inputs(), interpret(plan, {"Y.mma": schedule}, problem.inputs()))
+
+
+def test_a_step_may_not_end_inside_an_element():
+    problem = Problem(
+        "float(8,544) X, int32(34,64) W", "Y(m,n) +=! X(m,k) * (0.3 * (W(k/16,n) >> 2*(k%16) & 3) + 0.1)", tf32=True
+    )
+    plan = plan_for(problem.kernel(), problem.inputs(), H100)
+    with pytest.raises(tc.ScheduleError, match="whole elements of W"):
+        plan.families["Y.mma"].lower(in_registers(plan, random.Random(0)) | {("block", "depth"): 136})
+
+
 INT4 = f"""def f(half(M,K) X, uint8(N,K/2) W, half(N,K/128) S) -> (Y) {{
     Y(m,n) +=! X(m,k) * half((q - 8) * S(n,k/128)) {NIBBLE} }}"""
 

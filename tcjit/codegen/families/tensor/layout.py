@@ -54,6 +54,9 @@ def laid_out(name: str, contraction: Kind, layout: Layout) -> LaidOut[Kind]:
         own = own.map(lambda each: [held.get(each, each)])
     own = own.map(Operand.pieces)
     stages, own = (layout.packs and not own.window and packed(name, own)) or ([], own)
+    # Packing the other operand may pad the depth, after which a computed one has no plain source.
+    if not all(x.source or (x.as_copy and x.dtype is DType.FLOAT32) for x in own.operands if x.in_registers):
+        return laid_out(name, contraction, replace(layout, in_registers=False))
     return LaidOut(Layout(layout.swaps, in_registers, bool(stages), bool(narrow)), own, tuple(stages))
 
 

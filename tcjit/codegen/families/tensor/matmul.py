@@ -76,9 +76,9 @@ class MatmulFamily(TensorCoreFamily[Contraction]):
             others = [each.right for each in side.products]
             is_longer = side.rows.extent >= side.columns.extent or not any(map(gains_in_registers, others))
             held = self._laid_out(Layout(swaps, in_registers=True, packs=True))
-            left = held.contraction.products[0].left
-            is_repeated = left.source and side.columns.extent > _MOST_SHARING_COLUMNS
-            if is_longer and held.layout.in_registers and not left.tiled.is_scattered and not is_repeated:
+            lefts = [each for each in held.contraction.operands if each.in_registers]
+            is_repeated = any(each.source for each in lefts) and side.columns.extent > _MOST_SHARING_COLUMNS
+            if is_longer and lefts and not any(each.tiled.is_scattered for each in lefts) and not is_repeated:
                 found.append(held.layout)
         if self._has_wgmma and (narrow := self._laid_out(Layout(packs=True, in_float8=True)).layout).in_float8:
             found.append(narrow)

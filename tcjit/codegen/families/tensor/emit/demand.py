@@ -81,8 +81,6 @@ class StepCounter:
 
     def take(self, operand: Operand) -> None:
         """Making a left operand's fragments in registers."""
-        if not operand.in_registers:
-            return
         step, shape, pieces = self.step, self.shape, operand.split.count if operand.split else 0
         taken = shape.rows * shape.depth * shape.column_warps
         own = instruction_count([operand.value]) if operand.source else 0

@@ -1,6 +1,6 @@
 """Writing results straight from the registers that hold the sums."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from tcjit.codegen.families.tensor.emit.mma import Warps
 from tcjit.codegen.families.tensor.emit.vector_loads import VectorRun
 from tcjit.codegen.families.tensor.match.operands import Point, Side
 from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Buffer, Expr, Load
+from tcjit.codegen.ir.expr import Expr, Load, Var
 from tcjit.codegen.ir.stage import Sweep, Write, label
 from tcjit.codegen.ir.statements import Comment, Instruction, Move, Store
 
@@ -47,50 +47,77 @@ class FragmentView:
 
 
 def write_results(window: FragmentView, pieces: int, epilogue: Sweep, known: Known) -> None:
-    """Four lanes hold 16 bytes of a row of 16-bit results. Swapping four pieces among them gives each 16 of its own."""
-    builder, columns, writes = window.warps.builder, window.columns, epilogue.writes
+    builder, shape, writer = window.warps.builder, window.warps.shape, _Writer(window, pieces, epilogue, known)
     builder.emit(Comment("Write the results."))
-    wide = [each for each in writes if each.target.dtype.bits == 16 and columns.lanes(each.target, each.condition) == 8]
-    wide = wide if pieces % _QUAD == 0 else []
-    together = _QUAD if wide else 1
-    lot, own = builder.counter("lot", pieces // together), builder.counter("row", window.warps.rows)
-    member = builder.counter("piece", together)
-    piece = al.linear([(lot, together), (member, 1)])
+    lots = [writer.lot, writer.own]
     # A load that is clamped to an edge cannot pass a store to the same array, so there an update loads all first.
-    shape = window.warps.shape
-    has_edges = window.rows.length.multiple % shape.rows or columns.length.multiple % shape.columns
-    kept = [own, lot] if epilogue.updated and has_edges else []
-    start = al.scale(al.flatten(kept, [each.extent for each in kept]), 2 * together) if kept else al.ZERO
-    results: dict[Write, Buffer] = {}
+    if epilogue.updated and (
+        window.rows.length.multiple % shape.rows or window.columns.length.multiple % shape.columns
+    ):
+        results = writer.registers(lots)
+        for action in (writer.compute, writer.store):
+            with builder.loops(lots):
+                writer.each_run(results, [action])
+        return
+    with builder.loops(lots):
+        writer.each_run(writer.registers([]), [writer.compute, writer.store])
 
-    def declare() -> None:
-        for each in writes:
-            name, count = label(each.target.buffer.name) + "_out", 2 * together * al.points(kept)
-            results[each] = builder.registers(name, each.target.dtype, count, may_spill=bool(kept))
 
-    def each_lot(computes: bool, stores: bool) -> None:
-        with builder.loops([lot, own]):
-            row, has_row = window.row_point(al.add(own))
-            if not kept:
-                declare()
-            with builder.loop(member, unrolled=True), window.runs(row, piece) as (run, first, has_column):
-                at, exists = al.linear([(start, 1), (member, 2), (first, 1)]), al.both(has_row, has_column)
-                if computes:
-                    *values, fault = run.values(epilogue.values, known(al.add(own), piece, al.add(first, run.lane)))
-                    with builder.loop(run.lane, unrolled=True):
-                        for registers, value in zip(results.values(), values, strict=True):
-                            builder.emit(Store(al.load(registers, al.add(at, run.lane)), value))
-                        with builder.when(exists if fault.hi else al.TRUE):
-                            builder.note_fault(fault)
-                for each in (each for each in writes if stores and each not in wide):
-                    _store_run(run, each, al.load(results[each], at), exists)
-            for each in wide if stores else ():
-                _store_wide(window, row, has_row, al.scale(lot, _QUAD), each, al.load(results[each], start))
+_Results = Mapping[Write, Load]  # where the values of each write start
+_Action = Callable[[_Results, VectorRun, Expr, Expr], None]  # given a run, its first lane, and whether it exists
 
-    if kept:
-        declare()
-        each_lot(computes=True, stores=False)
-    each_lot(computes=not kept, stores=True)
+
+class _Writer:
+    """Four lanes hold 16 bytes of a row of 16-bit results. Swapping four pieces among them gives each 16 of its own."""
+
+    def __init__(self, window: FragmentView, pieces: int, epilogue: Sweep, known: Known) -> None:
+        self.window, self.epilogue, self.known, self.builder = window, epilogue, known, window.warps.builder
+        narrow = (each for each in epilogue.writes if each.target.dtype.bits == 16 and pieces % _QUAD == 0)
+        self.wide = [each for each in narrow if window.columns.lanes(each.target, each.condition) == 8]
+        together = _QUAD if self.wide else 1
+        self.lot, self.own = (
+            self.builder.counter("lot", pieces // together),
+            self.builder.counter("row", window.warps.rows),
+        )
+        self.member = self.builder.counter("piece", together)
+        self.piece = al.linear([(self.lot, together), (self.member, 1)])
+
+    def registers(self, kept: Sequence[Var]) -> _Results:
+        """For one lot of one row, at each point of `kept`."""
+        count, names = 2 * self.member.extent, {x: label(x.target.buffer.name) + "_out" for x in self.epilogue.writes}
+        start = al.scale(al.flatten(kept, [each.extent for each in kept]), count) if kept else al.ZERO
+        return {
+            each: al.load(self.builder.registers(name, each.target.dtype, count * al.points(kept), bool(kept)), start)
+            for each, name in names.items()
+        }
+
+    def each_run(self, results: _Results, actions: Sequence[_Action]) -> None:
+        """Of one lot of one row."""
+        row, has_row = self.window.row_point(al.add(self.own))
+        with (
+            self.builder.loop(self.member, unrolled=True),
+            self.window.runs(row, self.piece) as (run, first, has_column),
+        ):
+            for action in actions:
+                action(results, run, first, al.both(has_row, has_column))
+        for each in self.wide if self.store in actions else ():
+            _store_wide(self.window, row, has_row, al.scale(self.lot, _QUAD), each, results[each])
+
+    def compute(self, results: _Results, run: VectorRun, first: Expr, exists: Expr) -> None:
+        builder, lane = self.builder, al.add(first, run.lane)
+        *values, fault = run.values(self.epilogue.values, self.known(al.add(self.own), self.piece, lane))
+        with builder.loop(run.lane, unrolled=True):
+            for start, value in zip(results.values(), values, strict=True):
+                builder.emit(Store(self._place(start, lane), value))
+            with builder.when(exists if fault.hi else al.TRUE):
+                builder.note_fault(fault)
+
+    def store(self, results: _Results, run: VectorRun, first: Expr, exists: Expr) -> None:
+        for each in (each for each in results if each not in self.wide):
+            _store_run(run, each, self._place(results[each], first), exists)
+
+    def _place(self, start: Load, lane: Expr) -> Load:
+        return al.load(start.buffer, al.linear([(start.offset, 1), (self.member, 2), (lane, 1)]))
 
 
 def _store_run(run: VectorRun, write: Write, source: Load, exists: Expr) -> None:

@@ -41,6 +41,7 @@ def take_left(warps: Warps, operand: Operand, held: Copy) -> list[Buffer]:
             with builder.loop(lane, unrolled=True):
                 builder.emit(Store(al.load(floats, al.add(first, lane)), al.select(is_term, value, zero(value.dtype))))
         else:
+            assert operand.dtype is DType.FLOAT32
             builder.emit(Move(al.load(floats, first), held.tile.at(held.slot, *held.tile.oriented(line, along)), lanes))
     if operand.split:
         return split_in_registers(builder, floats, operand.split)

@@ -25,6 +25,7 @@ from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.ir.stage import label
 from tcjit.codegen.ir.statements import Comment, DeviceKernel, KernelBuilder, Store
 from tcjit.codegen.ir.summation import loop_in_blocks
+from tcjit.errors import ScheduleError
 from tcjit.support.integers import ceil_div
 
 _BLOCK_DEPTH = 1024
@@ -63,8 +64,8 @@ class MatmulLowering:
         """
         self.contraction, self.shape, self.order, self.part, self.device = contraction, shape, order, part, device
         self.steps = al.ceil_quotient(al.ceil_quotient(contraction.depth.length, shape.depth), part.extent)
-        self.in_blocks = in_blocks and self.steps.hi * shape.depth * len(contraction.rounds) > _BLOCK_DEPTH
         self.rounds = contraction.rounds
+        self.in_blocks = in_blocks and self.steps.hi * shape.depth * len(self.rounds) > _BLOCK_DEPTH
         self.waits = waits_each_step(contraction)
         self.lag = int(shape.uses_wgmma and (not self.waits or (shape.stages > 2 and not shape.is_specialised)))
         self.down = al.ceil_quotient(contraction.rows.length, shape.rows)
@@ -122,6 +123,8 @@ class MatmulLowering:
     def _tile(self, operand: Operand) -> SwizzledTile:
         shape, is_left, (per_line, per_term) = self.shape, operand.lines == self.contraction.rows, operand.sharing
         lines, share = (shape.rows, 64) if is_left else (shape.columns, shape.columns // shape.column_warps)
+        if lines % per_line or shape.depth % per_term:
+            raise ScheduleError(f"a block must take whole elements of {operand.tiled.name}")
         lines, depth = lines // per_line, shape.depth // per_term
         share = share if shape.uses_wgmma and operand.tiled is operand else lines  # the lines of one instruction
         return SwizzledTile.declare(self.builder, operand.tiled, lines, depth, shape.stages, share)
@@ -161,16 +164,18 @@ class MatmulLowering:
     def _pass(self, place: _TileOrigin, turn: Expr) -> Pass:
         """Through the depth, for each point of the pool. Each stretch of it takes a step for each round."""
 
-        def copies(number: Expr, slot: Expr) -> Iterator[Copy]:
+        def copies(number: Expr, slot: Expr) -> list[Copy]:
+            found = []
             for at, products in enumerate(self.rounds):
                 is_now = al.compare("eq", al.modulo(number, len(self.rounds)), at)
                 for each, first in zip(operands_of(products), self.tiles, strict=True):
                     own, (per_line, per_term) = self._part(first, place, number, slot), each.sharing
                     tile, line = replace(own.tile, operand=each.tiled), al.quotient(own.line, per_line)
-                    yield Copy(tile, slot, own.batch, line, al.quotient(own.depth, per_term), is_now)
+                    found.append(Copy(tile, slot, own.batch, line, al.quotient(own.depth, per_term), is_now))
+            return found
 
         steps = al.product([place.steps, self.contraction.pool.points.length, len(self.rounds)])
-        return Pass(lambda number, slot: list(copies(number, slot)), steps, al.product([turn, steps]))
+        return Pass(copies, steps, al.product([turn, steps]))
 
     def _part(self, operand: Operand, place: _TileOrigin, number: Expr, slot: Expr) -> Copy:
         """Of an operand, in one step of a pass."""
@@ -283,7 +288,8 @@ class MatmulLowering:
             step.multiply(shape.columns, shape.depth, contraction.dtype, not each.left.in_registers, len(each.pairs))
         for operand, tile in self.tiles.items():
             step.copy(tile)
-            step.take(operand)
+            if operand.in_registers:
+                step.take(operand)
         step.compute(len(self.sums) * contraction.restarts)
         pooling = instruction_count(each.term for each in pool.reductions) + len(pool.reductions)
         instructions, points = (
