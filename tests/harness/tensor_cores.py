@@ -247,9 +247,9 @@ class _TensorCores:
     def seal_arrival(self, arrival):
         self._seal(self._arrival(arrival), arrival.ids.size)
 
-    def vacate(self, arrival):
+    def vacate(self, arrival, by_each_lane):
         require(not self.has_loads_in_flight, "a slot is vacated with no fence after its loads")
-        self._seal(self._arrival(arrival), arrival.ids.size // WARP)
+        self._seal(self._arrival(arrival), arrival.ids.size // (1 if by_each_lane else WARP))
         self.block.turns.wait_until(lambda: True)
 
     def _seal(self, arrival, times):

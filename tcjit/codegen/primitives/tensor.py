@@ -129,10 +129,12 @@ def add_copies_to_arrival(builder: ir.IRBuilder, arrival: Address) -> None:
 
 
 @instruction
-def vacate(builder: ir.IRBuilder, arrival: Address) -> None:
-    """Seals it once for the warp."""
-    text = "{ .reg .pred is_one; elect.sync _|is_one, -1; @is_one mbarrier.arrive.shared::cta.b64 _, [$0]; }"
-    asm(builder, "bar.warp.sync -1;")
+def vacate(builder: ir.IRBuilder, arrival: Address, by_each_lane: int) -> None:
+    """Seals it once for the warp, or for each lane."""
+    text = "mbarrier.arrive.shared::cta.b64 _, [$0];"
+    if not by_each_lane:
+        asm(builder, "bar.warp.sync -1;")
+        text = f"{{ .reg .pred is_one; elect.sync _|is_one, -1; @is_one {text} }}"
     asm(builder, text, [arrival.shared_address])
 
 

@@ -25,13 +25,16 @@ class Ring:
     ) -> None:
         self.builder, self.shape, self.slots = builder, shape, slots
         self.copier = Copier(builder, operands, shape.bulk_copy)
+        # The assembler drops a converged warp's barrier, after which racecheck sees only one lane give a slot back.
+        self.each_lane_vacates = self.copier.uses_threads and not shape.uses_wgmma
         self.arrivals = builder.shared(f"{name}_arrivals", DType.UINT64, slots)
         self.vacancies = builder.shared(f"{name}_vacancies", DType.UINT64, slots)
 
     def open(self) -> None:
         slot, fillers = self.builder.counter("slot", self.slots), GROUP_THREADS if self.copier.uses_threads else 1
+        readers = self.shape.threads // (1 if self.each_lane_vacates else WARP)
         with self.builder.loop(slot, unrolled=True):
-            for barriers, count in ((self.arrivals, fillers), (self.vacancies, self.shape.threads // WARP)):
+            for barriers, count in ((self.arrivals, fillers), (self.vacancies, readers)):
                 self.builder.emit(Instruction("open_arrival", (al.load(barriers, al.add(slot)),), (), (count,)))
 
     def slot(self, step: Expr) -> Expr:
@@ -59,7 +62,8 @@ class Ring:
     def vacate(self, step: Expr) -> None:
         if not self.shape.uses_wgmma:  # a bulk copy could overtake the warp's last loads from the slot
             self.builder.emit(Instruction("publish_shared"))
-        self.builder.emit(Instruction("vacate", (al.load(self.vacancies, al.modulo(step, self.slots)),)))
+        place = al.load(self.vacancies, al.modulo(step, self.slots))
+        self.builder.emit(Instruction("vacate", (place,), (), (int(self.each_lane_vacates),)))
 
     def _wait(self, barriers: Buffer, step: Expr) -> Expr:
         slot, parity = self.slot(step), al.modulo(al.quotient(step, self.slots), 2)
