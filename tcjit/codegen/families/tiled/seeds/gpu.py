@@ -32,7 +32,7 @@ def seeds_for(stage: Stage, device: DeviceModel, block_threads: int | None = Non
         drafts = list(vector_drafts(stage, structure, device, bool(block_threads)))
     for draft in drafts:
         # A second range of data is seldom long, as the pieces of a row are, but then one thread takes all of it.
-        draft.settings |= {("repeat", name): 8 for name in ragged if stage.axes[name] not in structure.scope}
+        draft.settings |= {("repeat", name): 4 for name in ragged if stage.axes[name] not in structure.scope}
         for schedule in [draft.schedule] if block_threads else with_splits(draft, device):
             yield schedule
             if device.is_gpu and Tiling(stage, schedule).points_per_thread(stage.root.axes) >= LARGE_TILE:
@@ -81,7 +81,9 @@ def _along_outputs(stage: Stage, s: AccessPattern, block_threads: int | None) ->
         draft.fill("threads", order, max(threads * spare // team, 1))
         draft.fill("repeat", order, runs)
         is_short = al.points(s.reduced) <= 12 * team  # then one step takes it all, unless many rows are far shorter
-        draft.fill("repeat", s.reduced, 8 if not is_short else 4 if is_uneven else 12)
+        draft.fill(
+            "repeat", s.reduced, 8 if not is_short else 4 if is_uneven else 12, whole_warps=is_short and is_uneven
+        )
         yield draft
 
 
