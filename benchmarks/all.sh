@@ -23,7 +23,9 @@ do_convolutions() { measure --suite corpus.convolutions --tf32 --sides eager def
 do_off_by_one() { measure "${first[@]}" --sizes off_by_one --sides default tuned; }
 do_tenfold() { measure "${first[@]}" --sizes tenfold --sides default; }
 do_accuracy() { "$python" accuracy.py; }
-do_transformer() { "$python" training.py --suite transformer --sides eager compile default --json transformer.json; }
+transformer() { "$python" training.py --suite transformer --json transformer.json "$@"; }
+# The peers of attention are compiled or fused already, and searching for their kernels takes minutes.
+do_transformer() { transformer --sides eager default && transformer --only swiglu linear_loss --sides compile; }
 do_scan_gradient() { "$python" training.py --suite recurrent --only selective_scan --sides default; }
 do_first_calls() { "$python" first_calls.py --jobs 3; }
 do_llama() { "$python" ../examples/train_llama.py; }

@@ -86,8 +86,8 @@ def scaling() -> str:
     rows = [
         [f"`{name}`", *(ratio(entry, side, "off_by_one") for side in ("default", "tuned"))]
         + [ratio(entry, "default", "tenfold", key) for key in ("us", "allocated_bytes")]
-        for name, entry in stored("results").items()
-        if entry["group"] in ("paper", "memory", "custom", "dense")
+        for name in rows_of("workloads")
+        if (entry := stored("results")[name])["group"] in ("paper", "memory", "custom", "dense")
     ]
     return table(["workload", "off by one, default", "off by one, tuned", "tenfold, time", "tenfold, memory"], rows)
 
