@@ -5,9 +5,9 @@ reads its source, which then may not have to be stored at all.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from tcjit.codegen.fusion.factoring import factors_of
+from tcjit.codegen.fusion.hoisting import with_parts_stored
 from tcjit.codegen.fusion.inlining import elements, has_range_check, reductions
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Element, Expr, Op, Scatter, Var
@@ -20,16 +20,14 @@ _LEAST_USES = 257  # of each element. With fewer, one block has them all, and bo
 def with_stored_activations(definitions: Sequence[Definition], footprint_bytes: int) -> list[Definition]:
     done, names = list[Definition](), dict[Expr, str]()
     for definition in definitions:
-        reads: dict[Expr, Expr] = {}
-        for operand, source in dict(_rounded_operands(definition)).items():
-            axes = tuple(each for each in source.operands if isinstance(each, Var))
-            like = {axis: al.counter(f"axis{at}@operand", al.length(axis)) for at, axis in enumerate(axes)}
-            name = names.get(key := al.substitute(operand, like), f"{definition.tensor}.rounded{len(reads)}")
-            stored = Definition(name, axes, operand, definition.statements, is_stored=True)
-            if stored.nbytes <= AFFORDABLE_EXCESS * footprint_bytes and _has_stage(source, stored, definitions):
-                done += [] if key in names else [stored]
-                names[key], reads[operand] = name, al.element(name, operand.dtype, axes)
-        done.append(replace(definition, value=al.substitute(definition.value, reads)) if reads else definition)
+        parts = {
+            operand: axes
+            for operand, source in dict(_rounded_operands(definition)).items()
+            if _has_stage(source, axes := tuple(each for each in source.operands if isinstance(each, Var)), definitions)
+        }
+        done += with_parts_stored(
+            definition, parts, "rounded", names, lambda part: part.nbytes <= AFFORDABLE_EXCESS * footprint_bytes
+        )
     return done
 
 
@@ -40,9 +38,8 @@ def _rounded_operands(definition: Definition) -> Iterator[tuple[Expr, Element]]:
         return
     for operand in filter(None, map(_widened, factors_of(sums[0].operands[0]))):
         used = al.variables([operand]) & {*definition.axes, *sums[0].axes}
-        if al.points(each for each in definition.axes if each not in used) >= _LEAST_USES and not has_range_check(
-            operand
-        ):
+        uses = al.points(each for each in definition.axes if each not in used)
+        if uses >= _LEAST_USES and not has_range_check(operand):
             whole = (x for x in elements(operand) if set(x.operands) == used and len(x.operands) == len(used))
             yield from ((operand, each) for each in whole)
 
@@ -54,12 +51,13 @@ def _widened(factor: Expr) -> Expr | None:
     return None
 
 
-def _has_stage(source: Element, operand: Definition, definitions: Sequence[Definition]) -> bool:
-    """Whether a stage of the operand's shape writes the source, or reads it at each of its own points."""
+def _has_stage(source: Element, axes: Sequence[Var], definitions: Sequence[Definition]) -> bool:
+    """Whether a stage over these axes writes the source, or reads it at each of its own points."""
 
     def touches(each: Definition) -> bool:
         own = (x for x in elements(each.value) if x.tensor == source.tensor and x.operands == each.axes)
         return each.tensor == source.tensor or any(own)
 
-    plain = (x for x in definitions if x.shape == operand.shape and not isinstance(x.value, Scatter) and not x.ranks)
+    shape = tuple(map(al.length, axes))
+    plain = (x for x in definitions if x.shape == shape and not isinstance(x.value, Scatter) and not x.ranks)
     return any(map(touches, plain))

@@ -1,6 +1,6 @@
 """Storing a costly operand of a reduction, such as the `sin(a(n,h))` of a product, that many results use again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,22 +21,32 @@ def with_hoisted_operands(
 ) -> list[Definition]:
     """It never stores more than the program's data, or than a temporary that the operand is computed from."""
     sizes, done = {each.tensor: each.nbytes for each in definitions}, list[Definition]()
+    fits = partial(_fits, sizes=sizes, footprint_bytes=footprint_bytes, largest_stored=largest_stored)
     for definition in definitions:
-        reads, names = dict[Expr, Expr](), dict[Expr, str]()
-        is_plain = not isinstance(definition.value, Scatter)
-        if is_plain and not any(
-            each.dtype.is_narrow for each in elements(definition.value)
-        ):  # tensor cores pack theirs
-            for value, axes in dict(_costly(definition.value, definition.axes)).items():
-                # Sibling sums have axes of their own. With a copy each, they could no longer share their terms.
-                like = {axis: al.counter(f"axis{at}@operand", al.length(axis)) for at, axis in enumerate(axes)}
-                name = names.get(key := al.substitute(value, like), f"{definition.tensor}.operand{len(names)}")
-                operand = Definition(name, axes, value, definition.statements, is_stored=True)
-                if _fits(operand, sizes, footprint_bytes, largest_stored):
-                    done += [] if key in names else [operand]
-                    names[key], reads[value] = name, al.element(name, value.dtype, axes)
-        done.append(replace(definition, value=al.substitute(definition.value, reads)) if reads else definition)
+        is_narrow = any(each.dtype.is_narrow for each in elements(definition.value))  # tensor cores pack theirs
+        is_left = is_narrow or isinstance(definition.value, Scatter)
+        parts = {} if is_left else dict(_costly(definition.value, definition.axes))
+        done += with_parts_stored(definition, parts, "operand", {}, fits)
     return done
+
+
+def with_parts_stored(
+    definition: Definition,
+    parts: Mapping[Expr, tuple[Var, ...]],
+    suffix: str,
+    names: dict[Expr, str],
+    fits: Callable[[Definition], bool],
+) -> list[Definition]:
+    """A definition for each part that `fits` and is not among the `names` yet, and then the one that reads them."""
+    new, reads = list[Definition](), dict[Expr, Expr]()
+    for value, axes in parts.items():
+        # Sibling sums have axes of their own. With a copy each, they could no longer share their terms.
+        like = {axis: al.counter(f"axis{at}@operand", al.length(axis)) for at, axis in enumerate(axes)}
+        name = names.get(key := al.substitute(value, like), f"{definition.tensor}.{suffix}{len(new)}")
+        if fits(part := Definition(name, axes, value, definition.statements, is_stored=True)):
+            new += [] if key in names else [part]
+            names[key], reads[value] = name, al.element(name, value.dtype, axes)
+    return [*new, replace(definition, value=al.substitute(definition.value, reads)) if reads else definition]
 
 
 def _fits(operand: Definition, sizes: Mapping[str, int], footprint_bytes: int, largest_stored: int | None) -> bool:

@@ -293,11 +293,15 @@ def pin(builder: ir.IRBuilder, registers: Address, count: int) -> None:
     registers.write([asm(builder, "", updated=[value])[0] for value in registers.read(count)])
 
 
+def _rounded_pair(builder: ir.IRBuilder, floats: Sequence[ir.Value], kind: str) -> ir.Value:
+    return asm(builder, f"cvt.rn.{kind}x2.f32 $0, $2, $1;", floats, [I32], kind="pure")[0]
+
+
 @instruction
 def pack_pairs(builder: ir.IRBuilder, words: Address, floats: Address, count: int, kind: str) -> None:
     """Rounds `2 * count` floats to 16 bits, two to a word."""
-    text, values = f"cvt.rn.{kind}x2.f32 $0, $2, $1;", floats.read(2 * count)
-    words.write([asm(builder, text, values[at : at + 2], [I32], kind="pure")[0] for at in range(0, 2 * count, 2)])
+    values = floats.read(2 * count)
+    words.write([_rounded_pair(builder, values[at : at + 2], kind) for at in range(0, 2 * count, 2)])
 
 
 @instruction
@@ -314,7 +318,7 @@ def scale_pair(builder: ir.IRBuilder, word: Address, numbers: Address, scales: A
     low, high = (builder.add(each, I32(lift - (1 << fraction_bits))) for each in numbers.read(2))
     exponents = I32((bias + fraction_bits << fraction_bits) * 0x10001)
     [lifted] = asm(builder, "mad.lo.u32 $0, $1, 65536, $2;", [high, builder.add(low, exponents)], [I32], kind="pure")
-    [factors] = asm(builder, f"cvt.rn.{kind}x2.f32 $0, $2, $1;", scales.read(2), [I32], kind="pure")
+    factors = _rounded_pair(builder, scales.read(2), kind)
     multiply_add = f"fma.rn.{kind}x2 $0, $1, $2, $3;"
     [whole] = asm(builder, multiply_add, [lifted, twice(1), twice(-lift)], [I32], kind="pure")
     word.write(asm(builder, multiply_add, [whole, factors, twice(-0.0)], [I32], kind="pure"))
@@ -324,7 +328,7 @@ def scale_pair(builder: ir.IRBuilder, word: Address, numbers: Address, scales: A
 def take_piece(builder: ir.IRBuilder, word: Address, floats: Address, kind: str) -> None:
     """Rounds two floats to 16 bits in one word, and leaves in them what that lost."""
     values = floats.read(2)
-    [both] = asm(builder, f"cvt.rn.{kind}x2.f32 $0, $2, $1;", values, [I32], kind="pure")
+    both = _rounded_pair(builder, values, kind)
     if kind == "bf16":
         taken = [builder.bitcast(bits, F32) for bits in (builder.shl(both, I32(16)), builder.and_(both, I32(-1 << 16)))]
     else:

@@ -1,7 +1,6 @@
 """Left operands that each thread computes for itself, from a tile of packed or unrounded values."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,13 +8,10 @@ import pytest
 import tcjit as tc
 from tcjit.codegen.families.tensor.layout import IN_REGISTERS
 from tcjit.codegen.ir.statements import Move, statements_in
-from tcjit.codegen.schedule import Schedule
-from tcjit.runtime.cuda.device import gpu
-from tests.harness.cases import H100, SMALL_GPU, assert_matches_reference, choose, interpret, on_gpu, plan_for
+from tests.harness.cases import H100, assert_matches_reference, choose, interpret, plan_for
 from tests.harness.contractions import Problem
+from tests.harness.places import DEVICES, WHERE, run_chosen, run_pinned
 
-DEVICES = {"hopper": replace(H100, processors=2), "ampere": replace(SMALL_GPU, processors=2)}
-WHERE = [*DEVICES, pytest.param("cuda", marks=pytest.mark.gpu)]
 BITS = {"W": lambda rng, shape: rng.integers(-(2**31), 2**31, shape)}
 NIBBLE = "where q = W(n,k>>1) >> 4*(k&1) & 15"
 PROBLEMS = {
@@ -69,11 +65,7 @@ def in_registers(plan, draw):
 
 
 def run(kernel, inputs, where, draw):
-    plan = plan_for(kernel, inputs, gpu(0).model if where == "cuda" else DEVICES[where])
-    schedule = in_registers(plan, draw)
-    if where == "cuda":
-        return kernel(*map(on_gpu, inputs), options={"schedule": {"Y.mma": schedule.to_nested()}})
-    return interpret(plan, {"Y.mma": schedule}, inputs)
+    return run_chosen(kernel, inputs, where, lambda plan: {"Y.mma": in_registers(plan, draw)})
 
 
 @pytest.mark.parametrize("where", WHERE)
@@ -141,12 +133,7 @@ def test_one_row_loads_packed_weights_widely():
 def test_one_row_of_packed_weights(pins, where):
     rng, kernel = np.random.default_rng(0), tc.define(INT4)
     inputs = [np.float16(rng.normal(size=(1, 384))), np.uint8(rng.integers(0, 256, (7, 192))), np.ones((7, 3), "f2")]
-    if where == "cuda":
-        result = kernel(*inputs, device=0, options={"schedule": pins})
-    else:
-        plan = plan_for(kernel, inputs, DEVICES[where])
-        result = interpret(plan, choose(plan, Schedule.from_nested(pins)), inputs)
-    assert_matches_reference(kernel, inputs, result)
+    assert_matches_reference(kernel, inputs, run_pinned(kernel, inputs, where, pins))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])

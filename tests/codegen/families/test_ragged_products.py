@@ -1,7 +1,6 @@
 """Ragged ranges on the tensor cores: grouped products, and attention over packed sequences."""
 
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from tcjit.codegen.schedule import Schedule
 from tcjit.runtime.binaries import build, toolchain
 from tests.harness.cases import (
     H100,
-    SMALL_GPU,
     as_options,
     assert_matches_reference,
     choose,
@@ -21,8 +19,8 @@ from tests.harness.cases import (
     random_schedule,
     random_values,
 )
+from tests.harness.places import DEVICES, WHERE, run_pinned
 
-DEVICES = {"hopper": replace(H100, processors=2), "ampere": replace(SMALL_GPU, processors=2)}
 PINS = {"tensor_cores": True, "fuse": True}
 GROUPED = """def f({0}(T, K) x, {0}(G, N, K) w, int32(B) start) -> (y) {{
     s(t, n) +=! x(t, k) * w(g, n, k) where t in start(g):start(g + 1)
@@ -51,9 +49,6 @@ def run(kernel, inputs, where, suffix):
     choice = choose(plan, Schedule.from_nested(PINS))
     assert [name.endswith(suffix) for name in choice] == [True]
     return interpret(plan, choice, inputs)
-
-
-WHERE = [*DEVICES, pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("where", WHERE)
@@ -134,12 +129,7 @@ def test_operands_that_share_a_byte_and_a_scale(where):
     weights = rng.integers(0, 256, (70, 48)).astype(np.uint8)
     inputs = [random_values(rng, (16, 96), "half"), weights, random_values(rng, (70, 3), "half")]
     pins = {"tensor_cores": True, "y.mma": {"pack": False}}
-    if where == "cuda":
-        results = kernel(*inputs, device=0, options={"schedule": pins})
-    else:
-        plan = plan_for(kernel, inputs, DEVICES[where])
-        results = interpret(plan, choose(plan, Schedule.from_nested(pins)), inputs)
-    assert_matches_reference(kernel, inputs, results)
+    assert_matches_reference(kernel, inputs, run_pinned(kernel, inputs, where, pins))
 
 
 @pytest.mark.parametrize("where", ["hopper", pytest.param("cuda", marks=pytest.mark.gpu)])

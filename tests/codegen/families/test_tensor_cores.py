@@ -27,10 +27,10 @@ from tests.harness.cases import (
 )
 from tests.harness.contractions import CHAINS, CONTRACTIONS, Problem, random_problem, tensor_choice
 from tests.harness.interpreter import KernelFault, run_kernel
+from tests.harness.places import DEVICES
 
 PROBLEMS = CONTRACTIONS | CHAINS
-# With so few multiprocessors, a persistent block gets several tiles of a small problem.
-HOPPER, AMPERE = replace(H100, processors=2), replace(SMALL_GPU, processors=2)
+HOPPER, AMPERE = DEVICES["hopper"], DEVICES["ampere"]
 MATMUL = "def f(half(M,K) A, half(K,N) B) -> (Y) { Y(m,n) +=! A(m,k) * B(k,n) }"
 
 

@@ -1,28 +1,21 @@
 """Work that moves into a product's own kernel: an update in place, and the activation that the next product reads."""
 
 import random
-from dataclasses import replace
 
 import pytest
 
 import tcjit as tc
 from tcjit.codegen.planner.workspace import workspace
-from tcjit.runtime.cuda.device import gpu
 from tests.harness.cases import (
     H100,
-    SMALL_GPU,
     assert_matches_reference,
     choose,
-    copy_of,
-    interpret,
-    on_gpu,
     plan_for,
     random_schedule,
 )
 from tests.harness.contractions import Problem, tensor_choice
+from tests.harness.places import WHERE, run_chosen
 
-DEVICES = {"hopper": replace(H100, processors=2), "ampere": replace(SMALL_GPU, processors=2)}
-WHERE = [*DEVICES, pytest.param("cuda", marks=pytest.mark.gpu)]
 UPDATES = {
     "even": Problem("half(128,64) A, half(64,64) B, float(128,64) C", "C(m,n) += float(A(m,k)) * B(n,k)", results="C"),
     "uneven": Problem("half(70,300) A, half(45,300) B, half(70,45) C", "C(m,n) += A(m,k) * B(n,k)", results="C"),
@@ -41,19 +34,11 @@ SPELLINGS = [
 ]
 
 
-def results_of(kernel, inputs, where, choice_for):
-    plan = plan_for(kernel, inputs, gpu(0).model if where == "cuda" else DEVICES[where])
-    choice = choice_for(plan)
-    if where == "cuda":
-        return kernel(*map(on_gpu, inputs), options={"schedule": {x: own.to_nested() for x, own in choice.items()}})
-    return interpret(plan, choice, list(map(copy_of, inputs)))
-
-
 @pytest.mark.parametrize("where", WHERE)
 @pytest.mark.parametrize("name", UPDATES)
 def test_a_product_adds_to_its_target_in_place(name, where):
     kernel, inputs, draw = UPDATES[name].kernel(), UPDATES[name].inputs(), random.Random(name + where)
-    results = results_of(kernel, inputs, where, lambda plan: {"C.mma": random_schedule(draw, plan.families["C.mma"])})
+    results = run_chosen(kernel, inputs, where, lambda plan: {"C.mma": random_schedule(draw, plan.families["C.mma"])})
     assert_matches_reference(kernel, inputs, results)
 
 
@@ -90,5 +75,5 @@ def test_an_activation_in_the_first_product(where):
         return choice
 
     assert_matches_reference(
-        problem.kernel(), problem.inputs(), results_of(problem.kernel(), problem.inputs(), where, choice_for)
+        problem.kernel(), problem.inputs(), run_chosen(problem.kernel(), problem.inputs(), where, choice_for)
     )

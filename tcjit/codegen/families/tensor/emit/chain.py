@@ -16,16 +16,15 @@ from tcjit.codegen.families.tensor.emit.online_softmax import RowState, RowUpdat
 from tcjit.codegen.families.tensor.emit.pipeline import Pass, Pipeline
 from tcjit.codegen.families.tensor.emit.reach import Reach
 from tcjit.codegen.families.tensor.emit.recovery import add_second_sums, recover_second_sums, recover_sums
-from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, split_in_registers
+from tcjit.codegen.families.tensor.emit.split import add_up, piece_products, round_in_pairs, split_in_registers
 from tcjit.codegen.families.tensor.match.chain import Chain, SecondProduct
-from tcjit.codegen.families.tensor.match.formats import FORMATS
 from tcjit.codegen.families.tensor.match.masks import Mask
 from tcjit.codegen.families.tensor.match.operands import axes_in, global_loads
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Expr, Var
 from tcjit.codegen.ir.instruction_count import instruction_count
 from tcjit.codegen.ir.stage import label
-from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, Instruction, KernelBuilder
+from tcjit.codegen.ir.statements import Comment, Declare, DeviceKernel, If, KernelBuilder
 from tcjit.lang.dtypes import DType
 from tcjit.support.integers import ceil_div, next_power_of_two, round_up
 
@@ -268,12 +267,8 @@ class ChainLowering:
         if second.split:
             return split_in_registers(self.builder, floats, second.split)
         words = self.builder.registers("weighted_pairs", DType.UINT32, floats.size // 2)
-        self._pack(second, floats, words)
+        round_in_pairs(self.builder, floats, words, second.right.dtype)
         return [words]
-
-    def _pack(self, second: SecondProduct, floats: Buffer, words: Buffer) -> None:
-        places = al.load(words, 0), al.load(floats, 0)
-        self.builder.emit(Instruction("pack_pairs", places, (), (words.size, FORMATS[second.right.dtype].name)))
 
     def _alias(self, name: str, like: Fragments) -> Fragments:
         buffer = Buffer(self.builder.unique(name), DType.FLOAT32, like.buffer.space, like.buffer.size)

@@ -10,7 +10,7 @@ from math import gcd
 
 from tcjit.codegen.families.tensor.emit.copies import Copy
 from tcjit.codegen.families.tensor.emit.mma import Warps
-from tcjit.codegen.families.tensor.emit.split import split_in_registers
+from tcjit.codegen.families.tensor.emit.split import round_in_pairs, split_in_registers
 from tcjit.codegen.families.tensor.emit.vector_loads import VectorRun
 from tcjit.codegen.families.tensor.match.factors import ONE, is_exact_in, zero
 from tcjit.codegen.families.tensor.match.formats import FORMATS, instruction_depth
@@ -48,8 +48,7 @@ def take_left(warps: Warps, operand: Operand, held: Copy) -> list[Buffer]:
     if not operand.dtype.is_narrow:
         return [floats]
     words = builder.registers("left_words", DType.UINT32, count // 2)
-    places = al.load(words, 0), al.load(floats, 0)
-    builder.emit(Instruction("pack_pairs", places, (), (words.size, FORMATS[operand.dtype].name)))
+    round_in_pairs(builder, floats, words, operand.dtype)
     return [words]
 
 

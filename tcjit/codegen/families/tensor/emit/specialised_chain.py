@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tcjit.codegen.families.tensor.emit.chain import ChainLowering
 from tcjit.codegen.families.tensor.emit.copies import Copy
 from tcjit.codegen.families.tensor.emit.roles import Baton, Ring, specialise
+from tcjit.codegen.families.tensor.emit.split import round_in_pairs
 from tcjit.codegen.families.tensor.emit.swizzle import SwizzledTile
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import INDEX, Expr, Var
@@ -146,7 +147,7 @@ class SpecialisedChain(ChainLowering):
             finish_seconds(turn)
             self.state.rescale(self.warps, ratios)
             for each in chain.seconds:
-                self._pack(each, lefts[each.result].buffer, words[each.result][0])
+                round_in_pairs(builder, lefts[each.result].buffer, words[each.result][0], each.right.dtype)
             self._add_unless_safe(window, lefts, is_safe)
         builder.emit(Comment("The last turn's second products."))
         start_seconds(self.own_turns)

@@ -27,6 +27,13 @@ def split_in_registers(builder: KernelBuilder, floats: Buffer, split: Split) -> 
     return pieces
 
 
+def round_in_pairs(builder: KernelBuilder, floats: Buffer, words: Buffer, dtype: DType) -> None:
+    """For floats that are not split."""
+    builder.emit(
+        Instruction("pack_pairs", (al.load(words, 0), al.load(floats, 0)), (), (words.size, FORMATS[dtype].name))
+    )
+
+
 def piece_products(
     sums: Fragments, lefts: Sequence[Left], rights: Sequence[Slot], pairs: Sequence[tuple[int, int]]
 ) -> list[Multiplication]:
