@@ -31,8 +31,10 @@ def seconds(name: str, steps: int) -> float:
 
 def main() -> None:
     seconds("pointwise", 1)  # starts Numba
+    print("| chain | steps | seconds |")
     for name, lengths in STEPS.items():
-        print(f"{name:10}", " | ".join(f"{steps}: {seconds(name, steps):.2f} s" for steps in lengths), flush=True)
+        times = ", ".join(f"{seconds(name, steps):.2g}" for steps in lengths)
+        print(f"| {name} | {', '.join(map(str, lengths))} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

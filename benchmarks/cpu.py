@@ -66,7 +66,8 @@ def side_by_side(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
 
 def measure(workload: Any, args: argparse.Namespace) -> dict[str, float]:
     import torch
-    from measure import as_tuple, check
+    from measure import check
+    from timing import as_tuple
 
     import tcjit
 
@@ -99,7 +100,7 @@ def main() -> None:
     parser.add_argument("--sides", nargs="*", default=["eager", "compile", "default", "tuned"])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--budget", type=float, default=15, help="tuning seconds per workload")
-    parser.add_argument("--json", type=Path, help="rows are merged into this file as they come")
+    parser.add_argument("--json", type=Path, help="rows are added as they come, and those that it has are kept")
     args = parser.parse_args()
     # Each library reads its thread count as it is imported.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "TCJIT_THREADS"):
@@ -111,7 +112,8 @@ def main() -> None:
     suite = [each for each in WORKLOADS if each.inputs[0].dtype is torch.float32]
     stored, rows = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}, []
     for workload in (cpu_sized(each) for each in suite if not args.only or each.name in args.only):
-        rows.append(row := measure(workload, args))
+        row = stored.get(workload.name, {})
+        rows.append(row := row if row.keys() >= set(args.sides) else measure(workload, args))
         print(f"{workload.name:16}", " | ".join(f"{side} {us:9.1f}" for side, us in row.items()), flush=True)
         if args.json:
             args.json.write_text(json.dumps(stored := stored | {workload.name: row}, indent=1))

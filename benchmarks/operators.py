@@ -1,9 +1,9 @@
 """Time scatter beside PyTorch, and padding and dynamic sizes beside the kernels that have neither.
 
-    python operators.py [--only NAME ...] [--budget-scale X] [--winners DIR]
+    python operators.py [--only NAME ...] [--budget S] [--winners DIR]
 
 Scatters are timed with events around several calls, because `torch.bincount` cannot be captured in a graph. The rest
-is timed as measure.py does. Every result is checked against PyTorch in float64. A scale of 0 tunes nothing.
+is timed as measure.py does. Every result is checked against PyTorch in float64. A budget of 0 tunes nothing.
 """
 
 import argparse
@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from measure import CALLS_PER_GRAPH, Tensors, as_tuple, check, time_graph
+from measure import check
+from timing import CALLS_PER_GRAPH, ROUNDS, Tensors, as_tuple, elapsed_us, time_graph
 from workloads import WORKLOADS
 
 import tcjit
@@ -29,33 +30,27 @@ PADDED = """def depthwise(float(N,C,H,W) X, float(C,KH,KW) Wt) -> (Y) {
 WORKLOAD = {each.name: each for each in WORKLOADS}
 
 Timer = Callable[[Callable[..., Any], Sequence[Any]], tuple[float, Tensors]]
-Row = tuple[str, float, float, float]  # a label, and the microseconds of the peer, the default and the winner
+Row = tuple[str, float | None, float, float, float]  # a label, and the default and tuned microseconds of peer and case
 
 
 def time_events(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[float, Tensors]:
-    times = []
-    for _ in range(12):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        fn(*inputs)  # keeps the GPU busy, so that the first launch is not timed
-        start.record()
+    def calls() -> None:
         for _ in range(CALLS_PER_GRAPH):
-            results = as_tuple(fn(*inputs))
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1000 / CALLS_PER_GRAPH)
-    return statistics.median(times), results
+            fn(*inputs)
+
+    return statistics.median(elapsed_us(calls) for _ in range(ROUNDS)) / CALLS_PER_GRAPH, as_tuple(fn(*inputs))
 
 
 class Bench:
-    def __init__(self, budget_scale: float, winners: Path) -> None:
-        self.budget_scale, self.winners = budget_scale, winners
+    def __init__(self, budget: float, winners: Path) -> None:
+        self.budget, self.winners = budget, winners
 
-    def kernels(self, name: str, source: str, inputs: Sequence[Any], budget: float, **keywords: Any) -> list[Any]:
+    def kernels(self, name: str, source: str, inputs: Sequence[Any], **keywords: Any) -> list[Any]:
         """The default, and the winner."""
         default, winner = tcjit.define(source, options="default", **keywords), self.winners / f"{name}.yaml"
-        if self.budget_scale and not winner.exists():
+        if self.budget and not winner.exists():
             tuning = tcjit.define(source, **keywords)
-            tuning.autotune(*inputs, budget=budget * self.budget_scale, progress=False).save(winner)
+            tuning.autotune(*inputs, budget=self.budget, progress=False).save(winner)
         return [default, tcjit.define(source, options=winner, **keywords) if winner.exists() else default]
 
     def times(
@@ -72,10 +67,10 @@ class Bench:
         return times
 
     def scatter(self, name: str, source: str, peer: Callable[..., Any], data: dict[str, list[Any]]) -> Iterator[Row]:
-        kernels = self.kernels(name, source, next(iter(data.values())), budget=6)
+        kernels = self.kernels(name, source, next(iter(data.values())))
         for label, inputs in data.items():
             peer_us, default_us, tuned_us = self.times([peer, *kernels], inputs, peer, time_events)
-            yield f"{name}, {label}", peer_us, default_us, tuned_us
+            yield f"`{name}`, {label}", None, peer_us, default_us, tuned_us
 
     def histogram(self) -> Iterator[Row]:
         uniform = torch.randint(256, (10**8,), dtype=torch.uint8, device="cuda")
@@ -95,26 +90,26 @@ class Bench:
         """The padded input has the shape of the result, so both compute the same number of elements."""
         workload = WORKLOAD["depthwise"]
         x, w = (spec.make("cuda") for spec in workload.inputs)
-        plain = self.times(self.kernels("depthwise", workload.source, [x, w], 9), [x, w], workload.torch_fn, time_graph)
+        plain = self.times(self.kernels("depthwise", workload.source, [x, w]), [x, w], workload.torch_fn, time_graph)
         inputs = [x[..., 3:-3, 3:-3].contiguous(), w]
-        kernels = self.kernels("padded", PADDED, inputs, 9)
+        kernels = self.kernels("padded", PADDED, inputs)
         padded = self.times(kernels, inputs, lambda x, w: workload.torch_fn(F.pad(x, [3] * 4), w), time_graph)
-        yield f"depthwise with pad (unpadded default: {plain[0]:.1f})", plain[1], padded[0], padded[1]
+        yield "`depthwise` with `pad`", *plain, *padded
 
-    def dynamic(self, name: str, size: str, budget: float) -> Iterator[Row]:
+    def dynamic(self, name: str, size: str) -> Iterator[Row]:
         workload = WORKLOAD[name]
         inputs = [spec.make("cuda") for spec in workload.inputs]
-        fixed = self.kernels(name, workload.source, inputs, budget)
-        varying = self.kernels(f"{name}_dynamic", workload.source, inputs, budget, dynamic=size)
+        fixed = self.kernels(name, workload.source, inputs)
+        varying = self.kernels(f"{name}_dynamic", workload.source, inputs, dynamic=size)
         for rows in (len(inputs[0]), len(inputs[0]) * 3 // 4 + 1):  # the static kernel is not tuned for the second
             times = self.times([*fixed, *varying], [inputs[0][:rows], *inputs[1:]], workload.torch_fn, time_graph)
-            yield f"{name}, {rows} dynamic rows (static default: {times[0]:.1f})", times[1], times[2], times[3]
+            yield f"`{name}`, {rows} dynamic rows", *times
 
     def softmax(self) -> Iterator[Row]:
-        return self.dynamic("softmax", "N", budget=4.5)
+        return self.dynamic("softmax", "N")
 
     def sgemm(self) -> Iterator[Row]:
-        return self.dynamic("sgemm", "M", budget=9)
+        return self.dynamic("sgemm", "M")
 
 
 def host_times_us() -> tuple[float, float]:
@@ -135,21 +130,18 @@ def main() -> None:
     names = ["histogram", "embedding_grad", "depthwise", "softmax", "sgemm"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=names, choices=names)
-    parser.add_argument("--budget-scale", type=float, default=1, help="multiplies the 4.5 to 9 s that a tuning takes")
+    parser.add_argument("--budget", type=float, default=9, help="seconds of each tuning")
     parser.add_argument("--winners", type=Path, help="folder of tuned options: reused if there, else written")
     args = parser.parse_args()
-    bench = Bench(args.budget_scale, args.winners or Path(tempfile.mkdtemp()))
+    bench = Bench(args.budget, args.winners or Path(tempfile.mkdtemp()))
     bench.winners.mkdir(parents=True, exist_ok=True)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}\n\n| Case | Peer (us) | Default (us) | Tuned (us) | Tuned / peer |")
-    print("|---|--:|--:|--:|--:|")
+    print("| case | peer, default | peer | default | tuned | tuned, over peer |")
     for name in args.only:
-        for label, peer_us, default_us, tuned_us in getattr(bench, name)():
-            print(
-                f"| {label} | {peer_us:.1f} | {default_us:.1f} | {tuned_us:.1f} | {tuned_us / peer_us:.2f} |",
-                flush=True,
-            )
+        for label, *times in getattr(bench, name)():
+            cells = (f"{each:.1f} |" if each else "|" for each in times)
+            print(f"| {label} |", *cells, f"{times[3] / times[1]:#.3g} |", flush=True)
     print("\nHost time of a dynamic call: {:.1f} us at a new length, {:.1f} us at a known one".format(*host_times_us()))
 
 

@@ -1,11 +1,10 @@
 """Time gradients that recompute a matrix of pairs, beside the same text when it may store the matrix.
 
-    python recomputing.py [--budget S]
+    python recomputing.py
 
 Only the backward kernel is timed. Timing and checking are those of measure.py.
 """
 
-import argparse
 import os
 import sys
 import tempfile
@@ -15,11 +14,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from measure import Row, Tensors, check, describe, measure_sides
+from measure import Row, check, describe, has_failed, measure_sides
 
 import tcjit
 
-SIDES = ("stored", "default", "tuned")
+SIDES = ("stored", "recomputed")
 _LOG_SUM_EXP = """s(n, m) +=! float(x(n, d)) * float(c(m, d))
     top(n) max=! s(n, m)  z(n) +=! exp(s(n, m) - top(n))  y(n) = log(z(n)) + top(n)"""
 
@@ -48,17 +47,15 @@ CASES = {
 }
 
 
-def gradient(side: str, case: Case, given: Tensors, budget: float) -> Callable[..., Any]:
+def gradient(side: str, case: Case) -> Callable[..., Any]:
     dtype = "half" if case.dtype is torch.half else "float"
     derived = tcjit.define(f"def f({dtype}(N, D) x, {dtype}(M, D) c) -> y {{ {case.body} }}").grad()
     if side == "stored":  # as a program of its own, the text follows the usual rules
         return partial(tcjit.define(str(derived)), options="default")
-    if side == "tuned":
-        derived.autotune(*given, budget=budget, progress=False)
     return derived
 
 
-def measure(case: Case, budget: float) -> Row:
+def measure(case: Case) -> Row:
     torch.manual_seed(0)
     n, m, d = case.sizes
     given = [torch.randn(rows, d, device="cuda").mul(d**-0.25).to(case.dtype) for rows in (n, m)]
@@ -66,22 +63,18 @@ def measure(case: Case, budget: float) -> Row:
     leaves = [each.double().requires_grad_() for each in given[:2]]
     exact = torch.autograd.grad(case.formula(*leaves), leaves, given[2].double())
     verify = partial(check, exact=exact, dtypes=[case.dtype] * 2)
-    return measure_sides(SIDES, lambda side: gradient(side, case, given, budget), given, verify)
+    return measure_sides(SIDES, partial(gradient, case=case), given, verify)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--budget", type=float, default=10, help="tuning seconds for each case")
-    budget = parser.parse_args().budget
+def main() -> None:
     os.environ["TCJIT_CACHE_DIR"] = tempfile.mkdtemp()
-    failed = False
+    print("| case | pairs, width | stored (us) | recomputed (us) | stored (MiB) | recomputed (MiB) |")
     for name, case in CASES.items():
-        row = measure(case, budget)
-        megabytes = [round(cell["allocated_bytes"] / 1e6) for cell in row.values() if "us" in cell]
-        print(f"{name:18}", describe(row), "| MB", *megabytes, flush=True)
-        failed |= any("failed" in cell for cell in row.values())
-    return failed
+        if has_failed(row := measure(case)):
+            sys.exit(f"{name}: {describe(row)}")
+        cells = [*(round(x["us"]) for x in row.values()), *(x["allocated_bytes"] >> 20 for x in row.values())]
+        print(f"| `{name}` |", "{} x {}, {} |".format(*case.sizes), *(f"{each} |" for each in cells), flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

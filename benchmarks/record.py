@@ -21,7 +21,8 @@ from pathlib import Path
 import torch
 import transformer
 from corpus import convolutions, entry
-from measure import as_tuple, check, inputs_of, time_calls, widened
+from measure import check, inputs_of, widened
+from timing import as_tuple, time_graph
 from workloads import Workload
 
 from tcjit.codegen.cost.gpu import estimate_us
@@ -155,7 +156,7 @@ def time_trials(workload: Workload, trials: list[Trial], backend: GpuBackend, is
         {"name": workload.name, "kind": workload.group, "kernels": {}, "wrong": []},
     )
     if is_new:
-        row["eager_us"] = round(time_calls(workload.torch_fn, inputs, replays=2)[0], 1)
+        row["eager_us"] = round(time_graph(workload.torch_fn, inputs, rounds=2)[0], 1)
     torch.backends.cudnn.benchmark = False
     expected = as_tuple(workload.torch_fn(*widened(inputs)))
     workspace = torch.empty(max(each.recipe.workspace_bytes for each in trials) + 1, dtype=torch.uint8, device="cuda")

@@ -1,4 +1,4 @@
-"""Writes the marked tables of the docs, and their chart, from the JSON files that are here; see all.sh.
+"""Writes the marked tables of the docs, and their chart, from what the steps of all.sh left in .run.
 
 A table whose figures are not all here stays as it is.
 """
@@ -15,19 +15,23 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-HERE = Path(__file__).parent
-ROOT = HERE.parent
+ROOT = Path(__file__).parents[1]
+RUN = ROOT / "benchmarks/.run"
 SIDES = ("eager", "compile", "default", "tuned")
 SUITES = {"workloads": "#2a6fb0", "real_ops": "#d9822b", "field": "#3d9970"}
 
 
-def stored(name: str) -> dict[str, Any]:
-    return json.loads((HERE / f"{name}.json").read_text())
+def stored(step: str) -> dict[str, Any]:
+    return json.loads((RUN / f"{step}.json").read_text())
 
 
-def rows_of(suite: str, variant: str = "usual", file: str = "results") -> dict[str, dict]:
-    figures = stored(file)
-    return {each.name: figures[each.name][variant] for each in importlib.import_module(suite).WORKLOADS}
+def log_of(step: str) -> str:
+    return (RUN / f"{step}.log").read_text()
+
+
+def rows_of(suite: str, step: str = "suites") -> dict[str, dict]:
+    figures = stored(step)
+    return {each.name: figures[each.name] for each in importlib.import_module(suite).WORKLOADS}
 
 
 def speedup(row: dict, side: str) -> float:
@@ -41,7 +45,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def time_of(row: dict, side: str) -> str:
     us = row.get(side, {}).get("us")
-    return f"{us:.{int(us < 100)}f}" if us else ""
+    return f"{us:.{int(us < 100)}f}" if us else "failed" if side in row else ""
 
 
 def summary() -> str:
@@ -55,41 +59,40 @@ def summary() -> str:
     return table(["suite", "programs", "default", "its worst", "tuned", "its worst"], rows)
 
 
-def times(suite: str, variant: str = "usual") -> str:
-    """The speed-up is that of the last side that was timed."""
-    rows = rows_of(suite, variant)
+def times(rows: dict[str, dict], has_memory: bool = False) -> str:
+    """The speed-up and the memory are those of tcjit's last side."""
     sides = [side for side in SIDES if any(side in row for row in rows.values())]
+    memories = {"eager's MiB": "eager", "tcjit's MiB": sides[-1]} if has_memory else {}
 
     def cells(row: dict) -> list[str]:
-        last = "tuned" if "tuned" in row else "default"
-        return [*(time_of(row, side) for side in sides), f"{speedup(row, last):.2f}x"]
-
-    return table(["workload", *sides, "speed-up"], [[f"`{name}`", *cells(row)] for name, row in rows.items()])
-
-
-def training(file: str) -> str:
-    rows = {name: entry["usual"] for name, entry in stored(file).items()}
-    sides = [side for side in SIDES if any(side in row for row in rows.values())]
-
-    def cells(row: dict) -> list[str]:
-        memory = (str(row[side]["allocated_bytes"] >> 20) for side in ("eager", sides[-1]))
+        memory = (str(row[side]["allocated_bytes"] >> 20) for side in memories.values())
         return [*(time_of(row, side) for side in sides), f"{speedup(row, sides[-1]):.2f}x", *memory]
 
-    header = ["workload", *sides, "speed-up", "eager's MiB", "tcjit's MiB"]
-    return table(header, [[f"`{name}`", *cells(row)] for name, row in rows.items()])
+    return table(["workload", *sides, "speed-up", *memories], [[f"`{x}`", *cells(row)] for x, row in rows.items()])
+
+
+def suite_times(suite: str, step: str) -> str:
+    return times(rows_of(suite, step))
 
 
 def scaling() -> str:
-    def ratio(entry: dict, side: str, sizes: str, key: str = "us") -> str:
-        return f"{entry[sizes][side][key] / entry['usual'][side][key]:.2f}"
-
+    usual, columns = stored("suites"), (("off_by_one", "us"), ("tenfold", "us"), ("tenfold", "allocated_bytes"))
     rows = [
-        [f"`{name}`", *(ratio(entry, side, "off_by_one") for side in ("default", "tuned"))]
-        + [ratio(entry, "default", "tenfold", key) for key in ("us", "allocated_bytes")]
-        for name in rows_of("workloads")
-        if (entry := stored("results")[name])["group"] in ("paper", "memory", "custom", "dense")
+        [f"`{x}`", *(f"{stored(step)[x]['default'][key] / usual[x]['default'][key]:.2f}" for step, key in columns)]
+        for x in stored("tenfold")
     ]
-    return table(["workload", "off by one, default", "off by one, tuned", "tenfold, time", "tenfold, memory"], rows)
+    return table(["workload", "off by one, time", "tenfold, time", "tenfold, memory"], rows)
+
+
+def printed(step: str) -> str:
+    """The table in a step's log."""
+    header, *rows = ([cell.strip() for cell in x.split("|")] for x in re.findall(r"(?m)^\|(.*)\|$", log_of(step)))
+    return table(header, rows)
+
+
+def llama() -> str:
+    rows = re.findall(r"(?m)^(\w+) +loss \S+ to (\S+), (\S+) ms a step, (\S+) MiB", log_of("llama"))
+    return table(["side", "last loss", "ms a step", "peak MiB"], rows)
 
 
 def cpu() -> str:
@@ -118,10 +121,8 @@ def chart() -> None:
     axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2fx", padding=3)
     axes.set_xscale("log")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    gpu = stored("results")[names[0]]["gpu"]
-    has_compile = "compile" in stored("results")[names[0]]["usual"]
-    peers = "the faster of PyTorch eager and torch.compile" if has_compile else "PyTorch eager"
-    axes.set_xlabel(f"Speed-up over {peers}\n{gpu}, tuned")
+    gpu = (RUN / "gpu").read_text().strip()
+    axes.set_xlabel(f"Speed-up over the faster of PyTorch eager and torch.compile\n{gpu}, tuned")
     axes.legend([plt.Rectangle((0, 0), 1, 1, color=colour) for colour in SUITES.values()], SUITES, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.08, y=0.01)
@@ -129,13 +130,14 @@ def chart() -> None:
 
 
 TABLES: dict[str, Callable[[], str]] = {
-    **{each.__name__: each for each in (summary, scaling, cpu, latency)},
-    **{
-        suite: partial(times, suite)
-        for suite in (*SUITES, "irregular", "recurrent", "composed", "shapes", "tensor_cores")
-    },
-    "convolutions": partial(times, "corpus.convolutions", "usual.tf32"),
-    **{file: partial(training, file) for file in ("training", "transformer")},
+    **{each.__name__: each for each in (summary, scaling, cpu, latency, llama)},
+    **{suite: partial(suite_times, suite, "suites") for suite in SUITES},
+    **{suite: partial(suite_times, suite, "forms") for suite in ("irregular", "recurrent", "composed")},
+    **{suite: partial(suite_times, suite, "shapes") for suite in ("shapes", "tensor_cores")},
+    **{step: partial(printed, step) for step in ("operators", "accuracy", "recomputing", "compiling")},
+    "convolutions": lambda: times(stored("convolutions")),
+    "training": lambda: times(stored("training"), has_memory=True),
+    "transformer": lambda: times(rows_of("transformer", "transformer"), has_memory=True),
 }
 
 

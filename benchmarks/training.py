@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measure import SIDES, Row, Tensors, check, configure, measure_sides, prepare, report, speedup
-from turns import in_turns
+from measure import SIDES, Row, check, configure, has_failed, measure_all, measure_sides, prepare, speedup
+from timing import Tensors
 from workloads import Workload
 
 import tcjit
@@ -48,9 +48,7 @@ def step_of(side: str, workload: Workload, given: Tensors, args: argparse.Namesp
     if side != "tuned":
         return partial(both_passes, prepare(side, workload, given[1:], args))
     kernel = tcjit.define(workload.source)
-    best = kernel.autotune(*as_leaves(given[1:]), budget=args.budget, progress=False)
-    if args.json:
-        best.save(args.json.with_suffix(".yaml"))
+    kernel.autotune(*as_leaves(given[1:]), budget=args.budget, progress=False)
     return partial(both_passes, kernel)
 
 
@@ -82,23 +80,19 @@ def main() -> int:
     parser.add_argument("--only", nargs="*")
     parser.add_argument("--sides", nargs="*", default=SIDES, choices=SIDES)
     parser.add_argument("--budget", type=float, default=20, help="tuning seconds per workload, for both passes")
-    parser.add_argument("--json", type=Path, help="rows are written here as they come, and the winners beside it")
+    parser.add_argument("--json", type=Path, help="rows are added as they come, and those that it has are kept")
     parser.add_argument("--jobs", type=int, default=8, help="processes that compile before anything is timed")
     parser.set_defaults(tf32=False)
     args = parser.parse_args()
     os.environ["TCJIT_CACHE_DIR"] = tempfile.mkdtemp()
-    rows: dict[str, Row] = {}
-    measured = in_turns(list(chosen(args)), partial(warm, args=args), partial(measure, args=args), args.jobs)
-    for workload, row in zip(chosen(args).values(), measured, strict=True):
-        rows[workload.name] = row
-        report(workload, "usual", row, args.json)
+    rows = measure_all(chosen(args), warm, measure, args)
     for side in ("default", "tuned"):
         if ratios := {name: ratio for name, row in rows.items() if (ratio := speedup(row, side))}:
             each = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items())
             print(
                 f"{side}: {statistics.geometric_mean(ratios.values()):.2f}x over {len(ratios)} of {len(rows)} ({each})"
             )
-    return any("failed" in cell for row in rows.values() for cell in row.values())
+    return any(map(has_failed, rows.values()))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def in_turns(names: Sequence[str], warm: Callable, measure: Callable, jobs: int)
 
     with ExitStack() as stack:
         with ThreadPoolExecutor(jobs) as feeders:
-            list(feeders.map(share, range(jobs)))
+            list(feeders.map(share, range(min(jobs, len(names)))))
         for name in names:
             yield owners[name].submit(_measure, measure, name).result()
 

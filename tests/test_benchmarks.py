@@ -23,10 +23,13 @@ def run_all(tmp_path):
     )
     python.write_text(f'#!/bin/bash\necho "$*" >>{log}; [[ ! $* =~ $FAILING ]]')
     python.chmod(0o755)
+    (smi := tmp_path / "nvidia-smi").write_text('#!/bin/bash\n[[ $GPU ]] && echo "$GPU"')
+    smi.chmod(0o755)
 
-    def run(*arguments, failing="nothing"):
+    def run(*arguments, failing="nothing", gpu="H100"):
         log.write_text("")
-        variables = os.environ | {"PYTHON": str(python), "FAILING": failing}
+        path = f"{tmp_path}:{os.environ['PATH']}"
+        variables = os.environ | {"PYTHON": str(python), "FAILING": failing, "GPU": gpu, "PATH": path}
         done = subprocess.run([script, *arguments], env=variables, capture_output=True, timeout=60)
         return done.returncode, log.read_text().splitlines()
 
@@ -36,7 +39,7 @@ def run_all(tmp_path):
 def test_a_run_goes_on_with_what_is_left(run_all, tmp_path):
     status, first = run_all(failing="cpu.py")
     assert status == 1 and "report.py" not in first and first[-1].startswith("fit.py")
-    (results := tmp_path / "benchmarks/results.json").touch()
+    (results := tmp_path / "benchmarks/.run/suites.json").touch()
     status, second = run_all()
     assert status == 0 and [each.split()[0] for each in second] == ["cpu.py", "report.py"] and results.exists()
     assert run_all("report") == (0, ["report.py"]) and run_all("nonsense") == (2, []) and results.exists()
@@ -49,6 +52,13 @@ def test_figures_of_two_versions_are_not_mixed(run_all, tmp_path):
     (tmp_path / "tcjit/source.py").write_text("changed")
     assert run_all() == (1, [])
     assert run_all("--fresh", "compiling") == (0, ["compiling.py"])
+
+
+def test_figures_of_two_gpus_are_not_mixed(run_all):
+    assert run_all("compiling", gpu="") == (0, ["compiling.py"])
+    assert run_all("accuracy") == (0, ["accuracy.py"])
+    assert run_all(gpu="H200") == (1, [])
+    assert run_all("compiling", gpu="") == (0, ["compiling.py"])
 
 
 def test_the_demo_checks_and_times_every_side():

@@ -21,7 +21,7 @@ import tcjit
 from tcjit.tune.autotune import autotune
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from measure import time_graph
+from timing import time_graph
 from workloads import WORKLOADS, Workload
 
 
