@@ -4,8 +4,8 @@
 bits among them, b for a float that is boxed in a tensor, and o for an out= that a result continues from, or - where it
 has none.
 
-`run` changes none of its arguments. `run_into` updates in place, where no gradient is needed. Its last argument has
-all the results, and u stands for an input that is among them.
+`run` changes none of its arguments. `run_into` updates in place. Its last argument has all the results, and u stands
+for an input that is among them.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from tcjit.pytorch.outlines import fixed_shape
 from tcjit.pytorch.portable import from_handle, portable
 from tcjit.pytorch.updates import with_copies, written_back
 from tcjit.pytorch.values import NUMBERS, Boxed, as_tuple, types_of
-from tcjit.runtime.arrays.tensors import is_intercepted, is_plain
+from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, requires_gradients
 from tcjit.support.files import StrPath
 from tcjit.support.messages import counted
 
@@ -336,6 +336,26 @@ def _pull(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
     return None, of_tensors, None if numbers else [], None, None, None
 
 
+def _unrecorded(operator: Any, keys: Any, *given: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *given)
+
+
+def _record_into(
+    pure: Any, operator: Any, keys: Any, kernel: str, tensors: _Tensors, numbers: Any, order: str, *rest: Any
+) -> None:
+    """A graph that was traced without gradients may be run with them, and autograd cannot see a write."""
+    options, device, results = rest
+    if not requires_gradients([*tensors, *results]):
+        _unrecorded(operator, keys, kernel, tensors, numbers, order, *rest)
+        return
+    old, others = {at: results[place].clone() for place, at in from_handle(kernel).updated}, iter(tensors)
+    tensors = [old[at] if kind == "u" else next(others) for at, kind in enumerate(order) if kind in "tbu"]
+    made = pure(kernel, tensors, numbers, order.replace("u", "t"), options, device)
+    for result, new in zip(results, made, strict=True):
+        result.copy_(new)
+
+
 def _batched(operator: Any, info: Any, dims: tuple[Any, ...], kernel: str, tensors: _Tensors, *rest: Any) -> Any:
     numbers, order, options, device = rest
     inputs, earlier = _unpacked(tensors, numbers, order)
@@ -379,12 +399,13 @@ def _define(suffix: str, number: str, *tags: Any) -> tuple[Any, Any, Any]:
     pure = _operator(f"run{suffix}", _run, f"({given}) -> Tensor[]", _shapes, tags)
     pure.register_autograd(_pull, setup_context=_save)
     pure.register_vmap(partial(_batched, pure))
-    into = f"({given}, Tensor(a!)[] results) -> ()"
-    return (
-        pure,
-        _operator(f"new_results{suffix}", _new_results, f"({given}) -> Tensor[]", _new_results, tags),
-        _operator(f"run_into{suffix}", _run_into, into, lambda *_: None, tags, ["results"]),
-    )
+    new = _operator(f"new_results{suffix}", _new_results, f"({given}) -> Tensor[]", _new_results, tags)
+    schema = f"({given}, Tensor(a!)[] results) -> ()"
+    into = _operator(f"run_into{suffix}", _run_into, schema, lambda *_: None, tags, ["results"])
+    for name, rule in ((f"new_results{suffix}", _unrecorded), (f"run_into{suffix}", partial(_record_into, pure))):
+        for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):  # they win over the rule that `custom_op` gave it
+            _library.impl(name, partial(rule, getattr(torch.ops.tcjit, name).default), key, with_keyset=True)
+    return pure, new, into
 
 
 _library = torch.library.Library("tcjit", "FRAGMENT")

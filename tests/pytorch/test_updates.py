@@ -64,7 +64,39 @@ def test_compiled_code_updates_its_argument_with_no_copy(device):
     assert cache[:, 0].tolist() == [64, 1, 1, 12, 1]
 
 
+def test_a_conjugate_view_is_refused():
+    negate = tc.define("def negate(complex64(N) x) -> (x) { x(i) = -x(i) }")
+    with pytest.raises(tc.ArgumentError, match="resolve_conj"):
+        negate(torch.ones(2, dtype=torch.complex64).conj())
+
+
 def test_vmap():
     x, w = torch.ones(3, 4), torch.arange(4.0)
     assert torch.vmap(lambda row: SCALE(row, w)[0])(x).tolist() == [6] * 3
     assert x.tolist() == [[0, 1, 2, 3]] * 3
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, base, w):
+        return loss(self.scale, base, w)
+
+
+TRACERS = {
+    "export": lambda step, inputs: torch.export.export(step, inputs).module(),
+    "decomposed": lambda step, inputs: torch.export.export(step, inputs).run_decompositions().module(),
+    "make_fx": lambda step, inputs: torch.fx.experimental.proxy_tensor.make_fx(step)(*inputs),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("wrt", [(0,), (1,), (0, 1)])
+def test_a_graph_that_was_traced_without_gradients_gives_them(tracer, wrt, device):
+    inputs = torch.rand(6, device=device), torch.rand(5, device=device)
+    graph = TRACERS[tracer](_Step(SCALE), inputs)
+    torch.testing.assert_close(graph(*inputs), loss(in_pytorch, *inputs))
+    leaves = [inputs[at].requires_grad_() for at in wrt]
+    torch.testing.assert_close(*(torch.autograd.grad(f(*inputs), leaves) for f in (graph, _Step(in_pytorch))))

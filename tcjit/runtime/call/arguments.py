@@ -14,7 +14,7 @@ from tcjit.lang.binding import Bound
 from tcjit.lang.check.function import InputType
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Program
-from tcjit.runtime.arrays.libraries import view_of
+from tcjit.runtime.arrays.libraries import TORCH, view_of
 from tcjit.runtime.arrays.memory import numpy_view
 from tcjit.runtime.arrays.view import View, dtype_named
 from tcjit.support.messages import counted
@@ -131,5 +131,6 @@ def _updated(name: str, view: Argument, out: View | None) -> View | None:
     if view.is_broadcast:
         raise ArgumentError(f"{problem}, but is broadcast, so its elements share memory; pass a copy")
     if not view.writable:
-        raise ArgumentError(f"{problem}, but is read-only; pass a writable array")
+        fix = "call resolve_conj() or resolve_neg() on it" if view.library is TORCH else "pass a writable array"
+        raise ArgumentError(f"{problem}, but is read-only; {fix}")
     return view
