@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tcjit.jit.comprehension import Comprehension, Described, Placeholder, Types
 from tcjit.lang import syntax
-from tcjit.lang.batching import batch_names, batched
+from tcjit.lang.batching import batch_names, batched, varying_tensors
 from tcjit.lang.binding import Bound
 from tcjit.lang.program import Program
 
@@ -27,6 +27,8 @@ class Batched(Comprehension):
         if single.gradient_of:
             forward, forward_types = single.gradient_of
             theirs = [name for name, own in zip(forward.inputs, single.inputs, strict=False) if own in mapped]
+            varying = varying_tensors(forward.program(forward_types), theirs)
+            self._forward_mapped = theirs = [name for name in forward.inputs if name in varying]
             self.gradient_of = (Batched(forward, forward_types, theirs), None) if theirs else single.gradient_of
 
     def respelled(self, program: Program, function: syntax.Function) -> Program:
@@ -36,9 +38,17 @@ class Batched(Comprehension):
         """One item is checked first, so that an error speaks of the program as it was written."""
         pairs = zip(self.inputs, inputs, strict=True)
         item = [Placeholder(x.shape[1:], x.dtype) if name in self._mapped else x for name, x in pairs]
-        self._single.bind(item, self._types)
-        bound = super().bind(inputs)
-        if not self.gradient_of:
+        of_item, bound = self._single.bind(item, self._types).forward, super().bind(inputs)
+        if not self.gradient_of or not of_item:
             return bound
         forward, forward_types = self.gradient_of
-        return replace(bound, forward=forward.bind(inputs[: len(forward.inputs)], forward_types))
+        batch = next(x.shape[:1] for name, x in zip(self.inputs, inputs, strict=True) if name in self._mapped)
+
+        def for_forward(name: str, given: Described) -> Described:
+            """An input that it updates has the batch there, though the gradient may only read it."""
+            if name in of_item.program.scalar_sizes:
+                return given
+            shape, dtype = of_item.array_type(name)
+            return Placeholder((*batch, *shape) if name in self._forward_mapped else shape, dtype)
+
+        return replace(bound, forward=forward.bind(list(map(for_forward, forward.inputs, inputs)), forward_types))

@@ -96,6 +96,24 @@ def test_an_update_gives_a_new_array(on_device):
     assert donating(cache + 2, at[0], new).tolist() == [2, 1, 2, 2]
 
 
+def test_a_batch_of_gradients_through_an_update_of_what_is_not_mapped(on_device):
+    add = tc.define("def add(float(N) y, float(N) x) -> (y) { y(i) = y(i) * x(i) + x(i) * x(i) }")
+    y, batch = values(2, (4, 3, 2))
+
+    def derivatives(update):
+        def loss(x):
+            return (update(y, x) ** 2).sum()
+
+        return jax.vmap(jax.vmap(jax.grad(loss)))(batch), jax.hessian(loss)(batch[0, 0])
+
+    assert_close(derivatives(add), derivatives(lambda y, x: y * x + x * x))
+
+
+def test_a_key_is_not_a_seed():
+    with pytest.raises(tc.ArgumentError, match="'seed': its dtype is key"):
+        tc.define("def noise(int seed) -> (y) { y = random(seed, 0) }")(jax.random.key(0))
+
+
 def test_an_update_reads_the_same_array_as_it_was(on_device):
     assert jax.jit(lambda x: REVERSE(y := x + 1, y))(jnp.arange(4096.0)).tolist() == [4097] * 4096
 

@@ -160,6 +160,7 @@ class _Jax(_Foreign):
             raise ArgumentError("it has been deleted or donated")
         if len(array.devices()) > 1:
             raise ArgumentError("it is sharded; put it on one device, or call the kernel inside jax.jit or shard_map")
+        dtype_named(array.dtype.name)  # before JAX refuses a key in its own words
         library = _Jax(jax.numpy)
         [device] = array.devices()
         view = numpy_view(np.asarray(array), library) if device.platform == "cpu" else dlpack.view_of(array, library)

@@ -74,7 +74,7 @@ def in_memory(tensor: Any) -> Any:
 def _has_torch() -> bool:
     global _is_dynamo_compiling
     if _is_dynamo_compiling is bool:
-        if "torch" not in sys.modules:
+        if not sys.modules.get("torch"):
             return False
         _is_dynamo_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
     return True
