@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tcjit.jit.comprehension import Comprehension, Types
-from tcjit.lang.check.function import InputType
+from tcjit.jit.comprehension import Comprehension, Described, Placeholder, Types
 from tcjit.runtime.arrays.view import dtype_named
-from tcjit.runtime.call.arguments import input_type, read_argument
+from tcjit.runtime.call.arguments import read_argument
 
 NUMBERS = bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat
 
@@ -29,15 +28,15 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 def types_of(parsed: Comprehension, values: Sequence[Any]) -> Types:
     """Tensors and numbers may be symbolic."""
 
-    def type_of(name: str, value: Any) -> InputType:
+    def like(name: str, value: Any) -> Described:
         if isinstance(value, torch.Tensor):
-            return InputType(dtype_named(str(value.dtype).removeprefix("torch.")), value.dim())
+            return Placeholder((0,) * value.dim(), dtype_named(str(value.dtype).removeprefix("torch.")))
         if isinstance(value, Boxed):
             value = 1j if value.tensor.is_complex() else 1.0
         sample = {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(value), value)
-        return input_type(read_argument(name, sample))
+        return read_argument(name, sample)
 
-    return None if parsed.declared else tuple(map(type_of, parsed.inputs, values))
+    return None if parsed.declared else parsed.types(list(map(like, parsed.inputs, values)))
 
 
 def as_argument(value: Any) -> Any:

@@ -40,15 +40,19 @@ class Shipped:
             require_toolchain(gpu) if gpu else numba_config()
         except DeviceError as problem:
             reason = self._reason(call, usable, gpu, options)
+            fix = "export it for this call too" if self.builds else "name other inputs with --wrt or grad="
             raise BundleError(
                 f"{self.path} has no code for this call of {bound.program.name}: {reason}\n"
-                f"help: export it for this call too; it cannot be compiled here ({problem})"
+                f"help: {fix}; it cannot be compiled here ({problem})"
             ) from None
         return None
 
     def _reason(self, call: Positions, usable: Sequence[Build], gpu: Gpu | None, options: Options) -> str:
         if not self.builds:
-            return "of what is derived from a kernel, it holds only the gradients that it was exported with"
+            return (
+                "of what is derived from a kernel, it holds only the gradients that it was exported with,"
+                " each for a loss that uses every float result"
+            )
         machines = {build.machine: build.machine.shortfall(gpu) for _, build in self.builds}
         if all(machines.values()):
             return "; ".join(f"it was built for {machine}, but {problem}" for machine, problem in machines.items())

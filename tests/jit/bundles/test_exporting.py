@@ -196,6 +196,14 @@ def test_gradients_come_along(device, path, uninstall):
         loaded.grad("w")(*inputs, device=device)
 
 
+def test_autograd_finds_the_gradient_of_a_generic_function_with_declared_numbers(path, uninstall):
+    torch = pytest.importorskip("torch")
+    tc.library.avg_pool2d.export(path, (4, 4), 2, 2, target="cpu", grad=True)
+    uninstall()
+    tc.load(path)(x := torch.ones(4, 4, requires_grad=True), 2, 2).sum().backward()
+    assert x.grad.eq(0.25).all()
+
+
 def test_a_gpu_takes_a_broadcast_gradient(fake_cuda, path, uninstall):
     tc.define(SCALE).export(path, (6, 3), (), target="cuda", grad="x", dynamic={"N": (5, 8)})
     uninstall()
