@@ -1,6 +1,7 @@
 """Every operator of the library, against PyTorch."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -171,3 +172,16 @@ def test_adamw_takes_a_step_count_of_any_type(step):
 def test_a_recurrence_in_half_does_not_stall():
     ones = torch.ones(3000, dtype=torch.float16)
     assert tc.library.linear_recurrence(ones, ones)[-1] == 3000
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_integers_give_the_right_values_or_a_warning(name):
+    twin, *specs = TWINS[name]
+    torch.manual_seed(0)
+    whole = [torch.randint(1, 3, each) if isinstance(each, tuple) else each for each in specs]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got = tc.define(str(getattr(library, name)), name=name).reference(*whole)
+    if not any("fraction" in str(each.message) or "rounds down" in str(each.message) for each in caught):
+        want = twin(*(x.double() if isinstance(spec, tuple) else x for x, spec in zip(whole, specs, strict=True)))
+        np.testing.assert_allclose(got, want, rtol=1e-5)

@@ -287,6 +287,8 @@ def test_a_docstring_in_the_notation_of_einsum():
         ("y(i) = x[1:]", "subscripts use parentheses"),
         ("y(i) = x(1:3)", "use an index"),
         ("y = m.reshape(12)", "compute the subscripts"),
+        ("y = topk(x, 2)", "r ranks 0:K"),
+        ("y = frobnicate(x)", "define a function of that name"),
         ("y = torch.cat([x, z])", "write each part"),
         ("y = np.zeros(N)", "with a range"),
         ("y = x.std()", "which sums over"),

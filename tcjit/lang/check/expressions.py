@@ -102,6 +102,9 @@ class ExpressionChecker:
         self._types = {operand for call in calls if self._form(call) == "bitcast" for operand in call.operands[:1]}
         reads = [call for call in calls if self._kind_called(call) == "tensor" and not self._form(call)]
         self._positional = set(walk([expr] if is_position else [each for read in reads for each in read.operands]))
+        for call in filter(self._is_unknown, calls):  # or a whole tensor that it takes would get the blame
+            if any(isinstance(x, syntax.Name) and self.kind_of(x.text) == "tensor" for x in call.operands):
+                raise self._undefined(call.text, call.span)
         return fold(expr, self._visit)
 
     def macro(self, expr: syntax.Expr) -> tuple[Typed, Typed]:
@@ -113,6 +116,10 @@ class ExpressionChecker:
 
     def _kind_called(self, call: syntax.Expr) -> str | None:
         return None if isinstance(call, syntax.BuiltIn) else self.kind_of(call.text)
+
+    def _is_unknown(self, call: syntax.Expr) -> bool:
+        is_named = any(call.text in names for names in (self.scope.targets, ARITY, BY_NAME))
+        return not (is_named or self._kind_called(call) or self._form(call))
 
     def _form(self, call: syntax.Expr) -> str | None:
         """The special form or expansion that is called. The program's own name wins, unless it takes no subscripts."""

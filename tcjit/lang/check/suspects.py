@@ -30,6 +30,7 @@ from tcjit.support.forking import cached_property
 from tcjit.support.graph import walk
 
 _Term = tuple[bool, syntax.Expr]  # whether it is subtracted
+_ROUNDINGS = frozenset({"floor", "ceil", "round", "rint", "nearbyint", "trunc"})
 
 
 class _Typing(ExpressionChecker):
@@ -48,7 +49,8 @@ class _Typing(ExpressionChecker):
 def suspects(checker: StatementChecker, made: Sequence[Statement]) -> list[Rule]:
     """`made` has the statements that the written one stands for."""
     found = _Suspects(checker, made[0])
-    return [*found.quotients(), *found.chains(), *found.repeated_terms(), *found.paired_sizes()]
+    kinds = found.quotients, found.truncations, found.chains, found.repeated_terms, found.paired_sizes
+    return [rule for kind in kinds for rule in kind()]
 
 
 def negative_subscripts(checker: StatementChecker, made: Sequence[Statement]) -> Iterator[Rule]:
@@ -136,6 +138,22 @@ class _Suspects:
         names = [x.name.text for x in self.written.clauses if isinstance(x, syntax.Macro) and x.value is value]
         uses = (x for x in self.nodes[::-1] if isinstance(x, syntax.Name) and x.text in names)
         return next(uses, None) if names else None
+
+    def truncations(self) -> Iterator[Rule]:
+        """What a function that was written for floats does to integers."""
+        for node in self.nodes:
+            if not isinstance(node, syntax.CastLike) or not self.types or self.types[node].type.is_float:
+                continue
+            if self.types[node.operands[0]].type.is_float and _ROUNDINGS.isdisjoint(x.text for x in self.nodes):
+                fix = "pass floats, or put trunc(...) around the value if that is meant"
+                yield _warning(node.span, f"this converts to {self.types[node].type}, so it drops the fraction", fix)
+        value, is_sum = self.written.value, self.statement.reducer is Reducer.SUM and self.statement.reduced
+        if is_sum and _is(value, "/") and self._is_read(value.operands[0]) and self.types:
+            count = self.types[value.operands[1]].expr
+            is_size = any(isinstance(x, SizeValue) and x.size.constant is None for x in walk([count]))
+            if is_size and not self.types[value].type.is_float and not (reads_in([count]) or indices_in([count])):
+                fix = "pass floats, or divide the whole sum; or put int32(...) around the term if that is meant"
+                yield _warning(value.span, "this divides integers, so each term of the mean rounds down", fix)
 
     def chains(self) -> Iterator[Rule]:
         """`a < b < c` compares a bool with `c`."""

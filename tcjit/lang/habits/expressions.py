@@ -229,6 +229,10 @@ ADVICE = {
         "there is no '{}': a reduction is a statement",
         "write it first, as in 't(i) +=! x(i, k)', which sums over the index that is not on the left",
     ),
+    "topk sort argsort kthvalue": (
+        "there is no '{}': a selection is a statement",
+        "rank the terms, as in 'y(r) max=! x(k) where r ranks 0:K', or with 'argmax=!' for their positions",
+    ),
     "T transpose permute swapaxes": ("there is no '{}'", "write the subscripts in the order that you need"),
     "reshape view flatten ravel": ("there is no '{}'", "compute the subscripts, as in 'y(k) = x(k / x.1, k % x.1)'"),
     "cat concat concatenate stack": ("there is no '{}'", "declare the result's lengths, and write each part of it"),

@@ -71,6 +71,8 @@ def test_the_fix_of_a_warning_gives_the_intended_value(body, placed):
         "y(i) = x(i) * (N / 2) + exp(i - N / 2) + x(i) * (i - 5 / 2) + x(i) * (i / 2)",
         "y(i) = x(i + 1 / 2) where i in 0:7 / 2",
         "y(i) = n(i) + 7 / 2",
+        "y(i) = n.dtype(clamp(v, 0, 9)) + n.dtype(2 * n(i)) where v = round(x(i))",
+        "y +=! n(i) / 2  y += int32(n(i) / N)  y += n(i) / n(0)",
         "y(i) = (0 < x(i)) < 2",
         "y(i) = 0 < x(i) == (n(i) > 2)",
         "y(i) +=! m(i, k) - b(i)",
