@@ -231,3 +231,13 @@ def test_torch_tensors_of_changing_lengths_and_a_graph_of_two():
         results = [kernel(x) for x in inputs[:2]]
     graph.replay()
     torch.testing.assert_close(results, [x.softmax(1) for x in inputs[:2]])
+
+
+def test_a_loop_whose_one_kernel_breaks_a_limit_takes_launches_in_each_step():
+    text = """def f(double(T, N) x, double(N) w) -> (h) {
+        h(t, n) = x(t, n)
+        for t in 0:T { for j in t + 1:T { h(j, n) = h(j, n) - 0.2 * h(t, n) * w(n) } } }"""
+    inputs = rng.random((67, 5)), rng.random(5), rng.random((67, 5))
+    gradient = tc.define(text, dynamic="T N").grad()
+    for got, want in zip(gradient(*inputs), tc.define(text).grad()(*inputs), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-9, atol=1e-12)

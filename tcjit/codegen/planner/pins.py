@@ -86,6 +86,19 @@ class Pins:
         """Those that the pins allow, and that are worth comparing."""
         return [each.families for each in comparable(self._allowed(region))]
 
+    def _rivals(self, offered: Sequence[Alternative]) -> list[Alternative]:
+        """Where none of those worth comparing keeps to the device's limits, the next best do."""
+        rivals = comparable(offered)
+        if (rest := [each for each in offered if each not in rivals]) and not any(map(self._can_run, rivals)):
+            return [each for each in self._rivals(rest) if self._can_run(each)] or rivals
+        return rivals
+
+    def _can_run(self, alternative: Alternative) -> bool:
+        try:
+            return all(seed_estimates_us(family, self.of(family)) for family in alternative.families)
+        except ScheduleError:
+            return False
+
     def choose(self, winners: Mapping[str, Schedule] | None = None) -> Choice:
         """The winners, wherever they fit this variant and the pins, and otherwise the model's favourite."""
         chosen = (self.reused(region, winners or {}) or self._default(region) for region in self.plan.regions)
@@ -111,7 +124,7 @@ class Pins:
         return choice
 
     def _default(self, region: Region) -> Choice:
-        best, least_us, alternatives = None, inf, comparable(self._allowed(region))
+        best, least_us, alternatives = None, inf, self._rivals(self._allowed(region))
         for each in alternatives:
             choice, time_us = Choice(), 0.0
             if best is not None and self._is_slower(each, least_us):
