@@ -6,16 +6,18 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from tcjit.errors import ArgumentError
 from tcjit.jit.comprehension import outline
 from tcjit.jit.derived import derive, for_training
 from tcjit.jit.function import JitFunction, gradients_by_input
 from tcjit.options.options import Options, without_pins
-from tcjit.pytorch.batching import Dims, each_item, options_for, over_batch
+from tcjit.pytorch.batching import Dims, each_item, is_legacy_batch, options_for, over_batch
 from tcjit.pytorch.updates import with_copies, written_back
 from tcjit.pytorch.values import as_argument, as_tuple, types_of
-from tcjit.runtime.arrays.tensors import is_plain, mode_probe, requires_gradients, tensors_in
+from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, mode_probe, requires_gradients, tensors_in
+from tcjit.runtime.call.arguments import SHARED_RESULTS
 
 Gradients = Sequence[torch.Tensor | None]
 # Takes the inputs, whether each needs a gradient, and the results' gradients. Gives those of the inputs.
@@ -23,6 +25,12 @@ Pull = Callable[[Sequence[Any], Sequence[bool], Gradients], Gradients]
 
 _MAX_REMEMBERED = 1024
 NO_FORWARD_MODE = "cannot differentiate in forward mode: use backward(), or kernel.grad()"
+
+
+def has_tangents(tensors: Sequence[torch.Tensor]) -> bool:
+    """A batch cannot be asked, and is made in forward mode only to carry tangents."""
+    duals = (is_legacy_batch(each) or forward_ad.unpack_dual(each).tangent is not None for each in tensors)
+    return forward_ad._current_level >= 0 and any(duals)
 
 
 def record(
@@ -83,6 +91,10 @@ def require_updatable(kernel: JitFunction, inputs: Sequence[Any]) -> None:
             raise ArgumentError(f"{problem}, so it must be a tensor in a call that PyTorch records or traces")
         if any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)):
             raise ArgumentError(f"{problem}, but is broadcast, so its elements share memory; pass a copy")
+    arrays = (inputs[at] for _, at in kernel.updated)
+    places = [(x.device, x.data_ptr()) if is_plain(x) and not is_intercepted() and x.numel() else id(x) for x in arrays]
+    if len(set(places)) < len(places):
+        raise ArgumentError(f"the call {SHARED_RESULTS}")
 
 
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch._C._functorch import TransformType
-from torch.autograd import forward_ad
 
 from tcjit.errors import ArgumentError, Error
 from tcjit.jit.comprehension import outline
 from tcjit.jit.function import JitFunction
 from tcjit.options.options import Options
 from tcjit.pytorch.autocast import widened
-from tcjit.pytorch.autograd import NO_FORWARD_MODE, record, require_updatable
+from tcjit.pytorch.autograd import NO_FORWARD_MODE, has_tangents, record, require_updatable
 from tcjit.pytorch.batching import is_legacy_batch, options_for, over_legacy_batch
 from tcjit.pytorch.checks import require_usable
 from tcjit.pytorch.values import NUMBERS, Boxed, as_argument, as_tuple
@@ -47,15 +46,17 @@ def dispatch(
 
 
 def _require_supported(kernel: JitFunction, tensors: Sequence[torch.Tensor], transforms: set[Any]) -> None:
-    if TransformType.Jvp in transforms or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors))):
+    if TransformType.Jvp in transforms or has_tangents(tensors):
         raise ArgumentError(f"{kernel.name} {NO_FORWARD_MODE}")
     if TransformType.Functionalize in transforms and TransformType.Grad in transforms:
         raise ArgumentError(f"{kernel.name} cannot be differentiated under torch.func.functionalize: use kernel.grad()")
 
 
-def _has_tangent(tensor: torch.Tensor) -> bool:
-    """A batch cannot be asked, and is made in forward mode only to carry tangents."""
-    return is_legacy_batch(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+def _for_operator(value: Any, is_typed: bool) -> Any:
+    """NumPy's doubles are Python numbers too, and would lose their type among a graph's numbers."""
+    if isinstance(value, np.generic) and is_typed:
+        return value.item()
+    return torch.as_tensor(value, device="cpu") if isinstance(value, np.float64 | np.complex128) else as_argument(value)
 
 
 def _through_operator(
@@ -66,7 +67,7 @@ def _through_operator(
     require_updatable(kernel, inputs)
     parsed, outs = kernel.parsed, () if out is None else as_tuple(out)
     pairs, typed = zip(parsed.inputs, inputs, strict=True), parsed.function.declared_dtypes
-    inputs = [x.item() if isinstance(x, np.generic) and name in typed else as_argument(x) for name, x in pairs]
+    inputs = [_for_operator(x, name in typed) for name, x in pairs]
     for name, value in [*zip(parsed.inputs, inputs, strict=True), *(("out=", each) for each in tensors_in(outs))]:
         if isinstance(value, torch.Tensor):
             require_usable(name, value)

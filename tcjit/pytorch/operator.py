@@ -17,6 +17,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch._dynamo.utils import get_current_node
+from torch._library.autograd import make_autograd_impl
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from tcjit.errors import ArgumentError, Error, ShapeError
@@ -25,13 +27,14 @@ from tcjit.jit.function import JitFunction
 from tcjit.lang.binding import require_rank
 from tcjit.options.options import Options, OptionsLike, call_options, restored
 from tcjit.pytorch.autocast import widened
-from tcjit.pytorch.autograd import pull_for
+from tcjit.pytorch.autograd import NO_FORWARD_MODE, has_tangents, pull_for
 from tcjit.pytorch.batching import items_of, options_for, over_batch
 from tcjit.pytorch.outlines import fixed_shape
 from tcjit.pytorch.portable import from_handle, portable
 from tcjit.pytorch.updates import with_copies, written_back
 from tcjit.pytorch.values import NUMBERS, Boxed, as_tuple, types_of
 from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, requires_gradients
+from tcjit.runtime.call.arguments import SHARED_RESULTS
 from tcjit.support.files import StrPath
 from tcjit.support.messages import counted
 
@@ -101,6 +104,9 @@ def call_operator(
     is_boxing = torch.jit.is_tracing() or (any(_needs_box(x) for x in inputs) and _can_box(kernel.handle))
     if is_boxing or any(isinstance(x, Boxed) for x in inputs):
         inputs, is_boxing = [_boxed(x) for x in inputs], True
+    updated = [inputs[at] for _, at in kernel.updated]
+    if any(x is y for at, x in enumerate(updated) for y in updated[:at]):
+        raise ArgumentError(f"the call {SHARED_RESULTS}")
     if kernel.updated and not outs and _may_write(inputs):
         return _call_in_place(kernel, inputs, is_boxing, keywords)
     handle, tensors, numbers, order, options, device = arguments(
@@ -336,20 +342,24 @@ def _pull(ctx: Any, gradients: list[torch.Tensor | None]) -> tuple[Any, ...]:
     return None, of_tensors, None if numbers else [], None, None, None
 
 
-def _unrecorded(operator: Any, keys: Any, *given: Any) -> Any:
+def _with_autograd(operator: Any, record: Any, keys: Any, kernel: str, tensors: _Tensors, *rest: Any) -> Any:
+    """PyTorch's own rule for a custom operator would drop tangents, and the gradients of what it writes."""
+    given = [*tensors, *rest[4]] if rest[4:] else tensors
+    if has_tangents(given):
+        raise ArgumentError(f"{from_handle(kernel).name} {NO_FORWARD_MODE}")
+    if record and requires_gradients(given):
+        return record(keys, kernel, tensors, *rest)
     with torch._C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keys & torch._C._after_autograd_keyset, *given)
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, kernel, tensors, *rest)
 
 
-def _record_into(
-    pure: Any, operator: Any, keys: Any, kernel: str, tensors: _Tensors, numbers: Any, order: str, *rest: Any
-) -> None:
-    """A graph that was traced without gradients may be run with them, and autograd cannot see a write."""
-    options, device, results = rest
-    if not requires_gradients([*tensors, *results]):
-        _unrecorded(operator, keys, kernel, tensors, numbers, order, *rest)
-        return
-    old, others = {at: results[place].clone() for place, at in from_handle(kernel).updated}, iter(tensors)
+def _record_into(pure: Any, _: Any, kernel: str, tensors: _Tensors, numbers: Any, order: str, *rest: Any) -> None:
+    """For a graph that was traced without gradients, and is run with them."""
+    function, (options, device, results) = from_handle(kernel), rest
+    if (node := get_current_node()) and str(node.target).startswith("auto_functionalized"):
+        problem = f"{function.name} updates in place, so torch.compile would lose its gradient in a decomposed graph"
+        raise ArgumentError(f"{problem}: leave out run_decompositions(), or run it under torch.no_grad()")
+    old, others = {at: results[place].clone() for place, at in function.updated}, iter(tensors)
     tensors = [old[at] if kind == "u" else next(others) for at, kind in enumerate(order) if kind in "tbu"]
     made = pure(kernel, tensors, numbers, order.replace("u", "t"), options, device)
     for result, new in zip(results, made, strict=True):
@@ -402,9 +412,10 @@ def _define(suffix: str, number: str, *tags: Any) -> tuple[Any, Any, Any]:
     new = _operator(f"new_results{suffix}", _new_results, f"({given}) -> Tensor[]", _new_results, tags)
     schema = f"({given}, Tensor(a!)[] results) -> ()"
     into = _operator(f"run_into{suffix}", _run_into, schema, lambda *_: None, tags, ["results"])
-    for name, rule in ((f"new_results{suffix}", _unrecorded), (f"run_into{suffix}", partial(_record_into, pure))):
+    records = {pure: make_autograd_impl(pure._opoverload, pure), new: None, into: partial(_record_into, pure)}
+    for each, record in records.items():
         for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):  # they win over the rule that `custom_op` gave it
-            _library.impl(name, partial(rule, getattr(torch.ops.tcjit, name).default), key, with_keyset=True)
+            _library.impl(each._opoverload, partial(_with_autograd, each._opoverload, record), key, with_keyset=True)
     return pure, new, into
 
 

@@ -1,5 +1,6 @@
 """Graphs that are saved, and einsum in a graph."""
 
+import numpy as np
 import pytest
 
 import tcjit as tc
@@ -111,3 +112,14 @@ def test_any_text_may_name_a_short_form(name):
     kernel = tc.define(cube, name=name)
     assert from_handle(portable(kernel.__tcjit__.handle)).name == name
     assert kernel.grad().reference(torch.ones(1), torch.ones(1)).tolist() == [3]
+
+
+def test_a_numpy_double_keeps_its_type():
+    scale = tc.define("def scale(any(N) x, any a) -> (y) { y(i) = x(i) * a }")
+
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return scale(x, np.sqrt(2.0))
+
+    x = torch.ones(3)
+    torch.testing.assert_close(torch.export.export(Scaled(), (x,)).module()(x), x.double() * 2**0.5, rtol=0, atol=0)

@@ -64,6 +64,16 @@ def test_compiled_code_updates_its_argument_with_no_copy(device):
     assert cache[:, 0].tolist() == [64, 1, 1, 12, 1]
 
 
+def test_one_array_cannot_take_two_updates():
+    two = tc.define("def two(float(N) a, float(N) b) -> (a, b) { a(i) = a(i) + 1  b(i) = b(i) * 2 }")
+    x = torch.ones(3, requires_grad=True) * 1
+    for call in (lambda: two(x, x[:]), lambda: torch.vmap(lambda row: two(row, row))(torch.ones(2, 3))):
+        with pytest.raises(tc.ArgumentError, match="same memory"):
+            call()
+    with pytest.raises(Exception, match="same memory"):
+        torch.compile(lambda x: two(x, x), backend="aot_eager", fullgraph=True)(x)
+
+
 def test_a_conjugate_view_is_refused():
     negate = tc.define("def negate(complex64(N) x) -> (x) { x(i) = -x(i) }")
     with pytest.raises(tc.ArgumentError, match="resolve_conj"):
@@ -100,3 +110,25 @@ def test_a_graph_that_was_traced_without_gradients_gives_them(tracer, wrt, devic
     torch.testing.assert_close(graph(*inputs), loss(in_pytorch, *inputs))
     leaves = [inputs[at].requires_grad_() for at in wrt]
     torch.testing.assert_close(*(torch.autograd.grad(f(*inputs), leaves) for f in (graph, _Step(in_pytorch))))
+
+
+def test_a_decomposed_graph_compiles_only_without_gradients():
+    inputs = torch.rand(6), torch.rand(5, requires_grad=True)
+    graph = TRACERS["decomposed"](_Step(SCALE), tuple(each.detach() for each in inputs))
+    compiled = torch.compile(graph, backend="aot_eager", fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*inputs), loss(in_pytorch, *inputs))
+    with pytest.raises(Exception, match="would lose its gradient"):
+        compiled(*inputs)
+
+
+@pytest.mark.parametrize("tracer", ["export", "make_fx", "compile"])
+@pytest.mark.parametrize("updates", [False, True])
+def test_no_graph_drops_a_tangent(tracer, updates):
+    kernel = SCALE if updates else tc.define("def f(float(N) x, float(N) w) -> (t, y) { t +=! x(i)  y(i) = w(i) }")
+    step, inputs = _Step(kernel), (torch.rand(6), torch.rand(5))
+    with pytest.raises(Exception, match="forward mode"):
+        if tracer == "compile":
+            torch.compile(lambda: torch.func.jvp(step, inputs, inputs), backend="aot_eager")()
+        else:
+            torch.func.jvp(TRACERS[tracer](step, inputs), inputs, inputs)

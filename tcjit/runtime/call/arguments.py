@@ -19,6 +19,8 @@ from tcjit.runtime.arrays.memory import numpy_view
 from tcjit.runtime.arrays.view import View, dtype_named
 from tcjit.support.messages import counted
 
+SHARED_RESULTS = "has the same memory for two results; give each its own array"
+
 
 @dataclass(frozen=True)
 class Scalar:
@@ -102,7 +104,7 @@ def read_outputs(bound: Bound, given: Sequence[Any], inputs: Sequence[Argument])
         views[at] = _updated(name, inputs[program.inputs.index(name)], views[at])
     if len({view.pointer for view in views if view and view.size}) < sum(bool(view and view.size) for view in views):
         source = "the call" if program.updated else "out="
-        raise ArgumentError(f"{source} has the same memory for two results; give each its own array")
+        raise ArgumentError(f"{source} {SHARED_RESULTS}")
     return views
 
 
