@@ -118,8 +118,10 @@ def chart() -> None:
     ratios, names, colours = zip(*bars, strict=True)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tcjit", "font.size": 8})
     _, axes = plt.subplots(figsize=(7.5, 9.5), layout="constrained")
-    axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2fx", padding=3)
+    from_one = axes.barh(names, [each - 1 for each in ratios], left=1, color=colours)  # so that a loss points left
+    axes.bar_label(from_one, [f"{each:.2f}x" for each in ratios], padding=3)
     axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     gpu = (RUN / "gpu").read_text().strip()
     axes.set_xlabel(f"Speed-up over the faster of PyTorch eager and torch.compile\n{gpu}, tuned")
