@@ -76,10 +76,11 @@ def suite_times(suite: str, step: str) -> str:
 
 
 def scaling() -> str:
-    usual, columns = stored("suites"), (("off_by_one", "us"), ("tenfold", "us"), ("tenfold", "allocated_bytes"))
+    usual, off_by_one, tenfold = map(stored, ("suites", "off_by_one", "tenfold"))
+    columns = (off_by_one, "us"), (tenfold, "us"), (tenfold, "allocated_bytes")
     rows = [
-        [f"`{x}`", *(f"{stored(step)[x]['default'][key] / usual[x]['default'][key]:.2f}" for step, key in columns)]
-        for x in stored("tenfold")
+        [f"`{x}`", *(f"{other[x]['default'][key] / usual[x]['default'][key]:.2f}" for other, key in columns)]
+        for x in tenfold
     ]
     return table(["workload", "off by one, time", "tenfold, time", "tenfold, memory"], rows)
 

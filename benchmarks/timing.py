@@ -68,4 +68,4 @@ def side_by_side(graphs: Mapping[str, Graph], rounds: int = ROUNDS) -> dict[str,
 def time_graph(fn: Callable[..., Any], inputs: Tensors, rounds: int = ROUNDS) -> tuple[float, Tensors]:
     """The microseconds of a call, and its results."""
     graph = Graph(fn, inputs)
-    return statistics.median(graph.call_us() for _ in range(rounds)), graph.results()
+    return side_by_side({"alone": graph}, rounds)["alone"], graph.results()

@@ -14,10 +14,9 @@ from tcjit.jit.derived import derive, for_training
 from tcjit.jit.function import JitFunction, gradients_by_input
 from tcjit.options.options import Options, without_pins
 from tcjit.pytorch.batching import Dims, each_item, is_legacy_batch, options_for, over_batch
-from tcjit.pytorch.updates import with_copies, written_back
+from tcjit.pytorch.updates import require_distinct, with_copies, written_back
 from tcjit.pytorch.values import as_argument, as_tuple, types_of
-from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, mode_probe, requires_gradients, tensors_in
-from tcjit.runtime.call.arguments import SHARED_RESULTS
+from tcjit.runtime.arrays.tensors import is_plain, mode_probe, requires_gradients, tensors_in
 
 Gradients = Sequence[torch.Tensor | None]
 # Takes the inputs, whether each needs a gradient, and the results' gradients. Gives those of the inputs.
@@ -91,10 +90,7 @@ def require_updatable(kernel: JitFunction, inputs: Sequence[Any]) -> None:
             raise ArgumentError(f"{problem}, so it must be a tensor in a call that PyTorch records or traces")
         if any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)):
             raise ArgumentError(f"{problem}, but is broadcast, so its elements share memory; pass a copy")
-    arrays = (inputs[at] for _, at in kernel.updated)
-    places = [(x.device, x.data_ptr()) if is_plain(x) and not is_intercepted() and x.numel() else id(x) for x in arrays]
-    if len(set(places)) < len(places):
-        raise ArgumentError(f"the call {SHARED_RESULTS}")
+    require_distinct(inputs, kernel.updated)
 
 
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:

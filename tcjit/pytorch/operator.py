@@ -31,10 +31,9 @@ from tcjit.pytorch.autograd import NO_FORWARD_MODE, has_tangents, pull_for
 from tcjit.pytorch.batching import items_of, options_for, over_batch
 from tcjit.pytorch.outlines import fixed_shape
 from tcjit.pytorch.portable import from_handle, portable
-from tcjit.pytorch.updates import with_copies, written_back
+from tcjit.pytorch.updates import require_distinct, with_copies, written_back
 from tcjit.pytorch.values import NUMBERS, Boxed, as_tuple, types_of
 from tcjit.runtime.arrays.tensors import is_intercepted, is_plain, requires_gradients
-from tcjit.runtime.call.arguments import SHARED_RESULTS
 from tcjit.support.files import StrPath
 from tcjit.support.messages import counted
 
@@ -104,9 +103,7 @@ def call_operator(
     is_boxing = torch.jit.is_tracing() or (any(_needs_box(x) for x in inputs) and _can_box(kernel.handle))
     if is_boxing or any(isinstance(x, Boxed) for x in inputs):
         inputs, is_boxing = [_boxed(x) for x in inputs], True
-    updated = [inputs[at] for _, at in kernel.updated]
-    if any(x is y for at, x in enumerate(updated) for y in updated[:at]):
-        raise ArgumentError(f"the call {SHARED_RESULTS}")
+    require_distinct(inputs, kernel.updated)
     if kernel.updated and not outs and _may_write(inputs):
         return _call_in_place(kernel, inputs, is_boxing, keywords)
     handle, tensors, numbers, order, options, device = arguments(

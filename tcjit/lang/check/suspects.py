@@ -30,7 +30,7 @@ from tcjit.support.forking import cached_property
 from tcjit.support.graph import walk
 
 _Term = tuple[bool, syntax.Expr]  # whether it is subtracted
-_ROUNDINGS = frozenset({"floor", "ceil", "round", "rint", "nearbyint", "trunc"})
+_ROUNDINGS = frozenset({"floor", "ceil", "round", "rint", "trunc"})
 
 
 class _Typing(ExpressionChecker):
