@@ -39,7 +39,8 @@ def export(
 
     def progress(entry: Entry) -> None:
         name = request.kernel.name + (f".grad({', '.join(entry.wrt)})" if entry.wrt else "")
-        print(f"compiled {name}{entry.build.description} for {entry.build.machine}", file=sys.stderr)
+        results = f" from {', '.join(entry.of)}" if entry.of else ""
+        print(f"compiled {name}{entry.build.description}{results} for {entry.build.machine}", file=sys.stderr)
 
     gradients = _items(wrt) or grad
     bundle = exporting.export(request.function, output, calls, places, request.options, ranges, gradients, progress)
@@ -49,8 +50,8 @@ def export(
         print("\n".join(f"  for {each}" for each in devices))
         return
     builds = [
-        {"device": str(each.build.machine), "inputs": each.build.description, "gradient_of": each.wrt}
-        for each in bundle.entries
+        {"device": str(x.build.machine), "inputs": x.build.description, "gradient_of": x.wrt, "from": x.of}
+        for x in bundle.entries
     ]
     report = {"name": request.kernel.name, "output": str(output), "version": VERSION, "bytes": nbytes}
     print(json.dumps(report | {"devices": devices, "builds": builds}, indent=1))

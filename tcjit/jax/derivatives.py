@@ -14,7 +14,8 @@ from jax.interpreters import ad, batching, mlir
 
 from tcjit.jax.calls import Call, can_hold
 from tcjit.jax.primitive import Dims, batch_size, call_p, for_batch, in_front, result_types, stage, unpinned
-from tcjit.jit.derived import derive, for_training
+from tcjit.jit.derived import derive, for_training, pass_back
+from tcjit.jit.function import JitFunction
 from tcjit.lang.gradient import differentiable
 
 # It takes the call's operands, the values of its `saved` statements, and the tangents of the inputs `wrt`.
@@ -64,11 +65,15 @@ def _transpose(
     pairs = zip(differentiable(program, program.results), cotangents, strict=True)
     given = {name: jnp.conj(each) for name, each in pairs if _moves(each)}
     wanted = [name for name, each in zip(wrt, arguments[-len(wrt) :], strict=True) if ad.is_undefined_primal(each)]
+
+    def run(gradient: JitFunction, own: Sequence[Any]) -> list[Any]:
+        inputs = [*call.inputs(arguments[:count]), *own, *arguments[count : -len(wrt)]]
+        return stage(gradient, None, inputs, unpinned(call))
+
     found = {}
     if given and wanted:
-        gradient = derive(call.function, call.types, wanted, list(given), saved)
-        inputs = [*call.inputs(arguments[:count]), *given.values(), *arguments[count : -len(wrt)]]
-        found = dict(zip(wanted, map(jnp.conj, stage(gradient, None, inputs, unpinned(call))), strict=True))
+        made = pass_back(call.function, call.types, wanted, given, saved, run)
+        found = dict(zip(wanted, map(jnp.conj, made), strict=True))
     return [None] * (len(arguments) - len(wrt)) + [found.get(name) for name in wrt]
 
 

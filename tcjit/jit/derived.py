@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 from tcjit.errors import ShapeError
@@ -72,6 +74,28 @@ def derive(
     of = tuple(of or differentiable(program, program.results))
     recipe = (wrt, of, tuple(saved)) if saved else (wrt, of)
     return _made_once(forward, types, recipe, lambda: _Derived(forward.parsed, types, wrt, of, saved))
+
+
+def pass_back(
+    forward: JitFunction,
+    types: Types,
+    wrt: Sequence[str],
+    given: Mapping[str, Any],
+    saved: Sequence[int],
+    run: Callable[[JitFunction, Sequence[Any]], Sequence[Any]],
+) -> Sequence[Any]:
+    """The gradients of the inputs `wrt`, from those `given` for some results. `run` calls a gradient on some of those.
+
+    A framework may ask for any inputs and results, so a bundle's few gradients are made to serve them all.
+    """
+    shipped = forward.compiler.shipped
+    if not (parts := shipped and shipped.gradients_for(types, wrt, tuple(given))):
+        return run(derive(forward, types, wrt, list(given), saved), list(given.values()))
+    found = [
+        dict(zip(each.wrt, run(derive(forward, types, *each, saved), [given[x] for x in each.of]), strict=True))
+        for each in parts
+    ]
+    return [reduce(add, (each[name] for each in found)) for name in wrt]
 
 
 def saving(forward: JitFunction, types: Types, saved: Sequence[int]) -> JitFunction:

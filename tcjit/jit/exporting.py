@@ -15,25 +15,22 @@ from tcjit.jit.bundles.build import Positions, conditions, make_build, substitut
 from tcjit.jit.bundles.coverage import Box, cover
 from tcjit.jit.bundles.machines import Destination, cpu_destination, gpu_destination
 from tcjit.jit.bundles.manifest import Bundle, Entry
-from tcjit.jit.bundles.shipped import described
+from tcjit.jit.bundles.shipped import Gradient, described
 from tcjit.jit.compiler import Compiler, Lowered, target_model
 from tcjit.jit.comprehension import Described, Placeholder, Types, is_position
 from tcjit.jit.derived import derive
 from tcjit.jit.function import JitFunction
 from tcjit.jit.function_data import as_data
 from tcjit.jit.loading import comprehension_of
-from tcjit.lang.binding import Bound
 from tcjit.lang.gradient import differentiable, refuse_unknown_inputs
 from tcjit.lang.sizes import LONGEST, Signed, Size
 from tcjit.lang.syntax import Function
 from tcjit.options.options import OptionsLike
-from tcjit.runtime.arrays.memory import PLAIN
 from tcjit.runtime.arrays.view import View
 from tcjit.runtime.binaries.build import compiled, make_recipe
 from tcjit.runtime.binaries.numba_settings import numba_config
 from tcjit.runtime.call.arguments import Scalar
 from tcjit.runtime.cuda.device import gpu_count
-from tcjit.runtime.cuda.driver import LEGACY_STREAM
 from tcjit.support.files import StrPath, check_writable, write_atomically
 from tcjit.support.messages import brief
 
@@ -135,7 +132,7 @@ class _Draft:
     """An entry that is lowered but not yet compiled."""
 
     types: Types
-    wrt: tuple[str, ...]
+    gradient: Gradient | None
     description: str
     place: Destination
     call: Positions
@@ -145,7 +142,8 @@ class _Draft:
         binaries = compiled(list(map(self.place.job, self.lowered.jobs)), None)
         recipe = make_recipe(self.lowered.pins.plan, self.lowered.kernels, binaries)
         build = make_build(self.place.machine, self.call, recipe, self.description)
-        return Entry(self.types, self.wrt, build)
+        wrt, of = self.gradient or ((), ())
+        return Entry(self.types, wrt, build, of)
 
 
 class _Example:
@@ -164,8 +162,7 @@ class _Example:
             raise ArgumentError(f"some of {', '.join(ranges)} are the same size, so give it one range")
         fixed = {name: size for name, size in bound.sizes.items() if name not in self._box}
         self._sizes = {name: equal.get(name, Size.of(Signed(name))).substitute(fixed) for name in bound.sizes}
-        self._passes: list[tuple[tuple[str, ...], bool]] = [((), False)]
-        self._passes += [(wrt, is_broadcast) for wrt in self._gradients(grad) for is_broadcast in self._broadcasts()]
+        self._passes = [None, *self._gradients(grad)]
 
     def _leader(self, name: str, equal: Mapping[str, Size]) -> str:
         """The size that equals this one, and that the program's buckets go by."""
@@ -175,8 +172,16 @@ class _Example:
             raise ArgumentError(f"'{name}' is {size}, so give the range of {' and '.join(sorted(size.names))}")
         return str(size)
 
-    def _gradients(self, grad: bool | Names) -> list[tuple[str, ...]]:
-        """By default, those that `Kernel.grad` gives, and those that autograd asks for if all arrays need one."""
+    def _gradients(self, grad: bool | Names) -> list[Gradient]:
+        """Those of all the results. A loss that uses only some takes a sum of those of one result each."""
+        if not (choices := self._differentiated(grad)):
+            return []
+        results = differentiable(self._program, self._program.results)
+        singles = [Gradient(choices[-1], (name,)) for name in results if len(results) > 1]
+        return [*(Gradient(wrt, results) for wrt in choices), *singles]
+
+    def _differentiated(self, grad: bool | Names) -> list[tuple[str, ...]]:
+        """Choices of inputs. By default, those that `Kernel.grad` takes, and then the arrays among them."""
         program = self._program
         if not isinstance(grad, bool):
             refuse_unknown_inputs(program.name, program.inputs, names := _listed(grad, "grad"))
@@ -186,11 +191,6 @@ class _Example:
             numbers = {x for x, each in zip(program.inputs, self._inputs, strict=True) if isinstance(each, Scalar)}
             found = [every := differentiable(program, program.inputs), tuple(x for x in every if x not in numbers)]
         return list(dict.fromkeys(filter(None, found))) if grad else []
-
-    def _broadcasts(self) -> list[bool]:
-        """The gradient of a sum, as in `y.sum().backward()`, arrives as one number that is broadcast."""
-        results = differentiable(self._program, self._program.results)
-        return [False, True] if any(self._program.as_written(name).box for name in results) else [False]
 
     @property
     def least_builds(self) -> int:
@@ -202,25 +202,24 @@ class _Example:
     def lower(self, place: Destination, drafts: list[_Draft]) -> None:
         excesses = [rule.excess.substitute(self._sizes) for rule in self._program.rules if rule.is_error]
         count = len(drafts)
-        for wrt, is_broadcast in self._passes:
-            cover(self._box, excesses, partial(self._lower_at, place, wrt, is_broadcast, drafts))
+        for gradient in self._passes:
+            cover(self._box, excesses, partial(self._lower_at, place, gradient, drafts))
         if len(drafts) == count:
             self._function.parsed.bind(self._inputs_at({name: span[-1] for name, span in self._box.items()}))
 
     def _lower_at(
-        self, place: Destination, wrt: tuple[str, ...], is_broadcast: bool, drafts: list[_Draft], point: dict[str, int]
+        self, place: Destination, gradient: Gradient | None, drafts: list[_Draft], point: dict[str, int]
     ) -> Guards:
         """Gives the conditions under which the new draft serves, in terms of the sizes with ranges."""
         _require_few(len(drafts) + 1)
         compiler, inputs, tensors = self._function.compiler, self._inputs_at(point), list(self._program.inputs)
-        if wrt:
-            bound, of = compiler.parsed.bind(inputs), differentiable(self._program, self._program.results)
-            inputs += [_gradient(bound, name, is_broadcast, place.model.is_gpu) for name in of]
-            compiler, tensors = derive(self._function, self._types, wrt).compiler, [*tensors, *of]
+        if gradient:
+            bound = compiler.parsed.bind(inputs)
+            inputs += [Placeholder(*bound.array_type(name)) for name in gradient.of]
+            compiler, tensors = derive(self._function, self._types, *gradient).compiler, [*tensors, *gradient.of]
         bound, variant, model = compiler.specialise(inputs, place.model)
         lowered, call = compiler.lower(bound, variant, model, compiler.select()), Positions(bound, variant)
-        description = described(bound) + (" with broadcast gradients" if is_broadcast else "")
-        drafts.append(_Draft(self._types, wrt, description, place, call, lowered))
+        drafts.append(_Draft(self._types, gradient, described(bound), place, call, lowered))
 
         own: dict[str, Size] = {name: Size.of(value) for name, value in bound.sizes.items()}
         for name, tensor in zip(bound.program.inputs, tensors, strict=True):
@@ -251,10 +250,3 @@ def _as_passed(function: Function, name: str, given: Described) -> Described:
     if given != Placeholder(()) or name in function.declared_dtypes or name in function.written_names:
         return given
     return given if is_position(function, name) else Scalar(0.0)
-
-
-def _gradient(bound: Bound, result: str, is_broadcast: bool, is_on_gpu: bool) -> Described:
-    shape, dtype = bound.array_type(result)
-    if not is_broadcast:
-        return Placeholder(shape, dtype)
-    return View(0, shape, (0,) * len(shape), dtype, 0 if is_on_gpu else None, LEGACY_STREAM, PLAIN, None)

@@ -4,11 +4,12 @@ from typing import Any
 
 from tcjit.errors import ArgumentError
 from tcjit.jit.bundles.manifest import Bundle
-from tcjit.jit.bundles.shipped import Shipped
+from tcjit.jit.bundles.shipped import Gradient, Shipped
 from tcjit.jit.comprehension import Comprehension
 from tcjit.jit.derived import derive
 from tcjit.jit.function import JitFunction
 from tcjit.jit.function_data import from_data
+from tcjit.lang.gradient import differentiable
 
 
 def comprehension_of(bundle: Bundle) -> Comprehension:
@@ -17,9 +18,14 @@ def comprehension_of(bundle: Bundle) -> Comprehension:
 
 def attach(function: JitFunction, bundle: Bundle, path: str, data: bytes) -> None:
     """Gives the function and its gradients their builds. `data` is the file's."""
-    function.compiler.shipped = Shipped(path, data, bundle.options)
+    function.compiler.shipped = shipped = Shipped(path, data, bundle.options)
     for entry in bundle.entries:
-        compiler = (derive(function, entry.types, entry.wrt) if entry.wrt else function).compiler
+        compiler = function.compiler
+        if entry.wrt:
+            program = function.parsed.program(entry.types)
+            gradient = Gradient(entry.wrt, entry.of or differentiable(program, program.results))
+            shipped.gradients.setdefault(entry.types, set()).add(gradient)
+            compiler = derive(function, entry.types, *gradient).compiler
         assert compiler.shipped
         compiler.shipped.builds.append((compiler.parsed.declared or compiler.parsed.program(entry.types), entry.build))
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from tcjit.errors import ArgumentError
 from tcjit.jit.comprehension import outline
-from tcjit.jit.derived import derive, for_training
+from tcjit.jit.derived import for_training, pass_back
 from tcjit.jit.function import JitFunction, gradients_by_input
 from tcjit.options.options import Options, without_pins
 from tcjit.pytorch.batching import Dims, each_item, is_legacy_batch, options_for, over_batch
@@ -192,9 +192,13 @@ def _pull_derived(
     wrt = [name for name, is_needed in zip(parsed.inputs, needs, strict=True) if is_needed]
     if not given or not wrt:
         return [None] * len(inputs)
-    found = iter(
-        as_tuple(derive(kernel, types, wrt, list(given), saved)(*inputs, *given.values(), *values, **keywords))
-    )
+    if kernel.compiler.shipped:
+        given = {name: _as_exported(each) for name, each in given.items()}
+
+    def run(gradient: JitFunction, own: Sequence[Any]) -> Sequence[Any]:
+        return as_tuple(gradient(*inputs, *own, *values, **keywords))
+
+    found = iter(pass_back(kernel, types, wrt, given, saved, run))
     return [_beside(next(found), each) if is_needed else None for each, is_needed in zip(inputs, needs, strict=True)]
 
 
@@ -237,6 +241,13 @@ def _has_gradient(tensor: torch.Tensor) -> bool:
 def _dense(gradient: torch.Tensor) -> torch.Tensor:
     """A sparse embedding or gather passes back a sparse gradient."""
     return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
+def _as_exported(gradient: torch.Tensor) -> torch.Tensor:
+    """A bundle's code takes a gradient that is laid out as a new array. Autograd also passes broadcasts and slices."""
+    if gradient.is_contiguous() and not gradient.storage_offset():
+        return gradient
+    return gradient.clone(memory_format=torch.contiguous_format)
 
 
 def _beside(gradient: torch.Tensor | None, tensor: torch.Tensor) -> torch.Tensor | None:

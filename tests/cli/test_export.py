@@ -30,7 +30,7 @@ def test_several_gpu_models_need_no_gpu(tcjit, fake_cuda):
     printed = tcjit(
         "export", "scale.tc", "-o", "s.tcb", "--size", "N=3,D=4", "--gpu-model", "T4, RTX 4090", "--wrt", "x"
     )
-    assert "6 builds" in printed.out and "7.5" in printed.out and "8.9" in printed.out and not fake_cuda.opened
+    assert "4 builds" in printed.out and "7.5" in printed.out and "8.9" in printed.out and not fake_cuda.opened
 
 
 @pytest.mark.parametrize(

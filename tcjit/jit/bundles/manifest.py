@@ -43,6 +43,7 @@ class Entry:
     types: tuple[InputType, ...] | None  # of the program's inputs, where its text leaves them open
     wrt: tuple[str, ...]  # the inputs whose gradients it gives; none for the program itself
     build: Build
+    of: tuple[str, ...] = ()  # the results whose gradients it takes; none for all
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ def _entry_data(entry: Entry, members: dict[str, bytes]) -> Data:
         "description": build.description,
         "types": entry.types and [[each.dtype.label, each.rank, each.is_number] for each in entry.types],
         "wrt": entry.wrt,
+        "of": entry.of,
         "machine": _machine_data(build.machine),
         "arguments": {name: _passed_data(each, recipe.arguments[name]) for name, each in build.arguments.items()},
         "results": build.results,
@@ -115,7 +117,7 @@ def _entry(data: Data, members: Mapping[str, bytes]) -> Entry:
     arguments = {name: _passed(each) for name, each in data["arguments"].items()}
     types = data["types"] and tuple(InputType(BY_LABEL[label], *rest) for label, *rest in data["types"])
     build = Build(_machine(data["machine"]), arguments, tuple(data["results"]), recipe, data["description"])
-    return Entry(types, tuple(data["wrt"]), build)
+    return Entry(types, tuple(data["wrt"]), build, tuple(data.get("of", ())))
 
 
 def _machine_data(machine: Machine) -> Data:

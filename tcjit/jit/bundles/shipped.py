@@ -1,11 +1,13 @@
 """Finding the build for a call among those of a bundle, and saying why there is none."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tcjit.codegen.planner.variant import Layout, Variant
 from tcjit.errors import BundleError, DeviceError
 from tcjit.jit.bundles.build import Build, Positions
+from tcjit.jit.comprehension import Types
 from tcjit.lang.binding import Bound
 from tcjit.lang.program import Program
 from tcjit.options.options import Options, without_pins
@@ -17,6 +19,13 @@ from tcjit.runtime.recipe import Recipe
 _MAX_LISTED = 16
 
 
+class Gradient(NamedTuple):
+    """It passes the gradients `of` some results back to the inputs `wrt`."""
+
+    wrt: tuple[str, ...]
+    of: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Shipped:
     """The builds that a bundle has of one function."""
@@ -25,9 +34,22 @@ class Shipped:
     data: bytes = field(repr=False)  # the whole file, for pickling
     options: Options  # that they were built with
     builds: list[tuple[Program, Build]] = field(default_factory=list)
+    gradients: dict[Types, set[Gradient]] = field(default_factory=dict)  # of this function, that have builds
 
     def for_gradient(self) -> "Shipped":
         return Shipped(self.path, self.data, without_pins(self.options))
+
+    def gradients_for(self, types: Types, wrt: Collection[str], of: tuple[str, ...]) -> list[Gradient]:
+        """Those whose sum gives at least this gradient, or none.
+
+        Zeros cannot stand in for an unused result's gradient: where its slope is infinite, they would make NaN.
+        """
+        enough = (each for each in self.gradients.get(types, ()) if set(each.wrt).issuperset(wrt))
+        least = {each.of: each for each in sorted(enough, key=lambda each: (-len(each.wrt), each))}
+        for parts in ([of], [(name,) for name in of]):
+            if all(each in least for each in parts):
+                return [least[each] for each in parts]
+        return []
 
     def recipe(self, bound: Bound, variant: Variant, gpu: Gpu | None, options: Options) -> Recipe | None:
         """None means that the call has to be compiled. Raises if it cannot be."""
@@ -49,10 +71,7 @@ class Shipped:
 
     def _reason(self, call: Positions, usable: Sequence[Build], gpu: Gpu | None, options: Options) -> str:
         if not self.builds:
-            return (
-                "of what is derived from a kernel, it holds only the gradients that it was exported with,"
-                " each for a loss that uses every float result"
-            )
+            return "of what is derived from a kernel, it holds only the gradients that it was exported with"
         machines = {build.machine: build.machine.shortfall(gpu) for _, build in self.builds}
         if all(machines.values()):
             return "; ".join(f"it was built for {machine}, but {problem}" for machine, problem in machines.items())
