@@ -38,6 +38,7 @@ def record(
     if not (updated := kernel.updated):
         return _on_copies(kernel, list(map(as_argument, inputs)), options, device)
     require_updatable(kernel, inputs)
+    require_distinct(inputs, updated)
     saved = with_copies(list(map(as_argument, inputs)), updated)  # the gradient needs the old values
     return tuple(written_back(_on_copies(kernel, saved, options, device), inputs, updated))
 
@@ -90,7 +91,6 @@ def require_updatable(kernel: JitFunction, inputs: Sequence[Any]) -> None:
             raise ArgumentError(f"{problem}, so it must be a tensor in a call that PyTorch records or traces")
         if any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)):
             raise ArgumentError(f"{problem}, but is broadcast, so its elements share memory; pass a copy")
-    require_distinct(inputs, kernel.updated)
 
 
 def recorded(run: Callable[..., Any], pull: Pull, inputs: Sequence[Any], fills_zeros: bool) -> tuple[torch.Tensor, ...]:
