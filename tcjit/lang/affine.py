@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from tcjit.lang.dtypes import DType
 from tcjit.lang.program import Apply, Expr, Index, SizeValue
 from tcjit.lang.sizes import SIZE_OPERATIONS, Range, Size
-from tcjit.support.graph import fold, walk
+from tcjit.support.forking import cached_property
+from tcjit.support.graph import fold
 
 _ZERO, _ONE = Size.of(0), Size.of(1)
 _MAX_QUOTIENTS = 100  # macros can double them at every step
@@ -36,7 +37,7 @@ class Form:
     def indices(self) -> set[str]:
         return {index for part, _ in self.parts for index in _indices(part)}
 
-    @property
+    @cached_property
     def quotients(self) -> int:
         return sum(1 + part.dividend.quotients for part, _ in self.parts if isinstance(part, _Quotient))
 
@@ -113,10 +114,14 @@ def form_of(expr: Expr) -> Form | None:
     return merged if merged and all(len(_directions(merged, index)) == 1 for index in merged.indices) else None
 
 
+def exact_form(expr: Expr, known: dict[Expr, Form | None] | None = None) -> Form | None:
+    """It need not be monotonic. There is none for an expression that a narrower type could make wrap."""
+    return fold(expr, lambda node, operands: _visit(node, operands) if node.dtype is DType.INT64 else None, known)
+
+
 def extremes_of(expr: Expr, ranges: Mapping[str, Range]) -> tuple[Size, Size] | None:
-    """Bounds that are certain. There are none for an expression that a narrower type could make wrap."""
-    form = fold(expr, _visit) if all(node.dtype is DType.INT64 for node in walk([expr])) else None
-    return form.extremes(ranges) if form else None
+    """Bounds that are certain."""
+    return form.extremes(ranges) if (form := exact_form(expr)) else None
 
 
 def direction(form: Form, index: str) -> int | None:

@@ -37,9 +37,12 @@ def walk(roots: Iterable[Any], follow: Any = None, known: Container[Any] = ()) -
             yield node
 
 
-def fold(root: N, visit: Callable[[N, list[T]], T]) -> T:
-    """The value of `root`, where `visit` gives a node's value from those of its operands."""
-    values: dict[N, T] = {}
-    for node in walk([root]):
+def fold(root: N, visit: Callable[[N, list[T]], T], values: dict[N, T] | None = None) -> T:
+    """The value of `root`, where `visit` gives a node's value from those of its operands.
+
+    Folds that share their `values` visit each node once between them.
+    """
+    values = {} if values is None else values
+    for node in walk([root], known=values):
         values[node] = visit(node, [values[operand] for operand in node.operands])
     return values[root]

@@ -1,5 +1,7 @@
 """What docs/limits.md states."""
 
+import contextlib
+import cProfile
 import json
 import pickle
 import sys
@@ -24,6 +26,7 @@ CAPPED = """
 
     mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
+    signal.signal(signal.SIGPROF, lambda *_: sys.exit("out of processor time"))
     results = {}
     for name, arguments in json.loads(sys.argv[1]).items():
         signal.setitimer(signal.ITIMER_PROF, 10)
@@ -174,6 +177,34 @@ def test_the_work_of_planning_is_linear_in_the_statements(step):
 
     # Both chains are longer than the deepest expression that is inlined, below which the work is less.
     assert simplifications(240) < 4 * simplifications(80)
+
+
+def numbered(part, count):
+    return "".join(part.format(at=at, after=at + 1) for at in range(count))
+
+
+LONG_STATEMENTS = {
+    "reads": lambda n: "y(i) = x(i)" + " + x(i)" * n,
+    "negative subscripts": lambda n: "y(i) = x(i)" + " + x(-1)" * n,
+    "nested quotients": lambda n: "y(i) = x(i) + i" + " / N" * n,
+    "a sum of quotients": lambda n: f"y(i) = x(i) * (i{' + i / N' * n})",
+    "quotients in macros": lambda n: f"y(i) = x(i) + m{n} where m0 = i" + numbered(", m{after} = m{at} + i / N", n),
+    "terms with macros in common": lambda n: (
+        f"y +=! x(i){numbered(' + m{after}', n)} where m0 = x(i){numbered(', m{after} = m{at} + 1', n)}"
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::tcjit.ProgramWarning")
+@pytest.mark.parametrize("shape", LONG_STATEMENTS)
+def test_the_work_of_checking_is_linear_in_a_statements_length(shape):
+    def calls(length):
+        with cProfile.Profile() as profile, contextlib.suppress(tc.ShapeError):
+            tc.define(program(LONG_STATEMENTS[shape](length)))
+        return sum(each.callcount for each in profile.getstats())
+
+    calls(1)  # builds the parser
+    assert calls(300) < 3.3 * calls(100)
 
 
 def test_a_long_sum_can_be_pickled():

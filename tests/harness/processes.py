@@ -18,7 +18,7 @@ def run_python(*arguments, cwd=None, **variables):
     """What it printed. It must succeed."""
     command = [sys.executable, *(textwrap.dedent(str(each)) for each in arguments)]
     done = subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stderr}"
     return done.stdout
 
 

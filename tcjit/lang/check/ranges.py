@@ -59,7 +59,7 @@ def infer_ranges(
     plain = [each for each in candidates if each.form.indices.isdisjoint(given.ragged)]
     subscripts = [each for each in plain if not each.read.is_padded]
     last_resort = [replace(each, guarded=False) for each in plain if each.read.is_padded]
-    ragged = [each for each in candidates if each not in plain]
+    ragged = [each for each in candidates if not each.form.indices.isdisjoint(given.ragged)]
     limits = [
         limit for each in ragged if not each.read.is_padded for limit in passed_on(each.expr, each.valid, given.ragged)
     ]
@@ -79,8 +79,8 @@ def infer_ranges(
         ranges |= _hull(index, given, ragged, target, ranges)
     if equal_lengths:
         counted = [*subscripts, *(each for each in bounding if each.read.is_padded)]
-        written = [each for each in counted if each.read is not target and each.read not in witnesses]
-        written = [each for each in written if each.read not in reads_in(ends)]
+        exempt = {target, *witnesses, *reads_in(ends)}
+        written = [each for each in counted if each.read not in exempt]
         rules += _equal_length_rules(written, [index for index in ranges if index not in fixed])
     return Inference(ranges, rules, {name for each in (*bounding, *ragged) for name in each.form.size_names})
 

@@ -1,19 +1,21 @@
 """Warnings for statements that are valid, but surely not meant. docs/diagnostics.md lists them."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import pairwise
 
 from tcjit.errors import ProgramError
 from tcjit.lang import syntax
-from tcjit.lang.affine import extremes_of
+from tcjit.lang.affine import Form, exact_form
 from tcjit.lang.check.expressions import ExpressionChecker
 from tcjit.lang.check.promotion import Typed
 from tcjit.lang.check.statements import StatementChecker
 from tcjit.lang.dtypes import BY_NAME, DType
 from tcjit.lang.program import (
     COMPARISONS,
+    Expr,
     Index,
     Read,
     Reducer,
@@ -27,7 +29,7 @@ from tcjit.lang.program import (
 from tcjit.lang.sizes import Size
 from tcjit.lang.source import Span, offer
 from tcjit.support.forking import cached_property
-from tcjit.support.graph import walk
+from tcjit.support.graph import fold, walk
 
 _Term = tuple[bool, syntax.Expr]  # whether it is subtracted
 _ROUNDINGS = frozenset({"floor", "ceil", "round", "rint", "trunc"})
@@ -58,11 +60,14 @@ def negative_subscripts(checker: StatementChecker, made: Sequence[Statement]) ->
     statement, tensors = made[0], checker.scope.tensors
     if statement.bounds or statement.loops:
         return
+    reads_at = defaultdict[int, list[Read]](list)
+    for read in unguarded_reads([statement.value]):
+        reads_at[id(read.span)].append(read)
     for node in walk([checker.written.value]):
         for dim, at in enumerate(node.operands if isinstance(node, syntax.Call) else ()):
             if not _is(at, "-", count=1) or not at.operands[0].text.isdigit() or not _has_own_text(node):
                 continue
-            for read in (each for each in unguarded_reads([statement.value]) if each.span is node.span):
+            for read in reads_at[id(node.span)]:
                 box, back = tensors[read.tensor].box[dim], at.operands[0].text
                 if box.lo.constant == 0 and back.strip("0"):
                     points = reduce(Size.min, (each.length for each in statement.ranges.values()), Size.of(1))
@@ -73,9 +78,12 @@ def negative_subscripts(checker: StatementChecker, made: Sequence[Statement]) ->
 class _Suspects:
     def __init__(self, checker: StatementChecker, statement: Statement) -> None:
         self.checker, self.written, self.statement = checker, checker.written, statement
-        macros = [each.value for each in self.written.clauses if isinstance(each, syntax.Macro)]
-        self.roots = [*macros, self.written.value]
+        self.macros = [each for each in self.written.clauses if isinstance(each, syntax.Macro)]
+        self.roots = [*(each.value for each in self.macros), self.written.value]
         self.nodes = list(walk(self.roots))
+        # Nested quotients, and terms with a macro in common, ask about the same nodes.
+        self.forms: dict[Expr, Form | None] = {}
+        self.summed: dict[Expr, bool] = {}
 
     @cached_property
     def types(self) -> dict[syntax.Expr, Typed]:
@@ -89,14 +97,30 @@ class _Suspects:
 
     @cached_property
     def users(self) -> dict[syntax.Expr, syntax.Expr]:
-        return {each: node for node in self.nodes for each in node.operands}
+        """That of a macro's value is the last use of its name."""
+        names = {node.text: node for node in self.nodes if isinstance(node, syntax.Name)}
+        users: dict[syntax.Expr, syntax.Expr] = {
+            x.value: names[x.name.text] for x in self.macros if x.name.text in names
+        }
+        return users | {each: node for node in self.nodes for each in node.operands}
+
+    @cached_property
+    def factors_of_floats(self) -> set[syntax.Expr]:
+        return self._reaching_floats("*", "?:")
+
+    @cached_property
+    def terms_of_floats(self) -> set[syntax.Expr]:
+        return self._reaching_floats("*", "?:", "+", "-")
 
     def quotients(self) -> Iterator[Rule]:
         """Of integers, where a fraction is lost on the way to a float."""
         for node in self.nodes:
             if not _is(node, "/") or isinstance(node.operands[0], syntax.Call) or not self.types:
                 continue
-            if self.types[node].type.is_float or not (loss := self._loss(node)) or not self._reaches_float(node, loss):
+            if self.types[node].type.is_float or node not in self.terms_of_floats or not (loss := self._loss(node)):
+                continue
+            # A whole number such as `5 / 2` may be meant as an offset, so it passes no integer sum.
+            if loss not in ("is 0", "rounds down") and node not in self.factors_of_floats:
                 continue
             top = node.operands[0]
             real = f"{top.text}.0" if top.span.text.isdigit() else f"float({top.span.text})"
@@ -112,39 +136,34 @@ class _Suspects:
             return f"is {above // below}" if below and above % below else ""
         if above and (abs(above) == 1 or isinstance(bottom, SizeValue)):
             return "rounds down"
-        if isinstance(bottom, SizeValue) and indices_in([top]) and not reads_in([top]):
-            ends = (
-                extremes_of(top, self.statement.ranges) if set(indices_in([top])) <= {*self.statement.ranges} else None
-            )
-            is_zero = ends and ends[0].never_negative and (bottom.size - ends[1] - 1).never_negative
-            return "is 0" if is_zero and below is None else ""
+        if isinstance(bottom, SizeValue) and below is None and (form := exact_form(top, self.forms)):
+            if not form.indices or not form.indices <= self.statement.ranges.keys():
+                return ""
+            least, greatest = form.extremes(self.statement.ranges)
+            return "is 0" if least.never_negative and (bottom.size - greatest - 1).never_negative else ""
         return ""
 
-    def _reaches_float(self, node: syntax.Expr, loss: str) -> bool:
-        """Through products. A whole number such as `5 / 2` may be meant as an offset, so it passes no integer sum."""
-        passes = ("*", "?:") if loss not in ("is 0", "rounds down") else ("*", "?:", "+", "-")
-        while user := self.users.get(node) or self._macro_use(node):
-            if isinstance(user, syntax.Call) and user.text in self.checker.scope.tensors:
-                return False
+    def _reaching_floats(self, *passes: str) -> set[syntax.Expr]:
+        """The nodes whose value goes into a float, through nothing but those operators."""
+        tensors = self.checker.scope.tensors
+        found = {self.written.value} if tensors[self.checker.name].dtype.is_float else set()
+        for node in reversed(self.nodes):
+            user = self.users.get(node)
+            if not user or (isinstance(user, syntax.Call) and user.text in tensors):
+                continue
             beside = user.operands if user.text in COMPARISONS.values() else [user]
-            if any(self.types[each].type.is_float for each in beside):
-                return True
-            if isinstance(user, syntax.Call | syntax.CastLike) or not (user.text in passes or len(user.operands) < 2):
-                return False
-            node = user
-        return node is self.written.value and self.checker.scope.tensors[self.checker.name].dtype.is_float
-
-    def _macro_use(self, value: syntax.Expr) -> syntax.Expr | None:
-        names = [x.name.text for x in self.written.clauses if isinstance(x, syntax.Macro) and x.value is value]
-        uses = (x for x in self.nodes[::-1] if isinstance(x, syntax.Name) and x.text in names)
-        return next(uses, None) if names else None
+            is_call = isinstance(user, syntax.Call | syntax.CastLike)
+            is_passed = user in found and not is_call and (user.text in passes or len(user.operands) < 2)
+            if is_passed or any(self.types[each].type.is_float for each in beside):
+                found.add(node)
+        return found
 
     def truncations(self) -> Iterator[Rule]:
         """What a function that was written for floats does to integers."""
-        for node in self.nodes:
+        for node in self.nodes if _ROUNDINGS.isdisjoint(x.text for x in self.nodes) else ():
             if not isinstance(node, syntax.CastLike) or not self.types or self.types[node].type.is_float:
                 continue
-            if self.types[node.operands[0]].type.is_float and _ROUNDINGS.isdisjoint(x.text for x in self.nodes):
+            if self.types[node.operands[0]].type.is_float:
                 fix = "pass floats, or put trunc(...) around the value if that is meant"
                 yield _warning(node.span, f"this converts to {self.types[node].type}, so it drops the fraction", fix)
         value, is_sum = self.written.value, self.statement.reducer is Reducer.SUM and self.statement.reduced
@@ -179,7 +198,7 @@ class _Suspects:
         summed = [each for each in terms if self._is_summed(each[1])]
         is_product = any(self._is_contraction(term) for _, term in summed)
         is_plain = not any(is_subtracted for is_subtracted, _ in terms)
-        biases = [each for each in terms if each not in summed]
+        biases = [each for each in terms if not self._is_summed(each[1])]
         if summed and biases and (is_product or is_plain) and all(self._is_bias(term) for _, term in biases):
             indices = ", ".join(map(repr, statement.reduced))
             message = f"'{biases[0][1].span.text}' is inside the sum, so it counts once for each value of {indices}"
@@ -187,7 +206,10 @@ class _Suspects:
             yield _warning(span, message, self._moved_out(summed, biases))
 
     def _is_summed(self, node: syntax.Expr) -> bool:
-        return not set(self.statement.reduced).isdisjoint(indices_in([self.types[node].expr]))
+        def visit(each: Expr, operands: list[bool]) -> bool:
+            return each.name in self.statement.reduced if isinstance(each, Index) else any(operands)
+
+        return fold(self.types[node].expr, visit, self.summed)
 
     def _is_contraction(self, term: syntax.Expr) -> bool:
         """Whether it multiplies different tensors along a summed index."""
