@@ -73,7 +73,7 @@ class Tiling:
         self.shared = {
             load: axis
             for name, load in stage.operands.items()
-            if (axis := stage.axes.get(str(schedule.get(("shared", name))))) in staging_axes(stage, load)
+            if (axis := stage.axes.get(str(schedule.get(("shared", name))))) and axis in staging_axes(stage, load)
         }
         self.double_buffer = bool(schedule.get(("double_buffer",))) and bool(self.shared) and bool(stage.root.inner)
         self.unroll = bool(schedule.get(("unroll",), True))
