@@ -10,7 +10,7 @@ from tcjit.codegen.ir.footprint import split_offset
 from tcjit.codegen.ir.instruction_count import adds_product
 from tcjit.codegen.ir.statements import Assign, Atomic, DeviceKernel, For, If, Move, Statement, Store
 from tcjit.codegen.ir.vector_loops import as_store, folded_term, is_vector_loop, stride_along
-from tcjit.support.graph import walk
+from tcjit.support.graph import fold, walk
 from tcjit.support.integers import ceil_div
 
 _SHARING_CYCLES, _WAKING_CYCLES = 20_000, 5_000  # for a launch on several threads, and for each of its helpers
@@ -92,11 +92,10 @@ class _Trip:
                     self.nested += _ATOMIC_CYCLES * al.points(scope.unrolled)
 
     def _variables(self, root: Expr) -> frozenset[Var]:
-        known = self.variables
-        for node in walk([root], known=known):
-            own = [node] if isinstance(node, Var) else []
-            known[node] = frozenset(own).union(*(known[each] for each in node.operands))
-        return known[root]
+        def visit(node: Expr, operands: list[frozenset[Var]]) -> frozenset[Var]:
+            return frozenset([node] if isinstance(node, Var) else []).union(*operands)
+
+        return fold(root, visit, self.variables)
 
     def _copies(self, node: Expr, scope: _LoopNest) -> tuple[int, int]:
         """How many different instances the unrolled loops make of `node`, and the lanes of each."""
