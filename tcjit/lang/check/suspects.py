@@ -58,21 +58,24 @@ def suspects(checker: StatementChecker, made: Sequence[Statement]) -> list[Rule]
 def negative_subscripts(checker: StatementChecker, made: Sequence[Statement]) -> Iterator[Rule]:
     """`x(-1)` is an error at the call in any case. These say what to write."""
     statement, tensors = made[0], checker.scope.tensors
-    if statement.bounds or statement.loops:
+    negatives = [
+        (node, dim, at)
+        for node in walk([checker.written.value])
+        for dim, at in enumerate(node.operands if isinstance(node, syntax.Call) else ())
+        if _is(at, "-", count=1) and at.operands[0].text.isdigit() and _has_own_text(node)
+    ]
+    if not negatives or statement.bounds or statement.loops:
         return
     reads_at = defaultdict[int, list[Read]](list)
     for read in unguarded_reads([statement.value]):
         reads_at[id(read.span)].append(read)
-    for node in walk([checker.written.value]):
-        for dim, at in enumerate(node.operands if isinstance(node, syntax.Call) else ()):
-            if not _is(at, "-", count=1) or not at.operands[0].text.isdigit() or not _has_own_text(node):
-                continue
-            for read in reads_at[id(node.span)]:
-                box, back = tensors[read.tensor].box[dim], at.operands[0].text
-                if box.lo.constant == 0 and back.strip("0"):
-                    points = reduce(Size.min, (each.length for each in statement.ranges.values()), Size.of(1))
-                    message = f"this read is out of range: a subscript reaches -{back}, and none counts from the end"
-                    yield Rule(points, at.span, message, (), offer(f"{_name(read)}.{dim} - {back}"))
+    for node, dim, at in negatives:
+        for read in reads_at[id(node.span)]:
+            box, back = tensors[read.tensor].box[dim], at.operands[0].text
+            if box.lo.constant == 0 and back.strip("0"):
+                points = reduce(Size.min, (each.length for each in statement.ranges.values()), Size.of(1))
+                message = f"this read is out of range: a subscript reaches -{back}, and none counts from the end"
+                yield Rule(points, at.span, message, (), offer(f"{_name(read)}.{dim} - {back}"))
 
 
 class _Suspects:
