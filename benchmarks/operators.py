@@ -7,17 +7,16 @@ is timed as measure.py does. Every result is checked against PyTorch in float64.
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from measure import check
-from timing import CALLS_PER_GRAPH, ROUNDS, Tensors, as_tuple, elapsed_us, time_graph
+from timing import Calls, Graph, as_tuple, side_by_side
 from workloads import WORKLOADS
 
 import tcjit
@@ -29,16 +28,21 @@ PADDED = """def depthwise(float(N,C,H,W) X, float(C,KH,KW) Wt) -> (Y) {
 }"""
 WORKLOAD = {each.name: each for each in WORKLOADS}
 
-Timer = Callable[[Callable[..., Any], Sequence[Any]], tuple[float, Tensors]]
 Row = tuple[str, float | None, float, float, float]  # a label, and the default and tuned microseconds of peer and case
 
 
-def time_events(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[float, Tensors]:
-    def calls() -> None:
-        for _ in range(CALLS_PER_GRAPH):
-            fn(*inputs)
+class Side(NamedTuple):
+    fn: Callable[..., Any]
+    inputs: Sequence[Any]
+    formula: Callable[..., Any]  # in PyTorch
 
-    return statistics.median(elapsed_us(calls) for _ in range(ROUNDS)) / CALLS_PER_GRAPH, as_tuple(fn(*inputs))
+
+def timed(sides: Sequence[Side], timer: type[Graph | Calls] = Graph) -> list[float]:
+    timers = {str(at): timer(side.fn, side.inputs) for at, side in enumerate(sides)}
+    for (_, inputs, formula), each in zip(sides, timers.values(), strict=True):
+        wide = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs]
+        check(each.results(), as_tuple(formula(*wide)), [y.dtype for y in as_tuple(formula(*inputs))])
+    return list(side_by_side(timers).values())
 
 
 class Bench:
@@ -53,23 +57,10 @@ class Bench:
             tuning.autotune(*inputs, budget=self.budget, progress=False).save(winner)
         return [default, tcjit.define(source, options=winner, **keywords) if winner.exists() else default]
 
-    def times(
-        self, kernels: Sequence[Any], inputs: Sequence[Any], peer: Callable[..., Any], timer: Timer
-    ) -> list[float]:
-        wide = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs]
-        exact, dtypes = as_tuple(peer(*wide)), [y.dtype for y in as_tuple(peer(*inputs))]
-        times = []
-        for kernel in kernels:
-            kernel(*inputs)
-            time_us, results = timer(kernel, inputs)
-            check(results, exact, dtypes)
-            times.append(time_us)
-        return times
-
     def scatter(self, name: str, source: str, peer: Callable[..., Any], data: dict[str, list[Any]]) -> Iterator[Row]:
         kernels = self.kernels(name, source, next(iter(data.values())))
         for label, inputs in data.items():
-            peer_us, default_us, tuned_us = self.times([peer, *kernels], inputs, peer, time_events)
+            peer_us, default_us, tuned_us = timed([Side(fn, inputs, peer) for fn in (peer, *kernels)], Calls)
             yield f"`{name}`, {label}", None, peer_us, default_us, tuned_us
 
     def histogram(self) -> Iterator[Row]:
@@ -90,11 +81,11 @@ class Bench:
         """The padded input has the shape of the result, so both compute the same number of elements."""
         workload = WORKLOAD["depthwise"]
         x, w = (spec.make("cuda") for spec in workload.inputs)
-        plain = self.times(self.kernels("depthwise", workload.source, [x, w]), [x, w], workload.torch_fn, time_graph)
+        plain = [Side(fn, [x, w], workload.torch_fn) for fn in self.kernels("depthwise", workload.source, [x, w])]
         inputs = [x[..., 3:-3, 3:-3].contiguous(), w]
         kernels = self.kernels("padded", PADDED, inputs)
-        padded = self.times(kernels, inputs, lambda x, w: workload.torch_fn(F.pad(x, [3] * 4), w), time_graph)
-        yield "`depthwise` with `pad`", *plain, *padded
+        padded = [Side(fn, inputs, lambda x, w: workload.torch_fn(F.pad(x, [3] * 4), w)) for fn in kernels]
+        yield "`depthwise` with `pad`", *timed(plain + padded)
 
     def dynamic(self, name: str, size: str) -> Iterator[Row]:
         workload = WORKLOAD[name]
@@ -102,8 +93,8 @@ class Bench:
         fixed = self.kernels(name, workload.source, inputs)
         varying = self.kernels(f"{name}_dynamic", workload.source, inputs, dynamic=size)
         for rows in (len(inputs[0]), len(inputs[0]) * 3 // 4 + 1):  # the static kernel is not tuned for the second
-            times = self.times([*fixed, *varying], [inputs[0][:rows], *inputs[1:]], workload.torch_fn, time_graph)
-            yield f"`{name}`, {rows} dynamic rows", *times
+            sides = [Side(fn, [inputs[0][:rows], *inputs[1:]], workload.torch_fn) for fn in fixed + varying]
+            yield f"`{name}`, {rows} dynamic rows", *timed(sides)
 
     def softmax(self) -> Iterator[Row]:
         return self.dynamic("softmax", "N")

@@ -56,7 +56,24 @@ class Graph:
         return self._results
 
 
-def side_by_side(graphs: Mapping[str, Graph], rounds: int = ROUNDS) -> dict[str, float]:
+class Calls:
+    """Several calls of a function that a graph cannot capture. Its kernels must outlast the host's work."""
+
+    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Any]) -> None:
+        self._call = lambda: fn(*inputs)
+
+    def call_us(self) -> float:
+        def calls() -> None:
+            for _ in range(CALLS_PER_GRAPH):
+                self._call()
+
+        return elapsed_us(calls) / CALLS_PER_GRAPH
+
+    def results(self) -> Tensors:
+        return as_tuple(self._call())
+
+
+def side_by_side(graphs: Mapping[str, Graph | Calls], rounds: int = ROUNDS) -> dict[str, float]:
     """The median microseconds of a call. The clock falls under load, so the sides take turns, there and back."""
     times: dict[str, list[float]] = {side: [] for side in graphs}
     for at in range(rounds):
