@@ -19,7 +19,7 @@ _INSTRUCTIONS |= dict.fromkeys(
 )
 _LIBRARY_INSTRUCTIONS = 24
 # Those with a branch to a slow path, and the instructions that this adds to each copy. A quotient's is a subroutine.
-_SLOW_PATHS = {"div": 6, "sqrt": 6, "pow": 40, "fmod": 40, "sin": 100, "cos": 100, "tan": 100}
+_SLOW_PATHS = {"div": 6, "sqrt": 6, "pow": 40, "fmod": 40} | dict.fromkeys("sin cos tan j0 j1 y0 y1".split(), 100)
 
 
 def instruction_count(values: Iterable[Expr]) -> float:

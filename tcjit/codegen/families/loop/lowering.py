@@ -10,6 +10,7 @@ from tcjit.codegen.families.loop.nest import Item, LoopNest, Steps, Update, upda
 from tcjit.codegen.families.loop.placement import BlockShape, Nesting, PlacedSweep, PlacedUpdate, Placement
 from tcjit.codegen.families.loop.staging import direction
 from tcjit.codegen.families.tiled import register_tiles
+from tcjit.codegen.families.tiled.slow_values import with_slow_values_named
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Const, Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import split_offset
@@ -192,6 +193,7 @@ class LoopLowering:
             with builder.when(placed.is_owner):
                 parts = self.now([write.value, write.target.offset, write.condition, placed.fault])
                 value, offset, condition, fault = register_tiles.load_fragments(builder, parts, loops.moving)
+                [value] = with_slow_values_named(builder, [value], loops.moving)
                 self._note_fault(fault, loops.moving)
                 with builder.when(self.may_store if space is Space.GLOBAL else al.TRUE):
                     write = Write(al.load(write.target.buffer, offset), value, condition)
@@ -227,6 +229,7 @@ class LoopLowering:
                 values = self.now([*(each.term for each in sweep.reductions), sweep.fault])
                 own = (*sweep.loops.moving, *moving)
                 *terms, fault = register_tiles.load_fragments(builder, values, own)
+                terms = with_slow_values_named(builder, terms, own)
                 for each, term in zip(sweep.reductions, terms, strict=True):
                     with builder.loops(own):
                         builder.emit(Store(totals[each.result], combine(each.reducer, totals[each.result], term)))

@@ -20,6 +20,7 @@ from tcjit.codegen.families.tiled.family import TiledFamily
 from tcjit.codegen.families.tiled.lowering import TiledLowering, each_own_tile, launched_block
 from tcjit.codegen.families.tiled.seeds.access_pattern import AccessPattern
 from tcjit.codegen.families.tiled.seeds.draft import Draft
+from tcjit.codegen.families.tiled.slow_values import with_slow_values_named
 from tcjit.codegen.families.tiled.tiling import Tiling
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Load, Var
@@ -144,6 +145,7 @@ class _RankingLowering(TiledLowering):
             return
         builder, moving = self.builder, [*self.rows, *self._counters(sweep.axes)]
         term, fault = register_tiles.load_fragments(builder, values, moving)
+        [term] = with_slow_values_named(builder, [term], moving)
         if self._is_queued:
             with builder.loops(moving):
                 self.queue.offer(term, counts)

@@ -19,6 +19,7 @@ from tcjit.codegen.families.tiled.accumulators import Accumulator
 from tcjit.codegen.families.tiled.block_reduce import ThreadGroup, block_reduce
 from tcjit.codegen.families.tiled.cpu_panels import Panel
 from tcjit.codegen.families.tiled.shared_tiles import SharedLayout, SharedTile
+from tcjit.codegen.families.tiled.slow_values import with_slow_values_named
 from tcjit.codegen.families.tiled.tiling import AxisTile, Tiling, staging_axes
 from tcjit.codegen.families.tiled.windows import Spread, Steps, gathered_positions, steps_in, with_tests_named
 from tcjit.codegen.ir import algebra as al
@@ -343,8 +344,8 @@ class TiledLowering:
             parts = [expr for write in root.writes for expr in (write.value, write.target.offset, write.condition)]
             parts = self._for_thread([*parts, root.fault], scope, tiles)
             *parts, fault = register_tiles.load_fragments(builder, parts, counters, root.updated)
-            if counters and not builder.simd and any(self.axes[x].is_new(indices[x]) is not al.TRUE for x in scope):
-                parts = register_tiles.with_invariants_named(builder, parts, counters)
+            is_masked = bool(counters) and any(self.axes[x].is_new(indices[x]) is not al.TRUE for x in scope)
+            parts = with_slow_values_named(builder, parts, counters, is_masked)
             for at, write in enumerate(root.writes):
                 value, offset, condition = parts[3 * at : 3 * at + 3]
                 target = al.load(write.target.buffer, offset)
@@ -523,6 +524,7 @@ class TiledLowering:
         if is_straight and all(map(partial(Accumulator.takes_steps_whole, step=runs + lanes), accumulators, values)):
             with builder.scope():
                 *terms, fault = register_tiles.load_fragments(builder, values, runs + moving)
+                terms = with_slow_values_named(builder, terms, runs + moving)
                 for accumulator, term in zip(accumulators, terms, strict=True):
                     accumulator.take_step(term, counts, runs + lanes)
                 self._note_fault(fault, self._leads(sweep.inner), (*outer, *sweep.axes), runs + moving)
@@ -534,6 +536,7 @@ class TiledLowering:
             inside.enter_context(builder.loops(runs, unrolled))
             loaded = register_tiles.load_fragments(builder, values, moving)
             *terms, fault = with_tests_named(builder, loaded, moving) if self._window(sweep) else loaded
+            terms = with_slow_values_named(builder, terms, moving)
             for accumulator, term in zip(accumulators, terms, strict=True):
                 own, reducer = accumulator.current, accumulator.reduction.reducer
                 tests: list[Expr] = []

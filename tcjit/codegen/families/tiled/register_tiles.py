@@ -42,18 +42,6 @@ def should_load_first(values: Sequence[Expr], moving: Sequence[Var]) -> bool:
     return any(each.buffer.space is Space.GLOBAL for each in loads) and words <= _MOST_EARLY_WORDS
 
 
-def with_invariants_named(builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var]) -> list[Expr]:
-    """Computes the quotients and the like that all of a thread's points share. Under a mask, each would repeat them."""
-
-    def named(old: Expr, node: Expr) -> Expr:
-        if not slow_path_of(old) or not al.variables([old]).isdisjoint(moving):
-            return node
-        builder.emit(Store(place := al.load(builder.registers("invariant", node.dtype, 1), 0), node))
-        return place
-
-    return al.rewrite(values, named)
-
-
 def _load_box(builder: KernelBuilder, box: Footprint) -> Load:
     fragment = builder.registers(f"{label(box.buffer.name)}_regs", box.buffer.dtype, box.size)
     rows = [al.counter(f"i{at}@loop", size) for at, size in enumerate(box.sizes[box.run > 1 :], start=1)]
