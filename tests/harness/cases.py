@@ -420,3 +420,14 @@ def assert_matches_reference(kernel, inputs, results, most_terms=10**7):
                 f"{name}: {wrong.sum()} of {wrong.size}, such as {got[wrong][:4]} for {want.value[wrong][:4]}"
             )
     assert not complaints, "\n".join(complaints)
+
+
+def assert_every_seed_is_right(kernel, inputs):
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    for region in plan.regions:
+        own = {family.name for family in region.families}
+        others = {name: schedule for name, schedule in choose(plan).items() if name not in own}
+        for families in Pins(plan, {}).alternatives(region):
+            for turn in range(max(len(family.seeds()) for family in families)):
+                choice = {family.name: family.seeds()[turn % len(family.seeds())] for family in families}
+                assert_matches_reference(kernel, inputs, interpret(plan, others | choice, inputs))

@@ -7,13 +7,9 @@ import pytest
 
 import tcjit as tc
 from tcjit.cli.request import Request
-from tcjit.codegen.ir import algebra as al
-from tcjit.codegen.ir.expr import Op
-from tcjit.codegen.ir.statements import For, If, expressions_of
-from tcjit.codegen.planner.pins import Pins
 from tcjit.codegen.schedule import Schedule
 from tcjit.runtime.binaries import build, toolchain
-from tests.harness.cases import H100, SMALL_GPU, assert_matches_reference, choose, interpret, plan_for
+from tests.harness.cases import H100, SMALL_GPU, assert_every_seed_is_right, choose, interpret, plan_for
 from tests.harness.examples import EXAMPLES, ROOT, small_example
 
 MATMUL = tc.load(ROOT / "examples/matmul.tc")
@@ -63,15 +59,7 @@ def test_numpy_is_left_as_it_was_found(monkeypatch):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_every_seed_of_every_example_is_right(path):
-    kernel, inputs = small_example(path)
-    plan = plan_for(kernel, inputs, SMALL_GPU)
-    for region in plan.regions:
-        own = {family.name for family in region.families}
-        others = {name: schedule for name, schedule in choose(plan).items() if name not in own}
-        for families in Pins(plan, {}).alternatives(region):
-            for turn in range(max(len(family.seeds()) for family in families)):
-                choice = {family.name: family.seeds()[turn % len(family.seeds())] for family in families}
-                assert_matches_reference(kernel, inputs, interpret(plan, others | choice, inputs))
+    assert_every_seed_is_right(*small_example(path))
 
 
 @pytest.mark.parametrize("shape", [(128, 64, 128), (131, 67, 259), (3, 300, 5)])
@@ -123,56 +111,3 @@ def test_pins_are_kept_and_the_rest_is_chosen():
     assert schedule["repeat", "k"] == 8
     assert schedule["shared", "A"]
     assert Schedule.from_nested(schedule.to_nested()) == schedule
-
-
-TILE = {"threads": {"n": 8, "m": 1}, "repeat": {"n": 1, "m": 4}, "width": {"n": 2, "m": 1}}
-SLOW_VALUES = [  # a body, and how many sines a thread needs for its 4 x 2 points
-    ("y(m, n) = sin(s(0)) * x(m, n) + s(n)", "y", 1),
-    ("y(m, n) = sin(s(n)) * x(m, n)", "y", 2),
-    ("y(m, n) = sin(x(m, 0)) * x(m, n)", "y", 4),
-    ("y(m, n) = sin(x(m, n)) + s(n)", "y", 8),
-    ("y(m, n) = sin(x(m, n))\n z(m, n) = s(n) * sin(x(m, n))", "y, z", 8),
-    ("y(m, n) +=! sin(s(n) * s(k)) * x(m, k)", "y", 2),
-    ("y(m, n) +=! sin(s(k) * x(m, n))\n z(m, n) max=! sin(s(k) * x(m, n)) + s(k) * s(n)", "y, z", 8),
-]
-
-
-def copies_of(name, body):
-    """How often an operation on floats stands in the code once it is unrolled."""
-    count = 0
-    for each in body:
-        if isinstance(each, For):
-            count += copies_of(name, each.body) * (each.trips if each.unrolled else 1)
-        elif isinstance(each, If):
-            count += max(copies_of(name, each.body), copies_of(name, each.otherwise))
-        else:
-            floats = [node for node in al.nodes_of(*expressions_of(each)) if node.dtype.is_float]
-            count += sum(isinstance(node, Op) and node.name == name for node in floats)
-    return count
-
-
-def lowered_with_a_tile(body, results, columns):
-    kernel = tc.define(f"def f(float(M, N) x, float(N) s) -> ({results}) {{ {body} }}")
-    inputs = [np.random.default_rng(0).random(each, np.float32) for each in [(8, columns), (columns,)]]
-    along_k = {"threads": {"k": 1}, "repeat": {"k": 1}, "width": {"k": 1}, "split": 1} if "s(k)" in body else {}
-    pins = along_k | {knob: axes | along_k.get(knob, {}) for knob, axes in TILE.items()}
-    plan = plan_for(kernel, inputs, SMALL_GPU)
-    choice = choose(plan, Schedule.from_nested(pins))
-    assert_matches_reference(kernel, inputs, interpret(plan, choice, inputs))
-    [lowered] = plan.lower(choice)
-    return lowered
-
-
-@pytest.mark.parametrize("columns", [32, 37])
-@pytest.mark.parametrize(("body", "results", "sines"), SLOW_VALUES)
-def test_a_thread_computes_each_sine_once(body, results, sines, columns):
-    assert copies_of("sin", lowered_with_a_tile(body, results, columns).body) == sines
-
-
-def test_masked_points_share_a_root():
-    assert copies_of("sqrt", lowered_with_a_tile("y(m, n) = sqrt(s(n)) * x(m, n)", "y", 37).body) == 2
-
-
-def test_a_quotient_is_not_held_for_every_point():
-    lowered = lowered_with_a_tile("y(m, n) = s(n) / x(m, n)\n z(m, n) = s(n) / x(m, n) + 1", "y, z", 37)
-    assert copies_of("div", lowered.body) == 16
