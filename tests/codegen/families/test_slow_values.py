@@ -69,7 +69,19 @@ def test_a_quotient_is_not_held_for_every_point():
     assert copies_of("div", lowered.body) == 16
 
 
+def test_a_loop_computes_the_sine_of_a_fixed_operand_once():
+    kernel, inputs = in_family("fixed in a loop")
+    plan = plan_for(kernel, inputs, SMALL_GPU)
+    [lowered] = plan.lower(choose(plan))
+    assert copies_of("sin", lowered.body) == copies_of("cos", lowered.body) == 1
+
+
 IN_EACH_FAMILY = {
+    "fixed in a loop": ("y(m, n) = cos(s(n)) * pad(y(m - 1, n), 0) + sin(pow(s(n), 0.3)) * x(m, n)", "y"),
+    "fixed beside a sum": (
+        "y(m, n) = x(m, n)  for t in 1:M { u +=! y(t - 1, k)  y(t, n) = sin(u / N) * cos(s(n)) + sin(s(n) * t) }",
+        "y",
+    ),
     "update": ("x(m, n) = x(m, n) * cos(s(n)) + sin(x(m, n))  y(m, n) = sin(x(m, n))", "x, y"),
     "rows": ("t(m) +=! x(m, n) * sin(s(n))  y(m, n) = pow(t(m) * t(m), 0.3) * sin(s(n))", "y"),
     "softmax": ("t(m) max=! x(m, n) * sin(s(n))  y(m) +=! exp(x(m, n) * sin(s(n)) - t(m))", "y"),

@@ -10,7 +10,7 @@ from tcjit.codegen.families.loop.nest import Item, LoopNest, Steps, Update, upda
 from tcjit.codegen.families.loop.placement import BlockShape, Nesting, PlacedSweep, PlacedUpdate, Placement
 from tcjit.codegen.families.loop.staging import direction
 from tcjit.codegen.families.tiled import register_tiles
-from tcjit.codegen.families.tiled.slow_values import with_slow_values_named
+from tcjit.codegen.families.tiled.slow_values import held, is_never_merged, with_slow_values_named
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Const, Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import split_offset
@@ -90,6 +90,19 @@ class LoopLowering:
                 self.known[each.load] = operands.copy_to_shared(self.builder, each, member, self.thread)
             elif nbytes > _L1_BYTES:
                 self.builder.traffic.nbytes += nbytes * max(step.extent for step in self.nest.steps)
+        for update in repeated:
+            self._hold_slow_values(update)
+
+    def _hold_slow_values(self, update: PlacedUpdate) -> None:
+        """Computes the sines and the like of held operands, which every step would repeat."""
+        loops, results = update.loops, {each.result for sweep in update.sweeps for each in sweep.reductions}
+        changing = self.nest.steps | results | set(loops.outer).difference(loops.unrolled)
+        for node in filter(is_never_merged, al.nodes_of(update.write.value)):
+            parts = al.nodes_of(node)
+            is_fixed = changing.isdisjoint(parts) and all(x in self.known for x in parts if isinstance(x, Load))
+            if is_fixed and node not in self.known:
+                own = [each for each in loops.unrolled if each in parts]
+                self.known[node] = held(self.builder, node.name, self.now([node])[0], own)
 
     def run(self, items: Sequence[Item]) -> None:
         for item in items:

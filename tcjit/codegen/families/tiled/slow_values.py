@@ -1,10 +1,11 @@
-"""Computing a sine, a power or the like once, for all the points and results of a thread that share it.
+"""Computing a sine, a power or the like once, for all the points, results and steps of a thread that share it.
 
 The compiler merges the copies of other values in an unrolled loop, but it merges no branches.
 """
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Expr, Op, Var
@@ -15,31 +16,37 @@ _MOST_VALUES = 32  # of one expression, in registers
 _ONE_IN_PTX = ("div", "sqrt")  # only the assembler gives these their branch
 
 
+def is_never_merged(node: Expr, is_masked: bool = False) -> TypeGuard[Op]:
+    """With `is_masked`, each copy of it is under a branch of its own."""
+    return isinstance(node, Op) and bool(slow_path_of(node)) and (is_masked or node.name not in _ONE_IN_PTX)
+
+
+def held(builder: KernelBuilder, name: str, value: Expr, counters: Sequence[Var]) -> Expr:
+    """Computes it at each point of `counters` and gives the read of those registers, unless they are too many."""
+    if al.points(counters) > _MOST_VALUES:
+        return value
+    registers = builder.registers(f"{name}_values", value.dtype, al.points(counters), may_spill=True)
+    place = al.load(registers, al.flatten(counters[::-1], [each.extent for each in counters[::-1]]))
+    with builder.loops(counters):
+        builder.emit(Store(place, value))
+    return place
+
+
 def with_slow_values_named(
     builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var], is_masked: bool = False
 ) -> list[Expr]:
-    """`values` read only registers. With `is_masked`, each point of `moving` will be under a branch of its own."""
-
-    def is_repeated(node: Expr) -> bool:
-        return isinstance(node, Op) and bool(slow_path_of(node)) and (is_masked or node.name not in _ONE_IN_PTX)
-
-    if builder.simd or not any(map(is_repeated, al.nodes_of(*values))):
+    """`values` read only registers, and are about to be computed at each point of `moving`."""
+    if builder.simd or not any(is_never_merged(node, is_masked) for node in al.nodes_of(*values)):
         return list(values)
     users = Counter(node for value in values for node in al.nodes_of(value))
 
     def named(old: Expr, node: Expr) -> Expr:
-        if not isinstance(old, Op) or not is_repeated(old):
+        if not is_never_merged(old, is_masked):
             return node
         used = al.variables([old])
         own = [each for each in moving if each in used]
         # Holding a quotient for every point costs more than computing it for each result.
         results = 1 if old.name in _ONE_IN_PTX else users[old]
-        if (points := al.points(own)) > _MOST_VALUES or results * al.points(moving) == points:
-            return node
-        registers = builder.registers(f"{old.name}_values", node.dtype, points, may_spill=True)
-        place = al.load(registers, al.flatten(own[::-1], [each.extent for each in own[::-1]]))
-        with builder.loops(own):
-            builder.emit(Store(place, node))
-        return place
+        return held(builder, old.name, node, own) if results * al.points(moving) > al.points(own) else node
 
     return al.rewrite(values, named)
