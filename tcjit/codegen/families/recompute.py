@@ -64,7 +64,7 @@ class Cut:
             counters.append(al.counter(f"{name}@inner{at}", tile.span))
             point[axis] = al.add(origins[-1], al.confine(counters[-1], tile.reach))  # a dynamic axis may be shorter
         buffers = tuple(replace(load.buffer, size=al.points(counters)) for load in self.values)
-        offset = al.flatten(counters, [each.extent for each in counters])
+        offset = al.point_number(counters)
         writes = (Write(al.load(to, offset), value) for to, value in zip(buffers, self.values.values(), strict=True))
         root = Sweep(tuple(counters[::-1]), self.inner, writes=tuple(writes))
         return _Producer(Stage(_INNER, (), root.map(lambda expr: al.substitute(expr, point))), tuple(origins), buffers)
@@ -82,7 +82,7 @@ def cut(stage: Stage) -> Cut | None:
     if al.points(others) < _MIN_USES:
         return None
     results = {each.result for inner in sweep.inner for each in inner.reductions}
-    offset, values = al.flatten(axes, [axis.extent for axis in axes]), dict[Load, Expr]()
+    offset, values = al.point_number(axes), dict[Load, Expr]()
     table: dict[Expr, Expr] = {}
     for at, value in enumerate(_largest_parts(sweep.values, results, others)):
         load = al.load(Buffer(f"recomputed@{at}", stored_type(value.dtype), Space.SHARED, al.points(axes)), offset)

@@ -242,6 +242,11 @@ def flatten(coordinates: Sequence[Expr], extents: Sequence[int]) -> Expr:
     return _flatten(tuple(coordinates), tuple(extents))
 
 
+def point_number(counters: Sequence[Var]) -> Expr:
+    """The place of their current point among all of them. The first varies fastest."""
+    return flatten(counters, [each.extent for each in counters])
+
+
 @remembered
 def _flatten(coordinates: tuple[Expr, ...], extents: tuple[int, ...]) -> Expr:
     return linear(reversed([(coordinate, prod(extents[:dim])) for dim, coordinate in enumerate(coordinates)]))

@@ -193,5 +193,4 @@ class Temporary:
 
     @property
     def element(self) -> Load:
-        backwards = self.axes[::-1]
-        return al.load(self.buffer, al.flatten(backwards, [axis.extent for axis in backwards]))
+        return al.load(self.buffer, al.point_number(self.axes[::-1]))

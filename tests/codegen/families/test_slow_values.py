@@ -15,6 +15,7 @@ from tests.harness.cases import (
     on_gpu,
     plan_for,
 )
+from tests.harness.differences import as_tuple
 
 TILE = {"threads": {"n": 8, "m": 1}, "repeat": {"n": 1, "m": 4}, "width": {"n": 2, "m": 1}}
 SLOW_VALUES = [  # a body, and how many sines a thread needs for its 4 x 2 points
@@ -42,9 +43,13 @@ def copies_of(name, body):
     return count
 
 
+def kernel_and_inputs(body, results, rows=6, columns=38):
+    inputs = [np.random.default_rng(0).random(each, np.float32) for each in [(rows, columns), (columns,)]]
+    return tc.define(f"def f(float(M, N) x, float(N) s) -> ({results}) {{ {body} }}"), inputs
+
+
 def lowered_with_a_tile(body, results, columns):
-    kernel = tc.define(f"def f(float(M, N) x, float(N) s) -> ({results}) {{ {body} }}")
-    inputs = [np.random.default_rng(0).random(each, np.float32) for each in [(8, columns), (columns,)]]
+    kernel, inputs = kernel_and_inputs(body, results, 8, columns)
     along_k = {"threads": {"k": 1}, "repeat": {"k": 1}, "width": {"k": 1}, "split": 1} if "s(k)" in body else {}
     pins = along_k | {knob: axes | along_k.get(knob, {}) for knob, axes in TILE.items()}
     plan = plan_for(kernel, inputs, SMALL_GPU)
@@ -93,9 +98,7 @@ IN_EACH_FAMILY = {
 
 
 def in_family(name):
-    body, results = IN_EACH_FAMILY[name]
-    inputs = [np.random.default_rng(0).random(each, np.float32) for each in [(6, 38), (38,)]]
-    return tc.define(f"def f(float(M, N) x, float(N) s) -> ({results}) {{ {body} }}"), inputs
+    return kernel_and_inputs(*IN_EACH_FAMILY[name])
 
 
 @pytest.mark.parametrize("name", IN_EACH_FAMILY)
@@ -107,6 +110,5 @@ def test_every_seed_with_shared_values_is_right(name):
 @pytest.mark.parametrize("name", IN_EACH_FAMILY)
 def test_shared_values_on_a_gpu(name):
     kernel, inputs = in_family(name)
-    results = kernel(*map(on_gpu, inputs))
-    results = results if isinstance(results, tuple) else [results]
+    results = as_tuple(kernel(*map(on_gpu, inputs)))
     assert_matches_reference(kernel, inputs, list(map(np.asarray, results)))

@@ -10,7 +10,7 @@ from tcjit.codegen.families.loop.nest import Item, LoopNest, Steps, Update, upda
 from tcjit.codegen.families.loop.placement import BlockShape, Nesting, PlacedSweep, PlacedUpdate, Placement
 from tcjit.codegen.families.loop.staging import direction
 from tcjit.codegen.families.tiled import register_tiles
-from tcjit.codegen.families.tiled.slow_values import held, is_never_merged, with_slow_values_named
+from tcjit.codegen.families.tiled.slow_values import held, may_stay_unmerged, with_slow_values_named
 from tcjit.codegen.ir import algebra as al
 from tcjit.codegen.ir.expr import Buffer, Const, Expr, Load, Space, Var
 from tcjit.codegen.ir.footprint import split_offset
@@ -97,7 +97,7 @@ class LoopLowering:
         """Computes the sines and the like of held operands, which every step would repeat."""
         loops, results = update.loops, {each.result for sweep in update.sweeps for each in sweep.reductions}
         changing = self.nest.steps | results | set(loops.outer).difference(loops.unrolled)
-        for node in filter(is_never_merged, al.nodes_of(update.write.value)):
+        for node in filter(may_stay_unmerged, al.nodes_of(update.write.value)):
             parts = al.nodes_of(node)
             is_fixed = changing.isdisjoint(parts) and all(x in self.known for x in parts if isinstance(x, Load))
             if is_fixed and node not in self.known:
@@ -161,7 +161,7 @@ class LoopLowering:
         for update, each in waiting.items():
             counters = [step, *each.loops.unrolled]
             kept = builder.registers(f"{update.target.tensor}_steps", each.write.target.dtype, al.points(counters))
-            target = al.load(kept, al.flatten(counters, [counter.extent for counter in counters]))
+            target = al.load(kept, al.point_number(counters))
             self.placed = self.placed | {update: replace(each, write=replace(each.write, target=target))}
         with builder.loops([step]):
             self.run(loop.body)
@@ -233,7 +233,7 @@ class LoopLowering:
         for sweep in sweeps:
             for each in (x for x in sweep.reductions if x.result not in totals):
                 registers = builder.registers(label(each.result.name), each.result.dtype, al.points(moving))
-                totals[each.result] = al.load(registers, al.flatten(moving[::-1], [x.extent for x in moving[::-1]]))
+                totals[each.result] = al.load(registers, al.point_number(moving[::-1]))
                 identity = al.const(each.reducer.identity(registers.dtype), registers.dtype)
                 with builder.loops(moving):
                     builder.emit(Store(totals[each.result], identity))

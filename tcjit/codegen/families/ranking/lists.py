@@ -114,7 +114,7 @@ class _RankingLowering(TiledLowering):
 
     def _place(self, rank: al.ExprLike) -> Load:
         """In the list of the row that the register loops are at."""
-        row = al.flatten(self.rows[::-1], [each.extent for each in self.rows[::-1]])
+        row = al.point_number(self.rows[::-1])
         return al.load(self.lists, al.linear([(row, self.count), (rank, 1)]))
 
     def _takes_terms_singly(self, sweep: Sweep) -> bool:
@@ -153,7 +153,7 @@ class _RankingLowering(TiledLowering):
                 self._insert_queued()
         else:
             keys = builder.registers("keys", NO_KEY.dtype, al.points(moving))
-            key = al.load(keys, al.flatten(moving[::-1], [each.extent for each in moving[::-1]]))
+            key = al.load(keys, al.point_number(moving[::-1]))
             with builder.loops(moving):
                 builder.emit(Store(key, al.select(counts, term, NO_KEY)))
             with builder.loops(moving), builder.when(al.compare("gt", key, self._place(self.count - 1))):

@@ -31,7 +31,7 @@ class Accumulator:
 
     @property
     def current(self) -> Load:
-        return al.load(self.registers, al.flatten(self.counters, [var.extent for var in self.counters]))
+        return al.load(self.registers, al.point_number(self.counters))
 
     @contextmanager
     def _each_element(self, *places: Load) -> Iterator[Sequence[Load]]:

@@ -72,7 +72,7 @@ class SharedTile:
         self.coordinates = list(map(al.scale, pieces, steps))
         ends = [size - step for size, step in zip(self.box.sizes, steps, strict=True)]
         self.source = self.box.at(list(map(al.minimum, self.coordinates, ends)), self.lanes)
-        self.first_lane = al.scale(al.flatten(self.rounds, [var.extent for var in self.rounds]), self.lanes)
+        self.first_lane = al.scale(al.point_number(self.rounds), self.lanes)
         self.in_flight: Buffer | None = None
 
     def read(self, points: Mapping[Var, Expr], slot: Expr) -> Load:

@@ -1,6 +1,6 @@
 """Computing a sine, a power or the like once, for all the points, results and steps of a thread that share it.
 
-The compiler merges the copies of other values in an unrolled loop, but it merges no branches.
+The compiler merges the copies of other values in an unrolled loop, but often not those with a slow path.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ _MOST_VALUES = 32  # of one expression, in registers
 _ONE_IN_PTX = ("div", "sqrt")  # only the assembler gives these their branch
 
 
-def is_never_merged(node: Expr, is_masked: bool = False) -> TypeGuard[Op]:
+def may_stay_unmerged(node: Expr, is_masked: bool = False) -> TypeGuard[Op]:
     """With `is_masked`, each copy of it is under a branch of its own."""
     return isinstance(node, Op) and bool(slow_path_of(node)) and (is_masked or node.name not in _ONE_IN_PTX)
 
@@ -26,7 +26,7 @@ def held(builder: KernelBuilder, name: str, value: Expr, counters: Sequence[Var]
     if al.points(counters) > _MOST_VALUES:
         return value
     registers = builder.registers(f"{name}_values", value.dtype, al.points(counters), may_spill=True)
-    place = al.load(registers, al.flatten(counters[::-1], [each.extent for each in counters[::-1]]))
+    place = al.load(registers, al.point_number(counters[::-1]))
     with builder.loops(counters):
         builder.emit(Store(place, value))
     return place
@@ -36,12 +36,12 @@ def with_slow_values_named(
     builder: KernelBuilder, values: Sequence[Expr], moving: Sequence[Var], is_masked: bool = False
 ) -> list[Expr]:
     """`values` read only registers, and are about to be computed at each point of `moving`."""
-    if builder.simd or not any(is_never_merged(node, is_masked) for node in al.nodes_of(*values)):
+    if builder.simd or not any(may_stay_unmerged(node, is_masked) for node in al.nodes_of(*values)):
         return list(values)
     users = Counter(node for value in values for node in al.nodes_of(value))
 
     def named(old: Expr, node: Expr) -> Expr:
-        if not is_never_merged(old, is_masked):
+        if not may_stay_unmerged(old, is_masked):
             return node
         used = al.variables([old])
         own = [each for each in moving if each in used]

@@ -85,7 +85,7 @@ class _Writer:
     def registers(self, kept: Sequence[Var]) -> _Results:
         """For one lot of one row, at each point of `kept`."""
         count, names = 2 * self.member.extent, {x: label(x.target.buffer.name) + "_out" for x in self.epilogue.writes}
-        start = al.scale(al.flatten(kept, [each.extent for each in kept]), count) if kept else al.ZERO
+        start = al.scale(al.point_number(kept), count) if kept else al.ZERO
         return {
             each: al.load(self.builder.registers(name, each.target.dtype, count * al.points(kept), bool(kept)), start)
             for each, name in names.items()
